@@ -1,0 +1,137 @@
+"""Turns what the user passes to `step` into microbatches."""
+
+import enum
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from optimus_fx.errors import BatchError
+from optimus_fx.torch_private import keystr, tree_flatten_with_path, tree_unflatten
+
+Batch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+LIST_ADVICE = "Pass a list of microbatch dicts instead, each made by your collator."
+_PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True, eq=False)
+class Microbatch:
+    """The keyword arguments of one forward pass, flattened by name."""
+
+    leaves: dict[str, Any]
+    structure: Any
+
+    @staticmethod
+    def of(arguments: object) -> "Microbatch":
+        if not isinstance(arguments, Mapping) or not arguments:
+            found = "an empty dict" if isinstance(arguments, Mapping) else type(arguments).__name__
+            raise BatchError(f"A microbatch must be a dict of forward's arguments, not {found}.")
+        flat, structure = tree_flatten_with_path(_plain_containers(arguments))
+        leaves = {}
+        for path, leaf in flat:
+            name = str(path[0].key) + keystr(path[1:])  # type: ignore[attr-defined]
+            leaves[name] = _checked(name, leaf)
+        return Microbatch(leaves, structure)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: leaf for name, leaf in self.leaves.items() if torch.is_tensor(leaf)}
+
+    def arguments(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """The keyword arguments again, with `tensors` in place of this microbatch's own."""
+        leaves = [tensors.get(name, leaf) for name, leaf in self.leaves.items()]
+        return tree_unflatten(leaves, self.structure)
+
+    def signature(self) -> Hashable:
+        """All but the tensors' contents."""
+        leaves = tuple(
+            (tuple(leaf.shape), leaf.dtype) if torch.is_tensor(leaf) else repr(leaf)
+            for leaf in self.leaves.values()
+        )
+        return repr(self.structure), leaves
+
+    def checksums(self) -> dict[str, int]:
+        """Enough of each argument to notice that two ranks were given different data."""
+        return {
+            name: zlib.crc32(repr(_digest(leaf)).encode()) for name, leaf in self.leaves.items()
+        }
+
+
+def split(batch: Batch, pieces: int) -> list[Microbatch]:
+    """A list stands as it is. A dict is cut by sample, into `pieces` or as many as it can fill."""
+    if isinstance(batch, list | tuple):
+        if not batch:
+            raise BatchError("The batch is an empty list. Pass at least one microbatch.")
+        return [Microbatch.of(arguments) for arguments in batch]
+    whole = Microbatch.of(batch)
+    if pieces == 1:
+        return [whole]
+    assert isinstance(batch, Mapping)
+    columns = {name: _rows(item) for name, item in batch.items() if _rows(item) is not None}
+    nested = [name for name in whole.tensors if name not in batch]
+    if nested or len(set(columns.values())) != 1:
+        found = f"{nested[0]} is nested" if nested else f"their first dimensions are {columns}"
+        raise BatchError(
+            f"Plan.microbatches={pieces} cuts a dict by sample, but its values are not all "
+            f"indexed by sample: {found}. {LIST_ADVICE}"
+        )
+    samples = next(iter(columns.values()))
+    if not samples:
+        raise BatchError("The batch has no samples.")
+    return [
+        Microbatch.of(
+            {
+                name: item[int(rows[0]) : int(rows[-1]) + 1] if name in columns else item
+                for name, item in batch.items()
+            }
+        )
+        for rows in torch.arange(samples).tensor_split(min(pieces, samples))
+    ]
+
+
+def from_example(example: Batch, pieces: int) -> list[Microbatch]:
+    """A step's worth of one example microbatch. A list stands as it is."""
+    return split(example if isinstance(example, list | tuple) else [example] * pieces, pieces)  # type: ignore[list-item]
+
+
+def _rows(item: Any) -> int | None:
+    has_rows = isinstance(item, list) or (torch.is_tensor(item) and item.dim() > 0)
+    return len(item) if has_rows else None
+
+
+def _plain_containers(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return {key: _plain_containers(item[key]) for key in item}
+    return item
+
+
+def _checked(name: str, leaf: object) -> object:
+    if isinstance(leaf, torch.Tensor):
+        if leaf.requires_grad:
+            raise BatchError(
+                f"{name} requires a gradient, but only the model's parameters get one. "
+                "Detach it, or compute it inside the model."
+            )
+        return leaf.contiguous()
+    if not isinstance(leaf, _PLAIN):
+        raise BatchError(
+            f"{name} is a {type(leaf).__name__}. A batch may hold tensors, numbers, strings and "
+            "None, in lists and dicts: convert it, or leave it out."
+        )
+    return leaf
+
+
+def _digest(leaf: Any) -> object:
+    if not torch.is_tensor(leaf):
+        return leaf
+    if leaf.numel() <= 1:
+        return leaf.shape, leaf.tolist()
+    # Integer sums are exact, so they agree across devices and thread counts.
+    bits = leaf.flatten().view(_INTEGER_OF_SIZE.get(leaf.element_size(), torch.int64))
+    strips = bits[: len(bits) // 61 * 61].view(61, -1)
+    sums = torch.cat([strips.sum(1, dtype=bits.dtype), bits[strips.numel() :]])
+    return leaf.shape, sums.tolist()

@@ -1,0 +1,93 @@
+"""Traces a few torch functions in an equal form that serves the compiler better."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from optimus_fx.capture.shadow import ShadowMode
+from optimus_fx.torch_private import outside_tracing
+
+Tensor = torch.Tensor
+
+
+class Overrides(TorchFunctionMode):
+    def __init__(self, shadows: ShadowMode) -> None:
+        super().__init__()
+        self._shadows = shadows
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss):
+            return _cross_entropy(func, args, kwargs)
+        if func is F.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs)
+        if func in (torch.tensor, torch.as_tensor) and args and _holds_tensors(args[0]):
+            # torch.tensor([a, b]) would read memory behind the tracer's back.
+            stacked = torch.stack([item.detach().reshape(()) for item in args[0]])
+            return stacked.to(device=kwargs.get("device"), dtype=kwargs.get("dtype"))
+        return func(*args, **kwargs)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        """Drop a mask that hides nothing, or only the future: a mask rules out faster kernels.
+
+        Libraries do this themselves in eager mode, but not when they notice a tracer.
+        """
+        if attn_mask is not None and attn_mask.dtype == torch.bool and not is_causal:
+            is_square = attn_mask.shape[-2:] == (query.shape[-2], key.shape[-2])
+            if self._holds(attn_mask, torch.all):
+                attn_mask = None
+            elif is_square and self._holds(attn_mask, _is_causal):
+                attn_mask, is_causal = None, True
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, **options
+        )
+
+    def _holds(self, mask: Tensor, test: Callable[[Tensor], Tensor]) -> bool:
+        """Only a yes needs a guard: keeping the mask is right for every batch."""
+        shadow = self._shadows.shadow(mask)
+        if shadow is None:
+            return False
+        with outside_tracing():
+            if not test(shadow):
+                return False
+        self._shadows.guards.append(test(mask))
+        return True
+
+
+def _is_causal(mask: Tensor) -> Tensor:
+    causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril()
+    return (mask == causal).all()
+
+
+def _holds_tensors(data: object) -> bool:
+    return isinstance(data, list | tuple) and bool(data) and all(map(torch.is_tensor, data))
+
+
+def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Tensor:
+    """Spell a mean as sum / count, so that the count can be pooled over microbatches."""
+    bound = inspect.signature(func).bind(*args, **kwargs)
+    bound.apply_defaults()
+    named = bound.arguments
+    target, class_weights = named["target"], named["weight"]
+    is_mean = named["reduction"] == "mean" and named["size_average"] is named["reduce"] is None
+    if not is_mean or target.is_floating_point():
+        return func(*args, **kwargs)
+    losses = func(**{**named, "reduction": "none"})
+    counted = target != named["ignore_index"]
+    if class_weights is not None:
+        counted = class_weights[target * counted] * counted
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    return (total / counted.sum()).to(losses.dtype)

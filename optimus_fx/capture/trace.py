@@ -1,0 +1,260 @@
+"""Traces one microbatch's forward and backward pass on fake weights."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from optimus_fx.batch import Microbatch
+from optimus_fx.capture.functional import functionalize
+from optimus_fx.capture.host import HostProgram
+from optimus_fx.capture.loss import pool_label_count
+from optimus_fx.capture.modules import (
+    Attribute,
+    Outline,
+    refusing_python_randomness,
+    watching_attributes,
+)
+from optimus_fx.capture.normalize import normalize
+from optimus_fx.capture.origins import OriginTracker
+from optimus_fx.capture.overrides import Overrides
+from optimus_fx.capture.shadow import ShadowMode
+from optimus_fx.errors import CaptureError
+from optimus_fx.graphs import (
+    Origin,
+    Source,
+    add_source,
+    aten,
+    blank,
+    calls,
+    emit,
+    origin,
+    remove_dead_nodes,
+    result,
+    shape,
+    value,
+)
+from optimus_fx.torch_private import FakeTensorMode, has_gradient_hooks, tree_map_only
+
+Tensor = torch.Tensor
+_LOSS_SCALE = Source("scalar", "loss_scale")
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """`graph` returns the loss, and adds `loss_scale` times each gradient to its placeholder."""
+
+    graph: Graph
+    host: HostProgram
+    constants: Mapping[str, Tensor]
+    outline: Outline
+    trainable: frozenset[str]
+    gradients: frozenset[str]
+    reassigned: Mapping[Attribute, object]  # the former values of scalars that forward set
+
+    @property
+    def loss_dtype(self) -> torch.dtype:
+        return value(result(self.graph)).dtype
+
+
+def capture(
+    model: nn.Module,
+    shapes: Mapping[str, torch.Size],
+    outline: Outline,
+    microbatch: Microbatch,
+    device: torch.device,
+    backward: bool,
+) -> Trace:
+    """`shapes` are the parameters' whole shapes: the model itself may hold only shards."""
+    parameters = dict(model.named_parameters())
+    trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    for name in trainable:
+        if has_gradient_hooks(parameters[name]):
+            raise CaptureError(
+                f"{name} has a gradient hook, which a compiled step would not call. Remove it, "
+                "and change .grad after step."
+            )
+    real = {Source("buffer", name): buffer for name, buffer in model.named_buffers()}
+    real |= {Source("batch", name): tensor for name, tensor in microbatch.tensors.items()}
+    kinds = {Source("parameter", name): (shapes[name], p.dtype) for name, p in parameters.items()}
+    kinds |= {item: (tensor.shape, tensor.dtype) for item, tensor in real.items()}
+    kinds[_LOSS_SCALE] = (torch.Size(), torch.float64)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = {
+            item: torch.empty(sizes, dtype=dtype, device=device)
+            for item, (sizes, dtype) in kinds.items()
+        }
+    differentiated = trainable if backward else []
+    for name in differentiated:
+        fakes[Source("parameter", name)].requires_grad_()
+
+    step = _Step(model, microbatch, differentiated)
+    with watching_attributes(model) as former, refusing_python_randomness():
+        traced = step.trace(fakes, real)
+    graph, constants = _plain_graph(functionalize(traced), list(fakes))
+    _refuse_hidden_state(constants, former.others)
+    normalize(graph)
+
+    loss, gradients, guards = result(graph)
+    host = HostProgram(graph, guards, pool_label_count(graph, loss))
+    graph.output_node().args = (loss,)
+    summed = {name: node for name, node in zip(differentiated, gradients, strict=True) if node}
+    for name, gradient in summed.items():
+        _accumulate(graph, name, gradient)
+    remove_dead_nodes(graph)
+    return Trace(
+        graph, host, constants, outline, frozenset(trainable), frozenset(summed), former.scalars
+    )
+
+
+class _Step(nn.Module):
+    """Forward and backward in one call, so that both see the fake weights."""
+
+    def __init__(self, model: nn.Module, microbatch: Microbatch, trainable: list[str]) -> None:
+        super().__init__()
+        self.model = model
+        self._microbatch = microbatch
+        self._trainable = trainable
+        self._origins = OriginTracker()
+
+    def trace(self, fakes: dict[Source, Tensor], real: dict[Source, Tensor]) -> GraphModule:
+        def run(*tensors: Tensor) -> Any:
+            inputs = dict(zip(fakes, tensors, strict=True))
+            state = {
+                item.name: tensor
+                for item, tensor in inputs.items()
+                if item.kind in ("parameter", "buffer")
+            }
+            shadows = ShadowMode(self._origins, state)
+            for item, tensor in real.items():
+                shadows.remember(inputs[item], tensor)
+            swapped = {f"model.{name}": tensor for name, tensor in state.items()}
+            with shadows, self._origins.watching(self.model):
+                return torch.func.functional_call(self, swapped, (inputs, shadows))
+
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(bool(self._trainable)):
+                tracer = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)
+                return tracer(*fakes.values())
+        except CaptureError:
+            raise
+        except Exception as error:
+            raise CaptureError(
+                f"Cannot trace {self._origins.location}: {type(error).__name__}: {error}\n"
+                "Check that model(**microbatch) runs in eager mode, and that this module uses "
+                "only torch operations on its tensors (no .numpy() or .data_ptr())."
+            ) from error
+        finally:
+            torch.clear_autocast_cache()
+
+    def forward(self, inputs: dict[Source, Tensor], shadows: ShadowMode) -> Any:
+        batch = {item.name: tensor for item, tensor in inputs.items() if item.kind == "batch"}
+        buffers = dict(self.model.named_buffers())
+        with Overrides(shadows):
+            loss = _loss_of(self.model(**self._microbatch.arguments(batch)))
+        for name, buffer in self.model.named_buffers():
+            if name in buffers and buffer is not buffers[name]:
+                raise CaptureError(
+                    f"The model's forward assigns a new value to the buffer {name}, which a "
+                    "compiled step would lose. Make the update outside forward."
+                )
+        if not self._trainable or not loss.requires_grad:
+            return loss, [None] * len(self._trainable), shadows.guards
+        self._origins.in_backward = True
+        weights = [inputs[Source("parameter", name)] for name in self._trainable]
+        scale = inputs[_LOSS_SCALE].to(loss.dtype)
+        # Eager's backward runs outside autocast, on the types that forward chose.
+        with torch.autocast(loss.device.type, enabled=False):
+            gradients = torch.autograd.grad(loss, weights, scale, allow_unused=True)
+        return loss, list(gradients), shadows.guards
+
+
+def _loss_of(output: Any) -> Tensor:
+    loss = output
+    if not isinstance(output, Tensor):
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
+        return loss.reshape(())
+    if isinstance(loss, Tensor):
+        found = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
+    else:
+        found = f"a {type(output).__name__} with no loss"
+    raise CaptureError(
+        f"The model's forward returned {found}. It must return a scalar loss, or an object or "
+        "dict with `loss`. A Hugging Face model does so when the batch has `labels`."
+    )
+
+
+def _plain_graph(traced: GraphModule, sources: list[Source]) -> tuple[Graph, dict[str, Tensor]]:
+    """A copy in which every input is a placeholder with a source, and no value is fake."""
+
+    def to_meta(fake: Tensor) -> Tensor:
+        extent = fake.untyped_storage().nbytes() // fake.element_size()
+        return blank([extent], fake.dtype).as_strided(
+            fake.shape, fake.stride(), fake.storage_offset()
+        )
+
+    graph, constants = Graph(), {}
+    copies: dict[Node, Node] = {}
+    remaining = iter(sources)
+    for node in traced.graph.nodes:
+        if node.op == "placeholder":
+            copies[node] = add_source(graph, next(remaining), to_meta(value(node)))
+        elif node.op == "get_attr":
+            constant = constants[node.target] = getattr(traced, node.target)
+            described = blank(constant.shape, constant.dtype)
+            copies[node] = add_source(graph, Source("constant", node.target), described)
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            val = tree_map_only(Tensor, to_meta, node.meta.get("val"))
+            copies[node].meta = {"origin": origin(node), "val": val}
+    return graph, constants
+
+
+def _refuse_hidden_state(constants: Mapping[str, Tensor], former: dict[Attribute, object]) -> None:
+    for constant in constants.values():
+        if constant.requires_grad or isinstance(constant, nn.Parameter):
+            raise CaptureError(
+                f"The model's forward reaches a weight of shape {tuple(constant.shape)} through "
+                "a plain list, a closure or a global, so its gradient would be lost. Register it "
+                "as an nn.Parameter and read it from its module (nn.ModuleList, nn.ParameterList)."
+            )
+        for (path, name), item in former.items():
+            if item is constant:
+                raise CaptureError(
+                    f"The model's forward reads and replaces {f'{path}.{name}'.lstrip('.')}, an "
+                    "update that a compiled step would lose. Make it outside forward."
+                )
+
+
+def _accumulate(graph: Graph, name: str, gradient: Node) -> None:
+    """Add each use's share where it arises, so that a tied weight's stages need not meet."""
+    total = add_source(
+        graph, Source("gradient", name), blank(shape(gradient), value(gradient).dtype)
+    )
+    shares = [gradient]
+    while shares:
+        share = shares.pop()
+        if _is_plain_sum(share):
+            shares += share.args  # type: ignore[arg-type]
+            continue
+        position = share
+        while calls(position.next, operator.getitem) or position.next.op == "placeholder":
+            position = position.next
+        with graph.inserting_after(position):
+            node = emit(graph, share, aten.add_.Tensor, total, share, val=value(total))
+        node.meta = {"val": value(total), "origin": Origin(origin(share).module, backward=True)}
+
+
+def _is_plain_sum(node: Node) -> bool:
+    return (
+        calls(node, aten.add.Tensor)
+        and len(node.users) <= 1
+        and not node.kwargs
+        and all(isinstance(item, Node) and shape(item) == shape(node) for item in node.args)
+    )

@@ -1,0 +1,1 @@
+"""How long kernels and messages take: formulas, corrected by measurement."""

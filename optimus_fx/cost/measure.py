@@ -1,0 +1,59 @@
+"""Times one kernel on made-up inputs of its real shapes and strides."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from optimus_fx.graphs import is_random, is_view, kernel_name, value
+from optimus_fx.torch_private import OpOverload
+
+_LONG_ENOUGH = 0.02  # seconds; one run of such a kernel is measurement enough
+
+
+def can_measure(node: Node, device: torch.device) -> bool:
+    """Not random kernels, which would disturb the generator, nor interpreted Triton."""
+    if isinstance(node.target, OpOverload):
+        return not is_view(node) and not is_random(node.target, node.args, node.kwargs)
+    return kernel_name(node).startswith("triton.") and device.type == "cuda"
+
+
+def time_kernel(node: Node, device: torch.device) -> float | None:
+    """None if the kernel rejects made-up inputs."""
+
+    def make(item: Node) -> torch.Tensor:
+        like = value(item)
+        spans = (
+            max(size - 1, 0) * step for size, step in zip(like.shape, like.stride(), strict=True)
+        )
+        fill = 0.01 if like.is_floating_point() else 0  # zero is always a valid index
+        storage = torch.full([1 + sum(spans)], fill, dtype=like.dtype, device=device)
+        return storage.as_strided(like.shape, like.stride())
+
+    target: Any = node.target
+    try:
+        args, kwargs = map_arg((node.args, node.kwargs), make)
+        return time_call(lambda: target(*args, **kwargs), device)
+    except (RuntimeError, IndexError):
+        return None
+
+
+def time_call(call: Callable[[], object], device: torch.device) -> float:
+    first = time_runs(call, device, 1)
+    if device.type == "cpu" and first > _LONG_ENOUGH:
+        return first
+    return time_runs(call, device, 3 if device.type == "cpu" else 10)
+
+
+def time_runs(call: Callable[[], object], device: torch.device, runs: int) -> float:
+    """The mean of `runs` calls in a row."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(runs):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / runs

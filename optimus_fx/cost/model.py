@@ -1,0 +1,95 @@
+"""Predicts durations: from a kernel's measured time if there is one, else from its formula."""
+
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from optimus_fx.cost import formulas
+from optimus_fx.cost.hardware import Hardware, Link
+from optimus_fx.cost.kernels import flops, traffic
+from optimus_fx.cost.measure import can_measure, time_kernel
+from optimus_fx.graphs import is_view, value
+
+_CALIBRATION_SECONDS = 1.5
+
+
+class CostModel:
+    """With a `device`, `calibrate` times kernels on it. Without, it does nothing."""
+
+    def __init__(self, hardware: Hardware, device: torch.device | None = None) -> None:
+        self.hardware = hardware
+        self._device = device
+        self._measured: dict[Hashable, float] = {}
+        # Measured and predicted totals, for kernels with and without FLOPs.
+        self._totals = {True: [0.0, 0.0], False: [0.0, 0.0]}
+
+    @property
+    def basis(self) -> str:
+        if self._device is None:
+            return f"formulas with assumed rates for {self.hardware.name}"
+        return f"formulas corrected by timing kernels and links on {self._device.type}"
+
+    def kernel_seconds(self, node: Node) -> float:
+        if is_view(node):
+            return self.hardware.launch_seconds / 2
+        if (seconds := self._measured.get(_key(node))) is not None:
+            return seconds
+        measured, predicted = self._totals[flops(node) > 0]
+        return self._formula_seconds(node) * (measured / predicted if predicted else 1.0)
+
+    def calibrate(self, nodes: Iterable[Node]) -> None:
+        """Time the distinct kernels that matter most, for a second or two."""
+        if self._device is None:
+            return
+        examples: dict[Hashable, Node] = {}
+        counts: Counter[Hashable] = Counter()
+        for node in nodes:
+            if can_measure(node, self._device) and (key := _key(node)) not in self._measured:
+                examples[key] = node
+                counts[key] += 1
+        weight = {key: counts[key] * self._formula_seconds(node) for key, node in examples.items()}
+        deadline = time.perf_counter() + _CALIBRATION_SECONDS
+        for key in sorted(examples, key=weight.__getitem__, reverse=True):
+            node = examples[key]
+            if self.kernel_seconds(node) > deadline - time.perf_counter():
+                continue
+            if (seconds := time_kernel(node, self._device)) is not None:
+                self._measured[key] = seconds
+                totals = self._totals[flops(node) > 0]
+                totals[0] += counts[key] * seconds
+                totals[1] += weight[key]
+
+    def all_reduce_seconds(self, nbytes: int, ranks: int) -> float:
+        link = _rates(self.hardware.links.tensor)
+        return formulas.ALL_REDUCE_SECONDS(nbytes=nbytes, ranks=ranks, **link)
+
+    def send_seconds(self, nbytes: int) -> float:
+        return formulas.SEND_SECONDS(nbytes=nbytes, **_rates(self.hardware.links.pipeline))
+
+    def sync_seconds(self, nbytes: int, ranks: int) -> float:
+        link = _rates(self.hardware.links.data)
+        return formulas.GATHER_SECONDS(nbytes=nbytes, ranks=ranks, **link)
+
+    def _formula_seconds(self, node: Node) -> float:
+        return formulas.KERNEL_SECONDS(
+            flops=flops(node),
+            nbytes=traffic(node),
+            flop_rate=self.hardware.flop_rate,
+            bandwidth=self.hardware.memory_bandwidth,
+            latency=self.hardware.launch_seconds,
+        )
+
+
+def _rates(link: Link) -> dict[str, float]:
+    return {"latency": link.latency, "bandwidth": link.bandwidth}
+
+
+def _key(node: Node) -> Hashable:
+    def describe(item: Node) -> object:
+        return value(item).shape, value(item).stride(), value(item).dtype
+
+    return node.target, repr(map_arg((node.args, node.kwargs), describe))

@@ -1,0 +1,193 @@
+"""The words that all FX graphs here share: what a node's `meta` holds, and how to read it.
+
+`meta["val"]` is a meta-device tensor, or a tuple of them. A placeholder has a `Source`. Any other
+node has an `Origin`, and a `Site` once it is placed.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from optimus_fx.torch_private import OpOverload, named_arguments
+
+aten = torch.ops.aten
+
+SourceKind = Literal["parameter", "gradient", "buffer", "constant", "batch", "scalar"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a placeholder's value comes from.
+
+    A "gradient" is the tensor into which a parameter's gradient is summed. The scalars are
+    "loss_scale", "denominator", "seed" and "tp_rank".
+    """
+
+    kind: SourceKind
+    name: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a node came from in the model. `autograd` pairs backward nodes with forward ones."""
+
+    module: str = ""
+    backward: bool = False
+    autograd: int | None = None
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a node runs."""
+
+    part: str
+    stage: int
+    backward: bool = False
+    layer: str | None = None
+
+    @property
+    def home(self) -> tuple[str, int]:
+        return self.part, self.stage
+
+
+def source(node: Node) -> Source:
+    return node.meta["source"]
+
+
+def origin(node: Node) -> Origin:
+    return node.meta.get("origin", Origin())
+
+
+def site(node: Node) -> Site:
+    return node.meta["site"]
+
+
+def value(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def shape(node: Any) -> tuple[int, ...]:
+    return tuple(node.meta["val"].shape)
+
+
+def arguments(node: Node) -> tuple[Any, ...]:
+    """`node.args`, for code that knows their types from the operator."""
+    return node.args
+
+
+def is_source(node: Node, *kinds: SourceKind) -> bool:
+    return node.op == "placeholder" and source(node).kind in kinds
+
+
+def calls(node: object, *targets: object) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target in targets
+
+
+def operations(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
+def result(graph: Graph) -> Any:
+    return graph.output_node().args[0]
+
+
+def has_tag(node: Node, tag: Any) -> bool:
+    return isinstance(node.target, OpOverload) and tag in node.target.tags
+
+
+def is_view(node: Node) -> bool:
+    """Whether a node only describes its input anew, and moves no data."""
+    is_alias = isinstance(node.target, OpOverload) and node.target.is_view
+    return is_alias or node.target is operator.getitem
+
+
+def is_attention(node: Node) -> bool:
+    return kernel_name(node).startswith("_scaled_dot_product")
+
+
+def is_matmul(node: Node) -> bool:
+    return calls(node, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+
+
+def is_random(op: object, args: Any, kwargs: Any) -> bool:
+    """Whether a call draws random numbers. Attention does so only with dropout."""
+    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    return named_arguments(op, args, kwargs).get("dropout_p") != 0
+
+
+def is_accumulation(node: Node) -> bool:
+    """Whether a node adds to a parameter's gradient: the only side effect a graph may have."""
+    return any(is_source(argument, "gradient") for argument in node.all_input_nodes)
+
+
+def kernel_name(node: Node) -> str:
+    target = node.target
+    if isinstance(target, OpOverload):
+        return target.overloadpacket.__name__
+    if isinstance(target, str):
+        return node.op
+    is_triton = ".triton_kernels." in str(target.__module__)
+    return f"triton.{target.__name__}" if is_triton else target.__name__
+
+
+def is_within(path: str, module: str) -> bool:
+    return not module or path == module or path.startswith(f"{module}.")
+
+
+def prefixes(path: str) -> list[str]:
+    """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
+    words = path.split(".")
+    return [".".join(words[: count + 1]) for count in range(len(words))]
+
+
+def blank(sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(tuple(sizes), dtype=dtype, device="meta")
+
+
+def add_source(graph: Graph, origin_of_value: Source, val: Any) -> Node:
+    """The placeholder for a source, which is added if the graph lacks it."""
+    key = f"{origin_of_value.kind}_{origin_of_value.name}"
+    for node in graph.find_nodes(op="placeholder", sort=False):
+        if node.target == key:
+            return node
+    with graph.inserting_before(next(iter(graph.nodes), None)):
+        node = graph.placeholder(key)
+    node.meta.update(source=origin_of_value, val=val)
+    return node
+
+
+def emit(
+    graph: Graph, like: Node, target: Callable[..., Any], *args: Any, val: Any = None, **kwargs: Any
+) -> Node:
+    """Add a call that has the origin and site of `like`. Without `val`, the call infers it."""
+    node = graph.call_function(target, args, kwargs)
+    if val is None:
+        meta_args: Any = map_arg(args, value)
+        meta_kwargs: Any = map_arg(kwargs, value)
+        val = target(*meta_args, **meta_kwargs)
+    node.meta.update(like.meta, val=val)
+    return node
+
+
+def ancestors(nodes: Iterable[Node], follow: Callable[[Node], bool] = bool) -> set[Node]:
+    """`nodes` and all that they depend on, going only through nodes that pass `follow`."""
+    found, pending = set(), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += node.all_input_nodes if follow(node) else []
+    return found
+
+
+def remove_dead_nodes(graph: Graph) -> None:
+    """Drop all that feeds neither the result nor a gradient, placeholders too."""
+    for node in reversed(graph.nodes):
+        if node.op != "output" and not node.users and not is_accumulation(node):
+            graph.erase_node(node)

@@ -1,0 +1,1 @@
+"""Finds the encoders and the LLM, cuts them into stages, and chooses each weight's shard."""

@@ -1,0 +1,185 @@
+"""Finds the blocks that tensor parallelism can shard, attention and MLP alike, by dataflow.
+
+Take a linear layer, and suppose its input features are divided among the ranks. Walk back through
+the forward graph, working out the shard that each tensor then needs. If the walk ends on the output
+features of other linear layers, and nothing outside reads a sharded tensor, this is a block: it
+needs one all-reduce in each direction, as in Megatron-LM.
+"""
+
+import heapq
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+
+from optimus_fx.errors import PlanError
+from optimus_fx.graphs import (
+    ancestors,
+    arguments,
+    aten,
+    calls,
+    is_attention,
+    is_matmul,
+    is_source,
+    is_view,
+    kernel_name,
+    origin,
+    shape,
+    source,
+)
+from optimus_fx.partitioner.dimensions import dimensions, tensor_arguments
+from optimus_fx.partitioner.parts import Dataflow
+from optimus_fx.partitioner.sharding import UNDECIDED, Shard, Unshardable, reshaped
+
+_LARGEST_SUGGESTION = 32
+
+
+@dataclass
+class Blocks:
+    """`summed` are whole weights inside a block, such as `q_norm`: each rank sees part of their
+    gradient. `whole` says why an attention module is not in any block."""
+
+    shards: dict[str, Shard] = field(default_factory=dict)
+    summed: set[str] = field(default_factory=set)
+    count: int = 0
+    whole: dict[str, str] = field(default_factory=dict)
+
+
+def find_blocks(flow: Dataflow, nodes: Collection[Node], tp: int, plan_field: str) -> Blocks:
+    """The blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the heads."""
+    blocks = Blocks()
+    claimed: set[Node] = set()
+    for last in sorted(nodes, key=flow.position.__getitem__, reverse=True) if tp > 1 else ():
+        if last in claimed or not flow.is_linear(last):
+            continue
+        walk = _Walk(flow, last, claimed)
+        try:
+            walk.run(tp)
+        except Unshardable as reason:
+            attention = _attention_before(flow, last)
+            if attention is not None:
+                _refuse_if_others_fit(flow, last, attention, tp, plan_field, reason)
+                blocks.whole[origin(attention).module] = str(reason)
+            continue
+        claimed.update(walk.needed)
+        blocks.count += 1
+        blocks.summed |= walk.summed
+        for node, shard in walk.needed.items():
+            if is_source(node, "parameter"):
+                blocks.shards.setdefault(source(node).name, shard)
+    return blocks
+
+
+class _Walk:
+    def __init__(self, flow: Dataflow, last: Node, claimed: Collection[Node]) -> None:
+        self.needed: dict[Node, Shard] = {}
+        self.summed: set[str] = set()
+        self._flow = flow
+        self._last = last
+        self._claimed = claimed
+        self._pending: list[tuple[int, Node]] = []
+
+    def run(self, tp: int) -> None:
+        features, weight = arguments(self._last)[-2:]
+        width = shape(weight)[0]
+        self._need(features, Shard.even(1, width, tp))
+        self._need(weight, Shard.even(0, width, tp))
+        while self._pending:
+            _, node = heapq.heappop(self._pending)  # after all its users
+            self._visit(node)
+        inside = [node for node in self.needed if node in self._flow.anchored]
+        if not any(map(self._flow.is_linear, inside)):
+            raise Unshardable("no linear layer makes its input")
+        if all(is_view(node) or self._flow.is_linear(node) for node in inside):
+            raise Unshardable("it is one factorised linear layer")
+
+    def _need(self, node: Node, shard: Shard) -> None:
+        if not self._flow.weights_behind(node) and node not in self._flow.anchored:
+            return  # a mask or a table, which every rank computes whole
+        if node not in self.needed:
+            heapq.heappush(self._pending, (-self._flow.position[node], node))
+        self.needed[node] = shard.merged(self.needed.get(node, shard))
+
+    def _visit(self, node: Node) -> None:
+        shard = self.needed[node]
+        if node.op == "placeholder":
+            if UNDECIDED in shard.owners:
+                raise Unshardable(f"part of {source(node).name} is used elsewhere")
+            return
+        if node in self._flow.anchored:
+            self._refuse_outside_readers(node)
+        if calls(node, aten.reshape.default):
+            base = arguments(node)[0]
+            self._need(base, reshaped(shard, shape(node), shape(base)))
+        elif calls(node, operator.getitem) and node.args[1] == 0:
+            self._need(arguments(node)[0], shard)
+        elif calls(node, aten.slice.Tensor) and node.args[1] == shard.dim:
+            base, dim, *bounds = arguments(node)
+            owners = bytearray([UNDECIDED]) * shape(base)[dim]
+            owners[slice(*bounds)] = shard.owners
+            self._need(base, Shard(dim, bytes(owners)))
+        elif calls(node, aten.cat.default) and node.args[1] == shard.dim:
+            owners = bytearray(shard.owners)
+            for piece in arguments(node)[0]:
+                size = shape(piece)[shard.dim]
+                self._need(piece, Shard(shard.dim, bytes(owners[:size])))
+                del owners[:size]
+        else:
+            self._visit_by_labels(node, shard)
+
+    def _visit_by_labels(self, node: Node, shard: Shard) -> None:
+        dims = dimensions(node)
+        label = dims and dims.outputs[0][shard.dim]
+        if dims is None or label is None:
+            raise Unshardable(f"{kernel_name(node)} needs all its features")
+        for tensor, labels in zip(tensor_arguments(node), dims.inputs, strict=True):
+            if label in labels:
+                dim = labels.index(label)
+                self._need(tensor, shard.resized(dim, shape(tensor)[dim]))
+            elif tensor not in self._flow.anchored and not is_matmul(node):
+                self.summed.update(self._flow.weights_behind(tensor))
+
+    def _refuse_outside_readers(self, node: Node) -> None:
+        if node in self._claimed:
+            raise Unshardable("it overlaps another block")
+        for user in node.users:
+            is_inside = user in self.needed or user is self._last
+            is_saved = origin(user).backward or (
+                calls(user, operator.getitem) and all(origin(u).backward for u in user.users)
+            )
+            if user.op == "output" or not (is_inside or is_saved):
+                raise Unshardable(f"its features are also read by {origin(user).module!r}")
+
+
+def _attention_before(flow: Dataflow, last: Node) -> Node | None:
+    """The attention whose output reaches `last` with no linear layer or sum in between."""
+
+    def passes(node: Node) -> bool:
+        return node is last or not (flow.is_linear(node) or calls(node, aten.add.Tensor))
+
+    for node in sorted(ancestors([last], passes), key=flow.position.__getitem__):
+        if node.op == "call_function" and (is_attention(node) or "softmax" in kernel_name(node)):
+            return node
+    return None
+
+
+def _refuse_if_others_fit(
+    flow: Dataflow, last: Node, attention: Node, tp: int, plan_field: str, reason: Exception
+) -> None:
+    fitting = [1]
+    for candidate in range(2, _LARGEST_SUGGESTION + 1):
+        try:
+            _Walk(flow, last, ()).run(candidate)
+        except Unshardable:
+            continue
+        fitting.append(candidate)
+    if len(fitting) == 1 and not (is_attention(attention) and shape(attention.args[0])[1] % tp):
+        return
+    heads = "heads"
+    if is_attention(attention):
+        heads = f"{shape(attention.args[0])[1]} heads, or their key-value heads,"
+    raise PlanError(
+        f"{plan_field} has tp={tp}, but the {heads} of {origin(attention).module!r} cannot be "
+        f"divided among {tp} ranks: {reason}. Use tp in {fitting}."
+    )

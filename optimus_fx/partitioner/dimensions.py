@@ -1,0 +1,152 @@
+"""Which dimensions of an operation's inputs and outputs are the same one, as in einsum.
+
+An operation can run on shards of any labelled dimension. An output that lacks the label is then a
+partial sum. `None` marks a dimension that is broadcast, or that the operation needs whole.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from optimus_fx.graphs import arguments, has_tag, is_attention, kernel_name, shape, value
+from optimus_fx.torch_private import OpOverload, named_arguments, tree_leaves
+
+Label = int | str | None
+Labels = tuple[Label, ...]
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """`inputs` follows `tensor_arguments`, and `outputs` the node's outputs."""
+
+    inputs: list[Labels]
+    outputs: list[Labels]
+
+
+def tensor_arguments(node: Node) -> list[Node]:
+    """In call order, with repeats."""
+    leaves = tree_leaves((list(node.args), dict(node.kwargs)))
+    return [leaf for leaf in leaves if isinstance(leaf, Node)]
+
+
+def dimensions(node: Node) -> Dimensions | None:
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+        return None
+    if is_attention(node):
+        return _attention(node)
+    rule = _RULES.get(kernel_name(node))
+    if rule is not None:
+        return rule(node)
+    return _elementwise(node) if has_tag(node, torch.Tag.pointwise) else None
+
+
+def _named(node: Node) -> dict[str, Any]:
+    assert isinstance(node.target, OpOverload)
+    return named_arguments(node.target, node.args, node.kwargs)
+
+
+def _outputs(node: Node) -> list[Any]:
+    return list(value(node)) if isinstance(value(node), tuple | list) else [value(node)]
+
+
+def _aligned(sizes: tuple[int, ...], whole: tuple[int, ...], labels: Labels) -> Labels:
+    """The labels of a tensor that is broadcast to `whole`."""
+    skipped = len(whole) - len(sizes)
+    return tuple(
+        labels[skipped + dim] if size == whole[skipped + dim] else None
+        for dim, size in enumerate(sizes)
+    )
+
+
+def _all_but(count: int, *dims: int) -> Labels:
+    excluded = {dim % max(count, 1) for dim in dims}
+    return tuple(None if dim in excluded else dim for dim in range(count))
+
+
+def _elementwise(node: Node) -> Dimensions:
+    whole = tuple(_outputs(node)[0].shape)
+    labels = _all_but(len(whole))
+    inputs = [_aligned(shape(tensor), whole, labels) for tensor in tensor_arguments(node)]
+    return Dimensions(inputs, [labels] * len(_outputs(node)))
+
+
+def _along_one(node: Node) -> Dimensions:
+    labels = _all_but(len(shape(node)), _named(node)["dim"])
+    return Dimensions([labels] * len(tensor_arguments(node)), [labels])
+
+
+def _select(node: Node) -> Dimensions:
+    labels = _all_but(len(shape(node)) + 1, arguments(node)[1])
+    return Dimensions([labels], [tuple(label for label in labels if label is not None)])
+
+
+def _select_backward(node: Node) -> Dimensions:
+    labels = _all_but(len(shape(node)), arguments(node)[2])
+    return Dimensions([tuple(label for label in labels if label is not None)], [labels])
+
+
+def _permute(node: Node) -> Dimensions:
+    return Dimensions([_all_but(len(shape(node)))], [tuple(arguments(node)[1])])
+
+
+def _reduction(node: Node) -> Dimensions:
+    named = _named(node)
+    count = len(shape(named["self"]))
+    dims = named.get("dim") or range(count)
+    kept = _all_but(count, *dims)
+    output = kept if named.get("keepdim") else tuple(label for label in kept if label is not None)
+    return Dimensions([_all_but(count) if kernel_name(node) == "sum" else kept], [output])
+
+
+def _matmul(node: Node) -> Dimensions:
+    batch: Labels = ("batch",) * (len(shape(node)) - 2)
+    output = (*batch, "rows", "columns")
+    inputs = [(*batch, "rows", "inner"), (*batch, "inner", "columns")]
+    bias = tensor_arguments(node)[:-2]
+    return Dimensions([_aligned(shape(b), shape(node), output) for b in bias] + inputs, [output])
+
+
+def _attention(node: Node) -> Dimensions:
+    def heads(tensor: Any) -> Labels:
+        count = tensor.dim() if torch.is_tensor(tensor) else 0
+        has_heads = count >= 3 and tensor.shape[1] > 1
+        return tuple("heads" if dim == 1 and has_heads else None for dim in range(count))
+
+    inputs = [heads(value(tensor)) for tensor in tensor_arguments(node)]
+    return Dimensions(inputs, [heads(output) for output in _outputs(node)])
+
+
+def _norm(node: Node) -> Dimensions:
+    named = _named(node)
+    count = len(shape(named["input"]))
+    labels = _all_but(count, *range(count - len(named["normalized_shape"]), count))
+
+    def of(tensor: Any) -> Labels:
+        dims = 0 if tensor is None else tensor.dim()
+        return labels if dims == count else (None,) * dims
+
+    inputs = [of(value(tensor)) for tensor in tensor_arguments(node)]
+    return Dimensions(inputs, [of(output) for output in _outputs(node)])
+
+
+_RULES: dict[str, Callable[[Node], Dimensions]] = {
+    name: rule
+    for rule, names in (
+        (_elementwise, "expand _to_copy clone contiguous copy empty_like rand_like randn_like"),
+        (_elementwise, "bernoulli native_dropout native_dropout_backward masked_fill"),
+        (_elementwise, "gelu gelu_backward silu silu_backward mish mish_backward"),
+        (_elementwise, "leaky_relu leaky_relu_backward elu elu_backward softplus_backward"),
+        (_along_one, "slice slice_backward cat _softmax _safe_softmax _softmax_backward_data"),
+        (_select, "select"),
+        (_select_backward, "select_backward"),
+        (_permute, "permute"),
+        (_reduction, "sum mean amax linalg_vector_norm"),
+        (_matmul, "mm addmm bmm baddbmm"),
+        (_norm, "native_layer_norm native_layer_norm_backward"),
+        (_norm, "_fused_rms_norm _fused_rms_norm_backward"),
+    )
+    for name in names.split()
+}

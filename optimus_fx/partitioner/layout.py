@@ -1,0 +1,93 @@
+"""Who holds what. A layout only ever grows, when a new trace uses parameters for the first time."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+
+from optimus_fx.partitioner.sharding import Shard
+from optimus_fx.schedule.work import LLM, Grid, Home
+
+
+@dataclass(frozen=True)
+class Part:
+    """The LLM or one encoder. `layers` gives each layer's stage, in the order in which they run."""
+
+    grid: Grid
+    layers: Mapping[str, int]
+    sharded_blocks: int = 0
+    whole_blocks: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A parameter's stages (several if it is tied) and its tensor-parallel shard.
+
+    With `summed`, each tensor-parallel rank holds the whole weight but part of its gradient.
+    """
+
+    homes: frozenset[Home]
+    shape: tuple[int, ...]
+    shard: Shard | None = None
+    summed: bool = False
+
+    @property
+    def local_shape(self) -> list[int]:
+        return list(self.shape) if self.shard is None else self.shard.local_shape(self.shape)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Parameters that the same ranks hold alike, laid end to end in one flat tensor.
+
+    The holders are `ranks` of every replica. They sum its gradient, and each then optimizes one
+    equal piece, so data parallelism and tied weights are the same mechanism.
+    """
+
+    part: str
+    stage: int
+    ranks: tuple[int, ...]
+    tp_rank: int
+    names: tuple[str, ...]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks in parts and buckets count within one LLM replica; all replicas are alike."""
+
+    world_size: int
+    llm: Grid
+    parts: Mapping[str, Part] = field(default_factory=dict)
+    parameters: Mapping[str, Placement] = field(default_factory=dict)
+    buckets: tuple[Bucket, ...] = ()
+
+    @property
+    def replicas(self) -> int:
+        return self.world_size // self.llm.size
+
+    @property
+    def encoders(self) -> list[str]:
+        return [name for name in self.parts if name != LLM]
+
+    def buckets_with(self, names: Set[str]) -> frozenset[int]:
+        indexed = enumerate(self.buckets)
+        return frozenset(index for index, bucket in indexed if not names.isdisjoint(bucket.names))
+
+    def holders(self, bucket: Bucket) -> tuple[int, ...]:
+        """World ranks."""
+        return self.in_all_replicas(bucket.ranks)
+
+    def in_all_replicas(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(first + rank for first in self._first_ranks for rank in ranks)
+
+    def tensor_groups(self) -> list[tuple[int, ...]]:
+        """The world ranks of each tensor-parallel group, of every part."""
+        sizes = sorted({part.grid.tp for part in self.parts.values()} - {1})
+        return [
+            tuple(range(first, first + size))
+            for size in sizes
+            for first in range(0, self.world_size, size)
+        ]
+
+    @property
+    def _first_ranks(self) -> range:
+        return range(0, self.world_size, self.llm.size)

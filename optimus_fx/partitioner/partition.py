@@ -1,0 +1,125 @@
+"""Extends a layout to all that a trace uses."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from optimus_fx.errors import PlanError
+from optimus_fx.graphs import Site, ancestors, is_source, shape, source, value
+from optimus_fx.partitioner.blocks import Blocks, find_blocks
+from optimus_fx.partitioner.layout import Bucket, Layout, Part, Placement
+from optimus_fx.partitioner.parts import Dataflow
+from optimus_fx.partitioner.sites import assign_sites
+from optimus_fx.partitioner.stages import cut_stages
+from optimus_fx.schedule.work import LLM, Grid, Home
+
+
+def covers(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> bool:
+    has_parts = all(name in layout.parts for name in part_of.values())
+    return has_parts and all(name in layout.parameters for name in _parameters(flow))
+
+
+def extend(
+    layout: Layout,
+    flow: Dataflow,
+    part_of: Mapping[Node, str],
+    grids: Mapping[str, Grid],
+    seconds: Callable[[Node], float],
+) -> Layout:
+    """Place the parts and parameters that are new. `grids` has each new encoder's degrees."""
+    if covers(layout, flow, part_of):
+        return layout
+    parts = dict(layout.parts)
+    blocks: dict[str, Blocks] = {}
+    for name in dict.fromkeys(part_of.values()):
+        plan_field = "Plan.llm" if name == LLM else "Plan.encoder"
+        grid = parts[name].grid if name in parts else layout.llm if name == LLM else grids[name]
+        nodes = [node for node, part in part_of.items() if part == name]
+        found = blocks[name] = find_blocks(flow, nodes, grid.tp, plan_field)
+        if name not in parts:
+            layers = cut_stages(flow, part_of, name, grid, seconds, plan_field)
+            parts[name] = Part(grid, layers, found.count, found.whole)
+
+    nodes_of = _parameters(flow)
+    placements = {
+        name: _placement(name, shape(nodes_of[name]), homes, blocks)
+        for name, homes in _homes(assign_sites(flow, part_of, parts)).items()
+        if name not in layout.parameters
+    }
+    layout = replace(layout, parts=parts, parameters={**layout.parameters, **placements})
+    kinds = {
+        name: (value(nodes_of[name]).dtype, name in flow.trace.trainable) for name in placements
+    }
+    return replace(layout, buckets=(*layout.buckets, *_buckets(layout, kinds)))
+
+
+def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[Node, Site]:
+    """Each anchored node's site, in a layout that covers the trace."""
+    sites = assign_sites(flow, part_of, layout.parts)
+    for name, homes in _homes(sites).items():
+        held = layout.parameters[name].homes
+        if not homes <= held:
+            raise PlanError(
+                f"This microbatch uses {name} in (part, stage) {sorted(homes - held)}, but earlier "
+                f"ones placed it in {sorted(held)}. Pass compile an `example` that takes this path "
+                "through the model, or fix the encoders with Plan.encoder_modules."
+            )
+    return sites
+
+
+def _parameters(flow: Dataflow) -> dict[str, Node]:
+    placeholders = flow.trace.graph.find_nodes(op="placeholder")
+    return {source(n).name: n for n in placeholders if is_source(n, "parameter", "gradient")}
+
+
+def _homes(sites: Mapping[Node, Site]) -> dict[str, frozenset[Home]]:
+    """The stages that read each parameter or add to its gradient."""
+    at_home = defaultdict(set)
+    for node, site in sites.items():
+        at_home[site.home].add(node)
+    homes = defaultdict(set)
+    for home, nodes in at_home.items():
+        for node in ancestors(nodes, lambda item, nodes=nodes: item in nodes or item not in sites):  # type: ignore[misc]
+            if is_source(node, "parameter", "gradient"):
+                homes[source(node).name].add(home)
+    return {name: frozenset(homes[name]) for name in sorted(homes)}
+
+
+def _placement(
+    name: str, sizes: tuple[int, ...], homes: frozenset[Home], blocks: Mapping[str, Blocks]
+) -> Placement:
+    owners = {part for part, _ in homes}
+    if len(owners) > 1:  # their tensor-parallel groups differ, so it stays whole
+        return Placement(homes, sizes, summed=True)
+    found = blocks[owners.pop()]
+    shard = found.shards.get(name)
+    return Placement(homes, sizes, shard, summed=shard is None and name in found.summed)
+
+
+def _buckets(layout: Layout, kinds: Mapping[str, tuple[torch.dtype, bool]]) -> list[Bucket]:
+    alike = defaultdict(list)
+    for name, (dtype, trainable) in kinds.items():
+        placement = layout.parameters[name]
+        alike[placement.homes, placement.summed, dtype, trainable].append(name)
+    buckets = []
+    for (homes, summed, dtype, _), names in alike.items():
+        part, stage = min(homes, key=lambda home: (home[0] == LLM, home))
+        elements = sum(math.prod(layout.parameters[name].local_shape) for name in names)
+        ranks = sorted(
+            {
+                rank
+                for name, index in homes
+                for group in layout.parts[name].grid.groups(layout.llm, index)
+                for rank in group
+            }
+        )
+        lanes = 1 if summed else layout.parts[part].grid.tp
+        for lane in range(lanes):
+            holders = tuple(rank for rank in ranks if rank % lanes == lane)
+            nbytes = elements * dtype.itemsize
+            buckets.append(Bucket(part, stage, holders, lane, tuple(names), nbytes))
+    return buckets

@@ -1,0 +1,1 @@
+"""Functions from graph to graph. `optimus_fx.compiler` lists them in running order."""

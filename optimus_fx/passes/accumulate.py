@@ -1,0 +1,60 @@
+"""Computes weight gradients straight into their totals, with no temporary of the weight's size."""
+
+from torch.fx import Graph, Node
+
+from optimus_fx.graphs import (
+    arguments,
+    aten,
+    calls,
+    emit,
+    is_accumulation,
+    operations,
+    remove_dead_nodes,
+    shape,
+    site,
+    value,
+)
+
+
+def accumulate_in_place(graph: Graph) -> None:
+    """`total.add_(a @ b)` becomes `total.addmm_(a, b)`, and an embedding's an `index_add_`."""
+    for node in filter(is_accumulation, operations(graph)):
+        total, share = arguments(node)
+        if not _is_private(share, node):
+            continue
+        base = share.args[0]
+        if calls(share, aten.mm.default):
+            node.target, node.args = aten.addmm_.default, (total, *share.args)
+        elif calls(share, aten.permute.default) and calls(base, aten.mm.default):
+            if _is_private(base, node):
+                right, left = (_transposed(operand, node) for operand in base.args)
+                node.target, node.args = aten.addmm_.default, (total, left, right)
+        elif calls(share, aten.embedding_dense_backward.default) and not share.args[4]:
+            node.target, node.args = aten.index_add_.default, (total, 0, *_rows(share, node))
+    remove_dead_nodes(graph)
+
+
+def _is_private(share: Node, reader: Node) -> bool:
+    return share.op == "call_function" and len(share.users) == 1 and site(share) == site(reader)
+
+
+def _transposed(matrix: Node, reader: Node) -> Node:
+    if calls(matrix, aten.permute.default) and _is_private(matrix, reader):
+        return arguments(matrix)[0]
+    with reader.graph.inserting_before(reader):
+        return emit(reader.graph, reader, aten.permute.default, matrix, [1, 0])
+
+
+def _rows(lookup: Node, reader: Node) -> tuple[Node, Node]:
+    """The table rows that a lookup's backward adds to, and what it adds."""
+    graph = reader.graph
+    gradient, indices, _, padding, _ = arguments(lookup)
+    count = value(indices).numel()
+    with graph.inserting_before(reader):
+        rows = emit(graph, reader, aten.reshape.default, indices, [count])
+        added = emit(graph, reader, aten.reshape.default, gradient, [count, shape(lookup)[1]])
+        if padding >= 0:
+            column = emit(graph, reader, aten.reshape.default, rows, [count, 1])
+            is_padding = emit(graph, reader, aten.eq.Scalar, column, padding)
+            added = emit(graph, reader, aten.masked_fill.Scalar, added, is_padding, 0)
+    return rows, added

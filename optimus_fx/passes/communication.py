@@ -1,0 +1,68 @@
+"""The communication nodes of a rank's graph, and what they need from the runtime.
+
+Ranks are world ranks. A `start` returns at once; `wait` returns the result.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch.fx.node import has_side_effect
+
+Tensor = torch.Tensor
+Ranks = tuple[int, ...]
+Pending = Callable[[], Tensor]
+
+
+class Transport(Protocol):
+    def all_reduce(self, tensor: Tensor, ranks: Ranks) -> Pending:
+        """Sums in place."""
+
+    def all_gather(self, flat: Tensor, ranks: Ranks) -> Pending:
+        """Each rank has its own equal piece of `flat`, and gets the others in place."""
+
+    def reduce_scatter(self, flat: Tensor, ranks: Ranks) -> Pending:
+        """Gives each rank its piece of the sum."""
+
+    def send(self, tensor: Tensor, to: int, channel: str) -> Pending: ...
+
+    def receive(
+        self, sizes: Sequence[int], dtype: torch.dtype, sender: int, channel: str
+    ) -> Pending: ...
+
+
+def all_reduce(partial: Tensor) -> Tensor:
+    """Marks a sum over tensor-parallel ranks. Interleaving makes it a start and a wait."""
+    raise TypeError("all_reduce marks a place in a graph, and cannot be called")
+
+
+@has_side_effect
+def start_all_reduce(transport: Transport, tensor: Tensor, ranks: Ranks) -> Pending:
+    return transport.all_reduce(tensor.contiguous(), ranks)
+
+
+@has_side_effect
+def start_all_gather(transport: Transport, flat: Tensor, ranks: Ranks) -> Pending:
+    return transport.all_gather(flat, ranks)
+
+
+@has_side_effect
+def start_reduce_scatter(transport: Transport, flat: Tensor, ranks: Ranks) -> Pending:
+    return transport.reduce_scatter(flat, ranks)
+
+
+@has_side_effect
+def start_send(transport: Transport, tensor: Tensor, to: int, channel: str) -> Pending:
+    return transport.send(tensor.contiguous(), to, channel)
+
+
+@has_side_effect
+def start_receive(
+    transport: Transport, sizes: Sequence[int], dtype: torch.dtype, sender: int, channel: str
+) -> Pending:
+    return transport.receive(sizes, dtype, sender, channel)
+
+
+@has_side_effect
+def wait(pending: Pending) -> Tensor:
+    return pending()

@@ -1,0 +1,155 @@
+"""Writes one rank's whole step as an `fx.GraphModule`, in the order of a verified program."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from optimus_fx.graphs import shape, source, value
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.passes import communication
+from optimus_fx.passes.segment import Segment
+from optimus_fx.passes.shard import TP_RANK
+from optimus_fx.schedule.program import Program, Task
+
+_OF_THE_MODEL = ("parameter", "gradient", "buffer")
+
+
+def interleave(
+    program: Program,
+    microbatches: Sequence[Sequence[Segment]],
+    layout: Layout,
+    rank: int,
+    device: torch.device,
+) -> GraphModule:
+    """The graph takes `(transport, state, microbatches)`; both of the latter map a source's kind,
+    then its name, to a value. It returns this rank's losses, and its piece of each reduced bucket.
+
+    Calls of segments, starts and waits have their `Action` in `meta["action"]`.
+    """
+    writer = _Writer(microbatches, layout, rank, device)
+    for action in program.actions[rank % layout.llm.size]:
+        node = getattr(writer, action.verb)(action.task)
+        node.meta["action"] = action
+    writer.graph.output((writer.losses, writer.reduced))
+    return GraphModule(writer.modules, writer.graph, "Step")
+
+
+def channel(send: Task) -> str:
+    """Activations never queue behind an encoder's traffic."""
+    return "llm" if send.is_llm else "encoder"
+
+
+def node_name(verb: str, task: Task) -> str:
+    part = task.part.rpartition(".")[2]
+    when = "bucket" if task.microbatch is None else f"{task.phase}{task.microbatch}"
+    action = "" if task.is_compute else f"{verb}_{task.kind}_".replace("-", "_")
+    return f"{action}{part}_{when}_{task.index}"
+
+
+class _Writer:
+    def __init__(
+        self,
+        microbatches: Sequence[Sequence[Segment]],
+        layout: Layout,
+        rank: int,
+        device: torch.device,
+    ) -> None:
+        self.graph = Graph()
+        self.modules: dict[str, GraphModule] = {}
+        self.losses: list[Node] = []
+        self.reduced: dict[int, Node] = {}
+        self._segments = microbatches
+        self._layout = layout
+        self._rank = rank
+        self._first_rank = rank - rank % layout.llm.size
+        self._device = device
+        self._transport = self.graph.placeholder("transport")
+        self._state = self.graph.placeholder("state")
+        self._microbatches = self.graph.placeholder("microbatches")
+        self._items: dict[tuple[Node, object], Node] = {}
+        self._values: dict[tuple[int | None, Node], Node] = {}
+        self._module_names: dict[str, str] = {}
+        self._pending: dict[Task, Node] = {}
+
+    def run(self, task: Task) -> Node:
+        segment = self._segment(task)
+        if segment.code not in self._module_names:
+            name = self._module_names[segment.code] = f"segment_{len(self.modules)}"
+            self.modules[name] = segment.module(self._device)
+        inputs = tuple(self._input(node, task) for node in segment.inputs)
+        target = self._module_names[segment.code]
+        call = self.graph.create_node("call_module", target, inputs, name=node_name("run", task))
+        for index, output in enumerate(segment.outputs):
+            self._define(task, output, self._item(call, index))
+        return call
+
+    def start(self, task: Task) -> Node:
+        ranks = tuple(self._first_rank + rank for rank in task.ranks)
+        call: tuple[Any, ...]
+        if task.kind == "all-reduce":
+            partial = self._input(self._segment(task).inputs[0], task)
+            call = communication.start_all_reduce, partial, ranks
+        elif task.kind == "all-gather":
+            flat = self._item(self._state, "bucket", task.index)
+            call = communication.start_all_gather, flat, self._layout.in_all_replicas(task.ranks)
+        elif task.kind == "reduce-scatter":
+            flat = self._item(self._state, "bucket_gradient", task.index)
+            holders = self._layout.in_all_replicas(task.ranks)
+            call = communication.start_reduce_scatter, flat, holders
+        elif self._rank == ranks[0]:
+            sent = self._input(self._cargo(task), task)
+            call = communication.start_send, sent, ranks[1], channel(task)
+        else:
+            sizes, dtype = shape(self._cargo(task)), value(self._cargo(task)).dtype
+            call = communication.start_receive, sizes, dtype, ranks[0], channel(task)
+        name = node_name("start", task)
+        self._pending[task] = self.graph.call_function(
+            call[0], (self._transport, *call[1:]), name=name
+        )
+        return self._pending[task]
+
+    def wait(self, task: Task) -> Node:
+        start = self._pending.pop(task)
+        node = self.graph.call_function(communication.wait, (start,), name=node_name("wait", task))
+        if task.kind == "all-reduce":
+            self._define(task, self._segment(task).outputs[0], node)
+        elif task.kind == "reduce-scatter":
+            self.reduced[task.index] = node
+        elif start.target is communication.start_receive:
+            self._values[task.microbatch, self._cargo(task)] = node
+        return node
+
+    def _segment(self, task: Task) -> Segment:
+        assert task.microbatch is not None
+        return self._segments[task.microbatch][task.index]
+
+    def _cargo(self, send: Task) -> Node:
+        return next(node for node in self._segment(send).outputs if node.name == send.value)
+
+    def _tp_rank(self, task: Task) -> int:
+        return self._rank % self._layout.parts[task.part].grid.tp
+
+    def _define(self, task: Task, original: Node, node: Node) -> None:
+        self._values[task.microbatch, original] = node
+        if any(user.op == "output" for user in original.users) and self._tp_rank(task) == 0:
+            self.losses.append(node)
+
+    def _input(self, node: Node, task: Task) -> Node | int:
+        if node.op != "placeholder":
+            return self._values[task.microbatch, node]
+        given = source(node)
+        if given == TP_RANK:
+            return self._tp_rank(task)
+        if given.kind in _OF_THE_MODEL:
+            return self._item(self._state, given.kind, given.name)
+        return self._item(self._microbatches, task.microbatch, given.kind, given.name)
+
+    def _item(self, node: Node, *keys: Any) -> Node:
+        for key in keys:
+            if (node, key) not in self._items:
+                self._items[node, key] = self.graph.call_function(operator.getitem, (node, key))
+            node = self._items[node, key]
+        return node

@@ -1,0 +1,42 @@
+"""Matches small expressions in a graph."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from optimus_fx.graphs import kernel_name
+
+# A tuple is a kernel's name and patterns for its leading arguments. A string binds any argument,
+# and must bind the same one wherever it recurs. Anything else must be equal.
+Pattern = Any
+Bindings = dict[str, Any]
+
+
+def match(node: Node, pattern: Pattern, **known: Any) -> Bindings | None:
+    return next(_matches(node, pattern, known), None)
+
+
+def _matches(item: Any, pattern: Pattern, bound: Bindings) -> Iterator[Bindings]:
+    if isinstance(pattern, str):
+        if bound.get(pattern, item) == item:
+            yield {**bound, pattern: item}
+    elif not isinstance(pattern, tuple):
+        if item == pattern:
+            yield bound
+    elif isinstance(item, Node) and item.op == "call_function":
+        name, *patterns = pattern
+        if kernel_name(item) == name and not item.kwargs and len(item.args) >= len(patterns):
+            yield from _match_all(item.args, patterns, bound)
+            if name in ("add", "mul"):
+                yield from _match_all(item.args[::-1], patterns, bound)
+
+
+def _match_all(
+    items: Sequence[Any], patterns: list[Pattern], bound: Bindings
+) -> Iterator[Bindings]:
+    if not patterns:
+        yield bound
+        return
+    for extended in _matches(items[0], patterns[0], bound):
+        yield from _match_all(items[1:], patterns[1:], extended)

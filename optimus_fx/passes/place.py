@@ -1,0 +1,48 @@
+"""Gives every node a site, by copying what is not anchored to each stage that needs it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch.fx import Graph, Node
+
+from optimus_fx.graphs import Site, ancestors, is_source, is_view, result
+from optimus_fx.schedule.work import Home
+
+
+def place(graph: Graph, sites: Mapping[Node, Site]) -> Graph:
+    """A new graph in which only anchored values pass between stages.
+
+    `meta["position"]` is a node's place in the trace, the same in all its copies.
+    """
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    placed = Graph()
+    shared = {node: placed.node_copy(node) for node in graph.find_nodes(op="placeholder")}
+    at_home: dict[Home, dict[Node, Node]] = defaultdict(dict)
+
+    def copy_with_inputs(root: Node, site: Site) -> Node:
+        local = at_home[site.home]
+
+        def is_missing(node: Node) -> bool:
+            return node not in shared and node not in local
+
+        missing = sorted(
+            filter(is_missing, ancestors([root], is_missing)), key=position.__getitem__
+        )
+        for node in missing:
+            local[node] = placed.node_copy(node, lambda item: shared.get(item) or local[item])
+            local[node].meta.update(site=site, position=position[node])
+        # Views of weights are free. One for each use keeps them out of segments' inputs.
+        for node in filter(_is_weight_view, missing[:-1]):
+            del local[node]
+        return local.pop(root)
+
+    for node in filter(sites.__contains__, graph.nodes):
+        shared[node] = copy_with_inputs(node, sites[node])
+    placed.output(shared[result(graph)])
+    return placed
+
+
+def _is_weight_view(node: Node) -> bool:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return is_source(node, "parameter")

@@ -1,0 +1,180 @@
+"""Cuts a sharded graph into segments: the small graphs that the scheduler moves around."""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import has_side_effect, map_arg
+
+from optimus_fx.cost.kernels import flops
+from optimus_fx.graphs import (
+    Site,
+    Source,
+    SourceKind,
+    add_source,
+    blank,
+    calls,
+    is_accumulation,
+    is_random,
+    is_source,
+    is_view,
+    operations,
+    site,
+    source,
+)
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.passes.communication import all_reduce
+from optimus_fx.passes.shard import TP_RANK
+from optimus_fx.schedule.work import LLM, Phase
+from optimus_fx.torch_private import mark_impure
+
+SEED = Source("scalar", "seed")
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Consecutive nodes of one stage and phase, or a single all-reduce."""
+
+    phase: Phase
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @property
+    def site(self) -> Site:
+        return site(self.nodes[-1])
+
+    @property
+    def is_all_reduce(self) -> bool:
+        return calls(self.nodes[0], all_reduce)
+
+    def reads(self, kind: SourceKind) -> frozenset[str]:
+        return frozenset(source(node).name for node in self.inputs if is_source(node, kind))
+
+    @functools.cached_property
+    def code(self) -> str:
+        """Equal for segments that can share a module, as those of like layers do."""
+        index = {node: f"%{count}" for count, node in enumerate((*self.inputs, *self.nodes))}
+        lines = [
+            (node.target, map_arg((node.args, node.kwargs), index.__getitem__), _stream(node))
+            for node in self.nodes
+        ]
+        return repr((len(self.inputs), lines, [index[node] for node in self.outputs]))
+
+    def module(self, device: torch.device) -> GraphModule:
+        graph = Graph()
+        copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self.inputs)}
+        scalars = {source(n): copies[n] for n in self.inputs if n.op == "placeholder"}
+        for node in self.nodes:
+            if (stream := _stream(node)) is not None:
+                position, is_sharded = stream
+                tp_rank = scalars[TP_RANK] if is_sharded else 0
+                graph.call_function(reseed, (device, scalars[SEED], position, tp_rank))
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(tuple(copies[node] for node in self.outputs))
+        module = GraphModule(torch.nn.Module(), graph, "Segment")
+        mark_impure(module)
+        return module
+
+
+@has_side_effect
+def reseed(device: torch.device, *stream: int) -> None:
+    """Each draw has a seed of its own, so neither the schedule nor the rank changes a whole
+    tensor's dropout mask. Shards differ by their rank."""
+    generator = torch.default_generator
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    generator.manual_seed(hash(stream) % 2**63)
+
+
+def cut_segments(graph: Graph, layout: Layout) -> tuple[Segment, ...]:
+    """Producers come first. The LLM is cut at all-reduces, or else between layers. Encoders and
+    weight gradients, which fill bubbles, are also cut after each heavy kernel."""
+    deferrable = _weight_gradient_nodes(graph)
+    passes = defaultdict(list)
+    for node in operations(graph):
+        passes[_order(site(node))].append(node)
+    segments = []
+    for _, nodes in sorted(passes.items()):
+        by_layer = layout.parts[site(nodes[0]).part].grid.tp == 1
+        for run in _runs(nodes, deferrable, by_layer):
+            phase: Phase = "W" if run[0] in deferrable else "B" if site(run[0]).backward else "F"
+            fills = phase == "W" or site(run[0]).part != LLM
+            segments += [_segment(phase, piece) for piece in (_kernels(run) if fills else [run])]
+    return tuple(segments)
+
+
+def _order(at: Site) -> tuple[bool, bool, str, int]:
+    if at.backward:
+        return True, at.part != LLM, at.part, -at.stage
+    return False, at.part == LLM, at.part, at.stage
+
+
+def _weight_gradient_nodes(graph: Graph) -> set[Node]:
+    """Backward nodes that serve a single parameter's gradient, so that nothing waits for them."""
+    serves: dict[Node, Node] = {}
+    for node in reversed(operations(graph)):
+        if not site(node).backward or calls(node, all_reduce):
+            continue
+        if is_accumulation(node):
+            serves[node] = node.all_input_nodes[0]
+        elif all(user in serves and site(user).home == site(node).home for user in node.users):
+            totals = {serves[user] for user in node.users}
+            serves.update({node: totals.pop()} if len(totals) == 1 else {})
+    return {node for node in serves if not calls(node, operator.getitem) or node.args[0] in serves}
+
+
+def _runs(nodes: list[Node], deferrable: set[Node], by_layer: bool) -> Iterator[list[Node]]:
+    """Weight gradients go after the next all-reduce starts, and so overlap it, as in Megatron."""
+    current: list[Node] = []
+    deferred: list[Node] = []
+    for node in nodes:
+        if node in deferrable:
+            deferred.append(node)
+            continue
+        is_collective = calls(node, all_reduce)
+        is_new_layer = (
+            by_layer and current and site(node).layer not in (None, site(current[-1]).layer)
+        )
+        if is_collective or is_new_layer:
+            yield from filter(None, (current, [node] if is_collective else [], deferred))
+            current, deferred = [], []
+        if not is_collective:
+            current.append(node)
+    yield from filter(None, (current, deferred))
+
+
+def _kernels(nodes: list[Node]) -> list[list[Node]]:
+    """One heavy kernel a piece, with the light ones that lead up to it."""
+    pieces: list[list[Node]] = [[]]
+    is_full = False
+    for node in nodes:
+        if is_full and not calls(node, operator.getitem) and not _only_views(node, pieces[-1]):
+            pieces.append([])
+            is_full = False
+        pieces[-1].append(node)
+        is_full = is_full or flops(node) > 0
+    return pieces
+
+
+def _only_views(node: Node, piece: list[Node]) -> bool:
+    return is_view(node) and node.all_input_nodes[0] in piece
+
+
+def _stream(node: Node) -> tuple[int, bool] | None:
+    if is_random(node.target, node.args, node.kwargs):
+        return node.meta["position"], node.meta["sharded"]
+    return None
+
+
+def _segment(phase: Phase, nodes: list[Node]) -> Segment:
+    own = set(nodes)
+    inputs = [item for node in nodes for item in node.all_input_nodes if item not in own]
+    if any(map(_stream, nodes)):
+        inputs += [add_source(nodes[0].graph, s, blank((), torch.int64)) for s in (SEED, TP_RANK)]
+    outputs = [node for node in nodes if not own.issuperset(node.users)]
+    return Segment(phase, tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs))

@@ -1,0 +1,51 @@
+"""Chooses the view, and checks its filters."""
+
+from optimus_fx.compiler import CompiledStep
+from optimus_fx.errors import suggest
+from optimus_fx.graphs import is_within
+from optimus_fx.report.nodes import after_table, before_table
+from optimus_fx.report.summary import summary
+
+VIEWS = ("summary", "before", "after")
+
+
+def table(
+    step: CompiledStep,
+    own_rank: int,
+    rank: int | None,
+    view: str | None,
+    part: str | None,
+    microbatch: int | None,
+) -> str:
+    is_filtered = part is not None or microbatch is not None
+    view = view or ("after" if is_filtered else "summary")
+    if view not in VIEWS:
+        raise ValueError(f"view must be one of {VIEWS}, not {view!r}.{suggest(view, VIEWS)}")
+    check_index("rank", rank, step.layout.world_size)
+    check_index("microbatch", microbatch, len(step.segments))
+    if view == "summary":
+        if is_filtered:
+            raise ValueError("part and microbatch filter the views 'before' and 'after'.")
+        return summary(step, rank)
+    parts = _parts(step, part)
+    if view == "before":
+        return before_table(step, rank, parts, microbatch or 0)
+    return after_table(step, own_rank if rank is None else rank, parts, microbatch)
+
+
+def check_index(name: str, index: int | None, count: int) -> None:
+    if index is not None and index not in range(count):
+        raise ValueError(f"{name} must be from 0 to {count - 1}, not {index!r}.")
+
+
+def _parts(step: CompiledStep, part: str | None) -> set[str]:
+    layout = step.layout
+    if part == "encoder":
+        return set(layout.encoders)
+    found = {name for name in layout.parts if part is None or is_within(name, part)}
+    if not found:
+        choices = [*layout.parts, "encoder"]
+        raise ValueError(
+            f"part must be one of {choices}, not {part!r}.{suggest(str(part), choices)}"
+        )
+    return found

@@ -1,0 +1,1 @@
+"""What needs live ranks: process groups, sharded parameters, the step and checkpoints."""

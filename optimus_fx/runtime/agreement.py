@@ -1,0 +1,84 @@
+"""What ranks tell each other before a step, so that a difference is an error and not a hang."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from optimus_fx.errors import BatchError, CaptureError, PlanError
+from optimus_fx.graphs import kernel_name, value
+from optimus_fx.passes.segment import Segment
+
+
+@dataclass(frozen=True)
+class Report:
+    """The `bytes` hold one flag for each parameter, or for `training`, each module."""
+
+    backward: bool
+    trainable: bytes
+    training: bytes
+    checksums: list[dict[str, int]]
+    microbatches: int
+    labels: float
+    gradients: bytes
+    loss_dtype: torch.dtype
+    seed: int
+    is_compiled: bool
+
+
+_MUST_AGREE = {
+    "backward": "one called step and the other evaluate",
+    "trainable": "they have different parameters frozen",
+    "training": "they have different modules in training mode",
+}
+
+
+def check_reports(reports: Sequence[Report], replica_size: int) -> None:
+    for rank, report in enumerate(reports):
+        for field, meaning in _MUST_AGREE.items():
+            if getattr(report, field) != getattr(reports[0], field):
+                raise PlanError(
+                    f"Ranks 0 and {rank} disagree: {meaning}. Do the same on all ranks."
+                )
+        first = rank - rank % replica_size
+        if report.checksums != reports[first].checksums:
+            raise BatchError(
+                f"Ranks {first} and {rank} are in one LLM replica, but their batches differ in "
+                f"{_difference(reports[first].checksums, report.checksums)}. Shard the data by "
+                "compiled.dp_rank and compiled.dp_size, and seed any shuffling or augmentation."
+            )
+
+
+def _difference(first: list[dict[str, int]], second: list[dict[str, int]]) -> str:
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        for name in one | other:
+            if one.get(name) != other.get(name):
+                return f"{name} of microbatch {index}"
+    return f"the number of microbatches, {len(first)} and {len(second)}"
+
+
+def fingerprint(segments: Sequence[Segment]) -> int:
+    """Equal across processes for equal graphs."""
+    nodes = (node for segment in segments for node in segment.nodes)
+    text = repr(
+        [
+            (n.name, kernel_name(n), getattr(value(n), "shape", None), _numbers(n.args))
+            for n in nodes
+        ]
+    )
+    return zlib.crc32(text.encode())
+
+
+def _numbers(args: Sequence[object]) -> list[object]:
+    return [item for item in args if isinstance(item, int | float)]
+
+
+def check_graphs(fingerprints: Sequence[list[int]], replica_size: int) -> None:
+    for rank, own in enumerate(fingerprints):
+        first = rank - rank % replica_size
+        if own != fingerprints[first]:
+            raise CaptureError(
+                f"Ranks {first} and {rank} traced different graphs from the same batch. Build the "
+                "same model on every rank, with a forward that does not depend on the rank."
+            )

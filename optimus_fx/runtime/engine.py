@@ -1,0 +1,229 @@
+"""Runs steps on live ranks: agrees on what to run, compiles it if new, and calls the graph."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from optimus_fx.batch import Microbatch
+from optimus_fx.capture.cache import MAX_TRACES, TraceCache
+from optimus_fx.capture.trace import Trace
+from optimus_fx.compiler import CompiledStep, analyse, lower, make_program
+from optimus_fx.cost.hardware import ASSUMED
+from optimus_fx.cost.model import CostModel
+from optimus_fx.partitioner.partition import covers
+from optimus_fx.passes.interleave import channel
+from optimus_fx.plan import Plan
+from optimus_fx.planner import empty_layout, plan_layout
+from optimus_fx.runtime.agreement import Report, check_graphs, check_reports, fingerprint
+from optimus_fx.runtime.links import measure_links
+from optimus_fx.runtime.parameters import ParameterStore
+from optimus_fx.runtime.rehearsal import Rehearsal
+from optimus_fx.runtime.world import World
+
+_MAX_PROGRAMS = 32
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A step that all ranks have agreed to run."""
+
+    step: CompiledStep
+    module: GraphModule
+    microbatches: list[Microbatch]
+    reports: list[Report]  # one for each replica
+    backward: bool
+
+
+class Engine:
+    def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
+        self.model = model
+        self.world = world
+        self.layout = empty_layout(plan, world.size)
+        self.store = ParameterStore(model, world)
+        self.steps_run = 0
+        self._plan = plan
+        self._traces = TraceCache(model, world.device)
+        self._costs = CostModel(ASSUMED[world.device.type], world.device)
+        self._synced: frozenset[int] = frozenset()
+        self._programs: OrderedDict[object, tuple[CompiledStep, GraphModule]] = OrderedDict()
+        self._analyse = functools.lru_cache(MAX_TRACES)(functools.partial(analyse, plan=plan))
+        self._lower = functools.lru_cache(MAX_TRACES)(
+            lambda analysis: lower(analysis, self.layout, plan, world.device)
+        )
+        size = self.layout.llm.size
+        replicas = [tuple(range(first, first + size)) for first in range(0, world.size, size)]
+        self._replica = replicas[world.rank // size]
+        world.make_groups("host", replicas)
+
+    def prepare(self, cut: Callable[[], list[Microbatch]], backward: bool) -> Prepared:
+        """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks."""
+        microbatches: list[Microbatch] = []
+        traces: list[Trace] = []
+
+        def report() -> Report:
+            microbatches.extend(cut())
+            found = self._traces.find(microbatches, backward)
+            traces.extend(trace for trace, _ in found)
+            return self._report(microbatches, traces, sum(count for _, count in found), backward)
+
+        reports = self.world.agree(report)
+        check_reports(reports, self.layout.llm.size)
+        key = tuple(traces), backward
+        is_new = self._update_synced() or not all(report.is_compiled for report in reports)
+        if is_new:
+            self._extend_layout(traces)
+            self._update_synced()
+            self._compile(traces, backward)
+        self._programs.move_to_end(key)
+        if len(self._programs) > _MAX_PROGRAMS:
+            self._programs.popitem(last=False)
+        of_replicas = reports[:: len(self._replica)]
+        prepared = Prepared(*self._programs[key], microbatches, of_replicas, backward)
+        if is_new and self.world.device.type == "cuda" and self.world.size > 1:
+            self.world.agree(lambda: self.rehearse(prepared))
+        return prepared
+
+    def run(self, prepared: Prepared) -> torch.Tensor:
+        """Collective. Returns the loss of all replicas' microbatches."""
+        world, reports = self.world, prepared.reports
+        flats, gradients = self.store.zero_gradients(self._synced if prepared.backward else ())
+        losses, reduced = self._call(prepared, world, flats, gradients)
+        if prepared.backward:
+            names = list(self.store.parameters)
+            reached = {name for i, name in enumerate(names) if any(r.gradients[i] for r in reports)}
+            self.store.add_gradients(flats | reduced, reached)
+            self.steps_run += 1
+        total = sum(losses, torch.zeros((), dtype=torch.float64, device=world.device))
+        mean = world.sum(total) / sum(report.microbatches for report in reports)
+        return mean.to(reports[0].loss_dtype)
+
+    def _call(self, prepared: Prepared, transport: Any, flats: Any, gradients: Any) -> Any:
+        device, reports = self.world.device, prepared.reports
+        count = sum(report.microbatches for report in reports)
+        labels = sum(report.labels for report in reports)
+        state = {
+            "parameter": self.store.weights,
+            "gradient": gradients,
+            "buffer": dict(self.model.named_buffers()),
+            "bucket": self.store.flats,
+            "bucket_gradient": flats,
+        }
+        scalars = {
+            name: torch.full((), number, dtype=torch.float64, device=device)
+            for name, number in (("loss_scale", 1 / count), ("denominator", (labels or 1) / count))
+        }
+        stream = reports[0].seed, self.steps_run, self._replica[0] // len(self._replica)
+        inputs = [
+            {
+                "batch": {
+                    k: t.to(device, non_blocking=True) for k, t in microbatch.tensors.items()
+                },
+                "constant": analysis.trace.constants,
+                "scalar": {**scalars, "seed": hash((*stream, index))},
+            }
+            for index, (microbatch, analysis) in enumerate(
+                zip(prepared.microbatches, prepared.step.analyses, strict=True)
+            )
+        ]
+        gpus = [device] if device.type == "cuda" else []
+        with (
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng(gpus),
+        ):
+            return prepared.module(transport, state, inputs)
+
+    def rehearse(self, prepared: Prepared) -> None:
+        """Run the graph once with no communication, and keep nothing."""
+        totals = self.store.zero_gradients(self._synced if prepared.backward else ())
+        self._call(prepared, Rehearsal(self.world.device), *totals)
+
+    def _report(
+        self, microbatches: list[Microbatch], traces: list[Trace], labels: float, backward: bool
+    ) -> Report:
+        parameters = self.store.parameters
+        reached = frozenset().union(*(trace.gradients for trace in traces))
+        return Report(
+            backward=backward,
+            trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
+            training=bytes(module.training for module in self.model.modules()),
+            checksums=[m.checksums() for m in microbatches] if len(self._replica) > 1 else [],
+            microbatches=len(microbatches),
+            labels=labels,
+            gradients=bytes(name in reached for name in parameters),
+            loss_dtype=traces[0].loss_dtype,
+            seed=torch.initial_seed(),
+            is_compiled=(tuple(traces), backward) in self._programs,
+        )
+
+    def _update_synced(self) -> bool:
+        """A bucket is synced from the time that any of it trains. Says whether one joined."""
+        trainable = {name for name, item in self.store.parameters.items() if item.requires_grad}
+        synced = self._synced | self.layout.buckets_with(trainable)
+        has_grown, self._synced = synced != self._synced, synced
+        if has_grown:
+            self._programs.clear()
+        return has_grown
+
+    def _extend_layout(self, traces: Sequence[Trace]) -> None:
+        """One rank plans for all, as often as some replica uses something that has no place."""
+        world = self.world
+
+        def uncovered_size() -> int:
+            analyses = [self._analyse(trace) for trace in traces]
+            uncovered = (one for one in analyses if not covers(self.layout, one.flow, one.part_of))
+            return max((len(one.part_of) for one in uncovered), default=0)
+
+        def plan(planner: int) -> Any:
+            if world.rank != planner:
+                return None
+            analyses = [self._analyse(trace) for trace in traces]
+            return plan_layout(self.layout, analyses, self._plan, self._costs, world.device)
+
+        while any(sizes := world.agree(uncovered_size)):
+            if not self.layout.parts:
+                if self.layout.llm.size > 1:
+                    world.make_channels()
+                links = measure_links(world, self.layout, self._costs.hardware.links)
+                self._costs.hardware = replace(self._costs.hardware, links=links)
+            planner = sizes.index(max(sizes))
+            self.layout = world.agree(functools.partial(plan, planner))[planner]
+            world.make_groups("tensor", self.layout.tensor_groups())
+            world.make_groups("data", map(self.layout.holders, self.layout.buckets))
+            self.store.adopt(self.layout)
+
+    def _compile(self, traces: Sequence[Trace], backward: bool) -> None:
+        """A replica's first rank schedules; each rank verifies, and writes its own graph."""
+        world, first = self.world, self._replica[0]
+        key = tuple(traces), backward
+        is_new = not all(world.exchange(key in self._programs, self._replica))
+        analyses = [self._analyse(trace) for trace in traces]
+        shared: list[Any] = [None]
+
+        def schedule() -> list[int]:
+            segments = [self._lower(analysis) for analysis in analyses]
+            if is_new and world.rank == first:
+                shared[0] = make_program(
+                    segments, self.layout, self._costs, self._plan.fill, self._synced, backward
+                )
+            return [fingerprint(own) for own in segments]
+
+        def write_graph() -> None:
+            if is_new:
+                segments = [self._lower(analysis) for analysis in analyses]
+                context = self._plan, self.layout, self._costs, world.device
+                step = CompiledStep(*context, analyses, segments, program)
+                self._programs[key] = step, step.graph_module(world.rank)
+
+        check_graphs(world.agree(schedule), len(self._replica))
+        program = world.exchange(shared[0], self._replica)[0]
+        world.agree(write_graph)
+        if is_new:
+            sends = (task for task in program.tasks if task.kind == "send")
+            world.connect((first + t.ranks[0], first + t.ranks[1], channel(t)) for t in sends)

@@ -1,0 +1,61 @@
+"""Measures the real links, once, with all ranks using them at the same time."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from optimus_fx.cost.hardware import Link, Links
+from optimus_fx.cost.measure import time_runs
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.runtime.world import World
+
+_SMALL_BYTES = 1024
+_LARGE_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}
+
+
+def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
+    """Collective. Every rank returns the same links: the median of what they all saw."""
+    tp, links = layout.llm.tp, assumed
+    if world.size > 1:
+        share = (world.size - 1) / world.size
+        data = _fit(world, lambda flat: world.reduce_scatter(flat, world.everyone)(), share)
+        links = replace(links, data=data)
+    if tp > 1:
+        groups = [tuple(range(first, first + tp)) for first in range(0, world.size, tp)]
+        world.make_groups("tensor", groups)
+        own = groups[world.rank // tp]
+        tensor = _fit(world, lambda flat: world.all_reduce(flat, own)(), 2 * (tp - 1) / tp)
+        links = replace(links, tensor=tensor, pipeline=tensor)
+    if layout.llm.pp > 1:
+        stage = world.rank % layout.llm.size // tp
+        peer = {0: world.rank + tp, 1: world.rank - tp}.get(stage)
+
+        def there_and_back(flat: torch.Tensor) -> None:
+            if peer is not None and stage == 0:
+                world.send(flat, peer, "llm")()
+            if peer is not None:
+                world.receive(flat.shape, flat.dtype, peer, "llm")()
+            if peer is not None and stage == 1:
+                world.send(flat, peer, "llm")()
+
+        both_ways = _fit(world, there_and_back, 2, takes_part=peer is not None)
+        links = replace(links, pipeline=replace(both_ways, latency=both_ways.latency / 2))
+    return links
+
+
+def _fit(
+    world: World, use: Callable[[torch.Tensor], object], passes: float, takes_part: bool = True
+) -> Link:
+    """`use` moves `passes` times its tensor's bytes over a rank's link."""
+
+    def seconds(nbytes: int) -> float:
+        flat = torch.zeros(nbytes // 4 // world.size * world.size + world.size, device=world.device)
+        own = statistics.median(time_runs(lambda: use(flat), world.device, 1) for _ in range(5))
+        seen = world.exchange(own if takes_part else None, world.everyone)
+        return statistics.median(item for item in seen if item is not None)
+
+    large = _LARGE_BYTES[world.device.type]
+    latency, total = seconds(_SMALL_BYTES), seconds(large)
+    return Link(latency, passes * large / max(total - latency, total / 10))

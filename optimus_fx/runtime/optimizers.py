@@ -1,0 +1,48 @@
+"""Watches the user's optimizers, which see pieces of parameters and not the whole."""
+
+import weakref
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from optimus_fx.errors import PlanError
+from optimus_fx.runtime.parameters import ParameterStore
+
+_NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+
+
+def watch_optimizers(store: ParameterStore, world_size: int) -> None:
+    """Check each optimizer step for as long as `store` lives."""
+    reference = weakref.ref(store)
+
+    def before_step(optimizer: Optimizer, *_: object) -> None:
+        if (live := reference()) is not None and names_in(optimizer, live):
+            if world_size > 1 and isinstance(optimizer, _NOT_ELEMENTWISE):
+                raise PlanError(
+                    f"{type(optimizer).__name__} needs whole matrices, but each rank holds pieces "
+                    "of them. Use an elementwise optimizer, such as AdamW or SGD, or one rank."
+                )
+            shard_state(optimizer, live)
+
+    weakref.finalize(store, register_optimizer_step_pre_hook(before_step).remove)
+
+
+def names_in(optimizer: Optimizer, store: ParameterStore) -> dict[str, torch.Tensor]:
+    own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return {name: parameter for name, parameter in store.parameters.items() if id(parameter) in own}
+
+
+def shard_state(optimizer: Optimizer, store: ParameterStore) -> None:
+    """Cut down state that was made or loaded while its parameter was still whole."""
+    for name, parameter in store.parameters.items():
+        state = optimizer.state.get(parameter, {})
+        for key, item in state.items():
+            if is_per_element(key, item) and item.shape == store.shapes[name]:
+                piece = item if item.shape == parameter.shape else store.piece_of(name, item)
+                state[key] = piece.to(parameter.device)
+
+
+def is_per_element(key: str, item: object) -> bool:
+    """The named ones are counters, which a scalar parameter's state would otherwise resemble."""
+    return torch.is_tensor(item) and key not in ("step", "mu_product", "eta", "mu")

@@ -1,0 +1,29 @@
+"""A transport that communicates nothing.
+
+On a GPU, a kernel's first launch loads it, and that load can block behind a receive that is still
+waiting for its send. So a new graph first runs once on this transport.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from optimus_fx.passes.communication import Pending, Ranks
+
+
+class Rehearsal:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def all_reduce(self, tensor: torch.Tensor, ranks: Ranks) -> Pending:
+        return lambda: tensor
+
+    all_gather = reduce_scatter = all_reduce
+
+    def send(self, tensor: torch.Tensor, to: int, channel: str) -> Pending:
+        return lambda: tensor
+
+    def receive(
+        self, sizes: Sequence[int], dtype: torch.dtype, sender: int, channel: str
+    ) -> Pending:
+        return lambda: torch.zeros(sizes, dtype=dtype, device=self._device)

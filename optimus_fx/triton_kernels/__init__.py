@@ -1,0 +1,1 @@
+"""Triton kernels, one operation a file. They take any strides, and accumulate in float32."""

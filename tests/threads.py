@@ -1,0 +1,124 @@
+"""Runs all ranks of a world in one process, as threads that take turns.
+
+Messages match by order, as under NCCL. A deadlock is found at once: all threads are blocked.
+"""
+
+import pickle
+import threading
+from collections import Counter, defaultdict
+
+import torch
+
+from optimus_fx.runtime.world import World
+
+
+class _Hub:
+    def __init__(self, size):
+        self.turn = threading.Condition()  # held while a rank runs: tracing is not thread-safe
+        self.posts = defaultdict(dict)
+        self.waiting = {}
+        self.running = size
+        self.deadlocked = False
+
+    def wait_until(self, is_done):
+        self.waiting[threading.get_ident()] = is_done
+        while not is_done():
+            stuck = sum(not check() for check in self.waiting.values())
+            self.deadlocked |= stuck == self.running
+            self.turn.notify_all()
+            if self.deadlocked:
+                raise TimeoutError("deadlock: every rank is blocked")
+            self.turn.wait_for(lambda: is_done() or self.deadlocked or self._all_stuck())
+        del self.waiting[threading.get_ident()]
+
+    def _all_stuck(self):
+        return sum(not check() for check in self.waiting.values()) == self.running
+
+
+class ThreadWorld(World):
+    def __init__(self, rank, size, hub):
+        super().__init__(rank, size, torch.device("cpu"))
+        self._hub = hub
+        self._counts = Counter()
+
+    def _meet(self, purpose, ranks, item):
+        """Post `item`, and return a wait for the posts of all `ranks`."""
+        self._counts[purpose, ranks] += 1
+        posts = self._hub.posts[purpose, ranks, self._counts[purpose, ranks]]
+        posts[self.rank] = item
+
+        def wait():
+            self._hub.wait_until(lambda: len(posts) == len(ranks))
+            return [posts[rank] for rank in ranks]
+
+        return wait
+
+    def _in_place(self, purpose, ranks, tensor, combine):
+        """The tensor is poisoned until the wait, so a read that comes too early shows."""
+        wait = self._meet(purpose, ranks, tensor.clone())
+        tensor.fill_(float("nan"))
+        return lambda: tensor.copy_(combine(wait()))
+
+    def make_groups(self, purpose, groups):
+        self._groups.update({(purpose, ranks): None for ranks in groups})
+
+    def exchange(self, item, ranks):
+        return [pickle.loads(post) for post in self._meet("host", ranks, pickle.dumps(item))()]
+
+    def broadcast(self, tensor):
+        tensor.copy_(self._meet("data", self.everyone, tensor.clone())()[0])
+
+    def sum(self, tensor):
+        return tensor.copy_(sum(self._meet("data", self.everyone, tensor.clone())()))
+
+    def all_reduce(self, tensor, ranks):
+        assert ("tensor", ranks) in self._groups
+        return self._in_place("tensor", ranks, tensor, sum)
+
+    def all_gather(self, flat, ranks):
+        def join(posts):
+            return torch.cat([post.chunk(len(ranks))[index] for index, post in enumerate(posts)])
+
+        assert ("data", ranks) in self._groups
+        return self._in_place("data", ranks, flat, join)
+
+    def reduce_scatter(self, flat, ranks):
+        wait = self._meet("data", ranks, flat.clone())
+        return lambda: sum(wait()).chunk(len(ranks))[ranks.index(self.rank)]
+
+    def send(self, tensor, to, channel):
+        return self._meet(channel, (self.rank, to), tensor.clone())
+
+    def receive(self, sizes, dtype, sender, channel):
+        wait = self._meet(channel, (sender, self.rank), None)
+
+        def checked():
+            tensor = wait()[0]
+            assert (tensor.shape, tensor.dtype) == (tuple(sizes), dtype)
+            return tensor
+
+        return checked
+
+
+def run_ranks(size, function):
+    """`function(world)` on each rank. Returns the results, or raises the first failure."""
+    hub, results, failures = _Hub(size), [None] * size, []
+
+    def run(rank):
+        with hub.turn:
+            try:
+                results[rank] = function(ThreadWorld(rank, size, hub))
+            except BaseException as error:
+                failures.append(error)
+            hub.running -= 1
+            hub.waiting.pop(threading.get_ident(), None)
+            hub.turn.notify_all()
+
+    threads = [threading.Thread(target=run, args=(rank,)) for rank in range(size)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+    return results
