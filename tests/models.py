@@ -1,7 +1,9 @@
 """Tiny models and seeded batches, built alike in every process."""
 
 import torch
+import torch.nn.functional as F
 import transformers as hf
+from torch import nn
 
 IMAGE_TOKEN = 63
 IMAGE_TOKENS = 4
@@ -63,3 +65,86 @@ def microbatch(seed, *, samples=2, length=10, images=True, padded=False):
 
 def concatenated(microbatches):
     return {key: torch.cat([item[key] for item in microbatches]) for key in microbatches[0]}
+
+
+class Block(nn.Module):
+    """Fused qkv and a hard-coded head count. `style` picks one of the usual ways to write it."""
+
+    def __init__(self, style="unbind", dropout=0.0):
+        super().__init__()
+        self.style = style
+        self.norm1, self.norm2 = nn.LayerNorm(16), nn.LayerNorm(16)
+        self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+        self.mlp = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Dropout(dropout), nn.Linear(24, 16))
+        self.dropout = nn.Dropout(dropout)
+
+    def attend(self, x):
+        samples, length, _ = x.shape
+        fused = self.qkv(x)
+        if self.style == "interleaved":
+            query, key, value = fused.view(samples, length, 4, 12).transpose(1, 2).chunk(3, -1)
+        elif self.style == "split":
+            pieces = fused.split(16, -1)
+            query, key, value = (p.view(samples, length, 4, 4).transpose(1, 2) for p in pieces)
+        else:
+            query, key, value = fused.view(samples, length, 3, 4, 4).permute(2, 0, 3, 1, 4)
+        if self.style == "softmax":
+            mixed = (query @ key.mT / 2).softmax(-1) @ value
+        else:
+            mixed = F.scaled_dot_product_attention(query, key, value)
+        return self.out(mixed.transpose(1, 2).reshape(samples, length, 16))
+
+    def forward(self, x):
+        if self.style == "post-norm":
+            x = self.norm1(x + self.attend(x))
+            return self.norm2(x + self.mlp(x))
+        x = x + self.dropout(self.attend(self.norm1(x)))
+        return x + self.mlp(self.norm2(x))
+
+
+class Plain(nn.Module):
+    """No Hugging Face, its own argument names, and an encoder for each of `senses`."""
+
+    def __init__(self, senses=("sight",), block=Block, **options):
+        super().__init__()
+        torch.manual_seed(0)
+        self.senses = nn.ModuleDict(
+            {
+                name: nn.Sequential(nn.Linear(6, 16), block(**options), block(**options))
+                for name in senses
+            }
+        )
+        self.words = nn.Embedding(20, 16)
+        self.blocks = nn.ModuleList([block(**options), block(**options)])
+        self.head = nn.Linear(16, 20)
+
+    def logits(self, text, media):
+        features = [self.senses[name](signal) for name, signal in media.items()]
+        x = self.words(text)
+        if features:
+            x = torch.cat([torch.cat(features, 1), x], 1)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x[:, -text.shape[1] :])
+
+    def loss(self, logits, labels):
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    def forward(self, text, labels, **media):
+        return self.loss(self.logits(text, media), labels)
+
+
+def plain_microbatch(seed, senses=("sight",), length=6):
+    generator = torch.Generator().manual_seed(seed)
+    text = torch.randint(0, 20, (2, length), generator=generator)
+    labels = text.clone()
+    labels[:, : 1 + seed % 3] = -100
+    media = {name: torch.randn(2, 3, 6, generator=generator) for name in senses}
+    return {"text": text, "labels": labels, **media}
+
+
+def steps_of(make, microbatches=3, steps=2, **options):
+    return [
+        [make(step * microbatches + index, **options) for index in range(microbatches)]
+        for step in range(steps)
+    ]

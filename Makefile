@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
+# Two CPU ranks that talk over loopback alone, on any machine.
+TWO_RANKS := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) \
+	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
+	--local-addr 127.0.0.1
+
+.PHONY: demo test test-pretrained lint bench
+
+demo: $(READY)
+	$(TWO_RANKS) examples/digits.py
+
+test: $(READY)
+	$(BIN)/pytest
+
+test-pretrained: $(READY)
+	$(BIN)/pytest -m pretrained
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(TWO_RANKS) benchmarks/compare.py pp
+	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt torch
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@

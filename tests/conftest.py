@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from optimus_fx.capture import cache
+from optimus_fx.capture.modules import python_state
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+_traces = {}
+
+
+@pytest.fixture
+def shared_traces(monkeypatch):
+    """Tracing is most of a test's time, so in-process ranks and plans share their traces."""
+    capture = cache.capture
+
+    def capture_once(model, shapes, outline, microbatch, device, backward):
+        key = repr(
+            (
+                model,
+                getattr(model, "config", None),
+                shapes,
+                [(item.requires_grad, item.dtype) for item in model.parameters()],
+                [item for item in python_state(model) if not item[0].startswith("_")],
+                microbatch.signature(),
+                backward,
+            )
+        )
+
+        def look_up(trace):
+            stores = {"batch": microbatch.leaves, "constant": trace.constants}
+            return lambda item: stores.get(item.kind, dict(model.named_buffers()))[item.name]
+
+        known = _traces.setdefault(key, [])
+        for trace in known:
+            if trace.host.run(look_up(trace)).guards_hold:
+                return trace
+        known.append(capture(model, shapes, outline, microbatch, device, backward))
+        return known[-1]
+
+    monkeypatch.setattr(cache, "capture", capture_once)

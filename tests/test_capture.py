@@ -1,0 +1,280 @@
+"""A trace computes what eager does, is never used when stale, and refuses what it cannot do."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Plain, concatenated, plain_microbatch, steps_of
+from parity import check_plan
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import optimus_fx
+from optimus_fx import CaptureError, Parallel, Plan
+from optimus_fx.capture import cache
+
+
+class Custom(nn.Module):
+    """`function(self, x, numbers)` between two linear layers."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 1)
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x, numbers, power=2):
+        return self.last(self.function(self, self.first(x), numbers)).abs().pow(power).mean()
+
+
+def custom_batch(*numbers, **others):
+    x = torch.randn(len(numbers), 4, generator=torch.Generator().manual_seed(sum(numbers)))
+    return {"x": x, "numbers": torch.tensor(numbers), **others}
+
+
+def assert_step_matches(compiled, eager, batch, **tolerances):
+    untouched = copy.deepcopy(batch)
+    loss, expected = compiled.step(batch), eager(**copy.deepcopy(batch))
+    expected.backward()
+    torch.testing.assert_close(batch, untouched)
+    torch.testing.assert_close(loss, expected.detach(), **tolerances)
+    for own, theirs in zip(compiled.parameters(), eager.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, theirs.grad, **tolerances)
+
+
+def pair(model):
+    return optimus_fx.compile(copy.deepcopy(model)), model
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    made, capture = [], cache.capture
+    monkeypatch.setattr(cache, "capture", lambda *args: made.append(capture(*args)) or made[-1])
+    return made
+
+
+class ReversedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -3 * gradient
+
+
+def without_gradient(_, x, numbers):
+    with torch.no_grad():
+        scale = x.exp()
+    return x * scale + x.detach().sin()
+
+
+def in_place(_, x, numbers):
+    y = x.clone()
+    y[:, :2] *= 3
+    y[numbers > 1] = 0.5
+    y.t()[3].add_(x[:, 0])
+    numbers += 1
+    return y.relu_() * numbers[:, None]
+
+
+def filled_then_read(_, x, numbers):
+    weights = torch.zeros_like(x[:, 0])
+    weights[1:] += numbers[1:]
+    return x * weights.sum().item()
+
+
+BEHAVIOURS = {
+    "item": lambda _, x, numbers: x * numbers.max().item(),
+    "branch": lambda _, x, numbers: x.sin() if numbers.sum() > 6 else x.cos(),
+    "tolist": lambda _, x, numbers: torch.cat([x[:count] for count in numbers.tolist()]),
+    "boolean index": lambda _, x, numbers: x[numbers > 1],
+    "masked_select": lambda _, x, n: x.masked_select(n[:, None] > 1).view(-1, 4),
+    "repeat_interleave": lambda _, x, numbers: x.repeat_interleave(numbers, 0),
+    "unique": lambda _, x, numbers: x * numbers.unique().sum(),
+    "equal": lambda _, x, n: x * (2 if torch.equal(n, torch.tensor([1, 2, 3])) else 5),
+    "list of tensors": lambda _, x, n: x * torch.tensor([n[0], n[1], n[2], n[0]]),
+    "attention mask": lambda _, x, n: F.scaled_dot_product_attention(
+        *[x[None, None]] * 3, n[:, None] >= n[None]
+    ),
+    "custom backward": lambda _, x, numbers: ReversedGradient.apply(x) * x,
+    "checkpoint": lambda self, x, _: checkpoint(self.first, x.tanh(), use_reentrant=False),
+    "no_grad": without_gradient,
+    "in place": in_place,
+    "filled then read": filled_then_read,
+}
+
+
+@pytest.mark.parametrize("name", BEHAVIOURS)
+def test_batches_of_one_shape_match_eager(name):
+    compiled, eager = pair(Custom(BEHAVIOURS[name]))
+    for numbers in [(1, 2, 3), (3, 3, 2), (2, 2, 2), (1, 2, 3), (2, 1, 1)]:
+        assert_step_matches(compiled, eager, custom_batch(*numbers))
+
+
+def test_each_signature_is_traced_once(traces):
+    compiled, eager = pair(Custom(BEHAVIOURS["branch"]))
+    distinct = [custom_batch(1, 2), custom_batch(1, 2, 3), custom_batch(5, 6)]
+    distinct.append(custom_batch(1, 2, power=3))
+    for batch in [*distinct, custom_batch(2, 2), *distinct]:
+        assert_step_matches(compiled, eager, batch)
+    assert len(traces) == 4
+
+
+def test_a_change_to_the_model_is_traced_again():
+    def function(self, x, _):
+        return x * self.scale * self.table * (2 if self.training else 3)
+
+    model, eager = (Custom(function, scale=1.0, table=torch.ones(4)) for _ in range(2))
+    compiled = optimus_fx.compile(model)
+    changes = [
+        lambda m: None,
+        lambda m: setattr(m, "scale", 0.5),
+        lambda m: m.eval(),
+        lambda m: m.table.mul_(3),
+        lambda m: setattr(m, "table", torch.arange(4.0)),
+        lambda m: m.first.requires_grad_(False),
+        lambda m: m.first.requires_grad_(True),
+    ]
+    for change in changes:
+        for one in (model, eager):
+            change(one)
+            one.zero_grad()
+        assert_step_matches(compiled, eager, custom_batch(1, 2))
+
+
+def test_autocast_is_part_of_the_signature():
+    compiled, eager = pair(Custom(lambda _, x, numbers: x.float().tanh()))
+    batch = custom_batch(1, 2)
+    plain = compiled.evaluate(batch)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert compiled.evaluate(batch) != plain
+        assert_step_matches(compiled, eager, batch)
+
+
+def test_the_trace_cache_is_bounded(monkeypatch, traces):
+    monkeypatch.setattr(cache, "MAX_TRACES", 2)
+    compiled, eager = pair(Custom(BEHAVIOURS["item"]))
+    for largest in (1, 2, 3, 3, 2, 1):
+        assert_step_matches(compiled, eager, custom_batch(largest))
+    assert len(traces) == 4
+
+
+def counting(self, x, _):
+    self.calls += 1
+    return x
+
+
+def test_a_harmless_counter_gets_a_warning(caplog, traces):
+    compiled, eager = pair(Custom(counting, calls=0))
+    for _ in range(3):
+        assert_step_matches(compiled, eager, custom_batch(1))
+    assert "calls" in caplog.text
+    assert len(traces) == 2
+
+
+def averaging(self, x, _):
+    self.average = 0.9 * self.average + 0.1 * x.detach().mean()
+    return x - self.average
+
+
+class Halving(nn.Module):
+    def __init__(self, assigns):
+        super().__init__()
+        self.assigns = assigns
+        self.register_buffer("level", torch.ones(()))
+
+    def forward(self, x):
+        self.level = self.level / 2 if self.assigns else self.level.div_(2)
+        return x * self.level
+
+
+class Routing(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def inner(self, x, _):
+    return self.inner(x)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Custom(inner, inner=Routing()), "module 'inner'.*computed from weights.*torch.where"),
+        (Custom(inner, inner=nn.Linear(5, 4)), "module 'inner'.*runs in eager mode"),
+        (Custom(inner, inner=nn.BatchNorm1d(4)), "module 'inner'.*eval mode"),
+        (Custom(inner, inner=Halving(assigns=False)), "changes inner.level in place"),
+        (Custom(inner, inner=Halving(assigns=True)), "the buffer inner.level"),
+        (Custom(lambda _, x, n: x * float(x.detach().numpy().sum())), "numpy"),
+        (Custom(lambda _, x, n: x * random.random()), "draws from `random`"),
+        (Custom(lambda _, x, n: x if torch.rand(()) > 0.5 else -x), "random numbers"),
+        (Custom(lambda _, x, n: checkpoint(F.dropout, x, use_reentrant=False)), "checkpointing"),
+        (Custom(lambda s, x, n: s.hidden[0](x), hidden=[nn.Linear(4, 4)]), "plain list"),
+        (Custom(lambda s, x, n: counting(s, x, n) * s.calls, calls=0), "changes calls"),
+        (Custom(averaging, average=torch.zeros(())), "replaces average"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused(model, message):
+    with pytest.raises(CaptureError, match=f"(?s){message}"):
+        optimus_fx.compile(model).step(custom_batch(1, 2))
+
+
+def test_hooks_and_late_parameters_are_refused():
+    compiled = optimus_fx.compile(model := Custom(BEHAVIOURS["item"]))
+    with model.first.weight.register_hook(torch.neg), pytest.raises(CaptureError, match="hook"):
+        compiled.step(custom_batch(1))
+    model.first = nn.Linear(4, 4)
+    with pytest.raises(CaptureError, match=r"first\.bias was added, removed or replaced"):
+        compiled.step(custom_batch(1))
+
+
+@pytest.mark.parametrize(
+    ("loss", "found"),
+    [
+        (lambda logits, _: logits, r"shape \(2, 6, 20\)"),
+        (lambda logits, _: {"logits": logits}, "dict with no loss"),
+        (lambda *_: None, "NoneType with no loss"),
+    ],
+)
+def test_a_model_with_no_loss_is_refused(loss, found):
+    model = Plain(())
+    model.loss = loss
+    with pytest.raises(CaptureError, match=f"{found}.*`labels`"):
+        optimus_fx.compile(model, example=plain_microbatch(0, ()))
+
+
+def masked_mean(logits, labels):
+    losses = F.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none")
+    return (losses * (labels >= 0)).sum() / (labels >= 0).sum().clamp(min=1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, labels: F.cross_entropy(logits.mT, labels, label_smoothing=0.1),
+        lambda logits, labels: F.cross_entropy(logits.mT, labels, torch.linspace(1, 2, 20)),
+        lambda logits, labels: F.nll_loss(logits.log_softmax(-1).mT, labels),
+        lambda logits, labels: F.cross_entropy(logits.mT, labels) / 2 + logits.square().mean(),
+        lambda logits, labels: logits.square().mean(),
+        masked_mean,
+    ],
+)
+def test_microbatches_with_unequal_labels_equal_one_batch(loss):
+    model = Plain(())
+    model.loss = loss
+    microbatches = steps_of(plain_microbatch, senses=())[0]
+    microbatches.append({**microbatches[0], "labels": torch.full((2, 6), -100)})
+    compiled = optimus_fx.compile(copy.deepcopy(model), Plan(microbatches=4))
+    assert_step_matches(compiled, model, concatenated(microbatches))
+
+
+def test_any_other_loss_is_averaged_over_microbatches():
+    model = Plain()
+    model.loss = lambda logits, labels: F.cross_entropy(logits.mT, labels).sqrt()
+    plan = Plan(llm=Parallel(dp=2))
+    check_plan(model, plan, steps_of(plain_microbatch), weight=lambda microbatch: 1)

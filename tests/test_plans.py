@@ -1,0 +1,46 @@
+"""Many plans, with all their ranks in this process, against eager training."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import Plain, llava, microbatch, plain_microbatch, steps_of
+from parity import check_plan
+
+from optimus_fx import Parallel, Plan
+from optimus_fx.plan import divisors
+
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
+
+@st.composite
+def plans(draw, stages, widths, encoders):
+    pp, tp = draw(st.sampled_from(stages)), draw(st.sampled_from(widths))
+    dp = draw(st.sampled_from([dp for dp in (1, 2, 3) if dp * pp * tp <= 8]))
+    own = st.builds(
+        Parallel,
+        pp=st.sampled_from([size for size in divisors(pp) if size <= 2]),
+        tp=st.sampled_from(divisors(tp)),
+    )
+    return Plan(
+        llm=Parallel(dp, pp, tp),
+        encoder=draw(st.fixed_dictionaries(dict.fromkeys(encoders, own)) | own | st.none()),
+        fill=draw(st.sampled_from(["fine", "full", "coarse", "none"])),
+    )
+
+
+@settings(max_examples=16)
+@given(plans((2, 1, 3, 4), (2, 1), ["model.vision_tower"]), st.integers(0, 3), st.booleans())
+def test_llava_matches_eager(plan, extra_microbatches, tied):
+    steps = steps_of(microbatch, plan.llm.dp + extra_microbatches)
+    check_plan(llava(tie_word_embeddings=tied), plan, steps)
+
+
+@settings(max_examples=30)
+@given(plans((2, 1), (2, 4, 1), ["senses.sight", "senses.sound"]), st.data())
+def test_two_encoders_match_eager_whichever_microbatches_use_them(plan, data):
+    senses = st.sampled_from([("sight", "sound"), ("sound",), ()])
+    step = st.lists(senses, min_size=plan.llm.dp, max_size=plan.llm.dp + 3)
+    steps = [
+        [plain_microbatch(seed, own) for seed, own in enumerate(data.draw(step))] for _ in range(2)
+    ]
+    check_plan(Plain(("sight", "sound")), plan, steps)

@@ -1,0 +1,235 @@
+"""The public interface around a step: batches, gradients, optimizers and checkpoints."""
+
+import copy
+
+import pytest
+import torch
+from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
+from parity import (
+    assert_same_training,
+    check_plan,
+    eager_step,
+    on_ranks,
+    train_compiled,
+    train_eager,
+)
+from torch import nn
+
+import optimus_fx
+from optimus_fx import BatchError, CaptureError, CheckpointError, Parallel, Plan, PlanError
+from optimus_fx.batch import split
+from optimus_fx.runtime import checkpoint
+
+pytestmark = pytest.mark.usefixtures("shared_traces")
+STEPS = steps_of(plain_microbatch, 4)
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=1e-2, eps=1e-3)
+
+
+def test_optimizer_state_is_sharded_over_replicas():
+    def state_size(compiled):
+        optimizer = adamw(compiled.parameters())
+        compiled.step(STEPS[0][compiled.dp_rank])
+        optimizer.step()
+        return sum(state["exp_avg"].numel() for state in optimizer.state.values())
+
+    sizes = on_ranks(Plain(), Plan(), state_size, size=4)
+    assert sum(sizes) == sum(parameter.numel() for parameter in Plain().parameters())
+    assert max(sizes) < 0.35 * sum(sizes)
+
+
+@pytest.mark.parametrize(
+    "optimize",
+    [
+        adamw,
+        lambda parameters: torch.optim.AdamW(parameters, eps=1e-3, fused=True),
+        lambda parameters: torch.optim.Adagrad(parameters, eps=1e-3),  # has state from the start
+    ],
+)
+def test_an_optimizer_built_before_the_first_step_matches_eager(optimize):
+    check_plan(Plain(), Plan(llm=Parallel(dp=2, tp=2)), STEPS, optimize=optimize)
+
+
+def test_an_optimizer_that_needs_whole_matrices_is_refused():
+    with pytest.raises(PlanError, match="Adafactor needs whole matrices"):
+        on_ranks(Plain(), Plan(), lambda c: train_compiled(c, STEPS, torch.optim.Adafactor), size=2)
+
+
+def test_steps_add_up_and_evaluate_leaves_no_trace():
+    eager = Plain()
+    for step in STEPS:
+        eager_step(eager, step)
+    norm = nn.utils.clip_grad_norm_(eager.parameters(), 1.0)
+
+    def run(compiled):
+        loss = compiled.evaluate(STEPS[0])
+        assert all(parameter.grad is None for parameter in compiled.parameters())
+        torch.testing.assert_close(compiled.step(STEPS[0]), loss)
+        compiled.evaluate(STEPS[0])
+        compiled.step(STEPS[1])
+        torch.testing.assert_close(compiled.clip_grad_norm_(1.0), norm)
+
+    on_ranks(Plain(), Plan(llm=Parallel(pp=2, tp=2)), run)
+
+
+def test_a_frozen_encoder_has_no_backward_and_can_be_unfrozen():
+    def train(model, trainer):
+        model.senses.requires_grad_(False)
+        trainer(STEPS[:1])
+        frozen = trainer(STEPS[1:])
+        model.senses.requires_grad_(True)
+        return frozen, trainer(STEPS)
+
+    def run(compiled):
+        tables = []
+
+        def trainer(steps):
+            trained = train_compiled(compiled, steps)
+            tables.append(compiled.table(part="encoder"))
+            return trained
+
+        outcome = train(compiled._engine.model, trainer)
+        assert " B " not in tables[0] and " B " in tables[-1]
+        return outcome
+
+    eager = Plain()
+    expected = train(eager, lambda steps: copy.deepcopy(train_eager(eager, steps)))
+    actual = on_ranks(Plain(), Plan(llm=Parallel(dp=2, pp=2)), run)[0]
+    for own, theirs in zip(actual, expected, strict=True):
+        assert_same_training(own, theirs)
+
+
+def test_microbatches_may_differ_in_shape_padding_and_images():
+    text = microbatch(0, images=False)
+    steps = [[text, text], [microbatch(1), text, microbatch(2, length=12, padded=True)], [text] * 2]
+    check_plan(llava(), Plan(llm=Parallel(dp=2, pp=2)), steps)
+
+
+def test_dropout_depends_on_the_seed_and_not_on_the_plan():
+    def train(plan, seed=1):
+        model = Plain(dropout=0.3)
+        torch.manual_seed(seed)
+        return on_ranks(model, plan, lambda compiled: train_compiled(compiled, STEPS))[0]
+
+    alone = train(Plan())
+    assert_same_training(train(Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(tp=2))), alone)
+    assert_same_training(train(Plan(llm=Parallel(pp=2), fill="none")), alone)
+    assert train(Plan(), seed=2)[0][0] != alone[0][0]
+
+
+def test_dropout_masks_differ_between_steps_and_microbatches_but_not_in_evaluate():
+    compiled, batch = optimus_fx.compile(model := Plain(dropout=0.3)), plain_microbatch(0)
+    generator_state = torch.get_rng_state()
+    losses = [compiled.step(batch), compiled.step(batch)]
+    assert torch.equal(torch.get_rng_state(), generator_state)
+    twice = optimus_fx.compile(Plain(dropout=0.3)).step([batch, batch])
+    assert len({loss.item() for loss in (*losses, twice)}) == 3
+    torch.testing.assert_close(compiled.evaluate(batch), Plain(dropout=0.3).eval()(**batch))
+    assert model.training
+
+
+def test_a_rehearsal_changes_nothing():
+    def run(compiled):
+        engine = compiled._engine
+        engine.rehearse(engine.prepare(lambda: split(STEPS[0][compiled.dp_rank :: 2], 1), True))
+        return train_compiled(compiled, STEPS)
+
+    actual = on_ranks(Plain(), Plan(llm=Parallel(2, 2, 2)), run)[0]
+    assert_same_training(actual, train_eager(Plain(), STEPS))
+
+
+def test_a_dict_is_cut_by_sample():
+    batch = {"x": torch.arange(5), "names": list("abcde"), "flag": True, "scale": torch.ones(())}
+    pieces = [piece.arguments({}) for piece in split(batch, 3)]
+    assert [piece["x"].tolist() for piece in pieces] == [[0, 1], [2, 3], [4]]
+    assert [piece["names"] for piece in pieces] == [["a", "b"], ["c", "d"], ["e"]]
+    assert all(piece["flag"] and piece["scale"] == 1 for piece in pieces)
+    assert len(split(batch, 8)) == 5
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ([], "empty list"),
+        ({}, "empty dict"),
+        (torch.ones(2), "must be a dict"),
+        ([torch.ones(2)], "must be a dict"),
+        ({"x": torch.ones(4), "images": torch.ones(3)}, "not all indexed by sample.*Pass a list"),
+        ({"x": torch.ones(4, requires_grad=True)}, "x requires a gradient"),
+        ({"x": torch.ones(4), "image": object()}, "image is a object"),
+    ],
+)
+def test_a_bad_batch_is_refused(batch, message):
+    with pytest.raises(BatchError, match=message):
+        optimus_fx.compile(Plain(), Plan(microbatches=2)).step(batch)
+
+
+def test_images_that_would_land_on_the_wrong_sample_are_refused():
+    batch = concatenated([microbatch(0, samples=1, length=12)] * 2)
+    batch["input_ids"][0, 6:10], batch["input_ids"][1, 1:5] = batch["input_ids"][0, 1], 5
+    with pytest.raises(CaptureError, match="Pass a list of microbatch dicts"):
+        optimus_fx.compile(llava(layers=1), Plan(microbatches=2)).step(batch)
+
+
+def test_ranks_that_disagree_are_told_how():
+    def run(compiled):
+        with pytest.raises(PlanError, match="one called step and the other evaluate"):
+            (compiled.evaluate if compiled.dp_rank else compiled.step)(STEPS[0])
+        return train_compiled(compiled, STEPS)
+
+    assert_same_training(on_ranks(Plain(), Plan(), run, size=2)[0], train_eager(Plain(), STEPS))
+
+
+def test_a_sharded_or_meta_model_cannot_be_compiled():
+    compiled = check_plan(Plain(), Plan(llm=Parallel(dp=2)), STEPS[:1])[0]
+    with pytest.raises(PlanError, match="sharded by an earlier compile"):
+        optimus_fx.compile(compiled._engine.model)
+    with pytest.raises(PlanError, match="meta device"):
+        optimus_fx.compile(Plain().to("meta"))
+
+
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_a_checkpoint_resumes_under_another_plan(tmp_path, steps_first):
+    def first_half(compiled):
+        optimizer = adamw(compiled.parameters())
+        train_compiled(compiled, STEPS[:1], lambda _: optimizer)
+        compiled.save(tmp_path, optimizer, extra={"epoch": 3})
+
+    def second_half(compiled):
+        optimizer = adamw(compiled.parameters())
+        train_compiled(compiled, STEPS[: int(steps_first)], lambda _: optimizer)
+        assert compiled.load(tmp_path, optimizer) == {"epoch": 3}
+        return train_compiled(compiled, STEPS[1:], lambda _: optimizer)
+
+    on_ranks(Plain(), Plan(llm=Parallel(dp=2, tp=2)), first_half)
+    actual = on_ranks(Plain(), Plan(llm=Parallel(dp=2, pp=2)), second_half)[0]
+    history, state = train_eager(Plain(), STEPS, optimize=adamw)
+    assert_same_training(actual, (history[1:], state))
+
+
+def test_a_failed_save_or_load_loses_nothing(tmp_path, monkeypatch):
+    compiled = optimus_fx.compile(Plain())
+    compiled.save(tmp_path, extra="first")
+    compiled.save(tmp_path, extra="second")
+    assert len(list(tmp_path.glob("state-*"))) == 1
+    with pytest.raises(CheckpointError, match="`extra` may hold"):
+        compiled.save(tmp_path, extra=object())
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="Cannot write"):
+        patch.setattr(checkpoint.dcp, "save", lambda *_, **__: open(tmp_path))  # noqa: SIM115
+        compiled.save(tmp_path, extra="third")
+    assert compiled.load(tmp_path) == "second"
+
+    other = optimus_fx.compile(Plain(("sound",)))
+    nn.init.zeros_(dict(other.named_parameters())["head.weight"])
+    with pytest.raises(CheckpointError, match="another model's"):
+        other.load(tmp_path)
+    assert not other.full_state_dict()["head.weight"].any()
+    with pytest.raises(CheckpointError, match="without an optimizer"):
+        compiled.load(tmp_path, adamw(compiled.parameters()))
+    with pytest.raises(CheckpointError, match="Cannot read"):
+        compiled.load(tmp_path / "nowhere")
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="format version 1"):
+        patch.setattr(checkpoint, "FORMAT_VERSION", 0)
+        compiled.load(tmp_path)

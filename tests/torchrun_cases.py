@@ -1,0 +1,112 @@
+"""The cases that `test_torchrun.py` runs: one launch serves all those of its world size."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
+from parity import assert_same_training, train_compiled, train_eager
+
+import optimus_fx
+from optimus_fx import BatchError, CaptureError, Parallel, Plan, PlanError
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def matches_eager(plan, build=llava, make=microbatch, microbatches=4):
+    steps = steps_of(make, microbatches, steps=3)
+    compiled = optimus_fx.compile(build(), plan)
+    as_one_batch = [[concatenated(step)] for step in steps]
+    assert_same_training(train_compiled(compiled, steps), train_eager(build(), as_one_batch), RANK)
+
+
+def plain_matches_eager(plan):
+    matches_eager(plan, Plain, plain_microbatch)
+
+
+def tied_llava():
+    return llava(tie_word_embeddings=True)
+
+
+def takes_rank_zeros_weights():
+    model, steps = Plain(), steps_of(plain_microbatch)
+    torch.nn.init.constant_(model.head.bias, RANK)
+    expected = Plain()
+    torch.nn.init.constant_(expected.head.bias, 0)
+    actual = train_compiled(optimus_fx.compile(model), steps)
+    assert_same_training(actual, train_eager(expected, steps), RANK)
+
+
+def resumes_under_another_plan():
+    path, batches = Path(sys.argv[1]) / "checkpoint", steps_of(plain_microbatch, 2)
+    losses = []
+    for llm in (Parallel(tp=2), Parallel(pp=2)):
+        compiled = optimus_fx.compile(Plain(), Plan(llm=llm))
+        optimizer = torch.optim.AdamW(compiled.parameters(), lr=1e-2)
+        if llm.pp > 1:
+            assert compiled.load(path, optimizer) == {"step": 1}
+        for index in range(llm.pp > 1, 3):
+            loss = compiled.step(batches[index % 2])
+            optimizer.step()
+            optimizer.zero_grad()
+            if index == 0:
+                compiled.save(path, optimizer, {"step": 1})
+        losses.append(loss)
+    torch.testing.assert_close(*losses)
+
+
+def refuses_on_every_rank():
+    def refused(kind, text, plan, batch, model=None):
+        start = time.perf_counter()
+        with pytest.raises(kind, match=text):
+            optimus_fx.compile(model or Plain(), plan).step([batch])
+        assert time.perf_counter() - start < 60  # a hang would last until gloo's 30 minutes
+
+    batch, pipeline = plain_microbatch(0), Plan(llm=Parallel(pp=2))
+    refused(PlanError, "world size is 2", Plan(llm=Parallel(pp=4)), batch)
+    refused(PlanError, "Plan.fill is full on rank 0", Plan(fill=["full", "none"][RANK]), batch)
+    refused(BatchError, "differ in text", pipeline, plain_microbatch(RANK))
+    refused(CaptureError, "senses.sight.0", Plan(), {**batch, "sight": torch.ones(2, 3, 6 + RANK)})
+    refused(PlanError, "runs 1 layers", pipeline, microbatch(0), llava(layers=1))
+    odd_heads = llava(layers=1, hidden_size=24, num_attention_heads=3, num_key_value_heads=3)
+    refused(PlanError, r"tp in \[1, 3\]", Plan(llm=Parallel(tp=2)), microbatch(0), odd_heads)
+    unlabelled = {key: item for key, item in microbatch(0).items() if key != "labels"}
+    refused(CaptureError, "no loss", pipeline, unlabelled, llava(layers=2))
+
+
+CASES = {
+    2: {
+        "pipeline": lambda: matches_eager(Plan(llm=Parallel(pp=2)), tied_llava),
+        "tensor": lambda: matches_eager(Plan(llm=Parallel(tp=2), fill="fine")),
+        "data": lambda: matches_eager(Plan()),
+        "triton": lambda: plain_matches_eager(Plan(llm=Parallel(pp=2), kernels="triton")),
+        "broadcast": takes_rank_zeros_weights,
+        "resume": resumes_under_another_plan,
+        "refusals": refuses_on_every_rank,
+    },
+    4: {
+        "pipeline and tensor": lambda: matches_eager(
+            Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(dp=4))
+        ),
+        "data and pipeline": lambda: matches_eager(
+            Plan(llm=Parallel(dp=2, pp=2), fill="coarse"), tied_llava, microbatches=5
+        ),
+        "data and tensor": lambda: plain_matches_eager(
+            Plan(llm=Parallel(dp=2, tp=2), encoder=Parallel(tp=2), fill="none")
+        ),
+    },
+    8: {
+        "the paper's layout": lambda: matches_eager(
+            Plan(llm=Parallel(1, 4, 2), encoder=Parallel(2, 2, 2), fill="fine"), microbatches=8
+        ),
+        "all three": lambda: plain_matches_eager(Plan(llm=Parallel(2, 2, 2))),
+    },
+}
+
+if __name__ == "__main__":
+    for name, case in CASES[int(os.environ["WORLD_SIZE"])].items():
+        case()
+        (Path(sys.argv[1]) / f"{name} on rank {RANK}").touch()
