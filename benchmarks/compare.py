@@ -32,7 +32,9 @@ TARGETS = {
 
 def peers(case: str, batch: Batch) -> dict[str, Step]:
     if case == "pp":
-        return {f"pipelining 1F1B, {n}+{8 - n} layers": pipelining_step(batch, n) for n in (1, 2, 3)}
+        return {
+            f"pipelining 1F1B, {n}+{8 - n} layers": pipelining_step(batch, n) for n in (1, 2, 3)
+        }
     return {
         "Megatron TP": megatron_step(batch, shard_encoder=True),
         "Megatron TP, encoder replicated": megatron_step(batch, shard_encoder=False),
@@ -82,7 +84,8 @@ def report(case: str, seconds: dict[str, list[float]]) -> None:
     for fast, slow, target in TARGETS[case]:
         slow = peer if slow == "peer" else slow
         ratio, text = speedup(seconds, fast, slow)
-        print(f"{fast} against {slow}: {text}; target {target}x {'met' if ratio >= target else 'MISSED'}")
+        verdict = "met" if ratio >= target else "MISSED"
+        print(f"{fast} against {slow}: {text}; target {target}x {verdict}")
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def causal_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 
 def pipelining_step(batch: Batch, first_layers: int) -> Callable[[], float]:
-    """A training step with `first_layers` LLM layers beside the encoder. The last rank has the loss."""
+    """With `first_layers` LLM layers beside the encoder. The last rank returns the loss."""
     model, rank = llava(), dist.get_rank()
     if rank == 0:
         module = FirstStage(model, first_layers)

@@ -6,7 +6,11 @@ from optimus_fx.capture import cache
 from optimus_fx.capture.modules import python_state
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)

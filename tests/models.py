@@ -75,7 +75,9 @@ class Block(nn.Module):
         self.style = style
         self.norm1, self.norm2 = nn.LayerNorm(16), nn.LayerNorm(16)
         self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
-        self.mlp = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Dropout(dropout), nn.Linear(24, 16))
+        self.mlp = nn.Sequential(
+            nn.Linear(16, 24), nn.GELU(), nn.Dropout(dropout), nn.Linear(24, 16)
+        )
         self.dropout = nn.Dropout(dropout)
 
     def attend(self, x):

@@ -43,7 +43,14 @@ def make_work(llm, encoder, microbatches, kernels=4, kernel=0.25, link=0.5, send
     grids = {"encoder": encoder, LLM: llm}
     homes = [(part, stage) for part, grid in grids.items() for stage in range(grid.pp)]
     syncs = tuple(
-        Sync(i, part, stage, sum(grids[part].groups(llm, stage), ()), frozenset({f"{part} {stage}"}), sync)
+        Sync(
+            i,
+            part,
+            stage,
+            sum(grids[part].groups(llm, stage), ()),
+            frozenset({f"{part} {stage}"}),
+            sync,
+        )
         for i, (part, stage) in enumerate(homes if sync else ())
     )
     return Work(grids, (tuple(operations),) * microbatches, syncs, syncs[::-1])
@@ -101,7 +108,10 @@ def filled_seconds(program, kind):
 def test_coarse_filling_gives_later_stages_more_microbatches():
     work = make_work(Grid(pp=4), Grid(), 8)
     program = schedule(work, "coarse")
-    shares = [len({t.microbatch for _, t in own if t.is_compute and not t.is_llm}) for own in program.actions]
+    shares = [
+        len({t.microbatch for _, t in own if t.is_compute and not t.is_llm})
+        for own in program.actions
+    ]
     assert shares[0] < shares[-1]
     assert program.seconds < schedule(work, "none").seconds
     assert filled_seconds(program, "PP warm-up") > 0 == filled_seconds(program, "PP wait")
@@ -165,7 +175,10 @@ CHAIN = [MAKE, SEND, task("compute", "u", (1,), SEND)]
 ONE_WAY = [task("send", "a", (0, 1)), task("send", "b", (0, 1))]
 CROSSING = [task("send", "a", (0, 1)), task("send", "b", (1, 0))]
 TWO_GROUPS = [task("all-reduce", "a", (0, 1)), task("all-gather", "b", (0, 1))]
-RING = [task("all-reduce", name, ranks) for name, ranks in zip("abc", [(0, 1), (1, 2), (0, 2)], strict=True)]
+RING = [
+    task("all-reduce", name, ranks)
+    for name, ranks in zip("abc", [(0, 1), (1, 2), (0, 2)], strict=True)
+]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +218,9 @@ def test_the_verifier_rejects_any_swap_of_two_starts_in_a_real_schedule():
     program = schedule(make_work(Grid(2, 2), Grid(2, 2), 2, sync=1.0), "fine")
     own = program.actions[0]
     starts = [index for index, action in enumerate(own) if action.verb == "start"]
-    shared = [(a, b) for a, b in itertools.pairwise(starts) if own[a].task.ranks == own[b].task.ranks]
+    shared = [
+        (a, b) for a, b in itertools.pairwise(starts) if own[a].task.ranks == own[b].task.ranks
+    ]
     assert len(shared) > 5
     for first, second in shared:
         swapped = list(own)

@@ -76,7 +76,9 @@ def test_the_summary_fits_a_screen(explanation):
 
 def test_nodes_after_the_rewrite_can_be_filtered(explanation):
     everything = rows(explanation.table(rank=2, view="after"))
-    names = [node.name for node in explanation.graph_module_of(2).graph.nodes if "action" in node.meta]
+    names = [
+        node.name for node in explanation.graph_module_of(2).graph.nodes if "action" in node.meta
+    ]
     assert [row["node"] for row in everything] == names
     assert "start receive from 0" in {row["kernel or collective"] for row in everything}
     assert any(row["fills"] == "TP" and row["part"] != "llm" for row in everything)

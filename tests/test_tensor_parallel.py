@@ -24,7 +24,9 @@ def all_reduces(compiled):
     """Of the first microbatch, by whether they are the LLM's, and by phase."""
     actions = (node.meta.get("action") for node in compiled.graph_module.graph.nodes)
     tasks = [action.task for action in actions if action and action.verb == "start"]
-    return Counter((t.is_llm, t.phase) for t in tasks if t.kind == "all-reduce" and not t.microbatch)
+    return Counter(
+        (t.is_llm, t.phase) for t in tasks if t.kind == "all-reduce" and not t.microbatch
+    )
 
 
 def causal_lm(config, attention="sdpa", **settings):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import Argument, map_aggregate
 
 from optimus_fx.graphs import Source, ancestors, source
 
@@ -27,7 +27,7 @@ class HostProgram:
         calls: dict[str, Node] = {}
         for node in filter(needed.__contains__, graph.nodes):
             copy = host.node_copy(node, copies.__getitem__)
-            copy.kwargs = map_aggregate(copy.kwargs, _on_cpu)  # type: ignore[assignment]
+            copy.kwargs = map_aggregate(copy.kwargs, _on_cpu)
             # Every layer guards the same mask; computing that once is enough.
             copies[node] = calls.setdefault(repr((copy.target, copy.args, copy.kwargs)), copy)
             if copies[node] is not copy:
@@ -48,5 +48,5 @@ class HostProgram:
         return HostResult(all(map(bool, guards)), 0.0 if count is None else float(count))
 
 
-def _on_cpu(argument: object) -> object:
+def _on_cpu(argument: Argument) -> Argument:
     return torch.device("cpu") if isinstance(argument, torch.device) else argument

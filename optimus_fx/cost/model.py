@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.node import Argument, map_arg
 
 from optimus_fx.cost import formulas
 from optimus_fx.cost.hardware import Hardware, Link
@@ -89,7 +89,7 @@ def _rates(link: Link) -> dict[str, float]:
 
 
 def _key(node: Node) -> Hashable:
-    def describe(item: Node) -> object:
+    def describe(item: Node) -> Argument:
         return value(item).shape, value(item).stride(), value(item).dtype
 
     return node.target, repr(map_arg((node.args, node.kwargs), describe))

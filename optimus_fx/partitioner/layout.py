@@ -12,9 +12,9 @@ class Part:
     """The LLM or one encoder. `layers` gives each layer's stage, in the order in which they run."""
 
     grid: Grid
-    layers: Mapping[str, int]
+    layers: dict[str, int]
     sharded_blocks: int = 0
-    whole_blocks: Mapping[str, str] = field(default_factory=dict)
+    whole_blocks: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _forward_sites(
             continue
         inputs = [site for site in inputs if site.part == name]
         stage = max((site.stage for site in inputs), default=0)
-        if layer in part.layers:
+        if layer is not None and layer in part.layers:
             stage = max(stage, part.layers[layer])
         elif any(site.layer == next(reversed(part.layers), "") for site in inputs):
             stage = part.grid.pp - 1  # the head, after the last layer

@@ -60,7 +60,7 @@ class _Writer:
         self.graph = Graph()
         self.modules: dict[str, GraphModule] = {}
         self.losses: list[Node] = []
-        self.reduced: dict[int, Node] = {}
+        self.reduced: dict[Any, Node] = {}
         self._segments = microbatches
         self._layout = layout
         self._rank = rank

@@ -53,7 +53,7 @@ def _parts(step: CompiledStep) -> str:
 
 def _stages(step: CompiledStep, rank: int | None) -> str:
     layout = step.layout
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for name in (*layout.encoders, LLM):
         part, own = layout.parts[name], []
         for stage in range(part.grid.pp):

@@ -104,7 +104,9 @@ def _gather_optimizer(
                 dtypes[name, key] = item.dtype
             elif engine.store.holds(name):
                 counters[name, key] = item.cpu() if torch.is_tensor(item) else item
-    for their_dtypes, their_counters in engine.world.exchange((dict(dtypes), dict(counters)), engine.world.everyone):
+    for their_dtypes, their_counters in engine.world.exchange(
+        (dict(dtypes), dict(counters)), engine.world.everyone
+    ):
         dtypes |= their_dtypes
         counters |= their_counters
     for (name, key), dtype in sorted(dtypes.items()):

@@ -21,10 +21,10 @@ def verify(program: Program) -> None:
 
 def _check_complete(program: Program) -> None:
     expected = Counter(
-        (rank, Action(verb, task))
+        (rank, Action(verb, task))  # type: ignore[arg-type]
         for task in program.tasks
         for rank in task.ranks
-        for verb in (["run"] if task.is_compute else ["start", "wait"])  # type: ignore[arg-type]
+        for verb in (["run"] if task.is_compute else ["start", "wait"])
     )
     found = Counter((rank, act) for rank, actions in enumerate(program.actions) for act in actions)
     for rank, (verb, task) in expected - found:

@@ -27,17 +27,16 @@ class Kernel:
 
         return InterpretedFunction(self._function)
 
-    def launch(
-        self, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **options: Any
-    ) -> None:
+    def launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        first = args[0]
         if 0 in grid:
             return
         if first.is_cuda:
-            self.compiled[grid](first, *args, **options)
+            self.compiled[grid](*args, **options)
         elif first.dtype == torch.bfloat16:
             raise TypeError("Triton's interpreter is wrong in bfloat16. Use float32 or float16.")
         else:
-            self.interpreted[grid](first, *args, **options)
+            self.interpreted[grid](*args, **options)
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
