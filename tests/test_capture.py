@@ -169,11 +169,11 @@ def counting(self, x, _):
     return x
 
 
-def test_a_harmless_counter_gets_a_warning(caplog, traces):
+def test_a_harmless_counter_gets_a_warning(capsys, traces):
     compiled, eager = pair(Custom(counting, calls=0))
     for _ in range(3):
         assert_step_matches(compiled, eager, custom_batch(1))
-    assert "calls" in caplog.text
+    assert "calls" in capsys.readouterr().err
     assert len(traces) == 2
 
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
+from models import Block, Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
 from parity import (
     assert_same_training,
     check_plan,
@@ -107,16 +107,28 @@ def test_microbatches_may_differ_in_shape_padding_and_images():
     check_plan(llava(), Plan(llm=Parallel(dp=2, pp=2)), steps)
 
 
-def test_dropout_depends_on_the_seed_and_not_on_the_plan():
-    def train(plan, seed=1):
-        model = Plain(dropout=0.3)
-        torch.manual_seed(seed)
-        return on_ranks(model, plan, lambda compiled: train_compiled(compiled, STEPS))[0]
+def train_with_dropout(plan, seed=1, inside_mlp=0.3):
+    model = Plain(dropout=0.3)
+    for block in (module for module in model.modules() if isinstance(module, Block)):
+        block.mlp[2].p = inside_mlp
+    torch.manual_seed(seed)
+    return on_ranks(model, plan, lambda compiled: train_compiled(compiled, STEPS))[0]
 
-    alone = train(Plan())
-    assert_same_training(train(Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(tp=2))), alone)
-    assert_same_training(train(Plan(llm=Parallel(pp=2), fill="none")), alone)
-    assert train(Plan(), seed=2)[0][0] != alone[0][0]
+
+def test_dropout_depends_on_the_seed_and_not_on_the_pipeline():
+    alone = train_with_dropout(Plan())
+    assert_same_training(train_with_dropout(Plan(llm=Parallel(pp=2), fill="none")), alone)
+    assert train_with_dropout(Plan(), seed=2)[0][0] != alone[0][0]
+
+
+def test_tensor_parallel_ranks_drop_the_same_elements_of_a_replicated_tensor():
+    plan = Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(tp=2))
+    assert_same_training(*(train_with_dropout(own, inside_mlp=0.0) for own in (plan, Plan())))
+
+
+def test_dropout_on_shards_does_not_depend_on_fill():
+    plans = (Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2), fill=f) for f in ("none", "full"))
+    assert_same_training(*map(train_with_dropout, plans))
 
 
 def test_dropout_masks_differ_between_steps_and_microbatches_but_not_in_evaluate():

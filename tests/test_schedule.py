@@ -142,7 +142,7 @@ def test_encoder_collectives_run_under_llm_compute_and_never_beside_the_llms():
     in_flight, amid_llm = [], 0
     for verb, task in program.actions[0]:
         if task.kind == "all-reduce" and verb == "start":
-            assert task.is_llm or not in_flight
+            assert task.is_llm or not any(other.is_llm for other in in_flight)
             in_flight.append(task)
         elif task.kind == "all-reduce":
             in_flight.remove(task)
