@@ -23,6 +23,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# glibc keeps freed memory, as a GPU's allocator does, so no contender is timed on page faults.
+bench: export MALLOC_TRIM_THRESHOLD_ := 8000000000
+bench: export MALLOC_MMAP_MAX_ := 0
 bench: $(READY)
 	$(TWO_RANKS) benchmarks/compare.py pp
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp

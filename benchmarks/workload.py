@@ -18,19 +18,19 @@ def llava() -> hf.LlavaForConditionalGeneration:
     """It takes the last vision layer's output, so there is no dead code for a compiler to drop."""
     torch.manual_seed(0)
     vision = hf.CLIPVisionConfig(
-        hidden_size=96,
-        intermediate_size=384,
+        hidden_size=192,
+        intermediate_size=768,
         num_hidden_layers=12,
-        num_attention_heads=2,
+        num_attention_heads=4,
         image_size=224,
         patch_size=14,
     )
     text = hf.LlamaConfig(
         vocab_size=VOCABULARY,
-        hidden_size=128,
-        intermediate_size=352,
+        hidden_size=256,
+        intermediate_size=704,
         num_hidden_layers=8,
-        num_attention_heads=2,
+        num_attention_heads=4,
         use_cache=False,
     )
     config = hf.LlavaConfig(

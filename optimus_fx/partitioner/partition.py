@@ -1,17 +1,16 @@
 """Extends a layout to all that a trace uses."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import torch
 from torch.fx import Node
 
 from optimus_fx.errors import PlanError
 from optimus_fx.graphs import Site, ancestors, is_source, shape, source, value
 from optimus_fx.partitioner.blocks import Blocks, find_blocks
-from optimus_fx.partitioner.layout import Bucket, Layout, Part, Placement
+from optimus_fx.partitioner.buckets import make_buckets
+from optimus_fx.partitioner.layout import Layout, Part, Placement
 from optimus_fx.partitioner.parts import Dataflow
 from optimus_fx.partitioner.sites import assign_sites
 from optimus_fx.partitioner.stages import cut_stages
@@ -52,9 +51,11 @@ def extend(
     }
     layout = replace(layout, parts=parts, parameters={**layout.parameters, **placements})
     kinds = {
-        name: (value(nodes_of[name]).dtype, name in flow.trace.trainable) for name in placements
+        name: (value(nodes_of[name]).dtype, name in flow.trace.trainable)
+        for name in _in_order_of_use(flow)
+        if name in placements
     }
-    return replace(layout, buckets=(*layout.buckets, *_buckets(layout, kinds)))
+    return replace(layout, buckets=(*layout.buckets, *make_buckets(layout, kinds)))
 
 
 def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[Node, Site]:
@@ -74,6 +75,12 @@ def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[
 def _parameters(flow: Dataflow) -> dict[str, Node]:
     placeholders = flow.trace.graph.find_nodes(op="placeholder")
     return {source(n).name: n for n in placeholders if is_source(n, "parameter", "gradient")}
+
+
+def _in_order_of_use(flow: Dataflow) -> list[str]:
+    inputs = (item for node in flow.trace.graph.nodes for item in node.all_input_nodes)
+    used = (source(item).name for item in inputs if is_source(item, "parameter", "gradient"))
+    return list(dict.fromkeys(used))
 
 
 def _homes(sites: Mapping[Node, Site]) -> dict[str, frozenset[Home]]:
@@ -98,28 +105,3 @@ def _placement(
     found = blocks[owners.pop()]
     shard = found.shards.get(name)
     return Placement(homes, sizes, shard, summed=shard is None and name in found.summed)
-
-
-def _buckets(layout: Layout, kinds: Mapping[str, tuple[torch.dtype, bool]]) -> list[Bucket]:
-    alike = defaultdict(list)
-    for name, (dtype, trainable) in kinds.items():
-        placement = layout.parameters[name]
-        alike[placement.homes, placement.summed, dtype, trainable].append(name)
-    buckets = []
-    for (homes, summed, dtype, _), names in alike.items():
-        part, stage = min(homes, key=lambda home: (home[0] == LLM, home))
-        elements = sum(math.prod(layout.parameters[name].local_shape) for name in names)
-        ranks = sorted(
-            {
-                rank
-                for name, index in homes
-                for group in layout.parts[name].grid.groups(layout.llm, index)
-                for rank in group
-            }
-        )
-        lanes = 1 if summed else layout.parts[part].grid.tp
-        for lane in range(lanes):
-            holders = tuple(rank for rank in ranks if rank % lanes == lane)
-            nbytes = elements * dtype.itemsize
-            buckets.append(Bucket(part, stage, holders, lane, tuple(names), nbytes))
-    return buckets

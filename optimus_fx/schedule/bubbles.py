@@ -62,13 +62,14 @@ def _waits(program: Program, rank: int) -> Iterator[tuple[str, float, float]]:
     for task in syncs:
         if task.kind == "all-gather":
             yield "DP all-gather", 0.0, min(times[task][1], first)
-    yield "PP warm-up", min(times[task][0] for task in chain), first
+    upstream = [times[task] for task in chain if task.stage < own[0].stage]
+    yield "PP warm-up", min((start for start, _ in upstream), default=first), first
     for previous, task in itertools.pairwise(own):
         for need in sorted(task.needs, key=lambda need: times[need][1]):
             if need.is_llm and not need.is_compute:
                 kind = {"all-reduce": "TP", "send": "PP wait"}.get(need.kind, "DP all-gather")
                 yield kind, times[previous][1], times[need][1]
-    finish = max(times[task][1] for task in chain)
+    finish = max((end for _, end in upstream), default=last)
     reductions = [times[task] for task in syncs if task.kind == "reduce-scatter"]
     yield "PP cool-down", last, min([finish, *(start for start, _ in reductions)])
     for start, end in reductions:

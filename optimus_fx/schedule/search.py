@@ -5,6 +5,7 @@ Each fill level starts from the best schedule of the level below, so it is never
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from optimus_fx.schedule.dispatch import dispatch
 from optimus_fx.schedule.filling import Choice, make_rules
@@ -17,6 +18,18 @@ FILLS = ("none", "coarse", "fine", "full")
 # A level's search simulates at most this many tasks, and less for a step that is over quickly.
 _MAX_TASKS = 150_000
 _TASKS_PER_STEP_SECOND = 100_000
+
+# Kernels run slower than predicted beside communication, and a rank with no slack passes that on.
+# So of two nearly equal schedules, the one whose busiest rank has less work wins.
+_SLACK_WEIGHT = 0.15
+
+
+class _Score(NamedTuple):
+    """The least wins. `squared_ends` breaks ties when several pipelines are critical at once."""
+
+    cost: float
+    squared_ends: float
+    seconds: float
 
 
 def schedule(work: Work, fill: str, effort: float = 1.0) -> Program:
@@ -35,7 +48,7 @@ class _Search:
         self._pipelines = {
             name: grid.pipelines(work.llm) for name, grid in work.grids.items() if name != LLM
         }
-        self._scores: dict[str, tuple[float, float]] = {}
+        self._scores: dict[str, _Score] = {}
         self._simulated_tasks = 0
 
     def program(self, choice: Choice) -> Program:
@@ -56,7 +69,7 @@ class _Search:
         if fill == "fine":
             starts[0] = replace(starts[0], early=dict.fromkeys(self._all_pipelines(), self._count))
         best = min(starts, key=self._score)
-        budget = effort * min(_MAX_TASKS, _TASKS_PER_STEP_SECOND * self._score(best)[0])
+        budget = effort * min(_MAX_TASKS, _TASKS_PER_STEP_SECOND * self._score(best).seconds)
         limit = self._simulated_tasks + budget
         improved = True
         while improved:
@@ -67,20 +80,21 @@ class _Search:
                 if self._score(neighbour) < self._score(best):
                     best, improved = neighbour, True
                     break
-        return best if self._score(best)[0] <= self._score(below)[0] else below
+        return best if self._score(best).seconds <= self._score(below).seconds else below
 
-    def _score(self, choice: Choice) -> tuple[float, float]:
-        """The step's length; then the sum of the ranks' squared ends, which breaks the ties that
-        arise when several pipelines are critical at once."""
+    def _score(self, choice: Choice) -> _Score:
         key = repr(choice)
         if key not in self._scores:
             program = self.program(choice)
             self._simulated_tasks += len(program.tasks)
-            ends = [
-                max((program.times[task][1] for verb, task in actions if verb == "run"), default=0)
-                for actions in program.actions
-            ]
-            self._scores[key] = round(program.seconds, 12), sum(end * end for end in ends)
+            runs = [[task for verb, task in own if verb == "run"] for own in program.actions]
+            ends = [program.times[own[-1]][1] for own in runs if own]
+            busiest = max(sum(task.seconds for task in own) for own in runs)
+            self._scores[key] = _Score(
+                cost=round(program.seconds + _SLACK_WEIGHT * busiest, 12),
+                squared_ends=sum(end * end for end in ends),
+                seconds=round(program.seconds, 12),
+            )
         return self._scores[key]
 
     def _all_pipelines(self) -> list[tuple[str, int]]:

@@ -1,0 +1,48 @@
+"""Groups parameters into the buckets that ranks gather and reduce."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from optimus_fx.partitioner.layout import Bucket, Layout
+from optimus_fx.schedule.work import LLM, Home
+
+# A stage's weights travel in a few buckets, so that one moves while the layers of another run.
+_MAX_CUTS = 6
+_MIN_BYTES = 2 << 20
+
+
+def make_buckets(layout: Layout, kinds: Mapping[str, tuple[torch.dtype, bool]]) -> Iterator[Bucket]:
+    """`kinds` has each new parameter's type and whether it trains, in the order of first use."""
+    alike = defaultdict(list)
+    for name, (dtype, trainable) in kinds.items():
+        placement = layout.parameters[name]
+        alike[placement.homes, placement.summed, dtype, trainable].append(name)
+    for (homes, summed, dtype, _), names in alike.items():
+        part, stage = min(homes, key=lambda home: (home[0] == LLM, home))
+        ranks = _ranks_of(layout, homes)
+        lanes = 1 if summed else layout.parts[part].grid.tp
+        sizes = {n: math.prod(layout.parameters[n].local_shape) * dtype.itemsize for n in names}
+        for members in _cut(sizes):
+            nbytes = sum(sizes[name] for name in members)
+            for lane in range(lanes):
+                holders = tuple(rank for rank in ranks if rank % lanes == lane)
+                yield Bucket(part, stage, holders, lane, tuple(members), nbytes)
+
+
+def _ranks_of(layout: Layout, homes: frozenset[Home]) -> list[int]:
+    groups = (layout.parts[part].grid.groups(layout.llm, stage) for part, stage in homes)
+    return sorted({rank for copies in groups for group in copies for rank in group})
+
+
+def _cut(sizes: Mapping[str, int]) -> list[list[str]]:
+    """Consecutive runs of about equal size."""
+    total = sum(sizes.values())
+    count = max(1, min(_MAX_CUTS, total // _MIN_BYTES))
+    runs, before = defaultdict(list), 0
+    for name, size in sizes.items():
+        runs[min((before + size // 2) * count // max(total, 1), count - 1)].append(name)
+        before += size
+    return list(runs.values())
