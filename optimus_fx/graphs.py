@@ -25,7 +25,7 @@ class Source:
     """Where a placeholder's value comes from.
 
     A "gradient" is the tensor into which a parameter's gradient is summed. The scalars are
-    "loss_scale", "denominator", "seed" and "tp_rank".
+    "loss_scale", "seed", "tp_rank", and the mean label count of each cross-entropy.
     """
 
     kind: SourceKind

@@ -70,6 +70,12 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def hook_handles(module: torch.nn.Module) -> tuple[int, ...]:
+    """Changes when a forward or backward hook is added or removed."""
+    forward = (*module._forward_pre_hooks, *module._forward_hooks)
+    return (*forward, *module._backward_pre_hooks, *module._backward_hooks)
+
+
 def mark_impure(module: torch.nn.Module) -> None:
     """Keep FX's dead-code elimination from dropping calls of `module`."""
     module._is_impure = True  # type: ignore[assignment]

@@ -3,7 +3,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from optimus_fx.capture import cache
-from optimus_fx.capture.modules import python_state
 
 settings.register_profile(
     "seeded",
@@ -15,7 +14,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
+SCALARS = (bool, int, float, str)
 _traces = {}
+
+
+def public_scalars(module):
+    scalars = {name: item for name, item in vars(module).items() if isinstance(item, SCALARS)}
+    return {name: item for name, item in scalars.items() if not name.startswith("_")}
 
 
 @pytest.fixture
@@ -30,7 +35,7 @@ def shared_traces(monkeypatch):
                 getattr(model, "config", None),
                 shapes,
                 [(item.requires_grad, item.dtype) for item in model.parameters()],
-                [item for item in python_state(model) if not item[0].startswith("_")],
+                [public_scalars(module) for module in model.modules()],
                 microbatch.signature(),
                 backward,
             )
@@ -42,7 +47,7 @@ def shared_traces(monkeypatch):
 
         known = _traces.setdefault(key, [])
         for trace in known:
-            if trace.host.run(look_up(trace)).guards_hold:
+            if trace.host.run(look_up(trace)) is not None:
                 return trace
         known.append(capture(model, shapes, outline, microbatch, device, backward))
         return known[-1]

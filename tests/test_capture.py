@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -127,14 +128,23 @@ def test_each_signature_is_traced_once(traces):
 
 def test_a_change_to_the_model_is_traced_again():
     def function(self, x, _):
+        x = self.gate(x * self.config.gain + self.offsets[0])
         return x * self.scale * self.table * (2 if self.training else 3)
 
-    model, eager = (Custom(function, scale=1.0, table=torch.ones(4)) for _ in range(2))
+    members = {"config": SimpleNamespace(gain=1), "offsets": [0], "gate": nn.Tanh()}
+    model = Custom(function, scale=1.0, table=torch.ones(4), **members)
+    eager = copy.deepcopy(model)
     compiled = optimus_fx.compile(model)
     changes = [
         lambda m: None,
         lambda m: setattr(m, "scale", 0.5),
         lambda m: m.eval(),
+        lambda m: setattr(m.config, "gain", 2),
+        lambda m: m.offsets.insert(0, 1),
+        lambda m: setattr(m, "gate", nn.Sigmoid()),
+        lambda m: m.gate.register_forward_hook(lambda _, inputs, output: -output),
+        lambda m: setattr(m, "function", lambda self, x, _: function(self, x.sin(), _)),
+        lambda m: setattr(m.first.weight, "data", m.first.weight.data * 2),
         lambda m: m.table.mul_(3),
         lambda m: setattr(m, "table", torch.arange(4.0)),
         lambda m: m.first.requires_grad_(False),
@@ -224,6 +234,13 @@ def test_what_cannot_be_exact_is_refused(model, message):
         optimus_fx.compile(model).step(custom_batch(1, 2))
 
 
+def test_a_cast_after_sharding_is_refused():
+    compiled = optimus_fx.compile(model := Custom(BEHAVIOURS["item"]), example=custom_batch(1))
+    model.double()
+    with pytest.raises(CaptureError, match="Cast or resize the model before compile"):
+        compiled.step(custom_batch(1))
+
+
 def test_hooks_and_late_parameters_are_refused():
     compiled = optimus_fx.compile(model := Custom(BEHAVIOURS["item"]))
     with model.first.weight.register_hook(torch.neg), pytest.raises(CaptureError, match="hook"):
@@ -248,6 +265,11 @@ def test_a_model_with_no_loss_is_refused(loss, found):
         optimus_fx.compile(model, example=plain_microbatch(0, ()))
 
 
+def two_cross_entropies(logits, labels):
+    further_on = F.cross_entropy(logits[:, :-2].mT, labels[:, 2:])
+    return F.cross_entropy(logits.mT, labels) + 0.3 * further_on
+
+
 def masked_mean(logits, labels):
     losses = F.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none")
     return (losses * (labels >= 0)).sum() / (labels >= 0).sum().clamp(min=1)
@@ -261,7 +283,9 @@ def masked_mean(logits, labels):
         lambda logits, labels: F.nll_loss(logits.log_softmax(-1).mT, labels),
         lambda logits, labels: F.cross_entropy(logits.mT, labels) / 2 + logits.square().mean(),
         lambda logits, labels: logits.square().mean(),
+        lambda logits, labels: torch.tensor(0.5) * F.cross_entropy(logits.mT, labels),
         masked_mean,
+        two_cross_entropies,
     ],
 )
 def test_microbatches_with_unequal_labels_equal_one_batch(loss):

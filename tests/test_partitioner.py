@@ -161,3 +161,10 @@ def test_a_plan_that_does_not_fit_says_what_would(plan, ranks, message):
 def test_a_malformed_plan_is_refused_at_once(make, message):
     with pytest.raises(PlanError, match=message):
         make()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_activation_checkpointing_survives_partitioning():
+    model = llava(layers=2)
+    model.gradient_checkpointing_enable()
+    check_plan(model, Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel()), steps_of(microbatch, 2))

@@ -7,6 +7,7 @@ from models import Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import check_plan
 
 from optimus_fx import Parallel, Plan
+from optimus_fx.partitioner import buckets
 from optimus_fx.plan import divisors
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
@@ -44,3 +45,11 @@ def test_two_encoders_match_eager_whichever_microbatches_use_them(plan, data):
         [plain_microbatch(seed, own) for seed, own in enumerate(data.draw(step))] for _ in range(2)
     ]
     check_plan(Plain(("sight", "sound")), plan, steps)
+
+
+@pytest.mark.parametrize("llm", [Parallel(dp=3), Parallel(dp=2, pp=2, tp=2)])
+def test_weights_cut_into_several_buckets_match_eager(llm, monkeypatch):
+    monkeypatch.setattr(buckets, "_MIN_BYTES", 2048)
+    model, plan = llava(tie_word_embeddings=True), Plan(llm=llm, encoder=Parallel())
+    compiled = check_plan(model, plan, steps_of(microbatch, 4))[0]
+    assert compiled.table(part="encoder").count("start all-gather") > 3

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from optimus_fx.batch import Microbatch
+from optimus_fx.capture.host import LabelCounts
 from optimus_fx.capture.modules import Attribute, outline, python_state
 from optimus_fx.capture.trace import Trace, capture
 from optimus_fx.errors import CaptureError
@@ -28,8 +29,10 @@ class TraceCache:
         self._set_by_forward: set[Attribute] = set()
         self._traces: dict[Trace, Hashable] = {}  # the least recently used comes first
 
-    def find(self, microbatches: list[Microbatch], backward: bool) -> list[tuple[Trace, float]]:
-        """Each microbatch's trace and label count."""
+    def find(
+        self, microbatches: list[Microbatch], backward: bool
+    ) -> list[tuple[Trace, LabelCounts]]:
+        """Each microbatch's trace and label counts."""
         self._refuse_new_parameters()
         found = []
         state = self._state(backward)
@@ -37,7 +40,13 @@ class TraceCache:
             hit = self._look_up(microbatch, (state, microbatch.signature()))
             if hit is None:
                 trace = self._capture(microbatch, backward)
-                hit = trace, self._labels(trace, microbatch) or 0.0
+                labels = self._labels(trace, microbatch)
+                if labels is None:
+                    raise CaptureError(
+                        "A value that the model reads from its batch came out differently the "
+                        "second time. Check forward for uninitialised memory (torch.empty) and NaN."
+                    )
+                hit = trace, labels
                 state = self._state(backward)
             self._traces.pop(hit[0], None)
             self._traces[hit[0]] = (state, microbatch.signature())
@@ -46,14 +55,14 @@ class TraceCache:
             del self._traces[next(iter(self._traces))]
         return found
 
-    def _look_up(self, microbatch: Microbatch, key: Hashable) -> tuple[Trace, float] | None:
+    def _look_up(self, microbatch: Microbatch, key: Hashable) -> tuple[Trace, LabelCounts] | None:
         for trace, known in reversed(self._traces.items()):
             if known == key and (labels := self._labels(trace, microbatch)) is not None:
                 return trace, labels
         return None
 
-    def _labels(self, trace: Trace, microbatch: Microbatch) -> float | None:
-        """The microbatch's label count, or None if a guard fails."""
+    def _labels(self, trace: Trace, microbatch: Microbatch) -> LabelCounts | None:
+        """The microbatch's label counts, or None if a guard fails."""
 
         def look_up(item: Source) -> torch.Tensor:
             if item.kind == "buffer":
@@ -61,9 +70,8 @@ class TraceCache:
             return (trace.constants if item.kind == "constant" else microbatch.leaves)[item.name]
 
         if any(look_up(item).is_meta for item in trace.host.sources):
-            return 0.0  # only `explain` takes meta tensors, and it runs nothing
-        outcome = trace.host.run(look_up)
-        return outcome.labels if outcome.guards_hold else None
+            return {}  # only `explain` takes meta tensors, and it runs nothing
+        return trace.host.run(look_up)
 
     def _capture(self, microbatch: Microbatch, backward: bool) -> Trace:
         logger.info("Tracing %s", {name: tuple(t.shape) for name, t in microbatch.tensors.items()})

@@ -1,7 +1,6 @@
-"""The part of a trace that runs on the CPU before the step: its guards and its label count."""
+"""The part of a trace that runs on the CPU before the step: its guards and its label counts."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -9,19 +8,14 @@ from torch.fx.node import Argument, map_aggregate
 
 from optimus_fx.graphs import Source, ancestors, source
 
-
-@dataclass(frozen=True)
-class HostResult:
-    guards_hold: bool
-    labels: float = 0.0
+LabelCounts = dict[str, float]
 
 
 class HostProgram:
     """On the CPU, since a batch that fails one guard may trip a device assert in the next."""
 
-    def __init__(self, graph: Graph, guards: Sequence[Node], label_count: Node | None) -> None:
-        outputs = [*guards, *([] if label_count is None else [label_count])]
-        needed = ancestors(outputs)
+    def __init__(self, graph: Graph, guards: Sequence[Node], counts: Mapping[str, Node]) -> None:
+        needed = ancestors([*guards, *counts.values()])
         host = Graph()
         copies: dict[Node, Node] = {}
         calls: dict[str, Node] = {}
@@ -32,20 +26,21 @@ class HostProgram:
             copies[node] = calls.setdefault(repr((copy.target, copy.args, copy.kwargs)), copy)
             if copies[node] is not copy:
                 host.erase_node(copy)
-        count = None if label_count is None else copies[label_count]
-        host.output((list(dict.fromkeys(copies[guard] for guard in guards)), count))
+        own_counts = {name: copies[count] for name, count in counts.items()}
+        host.output((list(dict.fromkeys(copies[guard] for guard in guards)), own_counts))
         self.sources = [source(node) for node in host.find_nodes(op="placeholder")]
         self._module = GraphModule(torch.nn.Module(), host)
 
-    def run(self, look_up: Callable[[Source], torch.Tensor]) -> HostResult:
+    def run(self, look_up: Callable[[Source], torch.Tensor]) -> LabelCounts | None:
+        """None if a guard fails."""
         inputs = [look_up(item).cpu() for item in self.sources]
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                guards, count = self._module.forward(*inputs)
+                guards, counts = self._module.forward(*inputs)
         except (RuntimeError, IndexError):
             # What follows a failed guard may make no sense. A new trace reports any real fault.
-            return HostResult(False)
-        return HostResult(all(map(bool, guards)), 0.0 if count is None else float(count))
+            return None
+        return {name: float(count) for name, count in counts.items()} if all(guards) else None
 
 
 def _on_cpu(argument: Argument) -> Argument:

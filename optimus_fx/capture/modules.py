@@ -4,7 +4,7 @@ import contextlib
 import random
 import sys
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -12,9 +12,11 @@ from torch import nn
 
 from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import prefixes
+from optimus_fx.torch_private import hook_handles
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 Attribute = tuple[str, str]  # a module's path, and a name in it
 
@@ -62,13 +64,35 @@ def outline(model: nn.Module) -> Outline:
 
 
 def python_state(model: nn.Module, ignored: Collection[Attribute] = ()) -> Hashable:
-    """The attributes that a trace bakes in, `training` among them."""
+    """What a trace bakes in: each module's class, hooks and attributes, `training` among them."""
+    described: dict[int, Hashable] = {}  # many modules share one config
+
+    def describe(item: object) -> Hashable:
+        if type(item) not in _SCALARS and id(item) not in described:
+            described[id(item)] = _contents(item)
+        return described.get(id(item), item)
+
     return tuple(
-        (name, item if type(item) in _SCALARS else id(item))
+        (
+            id(type(module)),
+            hook_handles(module),
+            tuple(
+                (name, describe(item))
+                for name, item in vars(module).items()
+                if name not in _BOOKKEEPING and (path, name) not in ignored
+            ),
+        )
         for path, module in model.named_modules()
-        for name, item in vars(module).items()
-        if (type(item) in _SCALARS or type(item) is torch.Tensor) and (path, name) not in ignored
     )
+
+
+def _contents(item: object) -> Hashable:
+    """One level deep: the scalars in a list, a dict, or an object such as a config."""
+    if torch.is_tensor(item) or callable(item):
+        return id(item)
+    members = item if isinstance(item, list | tuple | dict) else getattr(item, "__dict__", ())
+    named = members.items() if isinstance(members, Mapping) else enumerate(members)
+    return tuple((key, member) for key, member in named if type(member) in _SCALARS)
 
 
 @dataclass

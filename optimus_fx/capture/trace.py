@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from optimus_fx.batch import Microbatch
 from optimus_fx.capture.functional import functionalize
 from optimus_fx.capture.host import HostProgram
-from optimus_fx.capture.loss import pool_label_count
+from optimus_fx.capture.loss import pool_label_counts
 from optimus_fx.capture.modules import (
     Attribute,
     Outline,
@@ -101,7 +102,7 @@ def capture(
     normalize(graph)
 
     loss, gradients, guards = result(graph)
-    host = HostProgram(graph, guards, pool_label_count(graph, loss))
+    host = HostProgram(graph, guards, pool_label_counts(graph, loss))
     graph.output_node().args = (loss,)
     summed = {name: node for name, node in zip(differentiated, gradients, strict=True) if node}
     for name, gradient in summed.items():
@@ -166,11 +167,13 @@ class _Step(nn.Module):
         if not self._trainable or not loss.requires_grad:
             return loss, [None] * len(self._trainable), shadows.guards
         self._origins.in_backward = True
-        weights = [inputs[Source("parameter", name)] for name in self._trainable]
-        scale = inputs[_LOSS_SCALE].to(loss.dtype)
+        # Checkpointed code runs again in backward, and must meet the same overrides. Given tensors
+        # and not their edges, `grad` would itself be overridable, and would switch them off.
+        weights = [get_gradient_edge(inputs[Source("parameter", n)]) for n in self._trainable]
+        root, scale = get_gradient_edge(loss), inputs[_LOSS_SCALE].to(loss.dtype)
         # Eager's backward runs outside autocast, on the types that forward chose.
-        with torch.autocast(loss.device.type, enabled=False):
-            gradients = torch.autograd.grad(loss, weights, scale, allow_unused=True)
+        with Overrides(shadows), torch.autocast(loss.device.type, enabled=False):
+            gradients = torch.autograd.grad([root], weights, [scale], allow_unused=True)
         return loss, list(gradients), shadows.guards
 
 

@@ -1,11 +1,13 @@
 """What ranks tell each other before a step, so that a difference is an error and not a hang."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from optimus_fx.capture.host import LabelCounts
 from optimus_fx.errors import BatchError, CaptureError, PlanError
 from optimus_fx.graphs import kernel_name, value
 from optimus_fx.passes.segment import Segment
@@ -19,8 +21,7 @@ class Report:
     trainable: bytes
     training: bytes
     checksums: list[dict[str, int]]
-    microbatches: int
-    labels: float
+    labels: list[LabelCounts]  # of each microbatch
     gradients: bytes
     loss_dtype: torch.dtype
     seed: int
@@ -32,6 +33,17 @@ _MUST_AGREE = {
     "trainable": "they have different parameters frozen",
     "training": "they have different modules in training mode",
 }
+
+
+def loss_scalars(reports: Sequence[Report]) -> dict[str, float]:
+    """What turns the microbatches' losses into that of one batch. Takes a report a replica."""
+    microbatches = [counts for report in reports for counts in report.labels]
+    totals: dict[str, float] = defaultdict(float)
+    for counts in microbatches:
+        for name, count in counts.items():
+            totals[name] += count
+    means = {name: (total or 1) / len(microbatches) for name, total in totals.items()}
+    return {**means, "loss_scale": 1 / len(microbatches)}
 
 
 def check_reports(reports: Sequence[Report], replica_size: int) -> None:

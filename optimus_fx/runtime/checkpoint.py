@@ -62,6 +62,7 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
     tensors: dict[str, torch.Tensor] = {}
 
     def read() -> None:
+        store.relink()
         _read(path, header, tensors)
         shapes = {k: store.shapes.get(names.get(id(t), ""), t.shape) for k, t in targets.items()}
         _check_model(path, shapes, tensors)

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from optimus_fx.batch import Microbatch
 from optimus_fx.capture.cache import MAX_TRACES, TraceCache
+from optimus_fx.capture.host import LabelCounts
 from optimus_fx.capture.trace import Trace
 from optimus_fx.compiler import CompiledStep, analyse, lower, make_program
 from optimus_fx.cost.hardware import ASSUMED
@@ -20,7 +21,13 @@ from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.interleave import channel
 from optimus_fx.plan import Plan
 from optimus_fx.planner import empty_layout, plan_layout
-from optimus_fx.runtime.agreement import Report, check_graphs, check_reports, fingerprint
+from optimus_fx.runtime.agreement import (
+    Report,
+    check_graphs,
+    check_reports,
+    fingerprint,
+    loss_scalars,
+)
 from optimus_fx.runtime.links import measure_links
 from optimus_fx.runtime.parameters import ParameterStore
 from optimus_fx.runtime.rehearsal import Rehearsal
@@ -68,9 +75,10 @@ class Engine:
 
         def report() -> Report:
             microbatches.extend(cut())
+            self.store.relink()
             found = self._traces.find(microbatches, backward)
             traces.extend(trace for trace, _ in found)
-            return self._report(microbatches, traces, sum(count for _, count in found), backward)
+            return self._report(microbatches, traces, [counts for _, counts in found], backward)
 
         reports = self.world.agree(report)
         check_reports(reports, self.layout.llm.size)
@@ -100,13 +108,11 @@ class Engine:
             self.store.add_gradients(flats | reduced, reached)
             self.steps_run += 1
         total = sum(losses, torch.zeros((), dtype=torch.float64, device=world.device))
-        mean = world.sum(total) / sum(report.microbatches for report in reports)
+        mean = world.sum(total) / sum(len(report.labels) for report in reports)
         return mean.to(reports[0].loss_dtype)
 
     def _call(self, prepared: Prepared, transport: Any, flats: Any, gradients: Any) -> Any:
         device, reports = self.world.device, prepared.reports
-        count = sum(report.microbatches for report in reports)
-        labels = sum(report.labels for report in reports)
         state = {
             "parameter": self.store.weights,
             "gradient": gradients,
@@ -116,7 +122,7 @@ class Engine:
         }
         scalars = {
             name: torch.full((), number, dtype=torch.float64, device=device)
-            for name, number in (("loss_scale", 1 / count), ("denominator", (labels or 1) / count))
+            for name, number in loss_scalars(reports).items()
         }
         stream = reports[0].seed, self.steps_run, self._replica[0] // len(self._replica)
         inputs = [
@@ -145,7 +151,11 @@ class Engine:
         self._call(prepared, Rehearsal(self.world.device), *totals)
 
     def _report(
-        self, microbatches: list[Microbatch], traces: list[Trace], labels: float, backward: bool
+        self,
+        microbatches: list[Microbatch],
+        traces: list[Trace],
+        labels: list[LabelCounts],
+        backward: bool,
     ) -> Report:
         parameters = self.store.parameters
         reached = frozenset().union(*(trace.gradients for trace in traces))
@@ -154,7 +164,6 @@ class Engine:
             trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
             training=bytes(module.training for module in self.model.modules()),
             checksums=[m.checksums() for m in microbatches] if len(self._replica) > 1 else [],
-            microbatches=len(microbatches),
             labels=labels,
             gradients=bytes(name in reached for name in parameters),
             loss_dtype=traces[0].loss_dtype,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from optimus_fx.errors import CaptureError
 from optimus_fx.partitioner.layout import Bucket, Layout, Placement
 from optimus_fx.runtime.world import World
 
@@ -64,6 +65,7 @@ class ParameterStore:
         self.weights: dict[str, Tensor] = {}
         self._world = world
         self._slots: dict[str, _Slot] = {}
+        self._pieces: dict[str, Tensor] = {}
         self._piece_starts: dict[int, int] = {}
 
     def adopt(self, layout: Layout) -> None:
@@ -76,7 +78,7 @@ class ParameterStore:
             parameter, slot = self.parameters[name], self._slots.get(name)
             parameter.grad = None
             nothing = parameter.new_empty(0, device=self._world.device)
-            parameter.data = nothing if slot is None else slot.own(self.weights[name])
+            parameter.data = self._pieces[name] = slot.own(self.weights[name]) if slot else nothing
             vars(parameter)[IS_PIECE] = self._world.size > 1
         self.placed.update(new)
 
@@ -99,6 +101,19 @@ class ParameterStore:
             self.weights[name] = slot.within(self.flats[index])
             self.assign(name, self.parameters[name].detach())
             offset += _round_up(size, _ALIGNMENT)
+
+    def relink(self) -> None:
+        """Take in the values of parameters whose `.data` was replaced, not updated in place."""
+        for name, own in self._pieces.items():
+            parameter = self.parameters[name]
+            if (parameter.data_ptr(), parameter.dtype) == (own.data_ptr(), own.dtype):
+                continue
+            if (parameter.shape, parameter.dtype) != (own.shape, own.dtype):
+                raise CaptureError(
+                    f"{name} became a {parameter.dtype} tensor of shape {tuple(parameter.shape)} "
+                    "after it was sharded. Cast or resize the model before compile."
+                )
+            parameter.data = own.copy_(parameter.detach())
 
     def zero_gradients(
         self, buckets: Collection[int]
