@@ -46,7 +46,9 @@ class Shard:
     def resized(self, dim: int, size: int) -> "Shard":
         """The same division of another number of heads, as from query heads to key heads."""
         own = len(self.owners)
-        if size >= own:
+        if size == own:
+            return Shard(dim, self.owners)
+        if size > own:
             return Shard(dim, bytes(owner for owner in self.owners for _ in range(size // own)))
         coarse = Shard(dim, self.owners[:: own // size])
         if coarse.resized(self.dim, own) != self:
