@@ -41,6 +41,10 @@ class Microbatch:
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: leaf for name, leaf in self.leaves.items() if torch.is_tensor(leaf)}
 
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {name: leaf for name, leaf in self.leaves.items() if type(leaf) in (int, float)}
+
     def arguments(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """The keyword arguments again, with `tensors` in place of this microbatch's own."""
         leaves = [tensors.get(name, leaf) for name, leaf in self.leaves.items()]

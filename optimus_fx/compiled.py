@@ -70,8 +70,10 @@ class CompiledModel:
             return self._run(batch, backward=False)
         finally:
             for module, training in modes.items():
-                module.training = training
+                if module.training != training:
+                    module.train(training)
 
+    @torch.inference_mode(False)  # what it allocates lasts into training
     def _run(self, batch: Batch, backward: bool) -> torch.Tensor:
         pieces = self._plan.microbatches
         try:

@@ -57,7 +57,7 @@ class CompiledStep:
 
 
 def analyse(trace: Trace, plan: Plan) -> Analysis:
-    flow = Dataflow(trace)
+    flow = Dataflow(trace, plan)
     return Analysis(flow, find_parts(flow, plan))
 
 

@@ -58,6 +58,16 @@ def assert_same_training(actual, expected, rank=0):
         torch.testing.assert_close(actual[1], dict(expected[1]), rtol=1e-4, atol=2e-6)
 
 
+def assert_step_matches(compiled, eager, batch, **tolerances):
+    untouched = copy.deepcopy(batch)
+    loss, expected = compiled.step(batch), eager(**copy.deepcopy(batch))
+    expected.backward()
+    torch.testing.assert_close(batch, untouched)
+    torch.testing.assert_close(loss, expected.detach(), **tolerances)
+    for own, theirs in zip(compiled.parameters(), eager.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, theirs.grad, **tolerances)
+
+
 def on_ranks(model, plan, function, size=None):
     """`function(compiled)` on each rank of an in-process world."""
     llm = plan.llm or Parallel()

@@ -1,19 +1,20 @@
 """A trace computes what eager does, is never used when stale, and refuses what it cannot do."""
 
 import copy
+import functools
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Plain, concatenated, plain_microbatch, steps_of
-from parity import check_plan
+from parity import assert_step_matches
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import optimus_fx
-from optimus_fx import CaptureError, Parallel, Plan
+from optimus_fx import CaptureError
 from optimus_fx.capture import cache
 
 
@@ -35,16 +36,6 @@ class Custom(nn.Module):
 def custom_batch(*numbers, **others):
     x = torch.randn(len(numbers), 4, generator=torch.Generator().manual_seed(sum(numbers)))
     return {"x": x, "numbers": torch.tensor(numbers), **others}
-
-
-def assert_step_matches(compiled, eager, batch, **tolerances):
-    untouched = copy.deepcopy(batch)
-    loss, expected = compiled.step(batch), eager(**copy.deepcopy(batch))
-    expected.backward()
-    torch.testing.assert_close(batch, untouched)
-    torch.testing.assert_close(loss, expected.detach(), **tolerances)
-    for own, theirs in zip(compiled.parameters(), eager.parameters(), strict=True):
-        torch.testing.assert_close(own.grad, theirs.grad, **tolerances)
 
 
 def pair(model):
@@ -128,10 +119,10 @@ def test_each_signature_is_traced_once(traces):
 
 def test_a_change_to_the_model_is_traced_again():
     def function(self, x, _):
-        x = self.gate(x * self.config.gain + self.offsets[0])
+        x = self.gate(x * self.config.gain + self.config.offsets[0] + self.table.tolist()[1])
         return x * self.scale * self.table * (2 if self.training else 3)
 
-    members = {"config": SimpleNamespace(gain=1), "offsets": [0], "gate": nn.Tanh()}
+    members = {"config": SimpleNamespace(gain=1, offsets=[0]), "gate": nn.Tanh()}
     model = Custom(function, scale=1.0, table=torch.ones(4), **members)
     eager = copy.deepcopy(model)
     compiled = optimus_fx.compile(model)
@@ -140,7 +131,9 @@ def test_a_change_to_the_model_is_traced_again():
         lambda m: setattr(m, "scale", 0.5),
         lambda m: m.eval(),
         lambda m: setattr(m.config, "gain", 2),
-        lambda m: m.offsets.insert(0, 1),
+        lambda m: m.config.offsets.insert(0, 1),
+        lambda m: setattr(m, "scale", np.float64(0.25)),
+        lambda m: setattr(m, "scale", np.float64(0.75)),
         lambda m: setattr(m, "gate", nn.Sigmoid()),
         lambda m: m.gate.register_forward_hook(lambda _, inputs, output: -output),
         lambda m: setattr(m, "function", lambda self, x, _: function(self, x.sin(), _)),
@@ -187,9 +180,68 @@ def test_a_harmless_counter_gets_a_warning(capsys, traces):
     assert len(traces) == 2
 
 
+def table(length):
+    return torch.arange(length).cos()[:, None]
+
+
+def cached_by_length(self, x, _):
+    if len(x) != self.length:
+        self.length, self.cosines = len(x), table(len(x))
+    return x * self.cosines
+
+
+def cached_in_a_dict(self, x, _):
+    return x * self.tables.setdefault(len(x), table(len(x)))
+
+
+@pytest.mark.parametrize("function", [cached_by_length, cached_in_a_dict])
+def test_a_table_that_the_model_caches_is_right_and_leaves_no_fake_tensor(function):
+    model = Custom(function, length=None, cosines=None, tables={})
+    compiled, eager = optimus_fx.compile(model), copy.deepcopy(model)
+    for batch in (custom_batch(1, 2), custom_batch(1, 2, power=3), custom_batch(1, 2, 3)):
+        assert_step_matches(compiled, eager, batch)
+    assert (model.length, model.cosines, model.tables) == (None, None, {})
+
+
+def test_a_table_in_a_global_cache_is_right_in_later_traces():
+    cached = functools.cache(table)
+    compiled = optimus_fx.compile(Custom(lambda _, x, n: x * cached(len(x))))
+    eager = Custom(lambda _, x, n: x * table(len(x)))
+    for power in (2, 3):
+        assert_step_matches(compiled, eager, custom_batch(1, 2, power=power))
+
+
+def test_a_module_may_have_two_names():
+    model = Custom(lambda self, x, _: self.again(x.tanh()))
+    model.again = model.first
+    compiled, eager = pair(model)
+    for batch in (custom_batch(1), custom_batch(1, 2)):
+        assert_step_matches(compiled, eager, batch)
+
+
+def test_a_recurrent_layer_matches_eager():
+    model = Custom(lambda self, x, _: self.memory(x)[0], memory=nn.LSTM(4, 4))
+    assert_step_matches(*pair(model), custom_batch(1, 2, 3))
+
+
 def averaging(self, x, _):
     self.average = 0.9 * self.average + 0.1 * x.detach().mean()
     return x - self.average
+
+
+def remembering(self, x, numbers):
+    self.seen = numbers * 2 if self.seen is None else self.seen
+    return x * self.seen[:, None]
+
+
+def ticking(self, x, _):
+    self.clock = self.clock + 1
+    return x * self.clock
+
+
+def rounding(_, x, numbers):
+    x.data = x.data.round()
+    return x
 
 
 class Halving(nn.Module):
@@ -226,7 +278,11 @@ def inner(self, x, _):
         (Custom(lambda _, x, n: checkpoint(F.dropout, x, use_reentrant=False)), "checkpointing"),
         (Custom(lambda s, x, n: s.hidden[0](x), hidden=[nn.Linear(4, 4)]), "plain list"),
         (Custom(lambda s, x, n: counting(s, x, n) * s.calls, calls=0), "changes calls"),
-        (Custom(averaging, average=torch.zeros(())), "replaces average"),
+        (Custom(averaging, average=torch.zeros(())), "an earlier call computed"),
+        (Custom(remembering, seen=None), "an earlier call computed"),
+        (Custom(ticking, clock=torch.zeros(())), "changes clock"),
+        (Custom(rounding), "assigning to `.data`"),
+        (Custom(lambda s, x, n: x * s.inner(n), inner=nn.Embedding(3, 4, sparse=True)), "sparse"),
     ],
 )
 def test_what_cannot_be_exact_is_refused(model, message):
@@ -248,57 +304,3 @@ def test_hooks_and_late_parameters_are_refused():
     model.first = nn.Linear(4, 4)
     with pytest.raises(CaptureError, match=r"first\.bias was added, removed or replaced"):
         compiled.step(custom_batch(1))
-
-
-@pytest.mark.parametrize(
-    ("loss", "found"),
-    [
-        (lambda logits, _: logits, r"shape \(2, 6, 20\)"),
-        (lambda logits, _: {"logits": logits}, "dict with no loss"),
-        (lambda *_: None, "NoneType with no loss"),
-    ],
-)
-def test_a_model_with_no_loss_is_refused(loss, found):
-    model = Plain(())
-    model.loss = loss
-    with pytest.raises(CaptureError, match=f"{found}.*`labels`"):
-        optimus_fx.compile(model, example=plain_microbatch(0, ()))
-
-
-def two_cross_entropies(logits, labels):
-    further_on = F.cross_entropy(logits[:, :-2].mT, labels[:, 2:])
-    return F.cross_entropy(logits.mT, labels) + 0.3 * further_on
-
-
-def masked_mean(logits, labels):
-    losses = F.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none")
-    return (losses * (labels >= 0)).sum() / (labels >= 0).sum().clamp(min=1)
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda logits, labels: F.cross_entropy(logits.mT, labels, label_smoothing=0.1),
-        lambda logits, labels: F.cross_entropy(logits.mT, labels, torch.linspace(1, 2, 20)),
-        lambda logits, labels: F.nll_loss(logits.log_softmax(-1).mT, labels),
-        lambda logits, labels: F.cross_entropy(logits.mT, labels) / 2 + logits.square().mean(),
-        lambda logits, labels: logits.square().mean(),
-        lambda logits, labels: torch.tensor(0.5) * F.cross_entropy(logits.mT, labels),
-        masked_mean,
-        two_cross_entropies,
-    ],
-)
-def test_microbatches_with_unequal_labels_equal_one_batch(loss):
-    model = Plain(())
-    model.loss = loss
-    microbatches = steps_of(plain_microbatch, senses=())[0]
-    microbatches.append({**microbatches[0], "labels": torch.full((2, 6), -100)})
-    compiled = optimus_fx.compile(copy.deepcopy(model), Plan(microbatches=4))
-    assert_step_matches(compiled, model, concatenated(microbatches))
-
-
-def test_any_other_loss_is_averaged_over_microbatches():
-    model = Plain()
-    model.loss = lambda logits, labels: F.cross_entropy(logits.mT, labels).sqrt()
-    plan = Plan(llm=Parallel(dp=2))
-    check_plan(model, plan, steps_of(plain_microbatch), weight=lambda microbatch: 1)

@@ -168,3 +168,34 @@ def test_activation_checkpointing_survives_partitioning():
     model = llava(layers=2)
     model.gradient_checkpointing_enable()
     check_plan(model, Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel()), steps_of(microbatch, 2))
+
+
+class CrossAttending(Plain):
+    def __init__(self):
+        super().__init__()
+        self.looks = nn.ModuleList(nn.MultiheadAttention(16, 4, batch_first=True) for _ in range(2))
+
+    def logits(self, text, media):
+        x, seen = self.words(text[:1]), self.senses["sight"](media["sight"][:1])
+        for look, block in zip(self.looks, self.blocks, strict=True):
+            x = block(x + look(x, seen, seen, need_weights=False)[0])
+        return self.head(x).expand(len(text), -1, -1)
+
+
+def test_the_llms_backward_stays_out_of_a_frozen_encoder():
+    model = CrossAttending()
+    model.senses.requires_grad_(False)
+    compiled = check_plan(model, Plan(llm=Parallel(pp=2)), steps_of(plain_microbatch))[0]
+    assert " B " not in compiled.table(view="before", part="encoder")
+
+
+class WithDummyInput(Plain):
+    def logits(self, text, media):
+        return super().logits(text, media or {"sight": torch.zeros(len(text), 3, 6)})
+
+
+def test_an_encoder_that_runs_on_a_dummy_input_must_be_named():
+    steps = [[plain_microbatch(0), plain_microbatch(1, ())]]
+    with pytest.raises(PlanError, match=r"Name the encoders in Plan\.encoder_modules"):
+        check_plan(WithDummyInput(), Plan(), steps)
+    check_plan(WithDummyInput(), Plan(llm=Parallel(pp=2), encoder_modules=["senses.sight"]), steps)

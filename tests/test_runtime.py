@@ -245,3 +245,24 @@ def test_a_failed_save_or_load_loses_nothing(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="format version 1"):
         patch.setattr(checkpoint, "FORMAT_VERSION", 0)
         compiled.load(tmp_path)
+
+
+class Moody(Plain):
+    def train(self, mode=True):
+        self.scale = 1 if mode else 2
+        return super().train(mode)
+
+    def loss(self, logits, labels):
+        return super().loss(logits, labels) * self.scale
+
+
+def test_evaluate_may_come_first_in_inference_mode_and_restores_each_modules_mode():
+    def train(compiled):
+        with torch.inference_mode():
+            compiled.evaluate(STEPS[0])
+        return train_compiled(compiled, STEPS)
+
+    model = Moody(dropout=0.5).train()
+    for part in (model.senses, model.blocks):
+        part.eval()
+    assert_same_training(on_ranks(model, Plan(), train, size=2)[0], train_eager(model, STEPS))

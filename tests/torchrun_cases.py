@@ -35,6 +35,8 @@ def takes_rank_zeros_weights():
     model, steps = Plain(), steps_of(plain_microbatch)
     torch.nn.init.constant_(model.head.bias, RANK)
     expected = Plain()
+    for own in (model, expected):
+        own.register_buffer("repeated", torch.ones(1, dtype=torch.int16).expand(3))
     torch.nn.init.constant_(expected.head.bias, 0)
     actual = train_compiled(optimus_fx.compile(model), steps)
     assert_same_training(actual, train_eager(expected, steps), RANK)

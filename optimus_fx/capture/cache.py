@@ -1,14 +1,14 @@
 """Finds the trace that is right for a microbatch, or makes one."""
 
 import logging
-from collections.abc import Hashable
 
 import torch
 from torch import nn
 
 from optimus_fx.batch import Microbatch
-from optimus_fx.capture.host import LabelCounts
-from optimus_fx.capture.modules import Attribute, outline, python_state
+from optimus_fx.capture.loss import LabelCounts
+from optimus_fx.capture.modules import outline
+from optimus_fx.capture.state import changed_attributes, python_state, restoring_attributes
 from optimus_fx.capture.trace import Trace, capture
 from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import Source
@@ -26,8 +26,8 @@ class TraceCache:
         self._parameters = dict(model.named_parameters())
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._outline = outline(model)
-        self._set_by_forward: set[Attribute] = set()
-        self._traces: dict[Trace, Hashable] = {}  # the least recently used comes first
+        self._set_by_forward: set[str] = set()
+        self._traces: dict[Trace, object] = {}  # the least recently used comes first
 
     def find(
         self, microbatches: list[Microbatch], backward: bool
@@ -55,7 +55,7 @@ class TraceCache:
             del self._traces[next(iter(self._traces))]
         return found
 
-    def _look_up(self, microbatch: Microbatch, key: Hashable) -> tuple[Trace, LabelCounts] | None:
+    def _look_up(self, microbatch: Microbatch, key: object) -> tuple[Trace, LabelCounts] | None:
         for trace, known in reversed(self._traces.items()):
             if known == key and (labels := self._labels(trace, microbatch)) is not None:
                 return trace, labels
@@ -76,32 +76,25 @@ class TraceCache:
     def _capture(self, microbatch: Microbatch, backward: bool) -> Trace:
         logger.info("Tracing %s", {name: tuple(t.shape) for name, t in microbatch.tensors.items()})
         inputs = (self._model, self._shapes, self._outline, microbatch, self._device, backward)
-        trace = capture(*inputs)
-        # A private attribute that appears once is a library's note that it has set itself up.
-        state = {
-            (path, name)
-            for (path, name), former in trace.reassigned.items()
-            if not (name.startswith("_") and former is None)
-        }
-        if state - self._set_by_forward:
-            names = sorted(f"{path}.{name}".lstrip(".") for path, name in state)
-            if str(capture(*inputs).graph) != str(trace.graph):
-                raise CaptureError(
-                    f"The model's forward changes {', '.join(names)} and computes with it, so no "
-                    "one graph is right. Set it from the training loop, or pass it in the batch."
-                )
-            logger.warning("forward sets %s, which now happens only when it is traced.", names)
-            self._set_by_forward |= state
+        with restoring_attributes(self._model):
+            before = python_state(self._model)
+            trace = capture(*inputs)
+            after = python_state(self._model)
+            if names := changed_attributes(before, after) - self._set_by_forward:
+                again = capture(*inputs)
+                has_settled = not changed_attributes(after, python_state(self._model))
+                _check_state_is_harmless(sorted(names), trace, again, has_settled)
+                self._set_by_forward |= names
         return trace
 
-    def _state(self, backward: bool) -> Hashable:
+    def _state(self, backward: bool) -> object:
         kind = self._device.type
         return (
             backward,
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             tuple((item.requires_grad, item.dtype) for item in self._parameters.values()),
             tuple((item.shape, item.dtype) for item in self._model.buffers()),
-            python_state(self._model, self._set_by_forward),
+            python_state(self._model),
         )
 
     def _refuse_new_parameters(self) -> None:
@@ -112,3 +105,15 @@ class TraceCache:
                     f"The parameter {name} was added, removed or replaced after compile. "
                     "Finish building the model first."
                 )
+
+
+def _check_state_is_harmless(names: list[str], first: Trace, again: Trace, settled: bool) -> None:
+    """A forward pass may fill a cache, or set what it never reads. `again` is the next pass."""
+    if again.reads_cache and settled:
+        return
+    if again.reads_cache or str(again.graph) != str(first.graph):
+        raise CaptureError(
+            f"The model's forward changes {', '.join(names)} and computes with it, so no "
+            "one graph is right. Set it from the training loop, or pass it in the batch."
+        )
+    logger.warning("forward sets %s, which a compiled step leaves unchanged.", ", ".join(names))

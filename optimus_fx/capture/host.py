@@ -4,18 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import Argument, map_aggregate
+from torch.fx.node import Argument, map_aggregate, map_arg
 
+from optimus_fx.capture.loss import LabelCounts, Term
 from optimus_fx.graphs import Source, ancestors, source
-
-LabelCounts = dict[str, float]
 
 
 class HostProgram:
     """On the CPU, since a batch that fails one guard may trip a device assert in the next."""
 
-    def __init__(self, graph: Graph, guards: Sequence[Node], counts: Mapping[str, Node]) -> None:
-        needed = ancestors([*guards, *counts.values()])
+    def __init__(
+        self, graph: Graph, guards: Sequence[Node], counts: Mapping[Term, Node | float]
+    ) -> None:
+        needed = ancestors([*guards, *(item for item in counts.values() if isinstance(item, Node))])
         host = Graph()
         copies: dict[Node, Node] = {}
         calls: dict[str, Node] = {}
@@ -26,7 +27,8 @@ class HostProgram:
             copies[node] = calls.setdefault(repr((copy.target, copy.args, copy.kwargs)), copy)
             if copies[node] is not copy:
                 host.erase_node(copy)
-        own_counts = {name: copies[count] for name, count in counts.items()}
+        self._terms = list(counts)
+        own_counts = map_arg(list(counts.values()), copies.__getitem__)
         host.output((list(dict.fromkeys(copies[guard] for guard in guards)), own_counts))
         self.sources = [source(node) for node in host.find_nodes(op="placeholder")]
         self._module = GraphModule(torch.nn.Module(), host)
@@ -40,7 +42,7 @@ class HostProgram:
         except (RuntimeError, IndexError):
             # What follows a failed guard may make no sense. A new trace reports any real fault.
             return None
-        return {name: float(count) for name, count in counts.items()} if all(guards) else None
+        return dict(zip(self._terms, map(float, counts), strict=True)) if all(guards) else None
 
 
 def _on_cpu(argument: Argument) -> Argument:

@@ -4,7 +4,9 @@ The step's loss is the average over microbatches. If each divides its summed cro
 *average* label count in place of its own, that average is the mean over all label tokens.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -25,82 +27,183 @@ from optimus_fx.graphs import (
     kernel_name,
     operations,
     origin,
-    shape,
     source,
     value,
 )
 
-_CROSS_ENTROPY = {"nll_loss_forward", "nll_loss2d_forward", "_log_softmax"}
+_CROSS_ENTROPY = {"nll_loss_forward", "nll_loss2d_forward", "_log_softmax", "logsumexp"}
 _CASTS = {"_to_copy", "clone"}
-_SUMS = {"add", "sub", "neg", "reshape", *_CASTS}
+_LINEAR = {"add", "sub", "neg", "cat", "sum", "mean", "where", "nan_to_num", *_CASTS}
+_SCALAR = blank((), torch.float64)
+_GIVEN_COUNT = (
+    "The loss divides a cross-entropy by {}, which may count one microbatch or all of them. "
+    "Leave it out of the batch: step weights a mean cross-entropy by all label tokens itself."
+)
 
 
-def pool_label_counts(graph: Graph, loss: Node) -> dict[str, Node]:
-    """For each term of the loss that is a cross-entropy divided by a count, put a scalar in place
-    of the count. Returns the counts by their scalars' names.
+class Term(NamedTuple):
+    """Names a mean cross-entropy so that it is recognised on another path through the model."""
 
-    A name comes from the term's head, so that it is the same on every path through the model.
+    head: str
+    inputs: tuple[str, ...]
+    ordinal: int
+
+
+LabelCounts = dict[Term, float]
+
+
+class _Mean(NamedTuple):
+    """`node` divides the cross-entropies in `total` by `count`."""
+
+    node: Node
+    total: Node
+    count: Any
+
+
+def average_counts(microbatches: Sequence[LabelCounts]) -> dict[str, float]:
+    """The scalars that `pool_label_counts` asks for, given all replicas' microbatches."""
+    shared_heads = {
+        head
+        for counts in microbatches
+        for head, terms in Counter(term.head for term in counts).items()
+        if terms > 1
+    }
+    pools = {t: t if t.head in shared_heads else t.head for counts in microbatches for t in counts}
+    totals: dict[object, float] = defaultdict(float)
+    for counts in microbatches:
+        for term, count in counts.items():
+            totals[pools[term]] += count
+    return {str(term): (totals[pool] or 1) / len(microbatches) for term, pool in pools.items()}
+
+
+def pool_label_counts(
+    graph: Graph, loss: Node, guards: Collection[Node], numbers: Mapping[str, float]
+) -> tuple[dict[Term, Node | float], str | None]:
+    """Put a scalar in place of each mean cross-entropy's count. `numbers` are the batch's own.
+
+    Returns the counts, and if one cannot be pooled, why.
     """
-    counts: dict[str, Node] = {}
-    terms_of_head: Counter[str] = Counter()
-    for mean in list(filter(_is_mean_cross_entropy, dict.fromkeys(_terms(loss)))):
-        head = _head(mean)
-        name = f"labels {terms_of_head[head]} of {head}"
-        terms_of_head[head] += 1
-        counts[name] = _replace_count(graph, mean, name)
-    return counts
+    counts: dict[Term, Node | float] = {}
+    obstacle = None
+    for mean in dict.fromkeys(_means(loss, _read_counts(guards), numbers)):
+        if reason := _obstacle(mean, numbers):
+            obstacle = reason
+            continue
+        name = _head(mean.total), tuple(sorted(_batch_inputs(_after_logits(mean.total))))
+        term = Term(*name, sum(other[:2] == name for other in counts))
+        _divide_by(graph, mean, add_source(graph, Source("scalar", str(term)), _SCALAR))
+        counts[term] = _unclamped(mean.count)
+    return counts, obstacle
 
 
-def _replace_count(graph: Graph, mean: Node, name: str) -> Node:
-    count = arguments(mean)[1]
-    given = add_source(graph, Source("scalar", name), blank((), torch.float64))
-    with graph.inserting_before(mean):
-        pooled = emit(graph, mean, aten._to_copy.default, given, dtype=value(mean).dtype)
-    for node in operations(graph):
-        is_its_backward = origin(node).backward and origin(node).autograd == origin(mean).autograd
-        if node is mean or is_its_backward:
-            node.replace_input_with(count, pooled)
-    while kernel_name(count) in ("clamp", "clamp_min"):  # a guard against no labels, now needless
+def _means(node: Any, read: Mapping[float, set[str]], given: Mapping[str, float]) -> list[_Mean]:
+    """The innermost means in which `node` is linear, with factors that no batch changes."""
+    if not isinstance(node, Node) or node.op != "call_function" or is_matmul(node):
+        return []
+    name, args = kernel_name(node), arguments(node)
+    followed: Sequence[Any] = ()
+    if name in _LINEAR or is_view(node):
+        followed = node.all_input_nodes
+    elif name in ("mul", "div"):
+        pairs = [args[:2], args[1::-1]] if name == "mul" else [args[:2]]
+        followed = [item for item, factor in pairs if not _batch_inputs(_ancestors(factor))]
+    inner = [mean for item in followed if _has_entropy(item) for mean in _means(item, read, given)]
+    return inner or _own_mean(node, read, given)
+
+
+def _own_mean(
+    node: Node, read: Mapping[float, set[str]], given: Mapping[str, float]
+) -> list[_Mean]:
+    name, args = kernel_name(node), arguments(node)
+    if name == "mean" and value(node).numel() == 1 and _has_entropy(args[0]):
+        return [_Mean(node, args[0], value(args[0]).numel())]
+    if name == "div" and _has_entropy(args[0]) and not node.kwargs:
+        total, count = args
+        if isinstance(count, Node):
+            is_count = value(count).numel() == 1 and not _has_entropy(count)
+        else:  # as in `total / mask.sum().item()`
+            is_read = count in read and read[count] <= _batch_inputs(_after_logits(total))
+            is_count = value(total).numel() == 1 and (is_read or count in given.values())
+        return [_Mean(node, total, count)] if is_count else []
+    for total, factor in (args, args[::-1]) if name == "mul" else ():
+        while calls(factor, aten.mul.Tensor) and not isinstance(factor.args[1], Node):
+            factor = factor.args[0]
+        if calls(factor, aten.reciprocal.default) and value(factor).numel() == 1:
+            return [_Mean(factor, total, factor.args[0])] if _has_entropy(total) else []
+    return []
+
+
+def _obstacle(mean: _Mean, numbers: Mapping[str, float]) -> str | None:
+    nodes = _ancestors(mean.count)
+    if any(is_source(n, "parameter") or is_random(n.target, n.args, n.kwargs) for n in nodes):
+        return (
+            "The loss divides a cross-entropy by a count that depends on weights or random "
+            "numbers, which cannot be pooled over microbatches. Choose the labels in the collator."
+        )
+    given = [source(node).name for node in nodes if is_source(node, "batch")]
+    if len(given) == 1 and all(value(node).dim() == 0 for node in nodes):
+        return _GIVEN_COUNT.format(given[0])
+    is_number = not nodes and kernel_name(mean.node) == "div"
+    return next(
+        (_GIVEN_COUNT.format(k) for k, n in numbers.items() if is_number and n == mean.count), None
+    )
+
+
+def _divide_by(graph: Graph, mean: _Mean, scalar: Node) -> None:
+    """In forward and in backward."""
+    node, number = mean.node, origin(mean.node).autograd
+    wide = torch.promote_types(value(node).dtype, torch.float32)
+    with graph.inserting_before(node):
+        is_mean = kernel_name(node) == "mean"
+        dtype = wide if is_mean else value(node).dtype
+        pooled = emit(graph, node, aten._to_copy.default, scalar, dtype=dtype)
+        if is_mean:
+            total = emit(graph, node, aten.sum.default, mean.total, dtype=wide)
+            quotient = emit(graph, node, aten.div.Tensor, total, pooled)
+            cast = emit(graph, node, aten._to_copy.default, quotient, dtype=value(node).dtype)
+            node.target, node.kwargs = aten.reshape.default, {}
+            node.args = cast, list(value(node).shape)
+    backward = [n for n in operations(graph) if origin(n).backward and origin(n).autograd == number]
+    for reader in (node, *(backward if number is not None else ())):
+        if isinstance(mean.count, Node):
+            reader.replace_input_with(mean.count, pooled)
+        elif kernel_name(reader) == "div":
+            reader.target, reader.args = aten.div.Tensor, (reader.args[0], pooled)
+
+
+def _unclamped(count: Any) -> Node | float:
+    """Without a guard against there being no labels, which pooling makes needless."""
+    while isinstance(count, Node) and kernel_name(count) in ("clamp", "clamp_min"):
         count = arguments(count)[0]
     return count
 
 
-def _terms(node: Node) -> list[Node]:
-    """The summands of a scalar, without the factors that are the same for every microbatch."""
-    if node.op == "call_function" and kernel_name(node) in _SUMS:
-        return [term for summand in node.all_input_nodes for term in _terms(summand)]
-    if calls(node, aten.mul.Tensor, aten.div.Tensor) and shape(node) == ():
-        first, second = node.args
-        if isinstance(first, Node) and not _reads_batch(second):
-            return _terms(first)
-        if calls(node, aten.mul.Tensor) and isinstance(second, Node) and not _reads_batch(first):
-            return _terms(second)
-    return [node]
+def _read_counts(guards: Collection[Node]) -> dict[float, set[str]]:
+    """Each count that forward read into Python, and the batch tensors that it came from."""
+    reads = (arguments(guard) for guard in guards if calls(guard, aten.eq.Scalar))
+    return {n: _batch_inputs(ancestors([node])) for node, n in reads if kernel_name(node) == "sum"}
 
 
-def _reads_batch(item: object) -> bool:
-    return isinstance(item, Node) and any(is_source(node, "batch") for node in ancestors([item]))
+def _ancestors(item: object) -> set[Node]:
+    return ancestors([item]) if isinstance(item, Node) else set()
+
+
+def _batch_inputs(nodes: Collection[Node]) -> set[str]:
+    return {source(node).name for node in nodes if is_source(node, "batch")}
 
 
 def _after_logits(total: Node) -> set[Node]:
     return ancestors([total], follow=lambda item: not is_matmul(item))
 
 
-def _head(mean: Node) -> str:
+def _has_entropy(item: object) -> bool:
+    nodes = _after_logits(item) if isinstance(item, Node) else ()
+    return any(kernel_name(node) in _CROSS_ENTROPY for node in nodes)
+
+
+def _head(total: Node) -> str:
     """The weights of the products that make the logits."""
-    products = filter(is_matmul, _after_logits(arguments(mean)[0]))
+    products = filter(is_matmul, _after_logits(total))
     operands = [item for node in products for item in node.all_input_nodes]
     found = ancestors(operands, follow=lambda item: is_view(item) or kernel_name(item) in _CASTS)
     return min((source(node).name for node in found if is_source(node, "parameter")), default="")
-
-
-def _is_mean_cross_entropy(node: Node) -> bool:
-    if not calls(node, aten.div.Tensor) or shape(node) != ():
-        return False
-    total, count = arguments(node)
-    if not _reads_batch(count) or any(
-        is_source(item, "parameter") or is_random(item.target, item.args, item.kwargs)
-        for item in ancestors([count])
-    ):
-        return False
-    return any(kernel_name(item) in _CROSS_ENTROPY for item in _after_logits(total))

@@ -31,15 +31,17 @@ class OriginTracker:
         """The running module, for a message. After an exception, the one that raised it."""
         return f"module {self._stack[-1]!r}" if self._stack[-1] else "the model's forward"
 
-    def current(self) -> Origin:
+    def current(self, has_gradient: bool) -> Origin:
         if self.in_backward:
             running = running_autograd_number()
             module = "" if running is None else self._module_of_autograd.get(running, "")
             return Origin(module, True, running)
-        # An operation without a gradient sees the number of the last one that had a gradient.
+        # Later operations without a gradient see the same number, so only the first may claim it.
         module, newest = self._stack[-1], newest_autograd_number()
-        is_own = self._module_of_autograd.setdefault(newest, module) == module
-        return Origin(module, False, newest if is_own else None)
+        if not has_gradient or newest in self._module_of_autograd:
+            return Origin(module)
+        self._module_of_autograd[newest] = module
+        return Origin(module, False, newest)
 
     @contextlib.contextmanager
     def watching(self, model: torch.nn.Module) -> Iterator[None]:

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from optimus_fx.capture.shadow import ShadowMode
-from optimus_fx.torch_private import outside_tracing
+from optimus_fx.torch_private import FakeTensor, outside_tracing
 
 Tensor = torch.Tensor
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 
 
 class Overrides(TorchFunctionMode):
@@ -29,6 +30,17 @@ class Overrides(TorchFunctionMode):
             # torch.tensor([a, b]) would read memory behind the tracer's back.
             stacked = torch.stack([item.detach().reshape(()) for item in args[0]])
             return stacked.to(device=kwargs.get("device"), dtype=kwargs.get("dtype"))
+        if func is Tensor.tolist and not isinstance(args[0], FakeTensor):
+            return args[0].clone().tolist()  # the copy is traced, so reading it leaves guards
+        if func is torch.lstm:
+            # The fused kernels keep their state for backward only when autograd is running.
+            with torch.backends.mkldnn.flags(False, None, None, None), torch.backends.cudnn.flags():
+                return func(*args, **kwargs)
+        if func == _SET_DATA:
+            raise NotImplementedError(
+                "assigning to `.data` goes behind the tracer's back. For a straight-through "
+                "gradient, write `x + (f(x) - x).detach()`."
+            )
         return func(*args, **kwargs)
 
     def _attention(
@@ -83,9 +95,11 @@ def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Tensor:
     named = bound.arguments
     target, class_weights = named["target"], named["weight"]
     is_mean = named["reduction"] == "mean" and named["size_average"] is named["reduce"] is None
-    if not is_mean or target.is_floating_point():
+    if not is_mean:
         return func(*args, **kwargs)
     losses = func(**{**named, "reduction": "none"})
+    if target.is_floating_point():
+        return losses.mean()
     counted = target != named["ignore_index"]
     if class_weights is not None:
         counted = class_weights[target * counted] * counted

@@ -43,6 +43,12 @@ _STATE_ADVICE = (
     "State that a forward pass updates cannot be kept exact across microbatches and ranks. "
     "Put that module in eval mode, or make the update outside forward."
 )
+_TABLE = "optimus_table"  # an attribute of fake tensors
+
+
+def cached_table(fake: Tensor) -> Tensor | None:
+    """The value of a tensor that outlived its trace, if neither batch nor weights went into it."""
+    return getattr(fake, _TABLE, None)
 
 
 class ShadowMode(TorchDispatchMode):
@@ -53,6 +59,7 @@ class ShadowMode(TorchDispatchMode):
         self._state_names = {_storage(tensor): name for name, tensor in state.items()}
         self._shadows = WeakTensorKeyDictionary()
         self._overwritten: set[StorageWeakRef] = set()
+        self._from_batch: set[StorageWeakRef] = set()
         self._readers: dict[OpOverload, Callable[..., Any]] = {
             aten._local_scalar_dense.default: self._item,
             aten._assert_async.default: self._check,
@@ -64,14 +71,23 @@ class ShadowMode(TorchDispatchMode):
             aten.repeat_interleave.Tensor: self._repeat_interleave,
         }
 
-    def remember(self, tensor: Tensor, real: Tensor) -> None:
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        varying = self._from_batch | self._overwritten
+        for tensor, shadow in self._shadows.items():
+            if isinstance(tensor, FakeTensor) and _storage(tensor) not in varying:
+                setattr(tensor, _TABLE, shadow)
+
+    def remember(self, tensor: Tensor, real: Tensor, is_batch: bool = False) -> None:
+        self._from_batch.update([_storage(tensor)] if is_batch else [])
         if not real.is_meta:
             with outside_tracing():
                 self._shadows[tensor] = real.detach().to("cpu", copy=True)
 
     def shadow(self, tensor: Tensor) -> Tensor | None:
-        if not isinstance(tensor, FakeTensor) and tensor not in self._shadows:
-            self.remember(tensor, tensor)
+        real = cached_table(tensor) if isinstance(tensor, FakeTensor) else tensor
+        if real is not None and tensor not in self._shadows:
+            self.remember(tensor, real)
         return None if _storage(tensor) in self._overwritten else self._shadows.get(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,7 +103,9 @@ class ShadowMode(TorchDispatchMode):
             output = self._fold(op, args, kwargs)
         else:
             output = self._run(op, *args, **kwargs)
-        label_new_nodes(self._origins.current())
+        inputs = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
+        has_gradient = any(getattr(item, "requires_grad", False) for item in inputs)
+        label_new_nodes(self._origins.current(has_gradient and op is not aten.detach.default))
         return output
 
     def _run(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,9 +116,11 @@ class ShadowMode(TorchDispatchMode):
             self._overwritten.update(map(_storage, written_arguments(op, args, kwargs)))
             return output
         real = self._on_shadows(op, args, kwargs)
+        reads_batch = not self._from_batch.isdisjoint(map(_storage, inputs))
         for tensor, shadow in zip(tree_leaves(output), tree_leaves(real), strict=True):
             if isinstance(tensor, Tensor):
                 self._shadows[tensor] = shadow
+                self._from_batch.update([_storage(tensor)] if reads_batch else [])
         return output
 
     def _on_shadows(self, op: Any, args: Any, kwargs: Any) -> Any:

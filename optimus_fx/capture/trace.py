@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
+from torch.func import functional_call
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -15,16 +16,12 @@ from optimus_fx.batch import Microbatch
 from optimus_fx.capture.functional import functionalize
 from optimus_fx.capture.host import HostProgram
 from optimus_fx.capture.loss import pool_label_counts
-from optimus_fx.capture.modules import (
-    Attribute,
-    Outline,
-    refusing_python_randomness,
-    watching_attributes,
-)
+from optimus_fx.capture.modules import Outline
 from optimus_fx.capture.normalize import normalize
 from optimus_fx.capture.origins import OriginTracker
 from optimus_fx.capture.overrides import Overrides
-from optimus_fx.capture.shadow import ShadowMode
+from optimus_fx.capture.shadow import ShadowMode, cached_table
+from optimus_fx.capture.state import refusing_python_randomness
 from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import (
     Origin,
@@ -40,7 +37,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
-from optimus_fx.torch_private import FakeTensorMode, has_gradient_hooks, tree_map_only
+from optimus_fx.torch_private import FakeTensor, FakeTensorMode, has_gradient_hooks, tree_map_only
 
 Tensor = torch.Tensor
 _LOSS_SCALE = Source("scalar", "loss_scale")
@@ -56,7 +53,8 @@ class Trace:
     outline: Outline
     trainable: frozenset[str]
     gradients: frozenset[str]
-    reassigned: Mapping[Attribute, object]  # the former values of scalars that forward set
+    reads_cache: bool  # whether it uses a table that the model kept from an earlier trace
+    single_only: str | None  # why the loss is right only if a step has one microbatch
 
     @property
     def loss_dtype(self) -> torch.dtype:
@@ -95,22 +93,23 @@ def capture(
         fakes[Source("parameter", name)].requires_grad_()
 
     step = _Step(model, microbatch, differentiated)
-    with watching_attributes(model) as former, refusing_python_randomness():
+    with refusing_python_randomness():
         traced = step.trace(fakes, real)
     graph, constants = _plain_graph(functionalize(traced), list(fakes))
-    _refuse_hidden_state(constants, former.others)
+    reads_cache = any(isinstance(item, FakeTensor) for item in constants.values())
+    constants = {name: _checked_constant(item) for name, item in constants.items()}
     normalize(graph)
 
     loss, gradients, guards = result(graph)
-    host = HostProgram(graph, guards, pool_label_counts(graph, loss))
+    counts, single_only = pool_label_counts(graph, loss, guards, microbatch.numbers)
+    host = HostProgram(graph, guards, counts)
     graph.output_node().args = (loss,)
     summed = {name: node for name, node in zip(differentiated, gradients, strict=True) if node}
     for name, gradient in summed.items():
         _accumulate(graph, name, gradient)
     remove_dead_nodes(graph)
-    return Trace(
-        graph, host, constants, outline, frozenset(trainable), frozenset(summed), former.scalars
-    )
+    names = frozenset(trainable), frozenset(summed)
+    return Trace(graph, host, constants, outline, *names, reads_cache, single_only)
 
 
 class _Step(nn.Module):
@@ -133,10 +132,10 @@ class _Step(nn.Module):
             }
             shadows = ShadowMode(self._origins, state)
             for item, tensor in real.items():
-                shadows.remember(inputs[item], tensor)
-            swapped = {f"model.{name}": tensor for name, tensor in state.items()}
+                shadows.remember(inputs[item], tensor, is_batch=item.kind == "batch")
+            swapped = {f"model.{slot}": state[name] for slot, name in _slots(self.model).items()}
             with shadows, self._origins.watching(self.model):
-                return torch.func.functional_call(self, swapped, (inputs, shadows))
+                return functional_call(self, swapped, (inputs, shadows), tie_weights=False)
 
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(bool(self._trainable)):
@@ -174,7 +173,22 @@ class _Step(nn.Module):
         # Eager's backward runs outside autocast, on the types that forward chose.
         with Overrides(shadows), torch.autocast(loss.device.type, enabled=False):
             gradients = torch.autograd.grad([root], weights, [scale], allow_unused=True)
+        for name, gradient in zip(self._trainable, gradients, strict=True):
+            if gradient is not None and gradient.layout != torch.strided:
+                raise CaptureError(f"{name} has a sparse gradient. Build it with sparse=False.")
         return loss, list(gradients), shadows.guards
+
+
+def _slots(model: nn.Module) -> dict[str, str]:
+    """The name of the tensor in each module's each slot. A module with two paths counts once:
+    swapping its slot twice would leave a fake tensor in it."""
+    names = {id(item): name for name, item in (*model.named_parameters(), *model.named_buffers())}
+    return {
+        slot: names[id(item)]
+        for path, module in model.named_modules()
+        for members in (module.named_parameters, module.named_buffers)
+        for slot, item in members(path, recurse=False, remove_duplicate=False)
+    }
 
 
 def _loss_of(output: Any) -> Tensor:
@@ -219,20 +233,23 @@ def _plain_graph(traced: GraphModule, sources: list[Source]) -> tuple[Graph, dic
     return graph, constants
 
 
-def _refuse_hidden_state(constants: Mapping[str, Tensor], former: dict[Attribute, object]) -> None:
-    for constant in constants.values():
-        if constant.requires_grad or isinstance(constant, nn.Parameter):
+def _checked_constant(constant: Tensor) -> Tensor:
+    if isinstance(constant, FakeTensor):
+        table = cached_table(constant)
+        if table is None:
             raise CaptureError(
-                f"The model's forward reaches a weight of shape {tuple(constant.shape)} through "
-                "a plain list, a closure or a global, so its gradient would be lost. Register it "
-                "as an nn.Parameter and read it from its module (nn.ModuleList, nn.ParameterList)."
+                f"The model's forward reads a tensor of shape {tuple(constant.shape)} that an "
+                "earlier call computed from its batch or weights, and a compiled step carries no "
+                "such state. Compute it in each call, or keep it in the training loop."
             )
-        for (path, name), item in former.items():
-            if item is constant:
-                raise CaptureError(
-                    f"The model's forward reads and replaces {f'{path}.{name}'.lstrip('.')}, an "
-                    "update that a compiled step would lose. Make it outside forward."
-                )
+        return table.to(constant.device)
+    if constant.requires_grad or isinstance(constant, nn.Parameter):
+        raise CaptureError(
+            f"The model's forward reaches a weight of shape {tuple(constant.shape)} through "
+            "a plain list, a closure or a global, so its gradient would be lost. Register it "
+            "as an nn.Parameter and read it from its module (nn.ModuleList, nn.ParameterList)."
+        )
+    return constant
 
 
 def _accumulate(graph: Graph, name: str, gradient: Node) -> None:

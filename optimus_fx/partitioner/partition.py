@@ -66,8 +66,8 @@ def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[
         if not homes <= held:
             raise PlanError(
                 f"This microbatch uses {name} in (part, stage) {sorted(homes - held)}, but earlier "
-                f"ones placed it in {sorted(held)}. Pass compile an `example` that takes this path "
-                "through the model, or fix the encoders with Plan.encoder_modules."
+                f"ones placed it in {sorted(held)}. Name the encoders in Plan.encoder_modules, or "
+                "set it to [] to train the whole model as the LLM."
             )
     return sites
 

@@ -41,11 +41,12 @@ class Dataflow:
     mask, a rotary table, a transposed weight) is computed again wherever it is needed.
     """
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, plan: Plan) -> None:
         self.trace = trace
+        self._encoder_modules = plan.encoder_modules or ()
         self.position = {node: index for index, node in enumerate(trace.graph.nodes)}
         forward = [n for n in trace.graph.nodes if n.op != "output" and not origin(n).backward]
-        self.embedding = _token_embedding(forward)
+        self.embedding = _token_embedding(forward, _named_encoders(plan))
         inputs = {node for node in forward if is_source(node, "batch")}
         self.text = frozenset(_text_inputs(forward, self.embedding) or inputs)
         self.media = frozenset(node for node in inputs - self.text if _is_media(node))
@@ -78,6 +79,11 @@ class Dataflow:
         reads_data = self.inputs[node] & (self.text | self.media) or (
             self.inputs[node] and is_matmul(node)
         )
+        # A named encoder stays one when it runs on a dummy input that forward makes up.
+        reads_data = reads_data or (
+            (is_matmul(node) or calls(node, aten.convolution.default))
+            and any(is_within(name, path) for name in weights for path in self._encoder_modules)
+        )
         if (weights and reads_data) or any(item in self.anchored for item in sources):
             self.anchored[node] = None
 
@@ -85,8 +91,7 @@ class Dataflow:
 def find_parts(flow: Dataflow, plan: Plan) -> dict[Node, str]:
     """The part of each anchored forward node: `LLM`, or an encoder's module path."""
     parts = _detect(flow) if plan.encoder_modules is None else dict.fromkeys(flow.anchored, LLM)
-    planned = plan.encoder if isinstance(plan.encoder, Mapping) else ()
-    for path in (*(plan.encoder_modules or ()), *planned):
+    for path in _named_encoders(plan):
         _declare(flow, parts, path)
     parts[result(flow.trace.graph)] = LLM
     return parts
@@ -95,6 +100,11 @@ def find_parts(flow: Dataflow, plan: Plan) -> dict[Node, str]:
 def is_in_module(flow: Dataflow, node: Node, path: str) -> bool:
     names = (origin(node).module, *flow.weights_behind(node))
     return any(is_within(name, path) for name in names)
+
+
+def _named_encoders(plan: Plan) -> list[str]:
+    planned = plan.encoder if isinstance(plan.encoder, Mapping) else ()
+    return [*(plan.encoder_modules or ()), *planned]
 
 
 def _detect(flow: Dataflow) -> dict[Node, str]:
@@ -170,14 +180,19 @@ def _carried_inputs(index: Node) -> set[Node]:
     return {node for node in found if is_source(node, "batch") and not _is_media(node)}
 
 
-def _token_embedding(forward: Iterable[Node]) -> Node | None:
-    """The largest table that the batch indexes directly."""
+def _token_embedding(forward: Iterable[Node], encoders: Collection[str]) -> Node | None:
+    """The largest table that the batch indexes directly, if possible outside the `encoders`."""
+
+    def merit(node: Node) -> tuple[bool, int]:
+        is_outside = not any(is_within(origin(node).module, path) for path in encoders)
+        return is_outside, shape(node.args[0])[0]
+
     lookups = [
         node
         for node in forward
         if calls(node, aten.embedding.default) and _carried_inputs(arguments(node)[1])
     ]
-    return max(lookups, key=lambda node: shape(node.args[0])[0], default=None)
+    return max(lookups, key=merit, default=None)
 
 
 def _text_inputs(forward: Iterable[Node], embedding: Node | None) -> set[Node]:

@@ -1,13 +1,12 @@
 """What ranks tell each other before a step, so that a difference is an error and not a hang."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from optimus_fx.capture.host import LabelCounts
+from optimus_fx.capture.loss import LabelCounts, average_counts
 from optimus_fx.errors import BatchError, CaptureError, PlanError
 from optimus_fx.graphs import kernel_name, value
 from optimus_fx.passes.segment import Segment
@@ -22,6 +21,7 @@ class Report:
     training: bytes
     checksums: list[dict[str, int]]
     labels: list[LabelCounts]  # of each microbatch
+    single_only: str | None
     gradients: bytes
     loss_dtype: torch.dtype
     seed: int
@@ -38,16 +38,13 @@ _MUST_AGREE = {
 def loss_scalars(reports: Sequence[Report]) -> dict[str, float]:
     """What turns the microbatches' losses into that of one batch. Takes a report a replica."""
     microbatches = [counts for report in reports for counts in report.labels]
-    totals: dict[str, float] = defaultdict(float)
-    for counts in microbatches:
-        for name, count in counts.items():
-            totals[name] += count
-    means = {name: (total or 1) / len(microbatches) for name, total in totals.items()}
-    return {**means, "loss_scale": 1 / len(microbatches)}
+    return {**average_counts(microbatches), "loss_scale": 1 / len(microbatches)}
 
 
 def check_reports(reports: Sequence[Report], replica_size: int) -> None:
     for rank, report in enumerate(reports):
+        if report.single_only and (len(report.labels) > 1 or len(reports) > replica_size):
+            raise CaptureError(report.single_only)
         for field, meaning in _MUST_AGREE.items():
             if getattr(report, field) != getattr(reports[0], field):
                 raise PlanError(

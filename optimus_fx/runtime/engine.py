@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from optimus_fx.batch import Microbatch
 from optimus_fx.capture.cache import MAX_TRACES, TraceCache
-from optimus_fx.capture.host import LabelCounts
+from optimus_fx.capture.loss import LabelCounts
 from optimus_fx.capture.trace import Trace
 from optimus_fx.compiler import CompiledStep, analyse, lower, make_program
 from optimus_fx.cost.hardware import ASSUMED
@@ -165,6 +165,7 @@ class Engine:
             training=bytes(module.training for module in self.model.modules()),
             checksums=[m.checksums() for m in microbatches] if len(self._replica) > 1 else [],
             labels=labels,
+            single_only=next(filter(None, (trace.single_only for trace in traces)), None),
             gradients=bytes(name in reached for name in parameters),
             loss_dtype=traces[0].loss_dtype,
             seed=torch.initial_seed(),

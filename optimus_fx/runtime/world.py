@@ -82,9 +82,11 @@ class World:
     def broadcast(self, tensor: Tensor) -> None:
         """From rank 0, in place."""
         if self.size > 1 and tensor.numel():
-            moved = tensor.to(self.device).contiguous()
-            dist.broadcast(moved, 0, self._groups["data", self.everyone])
-            tensor.copy_(moved)
+            moved = tensor.to(self.device).clone(memory_format=torch.contiguous_format)
+            as_bytes = moved.view(-1).view(torch.uint8)  # the back ends lack some types
+            dist.broadcast(as_bytes, 0, self._groups["data", self.everyone])
+            if not torch.equal(moved.to(tensor.device), tensor):  # an expanded one takes no copy
+                tensor.copy_(moved)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
