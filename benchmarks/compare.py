@@ -33,7 +33,7 @@ TARGETS = {
 def peers(case: str, batch: Batch) -> dict[str, Step]:
     if case == "pp":
         return {
-            f"pipelining 1F1B, {n}+{8 - n} layers": pipelining_step(batch, n) for n in (1, 2, 3)
+            f"pipelining 1F1B, {n}+{8 - n} layers": pipelining_step(batch, n) for n in (2, 3, 4)
         }
     return {
         "Megatron TP": megatron_step(batch, shard_encoder=True),

@@ -3,6 +3,9 @@
 # Needs Linux with iproute2, and either root or unprivileged user namespaces.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
+for tool in unshare ip tc; do
+  command -v $tool >/dev/null || { echo "$0 needs $tool: install util-linux and iproute2." >&2; exit 1; }
+done
 [ "$(id -u)" = 0 ] && as_root= || as_root=--map-root-user
 exec unshare --net $as_root sh -ec '
   ip link set lo up
