@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from models import Plain, concatenated, plain_microbatch, steps_of
 from parity import assert_step_matches, check_plan
+from torch.utils.checkpoint import checkpoint
 
 import optimus_fx
 from optimus_fx import CaptureError, Parallel, Plan
@@ -54,6 +55,7 @@ SPELLINGS = {
     "count read": lambda z, y: each(z, y).sum() / (y >= 0).sum().item(),
     "soft labels": lambda z, y: mean(z[y >= 0], F.one_hot(y[y >= 0], 20).float()),
     "by hand": by_hand,
+    "checkpointed": lambda z, y: checkpoint(mean, z, y, use_reentrant=False),
 }
 
 
@@ -106,6 +108,27 @@ def test_labels_drawn_inside_forward_are_refused():
     model = with_loss(lambda z, y: mean(z, y.masked_fill(torch.rand(len(y)) < 0.5, -100)))
     with pytest.raises(CaptureError, match="Choose the labels in the collator"):
         optimus_fx.compile(model).step(steps_of(plain_microbatch, senses=())[0])
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(context, logits, labels):
+        counted = (labels >= 0)[:, None]
+        slope = logits.softmax(-1) - F.one_hot(labels.clamp(min=0), 20)
+        context.save_for_backward(slope * counted / counted.sum())
+        return mean(logits, labels)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0], None
+
+
+def test_a_mean_with_a_hand_written_backward_serves_one_microbatch_only():
+    model, batch = with_loss(Fused.apply), plain_microbatch(0, ())
+    compiled = optimus_fx.compile(copy.deepcopy(model))
+    assert_step_matches(compiled, model, batch)
+    with pytest.raises(CaptureError, match="return the sum"):
+        compiled.step([batch, batch])
 
 
 def test_any_other_loss_is_averaged_over_microbatches():

@@ -35,10 +35,6 @@ _CROSS_ENTROPY = {"nll_loss_forward", "nll_loss2d_forward", "_log_softmax", "log
 _CASTS = {"_to_copy", "clone"}
 _LINEAR = {"add", "sub", "neg", "cat", "sum", "mean", "where", "nan_to_num", *_CASTS}
 _SCALAR = blank((), torch.float64)
-_GIVEN_COUNT = (
-    "The loss divides a cross-entropy by {}, which may count one microbatch or all of them. "
-    "Leave it out of the batch: step weights a mean cross-entropy by all label tokens itself."
-)
 
 
 class Term(NamedTuple):
@@ -77,7 +73,11 @@ def average_counts(microbatches: Sequence[LabelCounts]) -> dict[str, float]:
 
 
 def pool_label_counts(
-    graph: Graph, loss: Node, guards: Collection[Node], numbers: Mapping[str, float]
+    graph: Graph,
+    loss: Node,
+    guards: Collection[Node],
+    numbers: Mapping[str, float],
+    differentiated: Collection[str],
 ) -> tuple[dict[Term, Node | float], str | None]:
     """Put a scalar in place of each mean cross-entropy's count. `numbers` are the batch's own.
 
@@ -86,7 +86,7 @@ def pool_label_counts(
     counts: dict[Term, Node | float] = {}
     obstacle = None
     for mean in dict.fromkeys(_means(loss, _read_counts(guards), numbers)):
-        if reason := _obstacle(mean, numbers):
+        if reason := _count_obstacle(mean, numbers) or _backward_obstacle(mean, differentiated):
             obstacle = reason
             continue
         name = _head(mean.total), tuple(sorted(_batch_inputs(_after_logits(mean.total))))
@@ -126,32 +126,66 @@ def _own_mean(
             is_count = value(total).numel() == 1 and (is_read or count in given.values())
         return [_Mean(node, total, count)] if is_count else []
     for total, factor in (args, args[::-1]) if name == "mul" else ():
-        while calls(factor, aten.mul.Tensor) and not isinstance(factor.args[1], Node):
-            factor = factor.args[0]
-        if calls(factor, aten.reciprocal.default) and value(factor).numel() == 1:
+        if (
+            calls(factor := _unscaled(factor), aten.reciprocal.default)
+            and value(factor).numel() == 1
+        ):
             return [_Mean(factor, total, factor.args[0])] if _has_entropy(total) else []
     return []
 
 
-def _obstacle(mean: _Mean, numbers: Mapping[str, float]) -> str | None:
+def _count_obstacle(mean: _Mean, numbers: Mapping[str, float]) -> str | None:
     nodes = _ancestors(mean.count)
     if any(is_source(n, "parameter") or is_random(n.target, n.args, n.kwargs) for n in nodes):
         return (
             "The loss divides a cross-entropy by a count that depends on weights or random "
             "numbers, which cannot be pooled over microbatches. Choose the labels in the collator."
         )
-    given = [source(node).name for node in nodes if is_source(node, "batch")]
-    if len(given) == 1 and all(value(node).dim() == 0 for node in nodes):
-        return _GIVEN_COUNT.format(given[0])
-    is_number = not nodes and kernel_name(mean.node) == "div"
-    return next(
-        (_GIVEN_COUNT.format(k) for k, n in numbers.items() if is_number and n == mean.count), None
+    given = _batch_inputs(nodes) if all(value(node).dim() == 0 for node in nodes) else set()
+    if not nodes and kernel_name(mean.node) == "div":
+        given = {name for name, number in numbers.items() if number == mean.count}
+    if given:
+        return (
+            f"The loss divides a cross-entropy by {min(given)}, which may count one microbatch or "
+            "all of them. Leave it out of the batch: step weights a mean cross-entropy by all "
+            "label tokens itself."
+        )
+    return None
+
+
+def _backward_obstacle(mean: _Mean, differentiated: Collection[str]) -> str | None:
+    weights = (
+        source(node).name for node in ancestors([mean.total]) if is_source(node, "parameter")
     )
+    if _backward_uses(mean) or not any(name in differentiated for name in weights):
+        return None
+    return (
+        "The loss takes a mean cross-entropy whose backward pass is hand-written, so its label "
+        "count cannot be pooled over microbatches. Have the autograd.Function return the sum, and "
+        "divide by the count outside it."
+    )
+
+
+def _backward_uses(mean: _Mean) -> list[Node]:
+    """Where autograd applies the count to the gradient."""
+    backward = [node for node in operations(mean.node.graph) if origin(node).backward]
+    if calls(mean.node, aten.reciprocal.default):
+        return [n for n in backward if any(_unscaled(i) is mean.node for i in n.all_input_nodes)]
+    number = origin(mean.node).autograd
+    own = [node for node in backward if number is not None and origin(node).autograd == number]
+    # Checkpointing recomputes under the same number, and autograd's own division comes last.
+    return [node for node in own if kernel_name(node) == "div"][-1:]
+
+
+def _unscaled(factor: Any) -> Any:
+    while calls(factor, aten.mul.Tensor) and not isinstance(factor.args[1], Node):
+        factor = factor.args[0]
+    return factor
 
 
 def _divide_by(graph: Graph, mean: _Mean, scalar: Node) -> None:
     """In forward and in backward."""
-    node, number = mean.node, origin(mean.node).autograd
+    node, uses = mean.node, _backward_uses(mean)
     wide = torch.promote_types(value(node).dtype, torch.float32)
     with graph.inserting_before(node):
         is_mean = kernel_name(node) == "mean"
@@ -163,12 +197,11 @@ def _divide_by(graph: Graph, mean: _Mean, scalar: Node) -> None:
             cast = emit(graph, node, aten._to_copy.default, quotient, dtype=value(node).dtype)
             node.target, node.kwargs = aten.reshape.default, {}
             node.args = cast, list(value(node).shape)
-    backward = [n for n in operations(graph) if origin(n).backward and origin(n).autograd == number]
-    for reader in (node, *(backward if number is not None else ())):
-        if isinstance(mean.count, Node):
-            reader.replace_input_with(mean.count, pooled)
-        elif kernel_name(reader) == "div":
-            reader.target, reader.args = aten.div.Tensor, (reader.args[0], pooled)
+    if calls(node, aten.reciprocal.default):
+        node.args = (pooled,)  # backward reads this node's result
+        return
+    for division in uses if is_mean else (node, *uses):
+        division.target, division.args = aten.div.Tensor, (division.args[0], pooled)
 
 
 def _unclamped(count: Any) -> Node | float:

@@ -101,7 +101,7 @@ def capture(
     normalize(graph)
 
     loss, gradients, guards = result(graph)
-    counts, single_only = pool_label_counts(graph, loss, guards, microbatch.numbers)
+    counts, single_only = pool_label_counts(graph, loss, guards, microbatch.numbers, differentiated)
     host = HostProgram(graph, guards, counts)
     graph.output_node().args = (loss,)
     summed = {name: node for name, node in zip(differentiated, gradients, strict=True) if node}
