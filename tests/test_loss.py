@@ -90,6 +90,22 @@ def test_a_term_that_only_some_microbatches_have_is_pooled_with_its_own_kind():
     torch.testing.assert_close(loss, expected.detach())
 
 
+def test_terms_that_cannot_be_paired_across_microbatches_are_refused():
+    class Either(Plain):
+        def forward(self, text, **targets):
+            logits = self.logits(text, {}).mT
+            return sum(mean(logits, target) for target in targets.values())
+
+    batch = plain_microbatch(0, ())
+    microbatches = [batch | {name: batch["text"]} for name in ("captions", "transcripts")]
+    with pytest.raises(CaptureError, match=r"different sets of cross-entropies from head\.weight"):
+        optimus_fx.compile(Either(())).step(microbatches)
+
+
+def test_a_head_is_the_same_term_whatever_the_strides_of_its_input():
+    check_plan(Plain(), Plan(), [[plain_microbatch(0), plain_microbatch(1, senses=())]])
+
+
 class GivenCount(Plain):
     def forward(self, text, labels, items):
         return each(self.logits(text, {}).mT, labels).sum() / items

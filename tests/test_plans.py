@@ -1,7 +1,7 @@
 """Many plans, with all their ranks in this process, against eager training."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from models import Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import check_plan
@@ -11,6 +11,7 @@ from optimus_fx.partitioner import buckets
 from optimus_fx.plan import divisors
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
+NO_SHRINKING = [Phase.generate]  # it would take minutes
 
 
 @st.composite
@@ -29,14 +30,14 @@ def plans(draw, stages, widths, encoders):
     )
 
 
-@settings(max_examples=16)
+@settings(max_examples=16, phases=NO_SHRINKING)
 @given(plans((2, 1, 3, 4), (2, 1), ["model.vision_tower"]), st.integers(0, 3), st.booleans())
 def test_llava_matches_eager(plan, extra_microbatches, tied):
     steps = steps_of(microbatch, plan.llm.dp + extra_microbatches)
     check_plan(llava(tie_word_embeddings=tied), plan, steps)
 
 
-@settings(max_examples=30)
+@settings(max_examples=30, phases=NO_SHRINKING)
 @given(plans((2, 1), (2, 4, 1), ["senses.sight", "senses.sound"]), st.data())
 def test_two_encoders_match_eager_whichever_microbatches_use_them(plan, data):
     senses = st.sampled_from([("sight", "sound"), ("sound",), ()])

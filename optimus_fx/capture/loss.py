@@ -4,13 +4,13 @@ The step's loss is the average over microbatches. If each divides its summed cro
 *average* label count in place of its own, that average is the mean over all label tokens.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
+from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import (
     Source,
     add_source,
@@ -32,7 +32,7 @@ from optimus_fx.graphs import (
 )
 
 _CROSS_ENTROPY = {"nll_loss_forward", "nll_loss2d_forward", "_log_softmax", "logsumexp"}
-_CASTS = {"_to_copy", "clone"}
+_CASTS = {"_to_copy", "clone", "contiguous"}
 _LINEAR = {"add", "sub", "neg", "cat", "sum", "mean", "where", "nan_to_num", *_CASTS}
 _SCALAR = blank((), torch.float64)
 
@@ -58,18 +58,20 @@ class _Mean(NamedTuple):
 
 def average_counts(microbatches: Sequence[LabelCounts]) -> dict[str, float]:
     """The scalars that `pool_label_counts` asks for, given all replicas' microbatches."""
-    shared_heads = {
-        head
-        for counts in microbatches
-        for head, terms in Counter(term.head for term in counts).items()
-        if terms > 1
-    }
-    pools = {t: t if t.head in shared_heads else t.head for counts in microbatches for t in counts}
-    totals: dict[object, float] = defaultdict(float)
-    for counts in microbatches:
-        for term, count in counts.items():
-            totals[pools[term]] += count
-    return {str(term): (totals[pool] or 1) / len(microbatches) for term, pool in pools.items()}
+    averages = {}
+    for head in dict.fromkeys(term.head for counts in microbatches for term in counts):
+        own = [{t: n for t, n in counts.items() if t.head == head} for counts in microbatches]
+        terms, most = set().union(*own), max(map(len, own))
+        if len(terms) > most > 1:
+            raise CaptureError(
+                f"Microbatches take different sets of cross-entropies from {head or 'one head'}, "
+                "so it is unclear which share a mean. Compute the same terms in each, with -100 "
+                "for the labels that it lacks."
+            )
+        for term in terms:
+            total = sum(n for counts in own for t, n in counts.items() if t == term or most == 1)
+            averages[str(term)] = (total or 1) / len(microbatches)
+    return averages
 
 
 def pool_label_counts(
@@ -235,8 +237,8 @@ def _has_entropy(item: object) -> bool:
 
 
 def _head(total: Node) -> str:
-    """The weights of the products that make the logits."""
+    """The matrix that makes the logits. Not its bias: that is added apart on strided inputs."""
     products = filter(is_matmul, _after_logits(total))
-    operands = [item for node in products for item in node.all_input_nodes]
+    operands = [item for node in products for item in arguments(node)[-2:]]
     found = ancestors(operands, follow=lambda item: is_view(item) or kernel_name(item) in _CASTS)
     return min((source(node).name for node in found if is_source(node, "parameter")), default="")
