@@ -31,6 +31,11 @@ def tied_llava():
     return llava(tie_word_embeddings=True)
 
 
+def trains_with_no_encoder():
+    plan = Plan(llm=Parallel(pp=2))
+    matches_eager(plan, lambda: Plain(()), lambda seed: plain_microbatch(seed, senses=()))
+
+
 def takes_rank_zeros_weights():
     model, steps = Plain(), steps_of(plain_microbatch)
     torch.nn.init.constant_(model.head.bias, RANK)
@@ -85,6 +90,7 @@ CASES = {
         "tensor": lambda: matches_eager(Plan(llm=Parallel(tp=2), fill="fine")),
         "data": lambda: matches_eager(Plan()),
         "triton": lambda: plain_matches_eager(Plan(llm=Parallel(pp=2), kernels="triton")),
+        "no encoder": trains_with_no_encoder,
         "broadcast": takes_rank_zeros_weights,
         "resume": resumes_under_another_plan,
         "refusals": refuses_on_every_rank,

@@ -180,8 +180,8 @@ class _Step(nn.Module):
 
 
 def _slots(model: nn.Module) -> dict[str, str]:
-    """The name of the tensor in each module's each slot. A module with two paths counts once:
-    swapping its slot twice would leave a fake tensor in it."""
+    """Each place that holds a parameter or buffer, and that tensor's name. A module with two paths
+    counts once: swapping its tensors twice would leave fake ones in it."""
     names = {id(item): name for name, item in (*model.named_parameters(), *model.named_buffers())}
     return {
         slot: names[id(item)]
