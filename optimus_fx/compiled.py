@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from optimus_fx.batch import LIST_ADVICE, Batch, from_example, split
 from optimus_fx.compiler import CompiledStep, uses_triton
 from optimus_fx.errors import CaptureError, PlanError
-from optimus_fx.plan import Plan, check_fit
+from optimus_fx.plan import NO_PLAN, Plan, check_fit
 from optimus_fx.report.table import table
+from optimus_fx.report.timelines import before_and_after, export
 from optimus_fx.runtime import checkpoint
 from optimus_fx.runtime.engine import Engine
 from optimus_fx.runtime.optimizers import watch_optimizers
@@ -28,8 +29,9 @@ def compile(
     """Call on every rank. The result owns `model`, whose weights become rank 0's, then shards.
 
     It traces at the first step, or at once given an `example` microbatch (or a list of them).
+    With no `plan`, every rank is a replica if that fits in memory; if not, the planner searches.
     """
-    return CompiledModel(model, Plan() if plan is None else plan, join(), example)
+    return CompiledModel(model, NO_PLAN if plan is None else plan, join(), example)
 
 
 class CompiledModel:
@@ -52,11 +54,11 @@ class CompiledModel:
     @property
     def dp_rank(self) -> int:
         """This rank's LLM replica. All ranks of a replica must pass the same batch."""
-        return self._engine.world.rank // self._engine.layout.llm.size
+        return self._engine.world.rank // self._engine.promise_replica_size()
 
     @property
     def dp_size(self) -> int:
-        return self._engine.layout.replicas
+        return self._engine.world.size // self._engine.promise_replica_size()
 
     def step(self, batch: Batch) -> torch.Tensor:
         """Collective. Forward and backward; adds to `.grad`; returns all replicas' loss."""
@@ -126,6 +128,16 @@ class CompiledModel:
     ) -> str:
         """The latest step as text: a "summary", or the nodes "before" or "after" the rewrite."""
         return table(self._traced()[0], self._engine.world.rank, rank, view, part, microbatch)
+
+    @property
+    def plan(self) -> Plan:
+        """That of the latest step, with all that was left open as the planner chose it."""
+        return self._traced()[0].settled_plan
+
+    def export_timeline(self, path: str | os.PathLike[str]) -> None:
+        """The latest step as simulated, before and after filling. A `path` that ends in .json gets
+        a Perfetto trace; .png, .svg or .pdf, a picture."""
+        export(before_and_after(self._traced()[0].timeline, self._plan.fill), Path(path))
 
     def _traced(self) -> tuple[CompiledStep, GraphModule]:
         if self._latest is None:

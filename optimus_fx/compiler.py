@@ -1,30 +1,38 @@
 """The journey from traces to a verified program. It needs no live ranks, so `explain` shares it."""
 
+import functools
 import importlib.util
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import GraphModule, Node
 
 from optimus_fx.capture.trace import Trace
-from optimus_fx.cost.kernels import nbytes
+from optimus_fx.cost.hardware import capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import value
+from optimus_fx.graphs import is_source, source, value
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.partitioner.parts import Dataflow, find_parts
 from optimus_fx.passes.accumulate import accumulate_in_place
 from optimus_fx.passes.interleave import interleave
 from optimus_fx.passes.place import place
+from optimus_fx.passes.recompute import recompute
 from optimus_fx.passes.segment import Segment, cut_segments
 from optimus_fx.passes.shard import shard
 from optimus_fx.plan import Plan
+from optimus_fx.planner.candidates import Candidate
+from optimus_fx.planner.ranking import request_of
+from optimus_fx.schedule.dispatch import collector_paused
+from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.program import Program
+from optimus_fx.schedule.project import project
 from optimus_fx.schedule.search import schedule
+from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.verify import verify
-from optimus_fx.schedule.work import LLM, Input, Operation, Sync, Work
+from optimus_fx.schedule.work import Work
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +46,14 @@ class Analysis:
     def trace(self) -> Trace:
         return self.flow.trace
 
+    @functools.cached_property
+    def itemsizes(self) -> dict[str, int]:
+        """Of each parameter."""
+        placeholders = self.trace.graph.find_nodes(op="placeholder")
+        return {
+            source(n).name: value(n).itemsize for n in placeholders if is_source(n, "parameter")
+        }
+
 
 @dataclass(frozen=True, eq=False)
 class CompiledStep:
@@ -49,10 +65,27 @@ class CompiledStep:
     device: torch.device
     analyses: Sequence[Analysis]
     segments: Sequence[Sequence[Segment]]
-    program: Program
+    timeline: Timeline
+    ranking: str = ""  # the planner's table, if it chose the LLM's plan
+
+    @functools.cached_property
+    def program(self) -> Program:
+        with collector_paused():
+            program = project(self.timeline)
+            verify(program)
+        return program
+
+    @property
+    def settled_plan(self) -> Plan:
+        """With all that was left open as it was chosen."""
+        layout = self.layout
+        encoders = tuple((name, layout.parts[name].grid) for name in layout.encoders)
+        plan = Candidate(layout.llm, encoders, layout.recompute).settle(
+            self.plan, layout.world_size
+        )
+        return replace(plan, schedule=self.timeline.schedule)
 
     def graph_module(self, rank: int) -> GraphModule:
-        verify(self.program)
         return interleave(self.program, self.segments, self.layout, rank, self.device)
 
 
@@ -72,6 +105,7 @@ def lower(
         from optimus_fx.passes.lower import lower_to_triton  # Triton has no wheels on some systems
 
         lower_to_triton(graph, device)
+    recompute(graph, layout.recompute)
     return cut_segments(graph, layout)
 
 
@@ -84,60 +118,8 @@ def uses_triton(plan: Plan, device: torch.device) -> bool:
     )
 
 
-def make_program(
-    microbatches: Sequence[Sequence[Segment]],
-    layout: Layout,
-    costs: CostModel,
-    fill: str,
-    synced: Collection[int],
-    backward: bool,
-    effort: float = 1.0,
-) -> Program:
-    """`synced` are the buckets that an optimizer may change."""
-    distinct = {id(segments): segments for segments in microbatches}
-    costs.calibrate(node for own in distinct.values() for s in own for node in s.nodes)
-    operations = {key: _operations(segments, layout, costs) for key, segments in distinct.items()}
-    syncs = _syncs(layout, costs, synced)
-    work = Work(
-        grids={LLM: layout.llm} | {name: part.grid for name, part in layout.parts.items()},
-        microbatches=tuple(operations[id(segments)] for segments in microbatches),
-        gathers=syncs,
-        reductions=syncs[::-1] if backward else (),
-    )
-    return schedule(work, fill, effort)
-
-
-def _operations(
-    segments: Sequence[Segment], layout: Layout, costs: CostModel
-) -> tuple[Operation, ...]:
-    results = {
-        node: Input(index, node.name, costs.send_seconds(nbytes(value(node))))
-        for index, segment in enumerate(segments)
-        for node in segment.outputs
-    }
-    operations = []
-    for segment in segments:
-        part, stage = segment.site.home
-        if segment.is_all_reduce:
-            ranks = layout.parts[part].grid.tp
-            seconds = costs.all_reduce_seconds(nbytes(value(segment.nodes[0])), ranks)
-        else:
-            seconds = sum(map(costs.kernel_seconds, segment.nodes))
-        inputs = tuple(results[node] for node in segment.inputs if node in results)
-        reads = segment.reads("parameter"), segment.reads("gradient")
-        operations.append(
-            Operation(part, stage, segment.phase, seconds, inputs, segment.is_all_reduce, *reads)
-        )
-    return tuple(operations)
-
-
-def _syncs(layout: Layout, costs: CostModel, synced: Collection[int]) -> tuple[Sync, ...]:
-    """In the order in which forward first needs them."""
-    syncs = []
-    for index in sorted(synced):
-        bucket = layout.buckets[index]
-        if (holders := len(layout.holders(bucket))) > 1:
-            seconds = costs.sync_seconds(bucket.nbytes, holders)
-            names = frozenset(bucket.names)
-            syncs.append(Sync(index, bucket.part, bucket.stage, bucket.ranks, names, seconds))
-    return tuple(sorted(syncs, key=lambda sync: (sync.part == LLM, sync.stage)))
+def schedule_step(work: Work, plan: Plan, device: torch.device) -> Timeline:
+    """Refuses a step that is over the plan's memory limit."""
+    timeline = schedule(work, request_of(plan, capacity(device)))
+    check_memory(timeline, plan.memory_limit)
+    return timeline

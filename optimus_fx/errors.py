@@ -24,6 +24,10 @@ class CheckpointError(OptimusError, RuntimeError):
     """A checkpoint cannot be written, or does not belong to this model."""
 
 
+class JobError(OptimusError, ValueError):
+    """A job file is malformed, or past the limits on size."""
+
+
 class ScheduleError(OptimusError, RuntimeError):
     """The verifier rejected a program. This is a fault in optimus_fx."""
 

@@ -1,6 +1,8 @@
 """`explain`: the graphs and tables of any world size, in one process, with nothing launched."""
 
 import functools
+import os
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -8,13 +10,14 @@ from torch.fx import GraphModule
 
 from optimus_fx.batch import Batch, from_example
 from optimus_fx.capture.cache import TraceCache
-from optimus_fx.compiler import CompiledStep, analyse, lower, make_program
-from optimus_fx.cost.hardware import ASSUMED
+from optimus_fx.compiler import CompiledStep, analyse, lower, schedule_step
+from optimus_fx.cost.hardware import assumed
 from optimus_fx.cost.model import CostModel
-from optimus_fx.plan import Parallel, Plan, check_fit, require_count
-from optimus_fx.planner import empty_layout, plan_layout
+from optimus_fx.plan import NO_PLAN, Parallel, Plan, check_fit, divisors, require_count
+from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
 from optimus_fx.report.table import check_index, table
-from optimus_fx.schedule.verify import verify
+from optimus_fx.report.timelines import before_and_after, export
+from optimus_fx.workload import make_work
 
 
 def explain(
@@ -24,25 +27,31 @@ def explain(
 
     `model` stays as it is, and may be on the meta device. `world_size` defaults to the LLM's ranks.
     """
-    plan = Plan() if plan is None else plan
+    is_unplanned, plan = plan is None, NO_PLAN if plan is None else plan
     if world_size is None:
         llm = getattr(plan, "llm", None) or Parallel()
         world_size = (llm.dp or 1) * llm.pp * llm.tp
     require_count("world_size", world_size)
     check_fit(plan, model, world_size)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    costs = CostModel(ASSUMED[device.type])
 
     found = TraceCache(model, device).find(from_example(example, plan.microbatches), backward=True)
     analysis_of = {trace: analyse(trace, plan) for trace in dict(found)}
     analyses = [analysis_of[trace] for trace, _ in found]
-    layout = plan_layout(empty_layout(plan, world_size), analyses, plan, costs, device)
+    ranking = ""
+    if plan.llm is None:
+        sizes = divisors(world_size)
+        plan, ranking = choose_llm(world_size, analyses, plan, device, sizes, is_unplanned)
+    layout = empty_layout(plan, world_size)
+    costs = CostModel(assumed(device.type, world_size, layout.llm.pp, layout.llm.tp))
+    layout = plan_layout(layout, analyses, plan, costs, device)
     segments_of = {one: lower(one, layout, plan, device) for one in analysis_of.values()}
     segments = [segments_of[analysis] for analysis in analyses]
     synced = layout.buckets_with(analyses[0].trace.trainable)
-    program = make_program(segments, layout, costs, plan.fill, synced, backward=True)
-    verify(program)
-    return Explanation(CompiledStep(plan, layout, costs, device, analyses, segments, program))
+    timeline = schedule_step(make_work(segments, layout, costs, synced, True), plan, device)
+    return Explanation(
+        CompiledStep(plan, layout, costs, device, analyses, segments, timeline, ranking)
+    )
 
 
 class Explanation:
@@ -54,7 +63,21 @@ class Explanation:
     @property
     def step_seconds(self) -> float:
         """The predicted length of a step."""
-        return self._step.program.seconds
+        return self._step.timeline.seconds
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        """The fullest rank's, as predicted."""
+        return self._step.timeline.fullest.peak
+
+    @property
+    def plan(self) -> Plan:
+        """With all that was left open as the planner chose it."""
+        return self._step.settled_plan
+
+    def export_timeline(self, path: str | os.PathLike[str]) -> None:
+        """As `CompiledModel.export_timeline`."""
+        export(before_and_after(self._step.timeline, self._step.plan.fill), Path(path))
 
     @functools.cached_property
     def graph_module(self) -> GraphModule:

@@ -1,28 +1,24 @@
 """What the user asks for: parallel degrees, and how to fill the bubbles."""
 
+import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from optimus_fx.errors import PlanError, suggest
 
-_CHOICES = {
+CHOICES = {
     "schedule": ("auto", "1f1b", "interleaved", "zero-bubble"),
     "fill": ("none", "coarse", "fine", "full"),
     "kernels": ("auto", "aten", "triton"),
-    "recompute": ("none", "selective", "full"),
+    "recompute": ("none", "selective", "full", "auto"),
 }
 
-# Fields of the interface that are refused beyond these values, so that none is ever ignored.
-_SUPPORTED = {
-    "schedule": ("auto", "1f1b"),
-    "chunks": (1,),
-    "sequence_parallel": (False,),
-    "recompute": ("none",),
-    "dtype": (None,),
-    "memory_limit": (None,),
-}
+# Fields that a compiled model takes with this value only. They are refused, so never ignored.
+_FIXED_FOR_MODELS = {"sequence_parallel": False, "dtype": None}
 
 
 def require_count(name: str, value: object) -> None:
@@ -31,7 +27,8 @@ def require_count(name: str, value: object) -> None:
 
 
 def divisors(number: int) -> list[int]:
-    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+    small = [one for one in range(1, math.isqrt(number) + 1) if number % one == 0]
+    return sorted({*small, *(number // one for one in small)})
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ class Plan:
     encoder_modules: Sequence[str] | None = None
     microbatches: int = 1
     schedule: str = "auto"
-    chunks: int = 1
+    chunks: int | None = None
     fill: str = "full"
     kernels: str = "auto"
     sequence_parallel: bool = False
@@ -68,7 +65,9 @@ class Plan:
 
     def __post_init__(self) -> None:
         require_count("Plan.microbatches", self.microbatches)
-        require_count("Plan.chunks", self.chunks)
+        for name in ("chunks", "memory_limit"):
+            if getattr(self, name) is not None:
+                require_count(f"Plan.{name}", getattr(self, name))
         for name, parallel in self._parallels().items():
             if not isinstance(parallel, Parallel):
                 raise PlanError(
@@ -77,16 +76,28 @@ class Plan:
         modules = self.encoder_modules
         if modules is not None and not isinstance(modules, list | tuple):
             raise PlanError(f"Plan.encoder_modules must be a list of paths, not {modules!r}.")
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             value = getattr(self, name)
             if value not in choices:
                 hint = suggest(str(value).lower(), choices)
                 raise PlanError(f"Plan.{name} must be one of {choices}, not {value!r}.{hint}")
-        for name, supported in _SUPPORTED.items():
-            value = getattr(self, name)
-            if value not in supported:
-                remedy = " or ".join(f"{name}={choice!r}" for choice in supported)
-                raise PlanError(f"Plan.{name}={value!r} is not implemented. Use {remedy}.")
+        if self.schedule == "1f1b" and self.chunks not in (None, 1):
+            raise PlanError(
+                f"Plan.chunks={self.chunks} needs schedule='interleaved' or 'zero-bubble', since "
+                "'1f1b' has one chunk a rank."
+            )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a plan file, which `Plan.load` reads."""
+        from optimus_fx.files.plans import write_plan  # it imports this module
+
+        write_plan(self, Path(path))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        from optimus_fx.files.plans import read_plan
+
+        return read_plan(Path(path))
 
     def _parallels(self) -> dict[str, Parallel]:
         given: dict[str, Parallel | None] = {"Plan.llm": self.llm}
@@ -97,22 +108,19 @@ class Plan:
         return {name: value for name, value in given.items() if value is not None}
 
 
+NO_PLAN = Plan(llm=None, recompute="auto")
+
+
 def check_fit(plan: Plan, model: torch.nn.Module, world_size: int) -> None:
     """Refuse what is wrong with a plan before anything is traced."""
     if not isinstance(model, torch.nn.Module):
         raise PlanError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(plan, Plan):
         raise PlanError(f"plan must be a Plan, such as Plan(llm=Parallel(pp=2)), not {plan!r}.")
-    llm = plan.llm or Parallel()
-    for name, parallel in plan._parallels().items():
-        _check_world_size(name, parallel, world_size)
-        for axis in ("pp", "tp"):
-            own, whole = getattr(parallel, axis), getattr(llm, axis)
-            if whole % own:
-                raise PlanError(
-                    f"{name} has {axis}={own}, which must divide the LLM's {axis}={whole}. "
-                    f"Use {axis} in {divisors(whole)}."
-                )
+    for name, fixed in _FIXED_FOR_MODELS.items():
+        if (value := getattr(plan, name)) != fixed:
+            raise PlanError(f"Plan.{name}={value!r} is not implemented. Use {name}={fixed!r}.")
+    check_degrees(plan, world_size)
     modules = [path for path, _ in model.named_modules() if path]
     planned = plan.encoder if isinstance(plan.encoder, Mapping) else ()
     for name, paths in (("encoder", planned), ("encoder_modules", plan.encoder_modules or ())):
@@ -122,14 +130,27 @@ def check_fit(plan: Plan, model: torch.nn.Module, world_size: int) -> None:
                 raise PlanError(f"Plan.{name} names {path!r}, which is not a module.{hint}")
 
 
-def _check_world_size(name: str, parallel: Parallel, world_size: int) -> None:
+def check_degrees(plan: Plan, world_size: int, other_size: str = "") -> None:
+    """`other_size` says how to get other ranks, if not from torchrun."""
+    for name, parallel in plan._parallels().items():
+        _check_world_size(name, parallel, world_size, other_size)
+        for axis in ("pp", "tp") if plan.llm else ():
+            own, whole = getattr(parallel, axis), getattr(plan.llm, axis)
+            if whole % own:
+                raise PlanError(
+                    f"{name} has {axis}={own}, which must divide the LLM's {axis}={whole}. "
+                    f"Use {axis} in {divisors(whole)}."
+                )
+
+
+def _check_world_size(name: str, parallel: Parallel, world_size: int, other_size: str) -> None:
     replica = parallel.pp * parallel.tp
     if world_size % replica:
+        launch = f"Launch with `torchrun --nproc-per-node {replica * (parallel.dp or 1)}`"
         raise PlanError(
             f"{name} has pp={parallel.pp} and tp={parallel.tp}, so it needs a multiple of "
-            f"{replica} ranks, but the world size is {world_size}. Launch with "
-            f"`torchrun --nproc-per-node {replica * (parallel.dp or 1)}`, or make pp * tp one of "
-            f"{divisors(world_size)}."
+            f"{replica} ranks, but the world size is {world_size}. {other_size or launch}, or "
+            f"make pp * tp one of {divisors(world_size)}."
         )
     if parallel.dp not in (None, world_size // replica):
         raise PlanError(

@@ -7,10 +7,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from optimus_fx import Parallel, Plan, explain
 from optimus_fx.cost import formulas
 from optimus_fx.cost import model as cost_model
-from optimus_fx.cost.hardware import ASSUMED
+from optimus_fx.cost.hardware import CPU_CORE
 from optimus_fx.cost.kernels import flops
 from optimus_fx.graphs import is_matmul, operations
-from optimus_fx.planner import empty_layout
+from optimus_fx.planner.layouts import empty_layout
 from optimus_fx.runtime import links
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
@@ -33,8 +33,8 @@ def test_a_ring_all_reduce_sends_twice_all_but_one_piece():
 
 def test_measurement_replaces_the_formula_and_corrects_its_kin(monkeypatch):
     products = list(filter(is_matmul, traced_nodes(Plain())))
-    assumed = cost_model.CostModel(ASSUMED["cpu"])
-    live = cost_model.CostModel(ASSUMED["cpu"], torch.device("cpu"))
+    assumed = cost_model.CostModel(CPU_CORE)
+    live = cost_model.CostModel(CPU_CORE, torch.device("cpu"))
     monkeypatch.setattr(cost_model, "time_kernel", lambda node, _: 3 * assumed.kernel_seconds(node))
     live.calibrate(products[:2])
     for node in products:
@@ -57,7 +57,7 @@ def test_links_are_fitted_to_their_timings(monkeypatch):
 
         world._meet = counting
         layout = empty_layout(Plan(llm=Parallel(tp=2)), 2)
-        return links.measure_links(world, layout, ASSUMED["cpu"].links)
+        return links.measure_links(world, layout, CPU_CORE.links)
 
     monkeypatch.setattr(links, "time_runs", clock)
     first, second = run_ranks(2, measure)

@@ -21,7 +21,7 @@ from parity import check_plan
 from torch import nn
 
 from optimus_fx import Parallel, Plan, PlanError, explain
-from optimus_fx.partitioner.stages import balance
+from optimus_fx.schedule.balance import balance
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 

@@ -15,7 +15,7 @@ NO_SHRINKING = [Phase.generate]  # it would take minutes
 
 
 @st.composite
-def plans(draw, stages, widths, encoders):
+def plans(draw, stages, widths, encoders, layers):
     pp, tp = draw(st.sampled_from(stages)), draw(st.sampled_from(widths))
     dp = draw(st.sampled_from([dp for dp in (1, 2, 3) if dp * pp * tp <= 8]))
     own = st.builds(
@@ -23,22 +23,27 @@ def plans(draw, stages, widths, encoders):
         pp=st.sampled_from([size for size in divisors(pp) if size <= 2]),
         tp=st.sampled_from(divisors(tp)),
     )
+    chunks = draw(st.sampled_from([None, *range(layers // pp, 0, -1)]))
+    schedules = ["auto", "zero-bubble", "interleaved", *["1f1b"] * (chunks in (None, 1))]
     return Plan(
         llm=Parallel(dp, pp, tp),
+        schedule=draw(st.sampled_from(schedules)),
+        chunks=chunks,
+        recompute=draw(st.sampled_from(["none", "full", "selective"])),
         encoder=draw(st.fixed_dictionaries(dict.fromkeys(encoders, own)) | own | st.none()),
         fill=draw(st.sampled_from(["fine", "full", "coarse", "none"])),
     )
 
 
 @settings(max_examples=16, phases=NO_SHRINKING)
-@given(plans((2, 1, 3, 4), (2, 1), ["model.vision_tower"]), st.integers(0, 3), st.booleans())
+@given(plans((2, 1, 3, 4), (2, 1), ["model.vision_tower"], 4), st.integers(0, 6), st.booleans())
 def test_llava_matches_eager(plan, extra_microbatches, tied):
     steps = steps_of(microbatch, plan.llm.dp + extra_microbatches)
     check_plan(llava(tie_word_embeddings=tied), plan, steps)
 
 
 @settings(max_examples=30, phases=NO_SHRINKING)
-@given(plans((2, 1), (2, 4, 1), ["senses.sight", "senses.sound"]), st.data())
+@given(plans((2, 1), (2, 4, 1), ["senses.sight", "senses.sound"], 2), st.data())
 def test_two_encoders_match_eager_whichever_microbatches_use_them(plan, data):
     senses = st.sampled_from([("sight", "sound"), ("sound",), ()])
     step = st.lists(senses, min_size=plan.llm.dp, max_size=plan.llm.dp + 3)

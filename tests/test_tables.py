@@ -12,7 +12,7 @@ from optimus_fx import Parallel, Plan, explain
 from optimus_fx.passes import communication
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
-PLAN = Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(), microbatches=8, fill="fine")
+PLAN = Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(), microbatches=8, chunks=1, fill="fine")
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from optimus_fx.graphs import arguments, is_attention, is_view, kernel_name, sha
 from optimus_fx.torch_private import OpOverload, named_arguments
 
 # The position of each matrix product's left operand.
-_LEFT_OPERAND = {
+LEFT_OPERAND = {
     **dict.fromkeys(("mm", "bmm", "triton.linear", "triton.linear_activation"), 0),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm", "triton.add_product"), 1),
 }
@@ -21,8 +21,8 @@ _LOOKUPS = ("embedding", "index", "index_select", "index_add_")
 def flops(node: Node) -> float:
     """Those of matrix products, attention and convolutions. The rest are bound by memory."""
     name = kernel_name(node)
-    if name in _LEFT_OPERAND:
-        left, right = arguments(node)[_LEFT_OPERAND[name] :][:2]
+    if name in LEFT_OPERAND:
+        left, right = arguments(node)[LEFT_OPERAND[name] :][:2]
         outputs = math.prod(shape(left)[:-1]) * shape(right)[-1]
         return formulas.PRODUCT_FLOPS(outputs=outputs, inner=shape(left)[-1])
     if name not in ("convolution", "convolution_backward") and not is_attention(node):

@@ -8,8 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Argument, map_arg
 
-from optimus_fx.cost import formulas
-from optimus_fx.cost.hardware import Hardware, Link
+from optimus_fx.cost.hardware import Hardware
 from optimus_fx.cost.kernels import flops, traffic
 from optimus_fx.cost.measure import can_measure, time_kernel
 from optimus_fx.graphs import is_view, value
@@ -41,6 +40,9 @@ class CostModel:
         measured, predicted = self._totals[flops(node) > 0]
         return self._formula_seconds(node) * (measured / predicted if predicted else 1.0)
 
+    def segment_seconds(self, nodes: Iterable[Node]) -> float:
+        return sum(map(self.kernel_seconds, nodes))
+
     def calibrate(self, nodes: Iterable[Node]) -> None:
         """Time the distinct kernels that matter most, for a second or two."""
         if self._device is None:
@@ -63,29 +65,8 @@ class CostModel:
                 totals[0] += counts[key] * seconds
                 totals[1] += weight[key]
 
-    def all_reduce_seconds(self, nbytes: int, ranks: int) -> float:
-        link = _rates(self.hardware.links.tensor)
-        return formulas.ALL_REDUCE_SECONDS(nbytes=nbytes, ranks=ranks, **link)
-
-    def send_seconds(self, nbytes: int) -> float:
-        return formulas.SEND_SECONDS(nbytes=nbytes, **_rates(self.hardware.links.pipeline))
-
-    def sync_seconds(self, nbytes: int, ranks: int) -> float:
-        link = _rates(self.hardware.links.data)
-        return formulas.GATHER_SECONDS(nbytes=nbytes, ranks=ranks, **link)
-
     def _formula_seconds(self, node: Node) -> float:
-        return formulas.KERNEL_SECONDS(
-            flops=flops(node),
-            nbytes=traffic(node),
-            flop_rate=self.hardware.flop_rate,
-            bandwidth=self.hardware.memory_bandwidth,
-            latency=self.hardware.launch_seconds,
-        )
-
-
-def _rates(link: Link) -> dict[str, float]:
-    return {"latency": link.latency, "bandwidth": link.bandwidth}
+        return self.hardware.kernel_seconds(flops(node), traffic(node))
 
 
 def _key(node: Node) -> Hashable:

@@ -7,10 +7,8 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from optimus_fx.partitioner.layout import Bucket, Layout
-from optimus_fx.schedule.work import LLM, Home
+from optimus_fx.schedule.work import LLM, MAX_BUCKETS, Home
 
-# A stage's weights travel in a few buckets, so that one moves while the layers of another run.
-_MAX_CUTS = 6
 _MIN_BYTES = 2 << 20
 
 
@@ -40,7 +38,7 @@ def _ranks_of(layout: Layout, homes: frozenset[Home]) -> list[int]:
 def _cut(sizes: Mapping[str, int]) -> list[list[str]]:
     """Consecutive runs of about equal size."""
     total = sum(sizes.values())
-    count = max(1, min(_MAX_CUTS, total // _MIN_BYTES))
+    count = max(1, min(MAX_BUCKETS, total // _MIN_BYTES))
     runs, before = defaultdict(list), 0
     for name, size in sizes.items():
         runs[min((before + size // 2) * count // max(total, 1), count - 1)].append(name)

@@ -52,13 +52,18 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks in parts and buckets count within one LLM replica; all replicas are alike."""
+    """Ranks in parts and buckets count within one LLM replica; all replicas are alike.
+
+    They reduce the buckets in `reduction_order`, and then any others, last used first.
+    """
 
     world_size: int
     llm: Grid
+    recompute: str = "none"
     parts: Mapping[str, Part] = field(default_factory=dict)
     parameters: Mapping[str, Placement] = field(default_factory=dict)
     buckets: tuple[Bucket, ...] = ()
+    reduction_order: tuple[int, ...] = ()
 
     @property
     def replicas(self) -> int:

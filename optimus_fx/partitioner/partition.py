@@ -13,7 +13,7 @@ from optimus_fx.partitioner.buckets import make_buckets
 from optimus_fx.partitioner.layout import Layout, Part, Placement
 from optimus_fx.partitioner.parts import Dataflow
 from optimus_fx.partitioner.sites import assign_sites
-from optimus_fx.partitioner.stages import cut_stages
+from optimus_fx.partitioner.stages import cut_stages, plan_field
 from optimus_fx.schedule.work import LLM, Grid, Home
 
 
@@ -35,12 +35,11 @@ def extend(
     parts = dict(layout.parts)
     blocks: dict[str, Blocks] = {}
     for name in dict.fromkeys(part_of.values()):
-        plan_field = "Plan.llm" if name == LLM else "Plan.encoder"
         grid = parts[name].grid if name in parts else layout.llm if name == LLM else grids[name]
         nodes = [node for node, part in part_of.items() if part == name]
-        found = blocks[name] = find_blocks(flow, nodes, grid.tp, plan_field)
+        found = blocks[name] = find_blocks(flow, nodes, grid.tp, plan_field(name))
         if name not in parts:
-            layers = cut_stages(flow, part_of, name, grid, seconds, plan_field)
+            layers = cut_stages(flow, part_of, name, grid, layout.llm, seconds)
             parts[name] = Part(grid, layers, found.count, found.whole)
 
     nodes_of = _parameters(flow)

@@ -75,6 +75,6 @@ def _forward_sites(
         if layer is not None and layer in part.layers:
             stage = max(stage, part.layers[layer])
         elif any(site.layer == next(reversed(part.layers), "") for site in inputs):
-            stage = part.grid.pp - 1  # the head, after the last layer
+            stage = part.grid.stages - 1  # the head, after the last layer
         sites[node] = Site(name, stage, layer=layer)
     return sites

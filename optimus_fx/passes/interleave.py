@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
-from optimus_fx.graphs import shape, source, value
+from optimus_fx.graphs import kernel_name, shape, source, value
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes import communication
 from optimus_fx.passes.segment import Segment
 from optimus_fx.passes.shard import TP_RANK
+from optimus_fx.passes.slices import sliced
 from optimus_fx.schedule.program import Program, Task
 
 _OF_THE_MODEL = ("parameter", "gradient", "buffer")
@@ -58,7 +60,7 @@ class _Writer:
         device: torch.device,
     ) -> None:
         self.graph = Graph()
-        self.modules: dict[str, GraphModule] = {}
+        self.modules: dict[str, torch.nn.Module] = {}
         self.losses: list[Node] = []
         self.reduced: dict[Any, Node] = {}
         self._segments = microbatches
@@ -76,12 +78,35 @@ class _Writer:
 
     def run(self, task: Task) -> Node:
         segment = self._segment(task)
+        return self._run_slice(task, segment) if task.is_slice else self._call(task, segment)
+
+    def _run_slice(self, task: Task, segment: Segment) -> Node:
+        cut, (first, last, units) = sliced(segment), task.span
+        assert cut is not None
+        if cut.before and not first:
+            self._call(task, cut.before, "before_")
+        product = cut.product
+        args = map_arg(product.args, lambda node: self._input(node, task))
+        target = f"slice_of_{kernel_name(product).replace('.', '_')}"
+        if target not in self.modules:
+            self.modules[target] = cut.module()
+        so_far = self._values[task.microbatch, product] if first else None
+        name = f"{node_name('run', task)}_slice_{first}"
+        node = self.graph.create_node("call_module", target, (task.span, so_far, *args), name=name)
+        self._values[task.microbatch, product] = node
+        if cut.after and last == units:
+            self._call(task, cut.after, "after_")
+        return node
+
+    def _call(self, task: Task, segment: Segment, prefix: str = "") -> Node:
         if segment.code not in self._module_names:
             name = self._module_names[segment.code] = f"segment_{len(self.modules)}"
             self.modules[name] = segment.module(self._device)
         inputs = tuple(self._input(node, task) for node in segment.inputs)
         target = self._module_names[segment.code]
-        call = self.graph.create_node("call_module", target, inputs, name=node_name("run", task))
+        call = self.graph.create_node(
+            "call_module", target, inputs, name=prefix + node_name("run", task)
+        )
         for index, output in enumerate(segment.outputs):
             self._define(task, output, self._item(call, index))
         return call

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -104,7 +104,7 @@ def cut_segments(graph: Graph, layout: Layout) -> tuple[Segment, ...]:
         for run in _runs(nodes, deferrable, by_layer):
             phase: Phase = "W" if run[0] in deferrable else "B" if site(run[0]).backward else "F"
             fills = phase == "W" or site(run[0]).part != LLM
-            segments += [_segment(phase, piece) for piece in (_kernels(run) if fills else [run])]
+            segments += [segment_of(phase, piece) for piece in (_kernels(run) if fills else [run])]
     return tuple(segments)
 
 
@@ -171,7 +171,7 @@ def _stream(node: Node) -> tuple[int, bool] | None:
     return None
 
 
-def _segment(phase: Phase, nodes: list[Node]) -> Segment:
+def segment_of(phase: Phase, nodes: Sequence[Node]) -> Segment:
     own = set(nodes)
     inputs = [item for node in nodes for item in node.all_input_nodes if item not in own]
     if any(map(_stream, nodes)):

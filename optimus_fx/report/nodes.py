@@ -3,14 +3,12 @@
 from collections.abc import Collection
 
 from tabulate import tabulate
-from torch.fx import Node
 
 from optimus_fx.compiler import CompiledStep
-from optimus_fx.cost.kernels import flops, traffic
 from optimus_fx.graphs import kernel_name, operations, origin, site, value
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.passes.place import place
-from optimus_fx.schedule.bubbles import fillings, find_bubbles
+from optimus_fx.schedule.bubbles import Bubble, find_bubbles, overlaps
 from optimus_fx.schedule.program import Task
 
 _HEADERS = (
@@ -23,7 +21,6 @@ _HEADERS = (
     "start ms",
     "ms",
 )
-_KERNELS_SHOWN = 3
 
 
 def before_table(
@@ -49,10 +46,7 @@ def after_table(
 ) -> str:
     """A start shows the communication's own time; a wait, how long the rank idles in it."""
     program, local = step.program, rank % step.layout.llm.size
-    overlaps = sorted(
-        fillings(program, local, find_bubbles(program, local)), key=lambda item: item[2]
-    )
-    filled = {task: bubble.kind for task, bubble, _ in overlaps}
+    bubbles = find_bubbles(step.timeline, local // step.layout.llm.tp)
     rows, clock = [], 0.0
     for node in step.graph_module(rank).graph.nodes:
         if "action" not in node.meta:
@@ -65,25 +59,24 @@ def after_table(
         if task.part in parts and microbatch in (None, task.microbatch):
             what = _kernels(step, task) if verb == "run" else _collective(verb, task, local, rank)
             where = task.part, task.stage, task.phase, task.microbatch
-            rows.append(
-                (node.name, *where, what, 1e3 * start, 1e3 * (end - start), filled.get(task))
-            )
+            times = 1e3 * start, 1e3 * (end - start)
+            rows.append((node.name, *where, what, *times, _fills(task, bubbles, start, end)))
     return tabulate(rows, (*_HEADERS, "fills"), floatfmt=".3f")
 
 
 def _kernels(step: CompiledStep, task: Task) -> str:
-    """A segment's heaviest kernels."""
     assert task.microbatch is not None
-    nodes = step.segments[task.microbatch][task.index].nodes
+    label = step.timeline.work.microbatches[task.microbatch][task.index].label
+    first, last, units = task.span
+    return f"{label} ({last - first}/{units})" if task.is_slice else label
 
-    def weight(node: Node) -> tuple[float, bool, int]:
-        return flops(node), kernel_name(node).startswith("triton."), traffic(node)
 
-    working = sorted(filter(traffic, nodes), key=weight, reverse=True) or nodes
-    names = [kernel_name(node).replace("_scaled_dot_product_", "") for node in working]
-    shown = list(dict.fromkeys(names))[:_KERNELS_SHOWN]
-    others = sum(name not in shown for name in names)
-    return ", ".join(shown) + (f" +{others}" if others else "")
+def _fills(task: Task, bubbles: list[Bubble], start: float, end: float) -> str | None:
+    """The kind of bubble in which an encoder's kernel or a weight gradient spends longest."""
+    if not task.is_compute or (task.is_llm and task.phase != "W"):
+        return None
+    met = sorted(overlaps(bubbles, start, end), key=lambda item: item[1])
+    return met[-1][0].kind if met else None
 
 
 def _collective(verb: str, task: Task, local: int, rank: int) -> str:

@@ -8,22 +8,27 @@ from tabulate import tabulate
 
 from optimus_fx.compiler import CompiledStep
 from optimus_fx.graphs import kernel_name
-from optimus_fx.schedule.bubbles import KINDS, fillings, find_bubbles
+from optimus_fx.report.bubbles import bubble_table, schedule_name
+from optimus_fx.schedule.bound import lower_bound
+from optimus_fx.schedule.memory import in_bytes
 from optimus_fx.schedule.work import LLM
 
 _MAX_STAGES = 8
 
 
 def summary(step: CompiledStep, rank: int | None) -> str:
-    layout = step.layout
-    ranks = range(layout.llm.size) if rank is None else [rank % layout.llm.size]
+    layout, timeline = step.layout, step.timeline
+    rows = range(layout.llm.pp) if rank is None else [rank % layout.llm.size // layout.llm.tp]
+    peak = max(timeline.memory[row].peak for row in rows)
     heading = (
-        f"{layout.world_size} ranks, {len(step.segments)} microbatches a replica, 1F1B, "
-        f"fill={step.plan.fill!r}. Predicted step: {step.program.seconds * 1e3:,.1f} ms.\n"
+        f"{layout.world_size} ranks, {len(step.segments)} microbatches a replica, "
+        f"{schedule_name(timeline)}, fill={step.plan.fill!r}, recompute={layout.recompute!r}.\n"
+        f"Predicted step: {timeline.seconds * 1e3:,.1f} ms (lower bound "
+        f"{lower_bound(timeline.passes) * 1e3:,.1f} ms). Peak memory a rank: {in_bytes(peak)}.\n"
         f"Times are simulated, from {step.costs.basis}."
     )
-    sections = [heading, _parts(step), _stages(step, rank), _bubbles(step, ranks, rank)]
-    return "\n\n".join(filter(None, [*sections, _notes(step)]))
+    sections = [heading, _parts(step), _stages(step, rank), bubble_table(timeline, rows, rank)]
+    return "\n\n".join(filter(None, [*sections, _notes(step), step.ranking]))
 
 
 def _parts(step: CompiledStep) -> str:
@@ -37,14 +42,7 @@ def _parts(step: CompiledStep) -> str:
     rows = []
     for name in (*layout.encoders, LLM):
         grid = layout.parts[name].grid
-        groups = grid.groups(layout.llm, 0)
-        taken = {
-            (t.ranks[0], t.microbatch)
-            for t in step.program.tasks
-            if t.is_compute and t.part == name
-        }
-        counts = Counter(first for first, _ in taken)
-        shares = _shortened([str(counts[group[0]]) for group in groups], "+")
+        shares = _shortened(list(map(str, step.timeline.shares(name))), "+")
         kernels = f"{lowered[name]} Triton" if lowered[name] else "ATen"
         degrees = layout.world_size // grid.size, grid.pp, grid.tp
         rows.append((name, *degrees, layout.parts[name].sharded_blocks, shares, kernels))
@@ -56,7 +54,7 @@ def _stages(step: CompiledStep, rank: int | None) -> str:
     rows: list[tuple[object, ...]] = []
     for name in (*layout.encoders, LLM):
         part, own = layout.parts[name], []
-        for stage in range(part.grid.pp):
+        for stage in range(part.grid.stages):
             ranks = [r for group in part.grid.groups(layout.llm, stage) for r in group]
             if rank is not None and rank % layout.llm.size not in ranks:
                 continue
@@ -70,39 +68,6 @@ def _stages(step: CompiledStep, rank: int | None) -> str:
     return tabulate(
         rows, headers, disable_numparse=True, colalign=("left", "right", "left", "left", "right")
     )
-
-
-def _bubbles(step: CompiledStep, ranks: Sequence[int], rank: int | None) -> str:
-    count: Counter[str] = Counter()
-    length, by_encoder, by_llm = (dict.fromkeys(KINDS, 0.0) for _ in range(3))
-    for index in ranks:
-        bubbles = find_bubbles(step.program, index)
-        for bubble in bubbles:
-            count[bubble.kind] += 1
-            length[bubble.kind] += bubble.end - bubble.start
-        for task, bubble, seconds in fillings(step.program, index, bubbles):
-            (by_llm if task.is_llm else by_encoder)[bubble.kind] += seconds
-    rows = [
-        (
-            kind,
-            round(count[kind] / len(ranks), 1),
-            *(1e3 * column[kind] / len(ranks) for column in (length, by_encoder, by_llm)),
-            f"{(by_encoder[kind] + by_llm[kind]) / length[kind]:.0%}",
-        )
-        for kind in KINDS
-        if count[kind]
-    ]
-    if not rows:
-        return "The LLM has no bubbles in this plan."
-    title = "bubbles, mean a rank" if rank is None else f"bubbles of rank {rank}"
-    headers = (title, "count", "ms", "encoder ms", "weight-grad ms", "filled")
-    text = tabulate(
-        rows, headers, floatfmt=("", "g", ".2f", ".2f", ".2f"), colalign=("left", *["right"] * 5)
-    )
-    tasks = [t for t in step.program.tasks if t.is_compute and not t.is_llm and t.ranks[0] in ranks]
-    if encoder := sum(task.seconds for task in tasks):
-        text += f"\n\n{sum(by_encoder.values()) / encoder:.0%} of encoder compute runs in bubbles."
-    return text
 
 
 def _notes(step: CompiledStep) -> str:

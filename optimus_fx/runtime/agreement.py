@@ -10,6 +10,7 @@ from optimus_fx.capture.loss import LabelCounts, average_counts
 from optimus_fx.errors import BatchError, CaptureError, PlanError
 from optimus_fx.graphs import kernel_name, value
 from optimus_fx.passes.segment import Segment
+from optimus_fx.plan import divisors
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,17 @@ def check_reports(reports: Sequence[Report], replica_size: int) -> None:
                 f"{_difference(reports[first].checksums, report.checksums)}. Shard the data by "
                 "compiled.dp_rank and compiled.dp_size, and seed any shuffling or augmentation."
             )
+
+
+def replica_sizes(reports: Sequence[Report]) -> list[int]:
+    """Those at which all ranks of each replica have the same batch."""
+    return [
+        size
+        for size in divisors(len(reports))
+        if all(
+            r.checksums == reports[rank - rank % size].checksums for rank, r in enumerate(reports)
+        )
+    ]
 
 
 def _difference(first: list[dict[str, int]], second: list[dict[str, int]]) -> str:

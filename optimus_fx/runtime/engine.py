@@ -1,6 +1,7 @@
 """Runs steps on live ranks: agrees on what to run, compiles it if new, and calls the graph."""
 
 import functools
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,24 +15,27 @@ from optimus_fx.batch import Microbatch
 from optimus_fx.capture.cache import MAX_TRACES, TraceCache
 from optimus_fx.capture.loss import LabelCounts
 from optimus_fx.capture.trace import Trace
-from optimus_fx.compiler import CompiledStep, analyse, lower, make_program
-from optimus_fx.cost.hardware import ASSUMED
+from optimus_fx.compiler import CompiledStep, analyse, lower, schedule_step
+from optimus_fx.cost.hardware import assumed
 from optimus_fx.cost.model import CostModel
 from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.interleave import channel
-from optimus_fx.plan import Plan
-from optimus_fx.planner import empty_layout, plan_layout
+from optimus_fx.plan import NO_PLAN, Plan
+from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
 from optimus_fx.runtime.agreement import (
     Report,
     check_graphs,
     check_reports,
     fingerprint,
     loss_scalars,
+    replica_sizes,
 )
 from optimus_fx.runtime.links import measure_links
 from optimus_fx.runtime.parameters import ParameterStore
 from optimus_fx.runtime.rehearsal import Rehearsal
 from optimus_fx.runtime.world import World
+from optimus_fx.schedule.search import retime
+from optimus_fx.workload import make_work
 
 _MAX_PROGRAMS = 32
 
@@ -56,17 +60,48 @@ class Engine:
         self.steps_run = 0
         self._plan = plan
         self._traces = TraceCache(model, world.device)
-        self._costs = CostModel(ASSUMED[world.device.type], world.device)
+        self._costs = CostModel(assumed(world.device.type, world.size, 1, 1), world.device)
         self._synced: frozenset[int] = frozenset()
         self._programs: OrderedDict[object, tuple[CompiledStep, GraphModule]] = OrderedDict()
         self._analyse = functools.lru_cache(MAX_TRACES)(functools.partial(analyse, plan=plan))
         self._lower = functools.lru_cache(MAX_TRACES)(
             lambda analysis: lower(analysis, self.layout, plan, world.device)
         )
-        size = self.layout.llm.size
+        self._is_promised = False
+        self._ranking = ""
+        self._form_replicas()
+
+    def promise_replica_size(self) -> int:
+        """Once the user has sharded data by it, the planner may not choose another."""
+        self._is_promised = True
+        return self.layout.llm.size
+
+    def _form_replicas(self) -> None:
+        world, size = self.world, self.layout.llm.size
         replicas = [tuple(range(first, first + size)) for first in range(0, world.size, size)]
         self._replica = replicas[world.rank // size]
         world.make_groups("host", replicas)
+
+    def _choose_llm(self, traces: Sequence[Trace], reports: Sequence[Report]) -> None:
+        """Collective. Only ranks that were given the same batch can form a replica."""
+        world = self.world
+        is_promised = any(world.exchange(self._is_promised, world.everyone))
+        sizes = [1] if is_promised else replica_sizes(reports)
+
+        def choose() -> Any:
+            if world.rank:
+                return None
+            analyses = [self._analyse(trace) for trace in traces]
+            prefers_replicas = self._plan is NO_PLAN
+            return choose_llm(
+                world.size, analyses, self._plan, world.device, sizes, prefers_replicas
+            )
+
+        self._plan, self._ranking = world.agree(choose)[0]
+        if self._ranking and not world.rank:
+            print(self._ranking, file=sys.stderr)
+        self.layout = empty_layout(self._plan, world.size)
+        self._form_replicas()
 
     def prepare(self, cut: Callable[[], list[Microbatch]], backward: bool) -> Prepared:
         """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks."""
@@ -81,6 +116,8 @@ class Engine:
             return self._report(microbatches, traces, [counts for _, counts in found], backward)
 
         reports = self.world.agree(report)
+        if self._plan.llm is None:
+            self._choose_llm(traces, reports)
         check_reports(reports, self.layout.llm.size)
         key = tuple(traces), backward
         is_new = self._update_synced() or not all(report.is_compiled for report in reports)
@@ -159,11 +196,12 @@ class Engine:
     ) -> Report:
         parameters = self.store.parameters
         reached = frozenset().union(*(trace.gradients for trace in traces))
+        may_share_batch = len(self._replica) > 1 or self._plan.llm is None
         return Report(
             backward=backward,
             trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
             training=bytes(module.training for module in self.model.modules()),
-            checksums=[m.checksums() for m in microbatches] if len(self._replica) > 1 else [],
+            checksums=[m.checksums() for m in microbatches] if may_share_batch else [],
             labels=labels,
             single_only=next(filter(None, (trace.single_only for trace in traces)), None),
             gradients=bytes(name in reached for name in parameters),
@@ -219,21 +257,20 @@ class Engine:
         def schedule() -> list[int]:
             segments = [self._lower(analysis) for analysis in analyses]
             if is_new and world.rank == first:
-                shared[0] = make_program(
-                    segments, self.layout, self._costs, self._plan.fill, self._synced, backward
-                )
+                work = make_work(segments, self.layout, self._costs, self._synced, backward)
+                shared[0] = work, schedule_step(work, self._plan, world.device).choice
             return [fingerprint(own) for own in segments]
 
         def write_graph() -> None:
             if is_new:
                 segments = [self._lower(analysis) for analysis in analyses]
                 context = self._plan, self.layout, self._costs, world.device
-                step = CompiledStep(*context, analyses, segments, program)
+                step = CompiledStep(*context, analyses, segments, retime(*scheduled), self._ranking)
                 self._programs[key] = step, step.graph_module(world.rank)
 
         check_graphs(world.agree(schedule), len(self._replica))
-        program = world.exchange(shared[0], self._replica)[0]
+        scheduled = world.exchange(shared[0], self._replica)[0]
         world.agree(write_graph)
         if is_new:
-            sends = (task for task in program.tasks if task.kind == "send")
+            sends = (task for task in self._programs[key][0].program.tasks if task.kind == "send")
             world.connect((first + t.ranks[0], first + t.ranks[1], channel(t)) for t in sends)

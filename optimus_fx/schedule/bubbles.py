@@ -1,18 +1,19 @@
-"""Names the gaps in each rank's LLM work, and finds what fills them."""
+"""Names the gaps in each row's LLM work, and finds what fills them."""
 
 import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optimus_fx.schedule.program import Program, Task
+from optimus_fx.schedule.passes import RUN
+from optimus_fx.schedule.timeline import Event, Timeline
 
 KINDS = ("DP all-gather", "PP warm-up", "PP wait", "TP", "PP cool-down", "DP reduce-scatter")
 
 
 @dataclass(frozen=True)
 class Bubble:
-    """A time in which a rank's LLM work waits for other LLM work, or for its communication.
+    """A time in which a row's LLM work waits for other LLM work, or for its communication.
 
     Waiting for an encoder is no bubble: that is encoder time which the schedule failed to hide.
     """
@@ -22,56 +23,76 @@ class Bubble:
     end: float
 
 
-def is_filler(task: Task) -> bool:
-    """Encoder kernels and the LLM's weight gradients are what can run in a bubble."""
-    return task.is_compute and (not task.is_llm or task.phase == "W")
+def is_backbone(event: Event) -> bool:
+    return event.stream.is_llm and event.step.kind == RUN
 
 
-def find_bubbles(program: Program, rank: int) -> list[Bubble]:
+def find_bubbles(timeline: Timeline, row: int) -> list[Bubble]:
     """In order of time, and disjoint."""
     bubbles: list[Bubble] = []
-    for kind, start, end in _waits(program, rank):
+    for kind, start, end in _waits(timeline, row):
         start = max(start, bubbles[-1].end if bubbles else 0.0)
         if end > start:
             bubbles.append(Bubble(kind, start, end))
     return bubbles
 
 
+def overlaps(bubbles: list[Bubble], start: float, end: float) -> Iterator[tuple[Bubble, float]]:
+    """The bubbles that a span of time meets, and for how many seconds."""
+    index = bisect.bisect_right(bubbles, start, key=lambda bubble: bubble.end)
+    while index < len(bubbles) and bubbles[index].start < end:
+        yield bubbles[index], min(end, bubbles[index].end) - max(start, bubbles[index].start)
+        index += 1
+
+
 def fillings(
-    program: Program, rank: int, bubbles: list[Bubble]
-) -> Iterator[tuple[Task, Bubble, float]]:
-    """Each filler and bubble that overlap, and for how many seconds."""
-    ends = [bubble.end for bubble in bubbles]
-    for _, task in program.actions[rank]:
-        start, end = program.times[task]
-        index = bisect.bisect_right(ends, start)
-        while is_filler(task) and index < len(bubbles) and bubbles[index].start < end:
-            bubble = bubbles[index]
-            yield task, bubble, min(end, bubble.end) - max(start, bubble.start)
-            index += 1
+    timeline: Timeline, row: int, bubbles: list[Bubble]
+) -> Iterator[tuple[Event, Bubble, float]]:
+    """Each encoder kernel or weight gradient and bubble that overlap, and for how many seconds."""
+    for event in timeline.rows[row]:
+        if event.is_compute and not is_backbone(event):
+            for bubble, seconds in overlaps(bubbles, event.start, event.end):
+                yield event, bubble, seconds
 
 
-def _waits(program: Program, rank: int) -> Iterator[tuple[str, float, float]]:
-    times = program.times
-    chain = [task for task in program.tasks if task.is_compute and not is_filler(task)]
-    own = sorted((task for task in chain if task.ranks[0] == rank), key=times.__getitem__)
+def encoder_in_bubbles(timeline: Timeline) -> float:
+    """The share of the encoders' kernel time that lies inside bubbles."""
+    total = sum(e.end - e.start for e in timeline.events if e.is_compute and not e.stream.is_llm)
+    inside = sum(
+        seconds
+        for row in range(len(timeline.rows))
+        for event, _, seconds in fillings(timeline, row, find_bubbles(timeline, row))
+        if not event.stream.is_llm
+    )
+    return inside / total if total else 0.0
+
+
+def _waits(timeline: Timeline, row: int) -> Iterator[tuple[str, float, float]]:
+    own = list(filter(is_backbone, timeline.rows[row]))
     if not own:
         return
-    syncs = [task for task in program.syncs if task.is_llm and rank in task.ranks]
-    first, last = times[own[0]][0], times[own[-1]][1]
-    for task in syncs:
-        if task.kind == "all-gather":
-            yield "DP all-gather", 0.0, min(times[task][1], first)
-    upstream = [times[task] for task in chain if task.stage < own[0].stage]
-    yield "PP warm-up", min((start for start, _ in upstream), default=first), first
-    for previous, task in itertools.pairwise(own):
-        for need in sorted(task.needs, key=lambda need: times[need][1]):
-            if need.is_llm and not need.is_compute:
-                kind = {"all-reduce": "TP", "send": "PP wait"}.get(need.kind, "DP all-gather")
-                yield kind, times[previous][1], times[need][1]
-    finish = max((end for _, end in upstream), default=last)
-    reductions = [times[task] for task in syncs if task.kind == "reduce-scatter"]
-    yield "PP cool-down", last, min([finish, *(start for start, _ in reductions)])
+    first, last = own[0].start, own[-1].end
+    yield "DP all-gather", 0.0, min(own[0].step.not_before, first)
+    opening = next(filter(is_backbone, timeline.events))
+    yield "PP warm-up", opening.start, first
+    for previous, event in itertools.pairwise(own):
+        stream, step = event.stream, event.step
+        waits = [
+            (previous.stream.ends.get(previous.position + 1, 0.0), "TP"),
+            (stream.ends[step.after], "TP"),
+            (stream.llm_arrival, "PP wait"),
+            (step.not_before, "DP all-gather"),
+        ]
+        for end, kind in sorted(waits):
+            yield kind, previous.end, min(end, event.start)
+    finish = next(filter(is_backbone, reversed(timeline.events))).end
+    reductions = [
+        (sync.start, sync.end)
+        for sync in timeline.syncs
+        if sync.kind == "reduce-scatter" and row in sync.transfer.rows
+        if sync.transfer.syncs[0].part == own[0].stream.key.part
+    ]
+    yield "PP cool-down", last, min([finish, *(start for start, end in reductions if end > last)])
     for start, end in reductions:
         yield "DP reduce-scatter", max(start, last), end
     yield "PP cool-down", last, finish

@@ -1,185 +1,334 @@
-"""Simulates a step event by event, and writes down what each rank does.
+"""Simulates a step event by event, deciding what each row does next.
 
-A rank runs the next task of its backbone as soon as it can. While it cannot, it is in a bubble, and
-runs the most urgent filler that is ready and fits. Each communication is added to all its ranks at
-one moment, so all ranks start theirs in one global order, which rules out deadlock.
+A row runs whatever is overdue, else its backbone. While that cannot go on, the row is in a bubble,
+and takes the first that fits of: an encoder's kernel, a later pass of the LLM, a weight gradient.
 """
 
 import bisect
+import contextlib
+import gc
 import heapq
 import itertools
-from collections import defaultdict, deque
+import operator
+from collections import Counter, deque
+from collections.abc import Iterator
+from math import inf
 
 from optimus_fx.errors import ScheduleError
-from optimus_fx.schedule.filling import Rules
-from optimus_fx.schedule.program import Action, Program, Task
-from optimus_fx.schedule.tasks import TaskGraph
+from optimus_fx.schedule.filling import Choice, Stream, StreamBuilder
+from optimus_fx.schedule.passes import COLLECTIVE, WEIGHT_GRADIENT
+from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
 
-_FILLERS_TRIED = 8
+# Passes that take turns hide each other's collectives. More than this only delay the first.
+_OPEN_PASSES = 3
+_OPEN_ENCODER_PASSES = 2
+
+_REDUCTIONS = -1  # stands for a row in the queue of wake-ups
+_by_deadline = operator.attrgetter("due")
 
 
-def dispatch(graph: TaskGraph, rules: Rules) -> Program:
-    return _Dispatcher(graph, rules).run()
+def dispatch(builder: StreamBuilder, choice: Choice) -> Timeline:
+    with collector_paused():
+        return _Dispatcher(builder, choice).run()
 
 
-class _Rank:
-    def __init__(self, index: int, backbone: list[Task]) -> None:
-        self.index = index
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's garbage collector would take as long to scan events as they take to make."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class RowLinks:
+    """When each of a row's links is free, and how much they slow its kernels until then."""
+
+    __slots__ = ("data", "data_slowdown", "sends", "tensor", "tensor_slowdown")
+
+    def __init__(self, tensor_slowdown: float, data_slowdown: float) -> None:
+        self.tensor = self.data = 0.0
+        self.sends = [0.0, 0.0]  # the encoders' channel, and the LLM's
+        self.tensor_slowdown, self.data_slowdown = tensor_slowdown, data_slowdown
+
+    def kernel_end(self, start: float, seconds: float) -> float:
+        end = start + seconds
+        if self.tensor > start:
+            end += self.tensor_slowdown * min(self.tensor - start, seconds)
+        if self.data > start:
+            end += self.data_slowdown * min(self.data - start, seconds)
+        return end
+
+    def send_end(self, is_llm: bool, now: float, seconds: float) -> float:
+        if not seconds:  # the value stays on its ranks
+            return now
+        self.sends[is_llm] = max(now, self.sends[is_llm]) + seconds
+        return self.sends[is_llm]
+
+
+class _Row:
+    def __init__(self, backbone: list[Stream], links: RowLinks, room: float, needed: int) -> None:
         self.backbone = deque(backbone)
-        self.ready: list[Task] = []
-        self.free_at = 0.0
-        self.actions: list[Action] = []
-        self.unwaited: dict[Task, None] = {}  # communications, in the order they were started
+        # The streams that have their inputs, by deadline.
+        self.passes: list[Stream] = []
+        self.encoders: list[Stream] = []
+        self.weights: deque[Stream] = deque()  # gradients that were put off
+        self.issuing: list[Stream] = []  # their next step is a communication
+        self.feeding: list[Stream] = []  # their next step is short, and starts a collective
+        self.links = links
+        self.free = self.wake = 0.0
+        self.room = room  # the bytes that are left for the LLM's activations
+        self._room_ahead = room - needed
+        self._taken_ahead: list[tuple[float, int]] = []  # deadlines and bytes
+
+    def may_run_ahead(self, stream: Stream) -> bool:
+        while self._taken_ahead and self._taken_ahead[0][0] <= self.backbone[0].due:
+            self._room_ahead += heapq.heappop(self._taken_ahead)[1]
+        return stream.kept <= max(min(self._room_ahead, self.room), 0)
+
+    def run_ahead(self, stream: Stream) -> None:
+        """A forward's bytes count against the room until its turn would have come."""
+        if stream.kept > 0:
+            heapq.heappush(self._taken_ahead, (stream.due, stream.kept))
+            self._room_ahead, stream.kept = self._room_ahead - stream.kept, 0
 
 
 class _Dispatcher:
-    def __init__(self, graph: TaskGraph, rules: Rules) -> None:
-        self._rules = rules
-        self._tasks = graph.tasks
-        self._syncs = (*graph.gathers, *graph.reductions)
-        self._unstarted_syncs = deque(self._syncs)
-        self._ranks = [_Rank(index, tasks) for index, tasks in enumerate(rules.backbones)]
-        self._before = {task: (*task.needs, *rules.after.get(task, ())) for task in self._tasks}
-        self._missing = {task: len(before) for task, before in self._before.items()}
-        self._followers = defaultdict(list)
-        for task, before in self._before.items():
-            for earlier in before:
-                self._followers[earlier].append(task)
-        self._now = 0.0
-        self._times: dict[Task, tuple[float, float]] = {}
-        self._events: list[tuple[float, int, Task]] = []
-        self._counter = itertools.count()
-        self._queued: list[Task] = []
-        self._last_on_link: dict[tuple[object, int], Task] = {}
-
-    def run(self) -> Program:
-        for task in self._tasks:
-            if not self._missing[task]:
-                self._release(task)
-        awake = set(range(len(self._ranks)))
-        while True:
-            self._start_communications()
-            for index in sorted(awake):
-                self._run_next(self._ranks[index])
-            if not self._events:
-                break
-            self._now, awake = self._events[0][0], set()
-            while self._events and self._events[0][0] <= self._now:
-                task = heapq.heappop(self._events)[2]
-                awake.update(task.ranks)
-                for follower in self._followers[task]:
-                    self._missing[follower] -= 1
-                    if not self._missing[follower]:
-                        self._release(follower)
-        stuck = [task for task in self._tasks if task not in self._times]
-        if stuck:
-            raise ScheduleError(f"No order exists for {len(stuck)} tasks, such as {stuck[0]}.")
-        for rank in self._ranks:
-            rank.actions += [Action("wait", task) for task in rank.unwaited]
-        actions = tuple(tuple(rank.actions) for rank in self._ranks)
-        return Program(tuple(self._tasks), self._syncs, actions, self._times)
-
-    def _release(self, task: Task) -> None:
-        if task in self._rules.urgency:
-            ready = self._ranks[task.ranks[0]].ready
-            bisect.insort(ready, task, key=self._rules.urgency.__getitem__)
-        elif task.kind in ("all-reduce", "send"):
-            self._queued.append(task)
-
-    def _begin(self, task: Task, start: float) -> None:
-        self._times[task] = start, start + task.seconds
-        heapq.heappush(self._events, (start + task.seconds, next(self._counter), task))
-
-    def _run_next(self, rank: _Rank) -> None:
-        if rank.free_at > self._now:
-            return
-        if rank.backbone and not self._missing[rank.backbone[0]]:
-            task = rank.backbone.popleft()
-        else:
-            room = self._bubble_left(rank) * self._rules.stretch if rank.ready else 0.0
-            fitting = (task for task in rank.ready[:_FILLERS_TRIED] if task.seconds <= room)
-            filler = next(fitting, None)
-            if filler is None:
-                return
-            rank.ready.remove(task := filler)
-        rank.actions += self._waits(rank, self._before[task])
-        rank.actions.append(Action("run", task))
-        rank.free_at = self._now + task.seconds
-        self._begin(task, self._now)
-
-    def _bubble_left(self, rank: _Rank) -> float:
-        """Known once all that the backbone waits for is under way; until then, without limit."""
-        before = self._before[rank.backbone[0]] if rank.backbone else ()
-        if before and all(task in self._times for task in before):
-            return max(self._times[task][1] for task in before) - self._now
-        return float("inf")
-
-    def _start_communications(self) -> None:
-        if self._queued:
-            queued, self._queued = sorted(self._queued, key=lambda task: not task.is_llm), []
-            for task in queued:
-                # An encoder's all-reduce stays out of the LLM's bubble, where the link is busy.
-                busy = any(self._times[other][1] > self._now for other in self._on_links(task))
-                if busy and task.kind == "all-reduce" and not task.is_llm:
-                    self._queued.append(task)
-                else:
-                    self._start(task)
-        while self._unstarted_syncs and not self._missing[self._unstarted_syncs[0]]:
-            self._start(self._unstarted_syncs.popleft())
-
-    def _links(self, task: Task) -> list[tuple[object, int]]:
-        if task.kind == "send":
-            return [("out", task.ranks[0]), ("in", task.ranks[1])]
-        return [("tp" if task.kind == "all-reduce" else "dp", rank) for rank in task.ranks]
-
-    def _on_links(self, task: Task) -> list[Task]:
-        return [
-            self._last_on_link[link] for link in self._links(task) if link in self._last_on_link
+    def __init__(self, builder: StreamBuilder, choice: Choice) -> None:
+        self._passes, self._choice = builder.passes, choice
+        streams, links = builder.build(choice), builder.passes.work.links
+        self._streams = [*itertools.chain(*streams.backbones), *streams.fillers]
+        room = (choice.room or 0.0) * max(streams.needed_bytes)
+        self._rows = [
+            _Row(backbone, RowLinks(links.tensor.slowdown, links.data.slowdown), room, needed)
+            for backbone, needed in zip(streams.backbones, streams.needed_bytes, strict=True)
         ]
+        self._wakes = [(0.0, index) for index in range(len(self._rows))]
+        self._events: list[Event] = []
+        self._syncs: list[SyncEvent] = []
+        self._unreduced = dict(enumerate(self._passes.reductions))
+        gangs = (gang for own in self._passes.gangs.values() for gang in own)
+        self._writers = Counter(
+            itertools.chain.from_iterable(p.reductions for g in gangs for p in g.passes.values())
+        )
+        self._written = [0.0] * len(self._unreduced)
+        # With fill="none" nothing overlaps an encoder, reductions included.
+        self._blockers = len(streams.fillers) if choice.fill == "none" else 0
+        self._unblocked = 0.0
 
-    def _start(self, task: Task) -> None:
-        ahead = self._on_links(task)
-        before = self._before[task]
-        if task.kind == "all-reduce" and not task.is_llm:
-            before = (*before, *ahead)
-        launches = [self._insert_start(self._ranks[index], task, before) for index in task.ranks]
-        self._begin(task, max(self._now, *launches, *(self._times[other][1] for other in ahead)))
-        self._last_on_link.update(dict.fromkeys(self._links(task), task))
+    def run(self) -> Timeline:
+        for gather, times in zip(self._passes.gathers, self._passes.gather_times, strict=True):
+            self._syncs.append(SyncEvent(*times, "all-gather", gather, 0))
+            for index in gather.rows:
+                self._rows[index].links.data = times[1]
+        for stream in self._streams:
+            if not stream.missing:
+                self._admit(stream)
+        wakes, rows = self._wakes, self._rows
+        heapq.heappush(wakes, (0.0, _REDUCTIONS))
+        while wakes:
+            now, index = heapq.heappop(wakes)
+            if index == _REDUCTIONS:
+                self._start_reductions(now)
+            elif now == (row := rows[index]).wake:
+                row.wake = self._act(row, now)
+                if row.wake < inf:
+                    heapq.heappush(wakes, (row.wake, index))
+        for stream in self._streams:
+            if stream.position < stream.stop:
+                raise ScheduleError(f"No order reaches {stream.key} of {stream.microbatches}.")
+        return Timeline(self._passes, self._choice, self._events, self._syncs)
 
-    def _insert_start(self, rank: _Rank, task: Task, before: tuple[Task, ...]) -> float:
-        """Start as early in the rank's order as may be, so that a receive is posted in advance.
-
-        Returns the time at which the rank gets there.
-        """
-        if task.kind == "send" and rank.index == task.ranks[1]:
-            before = ()
-        barriers = set(before)
-        not_before = max((self._times[t][1] for t in before if t in rank.unwaited), default=0.0)
-        position, reached = len(rank.actions), rank.free_at
-        for verb, earlier in reversed(rank.actions):
-            if verb == "start" or earlier in barriers:
-                break
-            if verb == "run":
-                if self._times[earlier][0] < not_before:
+    def _act(self, row: _Row, now: float) -> float:
+        """Returns when the row next has something to do, as far as is known."""
+        if row.issuing:
+            self._issue(row, now)
+        for stream in row.feeding:
+            if stream.ready <= now:
+                row.feeding.remove(stream)
+                return self._run(row, stream, now)
+        head = row.backbone[0] if row.backbone else None
+        due, ready = (head.due, head.ready) if head else (inf, inf)
+        encoder = None
+        if row.encoders and (ready > now or row.encoders[0].due <= due):
+            for stream in row.encoders[:_OPEN_ENCODER_PASSES]:
+                if stream.ready <= now:
+                    encoder = stream
                     break
-                reached = self._times[earlier][0]
-            position -= 1
-        rank.actions[position:position] = [*self._waits(rank, before), Action("start", task)]
-        rank.unwaited[task] = None
-        return reached
+        if encoder and encoder.due <= due:
+            return self._run(row, encoder, now)
+        weight = row.weights[0] if row.weights and row.weights[0].ready <= now else None
+        if head and ready <= now:
+            is_full = head.steps[head.position].kept > row.room
+            return self._run(row, weight if weight and is_full else head, now)
+        return self._fill(row, now, ready, encoder, weight)
 
-    def _waits(self, rank: _Rank, before: tuple[Task, ...]) -> list[Action]:
-        """Also ends, and so frees, sends that a peer must have received before it answered."""
-        waits = []
-        for task in before:
-            if task not in rank.unwaited:
+    def _fill(
+        self, row: _Row, now: float, wake: float, encoder: Stream | None, weight: Stream | None
+    ) -> float:
+        """Weight gradients come last: they keep best, for a wait that nothing else can fill."""
+        gap = wake - now
+        if encoder and (units := self._fitting(encoder, gap)):
+            return self._run(row, encoder, now, units)
+        for stream in row.passes[:_OPEN_PASSES] if self._choice.ahead else ():
+            if stream.ready > now:
+                wake = min(wake, stream.ready)
+            elif row.may_run_ahead(stream) and self._fitting(stream, gap):
+                row.run_ahead(stream)
+                return self._run(row, stream, now)
+        if weight and (units := self._fitting(weight, gap)):
+            return self._run(row, weight, now, units)
+        for stream in (
+            *row.encoders,
+            *row.feeding,
+            *row.issuing,
+            *itertools.islice(row.weights, 1),
+        ):
+            if now < stream.ready < wake:
+                wake = stream.ready
+        return wake
+
+    def _fitting(self, stream: Stream, gap: float) -> int:
+        """How many units of the stream's next kernel go into a bubble."""
+        step = stream.steps[stream.position]
+        left, unit = step.slicing.units - stream.units_done, step.seconds / step.slicing.units
+        if self._choice.slices and unit:
+            units = max(round(min((gap - step.slicing.overhead) / unit, left)), 1)
+        else:
+            units = left
+        return units if units * unit <= gap * self._choice.stretch else 0
+
+    def _run(self, row: _Row, stream: Stream, now: float, units: int = 0) -> float:
+        step, first = stream.steps[stream.position], stream.units_done
+        total = step.slicing.units
+        last = first + units if units else total
+        seconds = step.slice_seconds(first, last) if first or last < total else step.seconds
+        end = row.free = row.links.kernel_end(now, seconds)
+        self._events.append(Event(now, end, stream, stream.position, first, last))
+        if last < total:
+            stream.units_done = last
+            return end
+        stream.units_done = 0
+        if stream.is_llm:
+            row.room -= step.kept
+        for index in step.reductions:
+            self._written[index] = max(self._written[index], end)
+            self._writers[index] -= 1
+            if not self._writers[index]:
+                heapq.heappush(self._wakes, (self._written[index], _REDUCTIONS))
+        self._advance(row, stream, end)
+        return end
+
+    def _issue(self, row: _Row, now: float) -> None:
+        """Start every communication that can start, the LLM's first."""
+        while True:
+            stream = None
+            for other in row.issuing:
+                if other.ready <= now and (
+                    stream is None
+                    or (not other.is_llm, other.due) < (not stream.is_llm, stream.due)
+                ):
+                    stream = other
+            if stream is None:
+                return
+            step, links = stream.steps[stream.position], row.links
+            if step.kind != COLLECTIVE:
+                seconds, receivers = stream.sends[stream.position]
+                end = links.send_end(stream.is_llm, now, seconds)
+                start = max(end - seconds, now)
+                for receiver in receivers:
+                    if stream.is_llm:
+                        receiver.llm_arrival = max(receiver.llm_arrival, end)
+                    self._deliver(receiver, end)
+            elif stream.is_llm or links.tensor <= now:
+                start = max(now, links.tensor)
+                end = links.tensor = stream.ends[stream.position] = start + step.seconds
+            else:  # an encoder's collective stays out of the LLM's bubble, where the link is busy
+                stream.ready = links.tensor
                 continue
-            delivered = []
-            if task.kind == "send":
-                older = itertools.takewhile(lambda other: other is not task, rank.unwaited)  # noqa: B023
-                back = rank.index, task.ranks[0]
-                delivered = [send for send in older if send.kind == "send" and send.ranks == back]
-            for finished in (task, *delivered):
-                del rank.unwaited[finished]
-                waits.append(Action("wait", finished))
-        return waits
+            self._events.append(Event(start, end, stream, stream.position, 0, 1))
+            row.room -= step.kept if stream.is_llm else 0
+            row.issuing.remove(stream)
+            self._advance(row, stream, now)
+
+    def _advance(self, row: _Row, stream: Stream, now: float) -> None:
+        for position in range(stream.position + 1, stream.stop):
+            step = stream.steps[position]
+            ready = max(now, stream.ends[step.after], step.not_before)
+            if step.kind == WEIGHT_GRADIENT and stream.is_llm and self._choice.room is not None:
+                row.weights.append(_deferred(stream, position, ready))
+                continue
+            stream.position, stream.ready = position, ready
+            if step.kind >= COLLECTIVE:
+                row.issuing.append(stream)
+            elif self._choice.ahead and _feeds_link(stream, position):
+                row.feeding.append(stream)
+            return
+        self._finish(row, stream, now)
+
+    def _finish(self, row: _Row, stream: Stream, now: float) -> None:
+        stream.position = stream.stop
+        if stream.is_deferred:
+            row.weights.popleft()
+            return
+        (row.passes if stream.is_llm else row.encoders).remove(stream)
+        if stream.is_llm:
+            row.backbone.remove(stream)
+        end = max(now, *stream.ends.values())
+        for follower in stream.followers:
+            self._deliver(follower, end)
+        if self._blockers and not stream.is_llm:
+            self._blockers -= 1
+            self._unblocked = max(self._unblocked, end)
+            heapq.heappush(self._wakes, (self._unblocked, _REDUCTIONS))
+
+    def _deliver(self, stream: Stream, time: float) -> None:
+        stream.arrival = max(stream.arrival, time)
+        stream.missing -= 1
+        if not stream.missing:
+            self._admit(stream)
+
+    def _admit(self, stream: Stream) -> None:
+        row, first = self._rows[stream.row], stream.steps[0]
+        stream.ready = max(stream.arrival, first.not_before)
+        bisect.insort(row.passes if stream.is_llm else row.encoders, stream, key=_by_deadline)
+        if (wake := max(stream.ready, row.free)) < row.wake:
+            row.wake = wake
+            heapq.heappush(self._wakes, (wake, stream.row))
+
+    def _start_reductions(self, now: float) -> None:
+        if self._blockers or self._unblocked > now:
+            return
+        for index, reduction in list(self._unreduced.items()):
+            if self._writers[index] or self._written[index] > now:
+                if self._passes.work.reorders_reductions:
+                    continue
+                return
+            del self._unreduced[index]
+            links = [self._rows[row].links for row in reduction.rows]
+            start = max(now, *(link.data for link in links))
+            end = start + reduction.seconds
+            for link in links:
+                link.data = end
+            self._syncs.append(
+                SyncEvent(start, end, "reduce-scatter", reduction, len(self._events))
+            )
+
+
+def _feeds_link(stream: Stream, position: int) -> bool:
+    """Whether a step only stands between two collectives, as a sequence-parallel norm does."""
+    if position + 1 == stream.stop:
+        return False
+    own, following = stream.steps[position : position + 2]
+    return own.after >= 0 and following.kind == COLLECTIVE and own.seconds < following.seconds / 2
+
+
+def _deferred(origin: Stream, position: int, ready: float) -> Stream:
+    """One weight gradient, as a stream of its own."""
+    stream = Stream(origin.key, origin.microbatches, origin.row, origin.steps)
+    stream.position, stream.stop, stream.ready = position, position + 1, ready
+    stream.ends, stream.is_deferred = origin.ends, True
+    return stream

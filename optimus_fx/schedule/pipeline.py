@@ -1,15 +1,101 @@
-"""The order in which a stage of the LLM takes its microbatches."""
+"""The order in which each row of the LLM takes its passes, and how long that takes by itself."""
 
-from optimus_fx.schedule.work import Phase
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from optimus_fx.errors import ScheduleError
 
 
-def one_f_one_b(stage: int, stages: int, microbatches: int) -> list[tuple[Phase, int]]:
-    """Warm up with one forward for each later stage, then alternate, then cool down."""
-    ahead = stages - stage - 1
-    order: list[tuple[Phase, int]] = []
-    for index in range(microbatches + ahead):
-        if index < microbatches:
-            order.append(("F", index))
-        if index >= ahead:
-            order.append(("B", index - ahead))
-    return order
+class Slot(NamedTuple):
+    backward: bool
+    stage: int
+    microbatch: int
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """1F1B, interleaved if `chunks` is above one.
+
+    A row warms up with enough forwards to reach the last stage, and the first row with `spare`
+    more, which later rows get their share of. Plain 1F1B has none. Megatron-LM's interleaving
+    and the zero-bubble schedule ZB-H2 have `pp - 1`.
+    """
+
+    pp: int
+    chunks: int
+    microbatches: int
+    spare: int = 0
+
+    @functools.cached_property
+    def rounds(self) -> list[range]:
+        """Each goes through a chunk before the next chunk begins, so none is shorter than `pp`."""
+        count = max(self.microbatches // self.pp, 1)
+        edges = [-(-self.microbatches * index // count) for index in range(count + 1)]
+        return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+    def warm_up(self, row: int) -> int:
+        later = self.pp - row - 1
+        spare = math.ceil(self.spare * later / max(self.pp - 1, 1))
+        return (self.chunks - 1) * len(self.rounds[0]) + later + spare
+
+    @functools.cached_property
+    def orders(self) -> list[list[Slot]]:
+        return [self._order(row) for row in range(self.pp)]
+
+    def _order(self, row: int) -> list[Slot]:
+        stages = range(row, self.pp * self.chunks, self.pp)
+        forwards = [Slot(False, s, index) for own in self.rounds for s in stages for index in own]
+        backwards = [Slot(True, s, i) for own in self.rounds for s in stages[::-1] for i in own]
+        ahead = self.warm_up(row)
+        pairs = itertools.zip_longest(forwards[ahead:], backwards)
+        return forwards[:ahead] + [slot for pair in pairs for slot in pair if slot]
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """Microbatch `i` may have to start before `i - depth + 1` ends, but no earlier one."""
+        ended, depth = 0, 1
+        for slot in self.orders[0]:
+            if slot.stage == 0:
+                ended += slot.backward
+                depth = max(depth, slot.microbatch + 1 - ended)
+        return depth
+
+    def source(self, slot: Slot) -> Slot | None:
+        """The pass whose result `slot` takes."""
+        backward, stage, microbatch = slot
+        if not backward:
+            return Slot(False, stage - 1, microbatch) if stage else None
+        is_last = stage == self.pp * self.chunks - 1
+        return Slot(not is_last, stage if is_last else stage + 1, microbatch)
+
+    @functools.cached_property
+    def waves(self) -> list[list[tuple[Slot, Slot | None]]]:
+        """Each pass with its source. Both that and the row's previous pass are in earlier waves."""
+        done: set[Slot | None] = {None}
+        rows = [[(slot, self.source(slot)) for slot in order[::-1]] for order in self.orders]
+        waves = []
+        while wave := [row.pop() for row in rows if row and row[-1][1] in done]:
+            done.update(slot for slot, _ in wave)
+            waves.append(wave)
+        if any(rows):
+            raise ScheduleError(f"{self} has no order.")
+        return waves
+
+    def times(
+        self, seconds: Callable[[Slot], float], send: float
+    ) -> dict[Slot, tuple[float, float]]:
+        """Each pass's start and end, with nothing else to do."""
+        times: dict[Slot, tuple[float, float]] = {}
+        free = [0.0] * self.pp
+        for slot, source in itertools.chain.from_iterable(self.waves):
+            row = slot.stage % self.pp
+            start = free[row]
+            if source is not None:
+                start = max(start, times[source][1] + send * (source.stage % self.pp != row))
+            free[row] = start + seconds(slot)
+            times[slot] = start, free[row]
+        return times

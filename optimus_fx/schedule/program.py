@@ -1,4 +1,4 @@
-"""What the scheduler returns: tasks, and the order in which each rank acts on them."""
+"""A schedule as ranks run it: tasks, and the order in which each rank acts on them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ class Task:
     """A segment on one rank, or a communication among several (for a send: source, destination).
 
     `index` is the operation's position in its microbatch (for a send, the producer's), or a
-    bucket's in the layout. `needs` are the tasks whose results it reads.
+    bucket's in the layout. `needs` are the tasks whose results it reads. A slice of a
+    segment covers the units from `span[0]` to before `span[1]`, of `span[2]`.
     """
 
     kind: Kind
@@ -24,13 +25,17 @@ class Task:
     microbatch: int | None
     index: int
     ranks: tuple[int, ...]
-    seconds: float
     needs: tuple["Task", ...] = ()
     value: str = ""
+    span: tuple[int, int, int] = (0, 1, 1)
 
     @property
     def is_compute(self) -> bool:
         return self.kind == "compute"
+
+    @property
+    def is_slice(self) -> bool:
+        return self.span[1] - self.span[0] < self.span[2]
 
     @property
     def is_llm(self) -> bool:
@@ -60,7 +65,3 @@ class Program:
     syncs: tuple[Task, ...]
     actions: tuple[tuple[Action, ...], ...]
     times: Mapping[Task, tuple[float, float]]
-
-    @property
-    def seconds(self) -> float:
-        return max(end for _, end in self.times.values())

@@ -1,131 +1,211 @@
-"""Chooses the encoders' microbatch shares, and how much of their work moves into the bubbles.
+"""Chooses among schedules by simulating them: a few good starts, then one change at a time.
 
-Each fill level starts from the best schedule of the level below, so it is never predicted slower.
+Shares are dealt by load and then adjusted, never enumerated. The budget counts simulated steps, not
+time, so the same work always gets the same schedule.
 """
 
+import bisect
+import functools
+import math
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from optimus_fx.schedule.dispatch import dispatch
-from optimus_fx.schedule.filling import Choice, make_rules
-from optimus_fx.schedule.program import Program
-from optimus_fx.schedule.tasks import Shares, TaskBuilder
+from optimus_fx.schedule.dispatch import collector_paused, dispatch
+from optimus_fx.schedule.filling import Choice, Shares, StreamBuilder
+from optimus_fx.schedule.passes import Passes
+from optimus_fx.schedule.shares import by_load, by_opening, even, nearby
+from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Work
 
 FILLS = ("none", "coarse", "fine", "full")
 
-# A level's search simulates at most this many tasks, and less for a step that is over quickly.
-_MAX_TASKS = 150_000
-_TASKS_PER_STEP_SECOND = 100_000
+# A level's search simulates at most this many steps, and fewer for a step that is over quickly.
+_MAX_STEPS = 320_000
+_STEPS_PER_STEP_SECOND = 100_000
+_LEAST_TRIALS = 8
+USUAL_ROOM = 2.0
 
-# Kernels run slower than predicted beside communication, and a rank with no slack passes that on.
-# So of two nearly equal schedules, the one whose busiest rank has less work wins.
+# Kernels run slower than predicted beside communication, and a row with no slack passes that on.
+# So of two nearly equal schedules, the one whose busiest row has less work wins.
 _SLACK_WEIGHT = 0.15
+# Twice the peak memory has to buy this share of the step's time.
+_MEMORY_WEIGHT = 0.02
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fields of a plan that bear on the order of work."""
+
+    fill: str = "full"
+    schedule: str = "auto"
+    memory_limit: int | None = None
+
+    @property
+    def defers_weight_gradients(self) -> bool:
+        return self.fill == "full" or self.schedule == "zero-bubble"
 
 
 class _Score(NamedTuple):
     """The least wins. `squared_ends` breaks ties when several pipelines are critical at once."""
 
+    excess: int
     cost: float
     squared_ends: float
     seconds: float
 
 
-def schedule(work: Work, fill: str, effort: float = 1.0) -> Program:
-    search = _Search(work)
-    best = Choice("none", search.even_shares(), {})
-    for level in FILLS[1 : FILLS.index(fill) + 1]:
-        best = search.improve(best, level, effort)
-    return search.program(best)
+def schedule(work: Work, request: Request, effort: float = 1.0) -> Timeline:
+    """The best that it finds within the memory limit. If none fits, the one that needs least.
+
+    With no `effort`, it is the usual choice for the request.
+    """
+    with collector_paused():
+        search = _Search(work, request, effort)
+        return search.timeline(search.best(request.fill))
+
+
+def retime(work: Work, choice: Choice) -> Timeline:
+    """The timeline of a choice that a search has made."""
+    return dispatch(StreamBuilder(Passes(work)), choice)
+
+
+def merit(timeline: Timeline, request: Request) -> tuple[int, float]:
+    """The bytes over the memory limit, and the time with what counts against it. Less is better."""
+    work, loads = timeline.work, [0.0] * timeline.work.llm.pp
+    for part, gangs in timeline.passes.gangs.items():
+        for index, gang in enumerate(gangs):
+            pipeline = 0 if part == LLM else timeline.choice.shares[part][index]
+            for key, one in gang.passes.items():
+                loads[work.grids[part].rows(work.llm, key.stage)[pipeline]] += one.compute_seconds
+    peak, limit = timeline.fullest.peak, request.memory_limit
+    price = (1 + _MEMORY_WEIGHT) ** math.log2(max(peak, 1))
+    cost = (timeline.seconds + _SLACK_WEIGHT * max(loads)) * price
+    return max(peak - limit, 0) if limit else 0, round(cost, 12)
 
 
 class _Search:
-    def __init__(self, work: Work) -> None:
-        self._work = work
-        self._builder = TaskBuilder(work)
-        self._count = len(work.microbatches)
-        self._pipelines = {
-            name: grid.pipelines(work.llm) for name, grid in work.grids.items() if name != LLM
-        }
+    def __init__(self, work: Work, request: Request, effort: float) -> None:
+        self._work, self._request, self._effort = work, request, effort
+        self._passes = Passes(work)
+        self._builder = StreamBuilder(self._passes)
+        self._is_large = self._passes.size * _LEAST_TRIALS > _MAX_STEPS
         self._scores: dict[str, _Score] = {}
-        self._simulated_tasks = 0
+        self._kept: dict[str, Timeline] = {}
 
-    def program(self, choice: Choice) -> Program:
-        graph = self._builder.build(choice.shares)
-        return dispatch(graph, make_rules(self._work, graph, choice))
+    def timeline(self, choice: Choice) -> Timeline:
+        kept = self._kept.get(choice.fill)
+        return kept if kept and kept.choice == choice else dispatch(self._builder, choice)
 
-    def even_shares(self) -> Shares:
-        return {
-            name: tuple(index % pipelines for index in range(self._count))
-            for name, pipelines in self._pipelines.items()
-        }
+    def best(self, fill: str) -> Choice:
+        """Each level also looks at the best of the one below, so it is never predicted slower."""
+        best = self._climb(self._start(fill))
+        depth = self._builder.nominal(best.spare).pipeline.depth
+        # The levels below "fine" hold every microbatch's encoder activations.
+        would_grow = self._work.encoders and len(self._work.microbatches) > depth + self._window
+        if fill == "none" or not self._effort or (fill == "fine" and would_grow):
+            return best
+        if fill == "fine" and self._is_large and self._work.llm.tp > 1 and self._work.encoders:
+            return best  # they leave thousands of bubbles empty, so are not worth simulating
+        options = [best, self.best(FILLS[FILLS.index(fill) - 1])]
+        return min(options, key=lambda one: (self._score(one).excess, self._score(one).seconds))
 
-    def improve(self, below: Choice, fill: str, effort: float) -> Choice:
-        """Hill climbing, within a budget that does not depend on the clock."""
-        starts = [replace(below, fill=fill)]
-        if fill != "coarse":
-            starts += [Choice(fill, shares, {}) for shares in (below.shares, self.even_shares())]
-        if fill == "fine":
-            starts[0] = replace(starts[0], early=dict.fromkeys(self._all_pipelines(), self._count))
-        best = min(starts, key=self._score)
-        budget = effort * min(_MAX_TASKS, _TASKS_PER_STEP_SECOND * self._score(best).seconds)
-        limit = self._simulated_tasks + budget
+    def _start(self, fill: str) -> Choice:
+        """The usual choice. Under a memory limit, filling is given up until it fits."""
+        llm, is_zero_bubble = self._work.llm, self._request.schedule == "zero-bubble"
+        spare = llm.pp - 1 if llm.chunks > 1 or is_zero_bubble else 0
+        shares = even(self._passes) if fill == "none" else by_load(self._passes)
+        if fill == "coarse":
+            shares = by_opening(self._passes, self._builder.nominal(spare))
+        choice = Choice(fill, shares, spare, is_zero_bubble=is_zero_bubble)
+        if is_zero_bubble:
+            choice = replace(choice, room=1.0)
+        if choice.is_bounded and self._work.encoders:
+            choice = replace(choice, window=self._window)
+            if fill == "fine" and not is_zero_bubble:
+                choice = replace(choice, spare=self._least_spare)
+        if fill == "full":
+            choice = replace(choice, room=USUAL_ROOM, ahead=True, stretch=math.inf, slices=True)
+
+        tried = [choice]
+        for change in self._leaner(choice):
+            if not self._score(tried[-1]).excess:
+                break
+            tried.append(replace(tried[-1], **change))
+        return min(tried, key=self._score)
+
+    def _leaner(self, choice: Choice) -> Iterator[dict[str, Any]]:
+        needed = max(self._builder.nominal(choice.spare).needed_bytes)
+        if choice.room and needed:
+            room = choice.room - 1.1 * self._score(choice).excess / needed
+            yield from ({"room": max(room, 1.0)}, {"room": 1.0})
+        yield from ({"window": 0}, {"ahead": False}, {"spare": 0}, {"shares": even(self._passes)})
+        yield {"room": None}
+
+    @property
+    def _window(self) -> int:
+        """A round of the LLM's pipeline, or a microbatch for each copy of an encoder."""
+        llm, grids = self._work.llm, self._work.grids
+        return max([2, llm.pp, *(llm.size // grids[name].size for name in self._work.encoders)])
+
+    @functools.cached_property
+    def _least_spare(self) -> int:
+        """The paper's warm-up adjustment: the shortest warm-up that costs the LLM no time, since
+        that puts off the moment at which later microbatches need their features."""
+        most = self._work.llm.pp - 1 if self._work.llm.chunks > 1 else 0
+        allowed = self._builder.nominal(most).seconds * (1 + 1e-9)
+        return bisect.bisect_left(
+            range(most), True, key=lambda spare: self._builder.nominal(spare).seconds <= allowed
+        )
+
+    def _climb(self, best: Choice) -> Choice:
+        seconds = self._score(best).seconds
+        trials = min(_MAX_STEPS, _STEPS_PER_STEP_SECOND * seconds) // self._passes.size
+        trials = max(trials, 0 if self._is_large else _LEAST_TRIALS)
+        limit = len(self._scores) + self._effort * trials
         improved = True
         while improved:
             improved = False
-            for neighbour in self._neighbours(best):
-                if self._simulated_tasks >= limit:
-                    break
-                if self._score(neighbour) < self._score(best):
+            for change in self._changes(best):
+                if len(self._scores) >= limit:
+                    return best
+                if self._score(neighbour := replace(best, **change)) < self._score(best):
                     best, improved = neighbour, True
-                    break
-        return best if self._score(best).seconds <= self._score(below).seconds else below
+        return best
+
+    def _changes(self, choice: Choice) -> Iterator[dict[str, Any]]:
+        """The likeliest to help come first."""
+        llm, fill = self._work.llm, choice.fill
+        if fill == "full" and self._request.schedule == "auto" and llm.pp > 1 and llm.chunks == 1:
+            yield {"spare": llm.pp - 1, "is_zero_bubble": True, "room": 1.0}
+        if fill == "full" and len(self._work.microbatches) < 2 * llm.pp:
+            yield {"stretch": 2.0}  # the chain of passes decides, so fillers must not delay it
+        if fill == "full":
+            yield from ({"slices": False}, {"room": 1.5}, {"room": 1.0}, {"ahead": False})
+        if choice.is_bounded:
+            yield from ({"stretch": stretch} for stretch in (math.inf, 2.0, 1.0))
+            if llm.chunks > 1 and not choice.is_zero_bubble:
+                yield from ({"spare": spare} for spare in (llm.pp - 1, self._least_spare))
+        if fill == "full":
+            yield {"room": 2 * USUAL_ROOM}
+        if fill == "none" or not self._work.encoders:
+            return
+        if choice.is_bounded:
+            yield from ({"lead": lead} for lead in (2.0, 0.0, 8.0))
+            yield {"window": 0}
+        nominal = self._builder.nominal(choice.spare)
+        others: list[Shares] = [even(self._passes), by_opening(self._passes, nominal)]
+        yield from ({"shares": shares} for shares in others)
+        yield from ({"shares": shares} for shares in nearby(self._passes, choice.shares))
 
     def _score(self, choice: Choice) -> _Score:
         key = repr(choice)
         if key not in self._scores:
-            program = self.program(choice)
-            self._simulated_tasks += len(program.tasks)
-            runs = [[task for verb, task in own if verb == "run"] for own in program.actions]
-            ends = [program.times[own[-1]][1] for own in runs if own]
-            busiest = max(sum(task.seconds for task in own) for own in runs)
-            self._scores[key] = _Score(
-                cost=round(program.seconds + _SLACK_WEIGHT * busiest, 12),
-                squared_ends=sum(end * end for end in ends),
-                seconds=round(program.seconds, 12),
-            )
+            timeline = dispatch(self._builder, choice)
+            ends = sum(row[-1].end ** 2 for row in timeline.rows if row)
+            score = _Score(*merit(timeline, self._request), ends, round(timeline.seconds, 12))
+            self._scores[key] = score
+            kept = self._kept.get(choice.fill)
+            if kept is None or score < self._scores[repr(kept.choice)]:
+                self._kept[choice.fill] = timeline
         return self._scores[key]
-
-    def _all_pipelines(self) -> list[tuple[str, int]]:
-        return [(name, index) for name, count in self._pipelines.items() for index in range(count)]
-
-    def _neighbours(self, choice: Choice) -> Iterator[Choice]:
-        for name, shares in self._other_shares(choice.shares):
-            yield replace(choice, shares={**choice.shares, name: shares})
-        if choice.fill == "coarse":
-            return
-        for stretch in (1.0, 2.0, 8.0):
-            yield replace(choice, stretch=stretch)
-        for name, pipeline in self._all_pipelines():
-            share = choice.shares[name].count(pipeline)
-            early = min(choice.early.get((name, pipeline), 0), share)
-            for count in (early - 1, early + 1):
-                if 0 <= count <= share:
-                    yield replace(choice, early={**choice.early, (name, pipeline): count})
-
-    def _other_shares(self, shares: Shares) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """Move one microbatch to another pipeline, then swap two neighbours.
-
-        Later pipelines are tried first: they sit on later stages, whose bubbles are longer.
-        """
-        for name, owners in shares.items():
-            for pipeline in reversed(range(self._pipelines[name])):
-                for index in reversed(range(self._count)):
-                    if owners[index] != pipeline:
-                        yield name, (*owners[:index], pipeline, *owners[index + 1 :])
-        for name, owners in shares.items():
-            for index in range(self._count - 1):
-                first, second = owners[index : index + 2]
-                if first != second:
-                    yield name, (*owners[:index], second, first, *owners[index + 2 :])

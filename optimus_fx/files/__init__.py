@@ -1,0 +1,1 @@
+"""Job and plan files, read as people save them."""

@@ -1,0 +1,134 @@
+"""A job as the planner's subject."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from optimus_fx.errors import PlanError
+from optimus_fx.jobs.job import MAX_LAYER_PASSES, Job
+from optimus_fx.jobs.work import layer_load, optimus_work, part_layers
+from optimus_fx.plan import divisors
+from optimus_fx.planner.candidates import Candidate, Space, grid_of
+from optimus_fx.planner.loads import Layers, Sketch
+from optimus_fx.planner.ranking import Misfit, Ranker, Ranking, request_of
+from optimus_fx.schedule.balance import check_layers
+from optimus_fx.schedule.work import LLM, Work
+
+# What `plan` searches, with the value that leaves each field of a plan open.
+SEARCHED = {"llm": None, "encoder": None, "chunks": None, "schedule": "auto", "recompute": "auto"}
+_LARGEST_MICROBATCH = 16
+
+
+def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
+    """What the job's plan leaves open."""
+    asked = job.plan.encoder
+    parallels = {n: asked.get(n) if isinstance(asked, Mapping) else asked for n in job.encoders}
+    has_scores = any(part.attention == "unfused" for part in job.parts.values())
+    return Space(
+        job.plan,
+        job.cluster.gpus,
+        job.llm.layers,
+        {name: grid_of(own) for name, own in parallels.items()},
+        widest=job.cluster.gpus_per_server,
+        microbatches=sorted(microbatches or [job.microbatch]),
+        recomputes=("none", "selective", "full") if has_scores else ("none", "full"),
+    )
+
+
+def open_space(job: Job, keep: Collection[str]) -> Space:
+    """All that `plan` searches, but for the fields to `keep`."""
+    opened = {name: value for name, value in SEARCHED.items() if name not in keep}
+    if "chunks" in keep and job.plan.chunks is None:
+        opened["chunks"] = 1  # type: ignore[assignment]
+    sizes = [
+        size
+        for size in divisors(job.batch)
+        if size <= _LARGEST_MICROBATCH and size.bit_count() == 1
+    ]
+    return space_of(
+        job.with_plan(**opened), () if "microbatch" in keep else {*sizes, job.microbatch}
+    )
+
+
+def plan_job(job: Job, keep: Collection[str], finalists: int, shows_progress: bool) -> Ranking:
+    """The job's own plan is among the finalists, if it is complete."""
+    space = open_space(job, keep)
+    own = list(space_of(job)) if job.plan.llm else []
+    ranker = Ranker(JobSubject(job), request_of(space.plan, job.cluster.memory), shows_progress)
+    return ranker.rank(
+        space, finalists, effort=1.0, also=own if len(own) == 1 else (), margin=math.inf
+    )
+
+
+def settled(job: Job, candidate: Candidate) -> Job:
+    plan = candidate.settle(job.plan, job.cluster.gpus)
+    plan = replace(
+        plan,
+        microbatches=job.batch * candidate.llm.size // job.cluster.gpus // candidate.microbatch,
+    )
+    return replace(job, plan=plan, microbatch=candidate.microbatch)
+
+
+class JobSubject:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._layers = functools.cache(self._layers_of)
+        self._hardware = functools.cache(job.cluster.hardware)
+
+    def batches(self, candidate: Candidate) -> int:
+        return 1  # every candidate takes the job's batch
+
+    def work(self, candidate: Candidate) -> Work:
+        return optimus_work(settled(self._job, candidate), candidate.grids)
+
+    def sketch(self, candidate: Candidate) -> Sketch:
+        llm, settings = candidate.llm, (candidate.microbatch, candidate.recompute)
+        count = self.check(candidate)
+        return Sketch(
+            llm,
+            self._layers(LLM, llm.tp, *settings),
+            tuple(
+                (grid, self._layers(name, grid.tp, *settings)) for name, grid in candidate.encoders
+            ),
+            count,
+            self._job.cluster.gpus // llm.size,
+            self._hardware(llm.pp, llm.tp).links,
+        )
+
+    def check(self, candidate: Candidate) -> int:
+        """Returns the microbatches of a replica."""
+        job = self._job
+        for name, grid in candidate.grids.items():
+            shape, key = job.parts[name], "plan.llm" if name == LLM else "plan.encoder"
+            if not shape.splits_by(grid.tp):
+                fitting = [tp for tp in divisors(shape.heads) if shape.splits_by(tp)]
+                raise Misfit(
+                    f"{key} has tp={grid.tp}, but {name!r} has {shape.heads} heads and "
+                    f"{shape.kv_heads} key-value heads. Use tp in {fitting}.",
+                    "have a tp that does not divide the heads",
+                )
+            try:
+                check_layers(key, name, grid, shape.layers)
+            except PlanError as error:
+                raise Misfit(str(error), "have more stages than layers") from None
+        replicas = job.cluster.gpus // candidate.llm.size
+        count, rest = divmod(job.batch, replicas * candidate.microbatch)
+        if rest:
+            raise Misfit(
+                f"batch.global is {job.batch}, which is not a multiple of {replicas} replicas "
+                f"times batch.microbatch = {candidate.microbatch}. Change one of the three.",
+                "cannot share the batch evenly",
+            )
+        if (passes := count * sum(part.layers for part in job.parts.values())) > MAX_LAYER_PASSES:
+            raise Misfit(
+                f"A replica's {count:,} microbatches times its layers make {passes:,}, and the "
+                f"limit is {MAX_LAYER_PASSES:,}. Use a smaller batch.global or a larger "
+                "batch.microbatch.",
+                "are too large to simulate",
+            )
+        return count
+
+    def _layers_of(self, part: str, tp: int, microbatch: int, recompute: str) -> Layers:
+        job = replace(self._job.with_plan(recompute=recompute), microbatch=microbatch)
+        return Layers(list(map(layer_load, part_layers(job, part, tp))))

@@ -1,0 +1,64 @@
+"""Shapes by name: the Optimus paper's models, and Hugging Face configurations."""
+
+from pathlib import Path
+from typing import Any
+
+_GPT = {"vocab": 51200}
+LLMS: dict[str, dict[str, Any]] = {
+    "gpt-11b": {"layers": 80, "hidden": 3072, "heads": 24, **_GPT},
+    "gpt-175b": {"layers": 96, "hidden": 12288, "heads": 96, **_GPT},
+    "llama-70b": {
+        **{"layers": 80, "hidden": 8192, "heads": 64, "kv_heads": 8},
+        **{"mlp": 28672, "gated": True, "vocab": 32000},
+    },
+}
+ENCODERS: dict[str, dict[str, Any]] = {
+    name: {"layers": 48, "hidden": hidden, "heads": hidden // 128}
+    for name, hidden in {"vit-3b": 2304, "vit-5b": 3072, "vit-11b": 4096, "vit-22b": 6144}.items()
+}
+
+_CONFIG_NAMES = {
+    "layers": ("encoder_layers", "depth", "num_hidden_layers"),
+    "hidden": ("embed_dim", "d_model", "hidden_size"),
+    "heads": ("encoder_attention_heads", "num_heads", "num_attention_heads"),
+    "kv_heads": ("num_key_value_heads",),
+    "mlp": ("encoder_ffn_dim", "n_inner", "intermediate_size"),
+}
+
+
+def from_hugging_face(model: str, folder: Path, is_llm: bool) -> dict[str, Any]:
+    """Reads only the configuration. `model` is a hub name, or a path from `folder`.
+
+    Raises ValueError with a complaint about it.
+    """
+    try:
+        import transformers
+    except ImportError:
+        raise ValueError("needs the transformers package. Install it, or give the shape") from None
+    local = folder / Path(model).expanduser()
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            local if local.exists() else model, trust_remote_code=False
+        )
+    except Exception as error:
+        raise ValueError(f"cannot be read: {str(error).strip().splitlines()[0]}") from None
+    towers = (getattr(config, name, None) for name in ("vision_config", "audio_config"))
+    config = config.get_text_config() if is_llm else next(filter(None, towers), config)
+    if any(
+        getattr(config, name, 0)
+        for name in ("num_local_experts", "num_experts", "n_routed_experts")
+    ):
+        raise ValueError("is a mixture of experts, which jobs do not describe")
+
+    def first(*names: str) -> Any:
+        return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+    shape = {key: first(*names) for key, names in _CONFIG_NAMES.items()}
+    shape["gated"] = first("hidden_act") in ("silu", "swish") or bool(first("hidden_activation"))
+    if is_llm:
+        shape["vocab"] = first("vocab_size")
+    elif isinstance(first("image_size"), int) and isinstance(first("patch_size"), int):
+        shape["tokens"] = (config.image_size // config.patch_size) ** 2
+    else:
+        shape["tokens"] = first("max_source_positions")
+    return {key: value for key, value in shape.items() if isinstance(value, int)}

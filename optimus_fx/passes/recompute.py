@@ -1,0 +1,76 @@
+"""Trades time for memory: backward computes a layer's activations again instead of keeping them."""
+
+import operator
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from optimus_fx.cost.kernels import flops, nbytes
+from optimus_fx.graphs import ancestors, calls, is_view, operations, site, value
+from optimus_fx.passes.communication import all_reduce
+
+
+def recompute(graph: Graph, mode: str) -> None:
+    """Needs sites. "full" keeps only what enters a layer. "selective" also keeps the results of
+    products with weights, of attention and of all-reduces, and repeats the cheap rest.
+
+    A copy has its original's position, so a random kernel draws the same numbers again.
+    """
+    if mode == "none":
+        return
+    nodes = operations(graph)
+    position = {node: index for index, node in enumerate(nodes)}
+    repeatable = {node for node in nodes if _is_repeatable(node, mode)}
+    copies: dict[Node, Node] = {}
+
+    def is_missing(node: Node) -> bool:
+        return node in repeatable and node not in copies
+
+    for reader in (node for node in nodes if site(node).backward):
+        at = site(reader)
+        saved = [n for n in reader.all_input_nodes if n in repeatable and site(n).home == at.home]
+        missing = sorted(filter(is_missing, ancestors(saved, is_missing)), key=position.__getitem__)
+        with graph.inserting_before(reader):
+            for node in missing:
+                copies[node] = graph.node_copy(node, lambda item: copies.get(item, item))
+                copies[node].meta["site"] = replace(site(node), backward=True)
+                # Every result of a kernel is taken at once, so that its tuple is never kept.
+                for item in (user for user in node.users if calls(user, operator.getitem)):
+                    if item in repeatable and item not in missing:
+                        missing.insert(missing.index(node) + 1, item)
+        for node in saved:
+            reader.replace_input_with(node, copies[node])
+    _remove_unused([*copies, *copies.values()], graph)
+
+
+def _is_repeatable(node: Node, mode: str) -> bool:
+    at = site(node)
+    if at.backward or at.layer is None:
+        return False
+    if calls(node, operator.getitem):
+        return _is_repeatable(node.all_input_nodes[0], mode) and _stays_in_layer(node)
+    return _stays_in_layer(node) and (mode == "full" or _is_cheap(node))
+
+
+def _stays_in_layer(node: Node) -> bool:
+    users = (user for user in node.users if user.op == "output" or not site(user).backward)
+    return all(user.op != "output" and site(user) == site(node) for user in users)
+
+
+def _is_cheap(node: Node) -> bool:
+    """Unfused attention's scores count: they are many times the size of what makes them."""
+    if is_view(node) or not flops(node):
+        return not calls(node, all_reduce)
+    inputs = sum(nbytes(value(item)) for item in node.all_input_nodes)
+    return (
+        value(node).dim() > 2 and nbytes(value(node)) > inputs
+        if hasattr(value(node), "dim")
+        else False
+    )
+
+
+def _remove_unused(nodes: list[Node], graph: Graph) -> None:
+    candidates = set(nodes)
+    for node in reversed(graph.nodes):
+        if node in candidates and not node.users:
+            graph.erase_node(node)

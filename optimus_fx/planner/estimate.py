@@ -1,0 +1,192 @@
+"""Simulates thousands of candidates at once, as tensor operations on any device.
+
+It works on whole passes. Candidates whose pipelines have one shape share a dependency graph, so a
+wave of passes is timed for all of them in a few operations. Batching whole simulations like this is
+the idea of Multiverse (NSDI 2025). Tensors here have a column for each candidate.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from optimus_fx.planner import waves
+from optimus_fx.planner.encoders import Encoder, past_overlap
+from optimus_fx.planner.loads import Columns, Sketch
+from optimus_fx.schedule.pipeline import Pipeline
+from optimus_fx.schedule.search import USUAL_ROOM, Request
+from optimus_fx.schedule.work import MAX_BUCKETS
+
+Tensor = torch.Tensor
+
+# A pipeline is steady after two rounds, so a third gives the time of every further one.
+_ROUNDS = 3
+
+# What whole passes cannot show, as shares of a pass's TP bubbles. Both are fitted to the scheduler.
+_FILLED_BY_WHOLE_KERNELS = 0.6
+_OVERSHOOT = 0.05
+
+
+class Estimate(NamedTuple):
+    """`least_bytes` is the fullest rank's, with no memory spent on filling."""
+
+    seconds: float
+    least_bytes: float
+
+
+def estimate(
+    sketches: Sequence[Sketch],
+    request: Request,
+    device: torch.device | None = None,
+    advance: Callable[[int], object] = bool,
+) -> list[Estimate]:
+    """`advance` is told how many more are done."""
+    alike = defaultdict(list)
+    for index, one in enumerate(sketches):
+        alike[one.llm.pp, one.llm.chunks, min(one.microbatches, _ROUNDS * one.llm.pp)].append(index)
+    estimates: dict[int, Estimate] = {}
+    for (pp, chunks, simulated), indices in sorted(alike.items()):
+        has_spare = chunks > 1 or request.defers_weight_gradients
+        pipeline = Pipeline(pp, chunks, simulated, spare=(pp - 1) * has_spare)
+        batch = _Batch(Columns([sketches[index] for index in indices], device), pipeline, request)
+        results = torch.stack([batch.seconds(), batch.least_bytes], 1).tolist()
+        estimates.update(zip(indices, map(Estimate._make, results), strict=True))
+        advance(len(indices))
+    return [estimates[index] for index in range(len(sketches))]
+
+
+class _Batch:
+    def __init__(self, columns: Columns, pipeline: Pipeline, request: Request) -> None:
+        self._columns, self._pipeline, self._request = columns, pipeline, request
+        each, stages = columns.each, pipeline.pp * pipeline.chunks
+        self._stage = columns.loads([one.layers.stages(stages) for one in columns.sketches])
+        self._count = each(lambda one: one.microbatches)
+        self._buckets = each(lambda one: min(max(one.layers.count // stages, 1), MAX_BUCKETS))
+        self._send = columns.send_seconds(lambda one: one.layers.output_bytes) * (pipeline.pp > 1)
+        replicas = each(lambda one: one.replicas)
+        self._gather = self._stage.gathered * columns.ring_seconds(replicas)
+        self._reduction = self._stage.reduced * columns.ring_seconds(replicas)
+        self._encoders = [Encoder(columns, i) for i in range(len(columns.sketches[0].encoders))]
+        self._is_apart = request.fill in ("none", "coarse")
+
+        lean = self._held_bytes(replace(pipeline, spare=0))
+        fixed = self._by_row(self._stage.resident + self._stage.optimizer / replicas)
+        in_flight = self._count if self._is_apart else self._count.clamp(max=pipeline.depth)
+        encoders = self._total(lambda e: e.fixed_bytes + e.turns(in_flight) * e.kept)
+        self.least_bytes = (fixed + lean).amax(0) + encoders
+        self._held = self._held_bytes(pipeline)
+        spare_bytes = (request.memory_limit or torch.inf) - self.least_bytes
+        self._room = torch.minimum(lean.amax(0) + spare_bytes, USUAL_ROOM * self._held.amax(0))
+
+    def seconds(self) -> Tensor:
+        pipeline, pp = self._pipeline, self._pipeline.pp
+        seconds = self._step(pipeline)
+        further = self._count - pipeline.microbatches
+        if further.any():
+            a_round = seconds - self._step(replace(pipeline, microbatches=(_ROUNDS - 1) * pp))
+            seconds = seconds + further * torch.maximum(a_round / pp, self._least_pace())
+        data_link = self._by_row(self._gather + self._reduction).amax(0)
+        data_link = data_link + self._total(lambda e: e.gather + e.reduction)
+        return seconds + self._columns.each(lambda one: one.links.data.slowdown) * data_link
+
+    def _by_chunk(self, by_stage: Tensor) -> Tensor:
+        return by_stage.unflatten(0, (self._pipeline.chunks, self._pipeline.pp))
+
+    def _by_row(self, by_stage: Tensor) -> Tensor:
+        return self._by_chunk(by_stage).sum(0)
+
+    def _total(self, read: Callable[[Encoder], Tensor]) -> Tensor:
+        return sum(map(read, self._encoders), torch.zeros_like(self._count))
+
+    def _held_bytes(self, pipeline: Pipeline) -> Tensor:
+        """Each row's LLM activations at their peak."""
+        passes = self._count.new_tensor([pipeline.warm_up(row) + 1 for row in range(pipeline.pp)])
+        microbatches = torch.minimum(passes[:, None] / pipeline.chunks, self._count)
+        growth = self._columns.each(lambda one: one.layers.growth)
+        return microbatches * self._by_row(self._stage.kept) + growth
+
+    def _least_pace(self) -> Tensor:
+        """Seconds a microbatch, from the busiest row's compute or link."""
+        stage = self._stage
+        link = self._by_row(stage.forward_link + stage.backward_link)
+        own = self._by_row(stage.forward + stage.backward + stage.weight_gradients)
+        own = own + self._columns.price * link
+        work = self._total(lambda e: (e.forward_work + e.backward_work) / e.lanes / e.pipelines)
+        links = link.amax(0) + self._total(lambda e: e.link / e.lanes / e.pipelines)
+        return torch.stack([own.amax(0), own.mean(0) + work, links]).amax(0)
+
+    def _step(self, pipeline: Pipeline) -> Tensor:
+        """The first round's encoder forwards come first, and the last round's backwards last. The
+        rest of the encoders' work comes due pass by pass."""
+        count = torch.full_like(self._count, pipeline.microbatches)
+        ends = count if self._is_apart else count.clamp(max=pipeline.pp)
+        opening = self._total(lambda e: e.share(ends) * e.forward_work)
+        closing = self._total(lambda e: e.share(ends) * e.backward_work)
+        between = self._total(lambda e: e.share(count) * (e.forward_work + e.backward_work))
+        between = between - opening - closing
+
+        features = self._total(lambda e: e.features(pipeline.microbatches))
+        features = features.expand(pipeline.microbatches, -1)
+        if self._request.fill == "none":
+            features = features[-1].expand_as(features) + self._total(lambda e: e.gather)
+        allowance = between * pipeline.pp / count + opening / 2
+        if self._is_apart:
+            opening = self._total(lambda e: e.share(count) * e.stage_forward)
+            allowance = torch.zeros_like(opening)
+        if self._request.defers_weight_gradients:
+            owed = self._by_row(self._stage.owed).clamp(min=1)
+            pace = self._by_row(self._stage.weight_gradients) / owed
+            allowance = allowance + (self._room - self._held).clamp(min=0) * pace
+        backlog = opening + self._total(Encoder.first_start)
+        times = self._pass_times(between / (2 * pipeline.chunks * count))
+        by_row = (tensor.expand(pipeline.pp, -1) for tensor in (backlog, allowance))
+        return self._end(waves.run(pipeline, times, features, *by_row), closing)
+
+    def _pass_times(self, filler: Tensor) -> waves.PassTimes:
+        """`filler` is the encoder work that comes due with each pass."""
+        stage, price, fill = self._stage, self._columns.price, self._request.fill
+        compute = torch.cat([stage.forward, stage.backward])
+        link = torch.cat([stage.forward_link, stage.backward_link])
+        weights = torch.cat([torch.zeros_like(stage.forward), stage.weight_gradients])
+        if self._request.defers_weight_gradients:
+            waits = torch.cat([stage.forward_link, stage.backward_blocks])
+            length = compute + waits + price * (link - waits)
+            # Where there is room, a second pass fills the bubbles. Else the backlog does.
+            ahead = (self._room / self._held.amax(0).clamp(min=1) - 1).clamp(0, 1)
+            ahead, bubbles = ahead * (fill == "full"), (1 - price) * waits
+            busy = torch.maximum(length - ahead * bubbles, link)
+            length, backlog = length + _OVERSHOOT * waits, weights - (1 - ahead) * bubbles
+        else:
+            waits = torch.cat([stage.forward_link, stage.backward_waits])
+            busy = length = compute + weights + waits + price * (link - waits)
+            backlog = -_FILLED_BY_WHOLE_KERNELS * waits * (fill == "fine")
+
+        queued = self._by_chunk(self._gather).cumsum(0).flatten(0, 1) - self._gather
+        own = past_overlap(self._gather, length[: len(queued)], self._buckets)
+        gathered = self._total(lambda e: e.gather) + queued + own
+        not_before = torch.cat([gathered, torch.zeros_like(gathered)])
+        return waves.PassTimes(busy, length + self._send, not_before, backlog + filler)
+
+    def _end(self, outcome: waves.Outcome, closing: Tensor) -> Tensor:
+        """The last of the encoders' backward and the reductions."""
+        stage, overlaps = self._stage, self._request.fill != "none"
+        ends = outcome.first_stage_ends - self._send
+        ends = ends if overlaps else ends[-1].expand_as(ends)
+        left = len(ends) - self._columns.count_to(len(ends))
+        queue = self._total(lambda e: (e.turns(left) - 1) * e.stage_backward)
+        encoders = (ends + queue).amax(0) + self._total(lambda e: e.backward)
+        encoders = torch.maximum(encoders, (outcome.clocks + outcome.backlogs + closing).amax(0))
+        reduction = self._total(lambda e: e.reduction)
+        last_backward = self._total(lambda e: e.stage_backward) * overlaps
+        encoders = encoders + past_overlap(reduction, last_backward, MAX_BUCKETS)
+
+        last = stage.weight_gradients
+        if not self._request.defers_weight_gradients:
+            last = last + stage.backward + stage.backward_waits
+        own = past_overlap(self._reduction, last, self._buckets)
+        first = self._by_chunk(outcome.last_ends - self._send + own - self._reduction)
+        reduced = first + outcome.backlogs + self._by_chunk(self._reduction).cumsum(0)
+        after_llm = reduced[:, 0].amax(0) + reduction
+        return torch.stack([encoders, reduced.amax((0, 1)), after_llm]).amax(0)

@@ -1,0 +1,125 @@
+"""Chooses a model's layout: all that the plan leaves open."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from optimus_fx.compiler import Analysis
+from optimus_fx.cost.hardware import Links, assumed, capacity
+from optimus_fx.cost.model import CostModel
+from optimus_fx.errors import PlanError
+from optimus_fx.graphs import operations
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.partitioner.parts import is_in_module
+from optimus_fx.plan import Parallel, Plan
+from optimus_fx.planner.candidates import Space, grid_of
+from optimus_fx.planner.model import ModelSubject
+from optimus_fx.planner.ranking import Ranker, request_of
+from optimus_fx.report.ranking import ranking_table
+from optimus_fx.schedule.search import merit, schedule
+from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.schedule.work import LLM, Grid
+
+_FINALISTS = 4
+_TRIAL_EFFORT = 0.3
+_RANKING_TITLE = "The planner's best, by samples a second, at assumed rates:"
+
+
+def empty_layout(plan: Plan, world_size: int) -> Layout:
+    llm = plan.llm or Parallel()
+    return Layout(world_size, Grid(llm.pp, llm.tp))
+
+
+def plan_layout(
+    layout: Layout,
+    microbatches: Sequence[Analysis],
+    plan: Plan,
+    costs: CostModel,
+    device: torch.device,
+) -> Layout:
+    """Extend `layout` to cover `microbatches`. The first time settles chunks and recompute."""
+    links = costs.hardware.links
+    if layout.parts:
+        plan = replace(plan, chunks=layout.llm.chunks, recompute=layout.recompute)
+    subject = ModelSubject(layout, microbatches, plan, costs, device, lambda _: links)
+    if layout.llm.pp > 1:
+        costs.calibrate(operations(subject.analyses[0].trace.graph))
+    space = _space(subject, layout, plan)
+    only, *others = space
+    if not others and (layout.llm.pp == 1 or layout.parts):
+        return subject.layout_of(only)
+    ranker = Ranker(subject, request_of(plan, capacity(device)))
+    best, timeline = ranker.rank(space, _FINALISTS, _TRIAL_EFFORT).finalists[0]
+    return replace(subject.layout_of(best), reduction_order=_reduction_order(timeline))
+
+
+def choose_llm(
+    world_size: int,
+    microbatches: Sequence[Analysis],
+    plan: Plan,
+    device: torch.device,
+    sizes: Collection[int],
+    prefers_replicas: bool,
+) -> tuple[Plan, str]:
+    """`plan` with an `llm` whose replicas have one of these `sizes`, and the search's table.
+
+    If it `prefers_replicas`, every rank is one whenever that fits in memory with no recomputation.
+    """
+
+    def links(llm: Grid) -> Links:
+        return assumed(device.type, world_size, llm.pp, llm.tp).links
+
+    layout, costs = Layout(world_size, Grid()), CostModel(assumed(device.type, world_size, 1, 1))
+    subject = ModelSubject(layout, microbatches, plan, costs, device, links)
+    space, request = _space(subject, layout, plan), request_of(plan, capacity(device))
+    if prefers_replicas:
+        replicas = replace(plan, llm=Parallel(), recompute="none")
+        (only,) = replace(space, plan=replicas)
+        if not merit(schedule(subject.work(only), request, effort=0), request)[0]:
+            return replicas, ""
+    candidates = [one for one in space if one.llm.size in sizes]
+    ranker = Ranker(subject, request, shows_progress=True)
+    ranking = ranker.rank(space, _FINALISTS, _TRIAL_EFFORT, candidates)
+    table = f"{_RANKING_TITLE}\n{ranking_table(ranking, world_size, request.memory_limit)}"
+    # The rest is chosen again, from measured costs.
+    best = ranking.finalists[0][0]
+    return replace(
+        plan, llm=Parallel(pp=best.llm.pp, tp=best.llm.tp), recompute=best.recompute
+    ), table
+
+
+def _space(subject: ModelSubject, layout: Layout, plan: Plan) -> Space:
+    encoders: dict[str, Grid | None] = {}
+    for analysis in subject.analyses:
+        for name in dict.fromkeys(analysis.part_of.values()):
+            if name in layout.parts:
+                encoders[name] = layout.parts[name].grid
+            elif name not in encoders:
+                own = None if name == LLM else _requested(plan, analysis, name)
+                encoders[name] = grid_of(own)
+    del encoders[LLM]
+    return Space(plan, layout.world_size, len(subject.layers[LLM]), encoders)
+
+
+def _reduction_order(timeline: Timeline) -> tuple[int, ...]:
+    """The order in which the buckets' gradients became ready."""
+    reductions = (event.transfer for event in timeline.syncs if event.kind == "reduce-scatter")
+    return tuple(sync.bucket for transfer in reductions for sync in transfer.syncs)
+
+
+def _requested(plan: Plan, analysis: Analysis, encoder: str) -> Parallel | None:
+    if not isinstance(plan.encoder, Mapping):
+        return plan.encoder
+    nodes = [node for node, part in analysis.part_of.items() if part == encoder]
+    named = {
+        path: parallel
+        for path, parallel in plan.encoder.items()
+        if parallel and any(is_in_module(analysis.flow, node, path) for node in nodes)
+    }
+    if len({(parallel.pp, parallel.tp) for parallel in named.values()}) > 1:
+        raise PlanError(
+            f"Plan.encoder gives different plans to {sorted(named)}, which are all in the one "
+            f"encoder {encoder!r}. Keep one of them."
+        )
+    return next(iter(named.values()), None)

@@ -1,0 +1,128 @@
+"""What the estimate knows of a model: totals for each layer, and so for each stage."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from optimus_fx.cost.hardware import Links
+from optimus_fx.schedule.balance import cuts
+from optimus_fx.schedule.work import Grid, Operation
+
+
+class Load(NamedTuple):
+    """One microbatch through some layers, on one rank: seconds, and then bytes."""
+
+    forward: float
+    forward_link: float
+    backward: float
+    weight_gradients: float
+    backward_link: float
+    backward_waits: float  # what weight gradients in their turn leave of `backward_link`
+    backward_blocks: float  # what is left of it with no weight gradients
+    kept: float
+    owed: float  # what weight gradients hold while they are put off
+    growth: float  # the most that backward adds before it frees
+    output: float
+    gathered: float
+    reduced: float
+    resident: float
+    optimizer: float  # before it is sharded
+
+    @staticmethod
+    def of(operations: Iterable[tuple[int, Operation]], **sizes: float) -> "Load":
+        """From a layer's operations with their indices, and its other sizes."""
+        own = list(operations)
+        seconds = dict.fromkeys(itertools.product("FBW", (False, True)), 0.0)
+        kept = dict.fromkeys("FBW", 0)
+        for _, one in own:
+            seconds[one.phase, one.is_collective] += one.seconds
+            kept[one.phase] += one.kept
+        return Load(
+            forward=seconds["F", False],
+            forward_link=seconds["F", True],
+            backward=seconds["B", False],
+            weight_gradients=seconds["W", False],
+            backward_link=seconds["B", True],
+            backward_waits=_waits(own, "BW"),
+            backward_blocks=_waits(own, "B"),
+            kept=kept["F"],
+            owed=-kept["W"],
+            growth=max(itertools.accumulate((o.kept for _, o in own if o.phase != "F"), initial=0)),
+            **sizes,
+        )
+
+
+def _waits(operations: list[tuple[int, Operation]], phases: str) -> float:
+    """How long a rank that runs these phases in order waits for their collectives."""
+    ends: dict[int, float] = {}
+    clock = link = busy = 0.0
+    for index, one in operations:
+        if one.phase not in phases:
+            continue
+        clock = max([clock, *(ends.get(item.producer, 0.0) for item in one.inputs)])
+        if one.is_collective:
+            link = ends[index] = max(clock, link) + one.seconds
+        else:
+            clock, busy = clock + one.seconds, busy + one.seconds
+    return max(clock, link) - busy
+
+
+class Layers:
+    """A part's layers, in order."""
+
+    def __init__(self, loads: Sequence[Load]) -> None:
+        table = torch.tensor(loads, dtype=torch.float64)
+        self.count = len(loads)
+        self.output_bytes = loads[len(loads) // 2].output
+        self.feature_bytes = loads[-1].output
+        self.growth = max(load.growth for load in loads)
+        self._totals = torch.cat([torch.zeros_like(table[:1]), table.cumsum(0)])
+        self._costs = [sum(load[:4]) + load.backward_blocks for load in loads]
+        self.stages = functools.cache(self._stages)
+
+    def _stages(self, count: int) -> torch.Tensor:
+        """A row for each stage, with the columns of a `Load`."""
+        return self._totals[cuts(self._costs, count)].diff(dim=0)
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A candidate, as the estimate sees it."""
+
+    llm: Grid
+    layers: Layers
+    encoders: tuple[tuple[Grid, Layers], ...]
+    microbatches: int
+    replicas: int
+    links: Links
+
+
+class Columns:
+    """Reads sketches into tensors that have a column for each."""
+
+    def __init__(self, sketches: Sequence[Sketch], device: torch.device | None) -> None:
+        self.sketches, self._device = sketches, device
+        # What a second of a collective costs the kernels that hide it.
+        self.price = 1 - 1 / self.each(lambda one: 1 + one.links.tensor.slowdown)
+
+    def each(self, read: Callable[[Sketch], float]) -> torch.Tensor:
+        values = list(map(read, self.sketches))
+        return torch.tensor(values, dtype=torch.float64, device=self._device)
+
+    def loads(self, tables: list[torch.Tensor]) -> Any:
+        """A `Load` whose fields are tensors."""
+        return Load._make(torch.stack(tables, -1).to(self._device).unbind(-2))
+
+    def count_to(self, count: int) -> torch.Tensor:
+        return torch.arange(count, device=self._device)[:, None]
+
+    def ring_seconds(self, holders: torch.Tensor) -> torch.Tensor:
+        """To gather or reduce a byte."""
+        return (holders - 1) / holders / self.each(lambda one: one.links.data.bandwidth)
+
+    def send_seconds(self, nbytes: Callable[[Sketch], float]) -> torch.Tensor:
+        return self.each(lambda one: one.links.pipeline.send_seconds(nbytes(one)))

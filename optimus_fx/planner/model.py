@@ -1,0 +1,167 @@
+"""A traced model as the planner's subject."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from optimus_fx.compiler import Analysis, lower
+from optimus_fx.cost.hardware import Links
+from optimus_fx.cost.model import CostModel
+from optimus_fx.errors import PlanError
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.partitioner.partition import extend
+from optimus_fx.partitioner.stages import check_stages, layers_of_parts
+from optimus_fx.passes.segment import Segment
+from optimus_fx.plan import Plan
+from optimus_fx.planner.candidates import Candidate
+from optimus_fx.planner.loads import Layers, Load, Sketch
+from optimus_fx.planner.ranking import Misfit
+from optimus_fx.schedule.work import LLM, Grid, Operation, Work
+from optimus_fx.workload import OPTIMIZER_COPIES, make_work, operations_of
+
+
+class ModelSubject:
+    """Candidates extend `layout`. Every replica takes `microbatches`, however many there are."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        microbatches: Sequence[Analysis],
+        plan: Plan,
+        costs: CostModel,
+        device: torch.device,
+        links: Callable[[Grid], Links],
+    ) -> None:
+        # The trace that uses the most of the model decides the stage cuts.
+        self.analyses = sorted(dict.fromkeys(microbatches), key=lambda one: -len(one.part_of))
+        self.layers = layers_of_parts(self.analyses[0].flow, self.analyses[0].part_of)
+        self._layout, self._microbatches = layout, microbatches
+        self._plan, self._costs, self._device, self._links = plan, costs, device, links
+        self._tables: dict[tuple[str, int, str], Layers | PlanError] = {}
+        self.layout_of: Callable[[Candidate], Layout] = functools.cache(self._extended)
+
+    def batches(self, candidate: Candidate) -> int:
+        return self._layout.world_size // candidate.llm.size
+
+    def work(self, candidate: Candidate) -> Work:
+        layout = self.layout_of(candidate)
+        self._use_links(candidate.llm)
+        segments = {one: lower(one, layout, self._plan, self._device) for one in self.analyses}
+        synced = layout.buckets_with(self.analyses[0].trace.trainable)
+        backward = any(analysis.trace.gradients for analysis in self.analyses)
+        work = make_work(
+            [segments[one] for one in self._microbatches], layout, self._costs, synced, backward
+        )
+        return replace(work, reorders_reductions=True)
+
+    def sketch(self, candidate: Candidate) -> Sketch:
+        grids = {name: grid for name, grid in candidate.grids.items() if name in self.layers}
+        try:
+            for name, grid in grids.items():
+                check_stages(name, grid, self.layers[name])
+        except PlanError as error:
+            raise Misfit(str(error), "have more stages than layers") from None
+        tables = {name: self._table(name, candidate) for name in grids}
+        return Sketch(
+            candidate.llm,
+            tables.pop(LLM),
+            tuple((grids[name], table) for name, table in tables.items()),
+            len(self._microbatches),
+            self.batches(candidate),
+            self._links(candidate.llm),
+        )
+
+    def _extended(self, candidate: Candidate, analyses: Sequence[Analysis] = ()) -> Layout:
+        layout = self._layout
+        if analyses or not layout.parts:
+            layout = Layout(layout.world_size, candidate.llm, candidate.recompute)
+        for one in analyses or self.analyses:
+            layout = extend(
+                layout, one.flow, one.part_of, candidate.grids, self._costs.kernel_seconds
+            )
+        return layout
+
+    def _use_links(self, llm: Grid) -> None:
+        self._costs.hardware = replace(self._costs.hardware, links=self._links(llm))
+
+    def _table(self, part: str, candidate: Candidate) -> Layers:
+        key = part, candidate.grids[part].tp, candidate.recompute
+        if key not in self._tables:
+            widths = {name: grid.tp for name, grid in candidate.grids.items()}
+            try:
+                self._tabulate(widths, candidate)
+            except PlanError:  # too few heads, but perhaps in another part
+                try:
+                    self._tabulate(
+                        {name: tp if name == part else 1 for name, tp in widths.items()}, candidate
+                    )
+                except PlanError as error:
+                    self._tables[key] = error
+        table = self._tables[key]
+        if isinstance(table, PlanError):
+            raise Misfit(str(table), "have a tp that does not divide the heads")
+        return table
+
+    def _tabulate(self, widths: Mapping[str, int], candidate: Candidate) -> None:
+        """Lowers the model with these TP degrees and a single stage, and sums it layer by layer."""
+        encoders = tuple((name, Grid(tp=widths[name])) for name, _ in candidate.encoders)
+        flat = Candidate(Grid(tp=widths[LLM]), encoders, candidate.recompute)
+        analysis = self.analyses[0]
+        layout = self._extended(flat, [analysis])
+        self._use_links(candidate.llm)
+        segments = lower(analysis, layout, self._plan, self._device)
+        self._costs.calibrate(node for segment in segments for node in segment.nodes)
+        operations = operations_of(segments, layout, self._costs)
+        for part, paths in self.layers.items():
+            by_layer = _by_layer(part, paths, segments, operations)
+            loads = [_load(own, operations, layout, analysis) for own in by_layer]
+            self._tables[part, widths[part], candidate.recompute] = Layers(loads)
+
+
+def _by_layer(
+    part: str, paths: list[str], segments: Sequence[Segment], operations: Sequence[Operation]
+) -> list[list[int]]:
+    """The indices of each layer's operations. What lies outside the layers joins a neighbour."""
+    index_of = {path: index for index, path in enumerate(paths)}
+    current = {False: 0, True: max(len(paths) - 1, 0)}
+    found = defaultdict(list)
+    for index, (segment, operation) in enumerate(zip(segments, operations, strict=True)):
+        if operation.part == part:
+            backward = operation.phase != "F"
+            current[backward] = index_of.get(segment.site.layer or "", current[backward])
+            found[current[backward]].append(index)
+    return [found[layer] for layer in range(max(len(paths), 1))]
+
+
+def _load(
+    indices: list[int], operations: Sequence[Operation], layout: Layout, analysis: Analysis
+) -> Load:
+    own = [operations[index] for index in indices]
+    names = frozenset().union(*(operation.weights for operation in own))
+    sizes = {
+        name: math.prod(layout.parameters[name].local_shape) * analysis.itemsizes[name]
+        for name in names
+    }
+    trained = sum(size for name, size in sizes.items() if name in analysis.trace.trainable)
+    inside = {index for index in indices if operations[index].phase == "F"}
+    later = (one for one in operations[max(inside, default=0) + 1 :] if one.phase == "F")
+    passed_on = next(
+        (
+            [i.nbytes for i in one.inputs if i.producer in inside]
+            for one in later
+            if any(i.producer in inside for i in one.inputs)
+        ),
+        [],
+    )
+    return Load.of(
+        zip(indices, own, strict=True),
+        output=sum(passed_on),
+        gathered=trained,
+        reduced=trained,
+        resident=sum(sizes.values()) + trained,
+        optimizer=OPTIMIZER_COPIES * trained,
+    )

@@ -1,0 +1,43 @@
+"""A simulated job on one screen."""
+
+from typing import Any
+
+from tabulate import tabulate
+
+from optimus_fx.jobs.simulation import Simulation
+from optimus_fx.report.bubbles import bubble_table, schedule_name
+from optimus_fx.schedule.memory import in_bytes
+
+
+def job_summary(simulation: Simulation, figures: dict[str, Any]) -> str:
+    job, timeline, plan = simulation.job, simulation.timeline, figures["plan"]
+    gpus = job.cluster.gpus
+    heading = (
+        f"{gpus:,} x {job.cluster.gpu} as {simulation.system}; all figures are simulated.\n"
+        f"{plan['microbatches']} microbatches of {job.microbatch} a replica, "
+        f"{schedule_name(timeline)}, fill={plan['fill']!r}, recompute={plan['recompute']!r}."
+    )
+    parts = [(name, gpus // g.size, g.pp, g.tp) for name, g in timeline.work.grids.items()]
+    excess = figures["step_seconds"] / figures["lower_bound_seconds"] - 1
+    verdict = "" if figures["fits"] else f", MORE THAN the GPU's {in_bytes(job.cluster.memory)}"
+    lines = [
+        ("step", f"{figures['step_seconds']:.4g} s"),
+        (
+            "lower bound",
+            f"{figures['lower_bound_seconds']:.4g} s (the step is {excess:.1%} longer)",
+        ),
+        ("MFU", f"{figures['mfu']:.1%}"),
+        *[("encoder hidden", f"{figures['encoder_hidden']:.1%}")] * bool(job.encoders),
+        ("peak memory", in_bytes(figures["peak_memory_bytes"]) + verdict),
+        *((f"  {name}", in_bytes(size)) for name, size in figures["peak_memory"].items() if size),
+        ("scheduled in", f"{figures['scheduling_seconds']:.1f} s"),
+    ]
+    if "noisy_step_seconds" in figures:
+        lines.insert(1, ("step with noise", f"{figures['noisy_step_seconds']:.4g} s"))
+    sections = (
+        heading,
+        tabulate(parts, ("part", "dp", "pp", "tp")),
+        "\n".join(f"{name:<24}{text}" for name, text in lines),
+        bubble_table(timeline, range(len(timeline.rows))),
+    )
+    return "\n\n".join(sections)

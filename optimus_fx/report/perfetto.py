@@ -1,0 +1,41 @@
+"""Writes timelines in the Trace Event format, which ui.perfetto.dev opens."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from optimus_fx.report.spans import COMPUTE, row_name, spans
+from optimus_fx.schedule.timeline import Timeline
+
+
+def write_trace(timelines: Mapping[str, Timeline], path: Path) -> None:
+    """Each row of each timeline is a process, with a thread for compute and for each link."""
+    with path.open("w", encoding="utf-8") as file:
+        file.write('{"displayTimeUnit": "ms", "traceEvents": [')
+        for index, event in enumerate(_events(timelines)):
+            file.write(("," if index else "") + "\n" + json.dumps(event))
+        file.write("\n]}\n")
+
+
+def _events(timelines: Mapping[str, Timeline]) -> Iterator[dict[str, object]]:
+    first = 1
+    threads: dict[tuple[int, str], int] = {}
+    for title, timeline in timelines.items():
+        for row in range(len(timeline.rows)):
+            name = f"{title}, {row_name(timeline, row)}"
+            yield {"ph": "M", "name": "process_name", "pid": first + row, "args": {"name": name}}
+        for span in sorted(spans(timeline), key=lambda span: span.track != COMPUTE):
+            process = first + span.row
+            is_new = (process, span.track) not in threads
+            where = {
+                "pid": process,
+                "tid": threads.setdefault((process, span.track), len(threads) + 1),
+            }
+            if is_new:
+                yield {"ph": "M", "name": "thread_name", **where, "args": {"name": span.track}}
+            # Whole nanoseconds, or rounding would make neighbours overlap.
+            start, end = round(1e9 * span.start), round(1e9 * span.end)
+            times = {"ts": start / 1e3, "dur": max(end - start - 1, 0) / 1e3}
+            described = {"name": span.name, "cat": span.category, "args": {"kernels": span.detail}}
+            yield {"ph": "X", **where, **times, **described}
+        first += len(timeline.rows)

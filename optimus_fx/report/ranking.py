@@ -1,0 +1,50 @@
+"""The planner's result: the best few plans, and why the others fell out."""
+
+from collections.abc import Callable
+
+from tabulate import tabulate
+
+from optimus_fx.planner.candidates import Candidate
+from optimus_fx.planner.ranking import Ranking
+from optimus_fx.schedule.memory import in_bytes
+
+
+def ranking_table(
+    ranking: Ranking,
+    world_size: int,
+    limit: int | None,
+    mfu: Callable[[float], float] | None = None,
+) -> str:
+    """Only a job has an `mfu` for a step time, and a choice of microbatch."""
+    rows = []
+    for place, (candidate, timeline) in enumerate(ranking.finalists, start=1):
+        llm, peak = candidate.llm, timeline.fullest.peak
+        row = {
+            "": place,
+            "dp": world_size // llm.size,
+            "pp": llm.pp,
+            "tp": llm.tp,
+            "chunks": llm.chunks,
+            "encoder pp,tp": " ".join(f"{g.pp},{g.tp}" for _, g in candidate.encoders) or None,
+            "microbatch": mfu and candidate.microbatch,
+            "recompute": candidate.recompute,
+            "schedule": timeline.schedule,
+            "seconds": f"{timeline.seconds:.4g}",
+            "MFU": mfu and f"{mfu(timeline.seconds):.1%}",
+            "memory": in_bytes(peak) + (" (too much)" if limit and peak > limit else ""),
+        }
+        rows.append({key: item for key, item in row.items() if item is not None})
+    reasons = [
+        f"{len(own):>8,} {kind}.\n{'':9}Such as {_describe(own[0][0], bool(mfu))}: {own[0][1]}"
+        for kind, own in sorted(ranking.dropped.items(), key=lambda item: -len(item[1]))
+    ]
+    table = tabulate(rows, "keys", disable_numparse=True)
+    return "\n".join([table, "", "Of the other candidates:", *reasons] if reasons else [table])
+
+
+def _describe(candidate: Candidate, has_microbatch: bool) -> str:
+    llm = candidate.llm
+    encoders = "".join(f" encoder={grid.pp},{grid.tp}" for _, grid in candidate.encoders)
+    microbatch = f" microbatch={candidate.microbatch}" if has_microbatch else ""
+    degrees = f"pp={llm.pp} tp={llm.tp} chunks={llm.chunks}"
+    return f"{degrees}{encoders}{microbatch} recompute={candidate.recompute}"

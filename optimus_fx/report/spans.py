@@ -1,0 +1,56 @@
+"""A timeline as named spans of time, which the trace and the picture both show."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from optimus_fx.schedule.passes import COLLECTIVE, SEND, WEIGHT_GRADIENT
+from optimus_fx.schedule.timeline import Event, Timeline
+
+LLM_FORWARD, LLM_BACKWARD, LLM_WEIGHTS = "LLM forward", "LLM backward", "LLM weight gradients"
+ENCODER_FORWARD, ENCODER_BACKWARD = "encoder forward", "encoder backward"
+COMPUTE, TENSOR_LINK, DATA_LINK = "compute", "TP link", "DP link"
+
+
+class Span(NamedTuple):
+    """Spans of one row and track never overlap."""
+
+    row: int
+    track: str
+    category: str
+    name: str
+    start: float
+    end: float
+    detail: str = ""
+
+
+def spans(timeline: Timeline) -> Iterator[Span]:
+    for event in timeline.events:
+        if event.end > event.start:
+            yield _span(timeline, event)
+    for start, end, kind, transfer, _ in timeline.syncs:
+        name = f"{kind} {transfer.syncs[0].part}:{transfer.syncs[0].stage}"
+        yield from (Span(row, DATA_LINK, "DP", name, start, end) for row in transfer.rows)
+
+
+def row_name(timeline: Timeline, row: int) -> str:
+    tp = timeline.work.llm.tp
+    return f"rank {row}" if tp == 1 else f"ranks {row * tp}-{(row + 1) * tp - 1}"
+
+
+def _span(timeline: Timeline, event: Event) -> Span:
+    stream, kind = event.stream, event.step.kind
+    part, stage, backward = stream.key
+    phase = "W" if kind == WEIGHT_GRADIENT else "B" if backward else "F"
+    name = f"{part}:{stage} {phase}{'+'.join(map(str, stream.microbatches))}"
+    detail = next((operation.label for _, _, operation in timeline.operations(event)), "")
+    if (event.first, event.last) != (0, event.step.slicing.units):
+        detail += f" (slices {event.first}-{event.last - 1} of {event.step.slicing.units})"
+    if kind == COLLECTIVE:
+        track, category = TENSOR_LINK, "TP"
+    elif kind == SEND:
+        track, category = "LLM sends" if stream.is_llm else "encoder sends", "PP"
+    elif stream.is_llm:
+        track, category = COMPUTE, {"F": LLM_FORWARD, "B": LLM_BACKWARD, "W": LLM_WEIGHTS}[phase]
+    else:
+        track, category = COMPUTE, ENCODER_BACKWARD if backward else ENCODER_FORWARD
+    return Span(stream.row, track, category, name, event.start, event.end, detail)

@@ -1,0 +1,39 @@
+"""Exports a step's timeline, before and after filling."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from optimus_fx.errors import suggest
+from optimus_fx.report.perfetto import write_trace
+from optimus_fx.schedule.search import Request, schedule
+from optimus_fx.schedule.timeline import Timeline
+
+_SUFFIXES = (".json", ".png", ".svg", ".pdf")
+
+
+def check_path(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        hint = suggest(path.suffix.lower(), _SUFFIXES)
+        raise ValueError(f"{path} must end in .json for Perfetto, or .png, .svg or .pdf.{hint}")
+    if not path.parent.is_dir():
+        raise ValueError(f"{path} cannot be written: there is no folder {path.parent}.")
+
+
+def before_and_after(timeline: Timeline, fill: str) -> dict[str, Timeline]:
+    after = {f"fill={fill!r}": timeline}
+    return (
+        after
+        if fill == "none"
+        else {"fill='none'": schedule(timeline.work, Request("none")), **after}
+    )
+
+
+def export(timelines: Mapping[str, Timeline], path: Path) -> None:
+    """The suffix chooses between a Perfetto trace and a picture."""
+    check_path(path)
+    if path.suffix.lower() == ".json":
+        write_trace(timelines, path)
+    else:
+        from optimus_fx.report.picture import write_picture  # matplotlib is slow to import
+
+        write_picture(timelines, path)

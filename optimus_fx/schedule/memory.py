@@ -1,0 +1,32 @@
+"""Refuses a schedule that is over the memory limit, and says what is too large."""
+
+from optimus_fx.errors import PlanError
+from optimus_fx.schedule.timeline import Timeline
+
+
+def in_bytes(size: float) -> str:
+    unit, bits = ("GiB", 30) if size >= 2**30 else ("MiB", 20) if size >= 2**20 else ("KiB", 10)
+    return f"{size / 2**bits:,.1f} {unit}"
+
+
+def check_memory(timeline: Timeline, limit: int | None, called: str = "memory_limit") -> None:
+    fullest, tp = timeline.fullest, timeline.work.llm.tp
+    if limit is None or fullest.peak <= limit:
+        return
+    largest = sorted(fullest.at_peak.items(), key=lambda item: -item[1])
+    parts = ", ".join(f"{in_bytes(size)} of {name}" for name, size in largest if size)
+    raise PlanError(
+        f"Rank {fullest.row * tp} needs {in_bytes(fullest.peak)} with the least filling, and "
+        f"{called} is {in_bytes(limit)}. It holds {parts}. {_remedy(largest[0][0], timeline)}"
+    )
+
+
+def _remedy(largest: str, timeline: Timeline) -> str:
+    if largest == "encoder activations" and not timeline.choice.is_bounded:
+        return (
+            "Use fill='fine' or 'full', which hold only a few microbatches of encoder activations."
+        )
+    if largest.endswith("activations"):
+        return "Use smaller microbatches, recompute='full', or a larger tp."
+    owner = "an encoder" if largest.startswith("encoder") else "the LLM"
+    return f"Use a larger pp or tp for {owner}, or more ranks."

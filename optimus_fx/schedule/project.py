@@ -1,0 +1,171 @@
+"""Spells a timeline out as a program: tasks on ranks, with a send wherever a value changes rank.
+
+Each communication is added to all its ranks at one moment, so all ranks start theirs in one global
+order, which rules out deadlock.
+"""
+
+import itertools
+from collections import defaultdict, deque
+
+from optimus_fx.schedule.passes import COLLECTIVE, SEND
+from optimus_fx.schedule.program import Action, Kind, Program, Task
+from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
+from optimus_fx.schedule.work import Operation
+
+# A send holds its tensor until its wait, so a rank leaves only so many open for each other rank.
+_OPEN_SENDS = 4
+
+
+def project(timeline: Timeline) -> Program:
+    return _Projector(timeline).run()
+
+
+class _Rank:
+    def __init__(self) -> None:
+        self.actions: list[Action] = []
+        self.unwaited: dict[Task, None] = {}  # communications, in the order they were started
+        self.sends: deque[Task] = deque()
+        self.last_collective: tuple[Task, ...] = ()
+
+    def wait(self, tasks: tuple[Task, ...]) -> None:
+        for task in tasks:
+            if task in self.unwaited:
+                self.actions += [Action("wait", one) for one in (task, *self._answered_by(task))]
+                del self.unwaited[task]
+
+    def _answered_by(self, receive: Task) -> list[Task]:
+        """Ends, and so frees, the sends that a peer must have received before it answered."""
+        if receive.kind != "send":
+            return []
+        older = itertools.takewhile(lambda other: other is not receive, self.unwaited)
+        back = receive.ranks[::-1]
+        sends = [one for one in older if one.kind == "send" and one.ranks == back]
+        for send in sends:
+            del self.unwaited[send]
+        return sends
+
+    def start(self, task: Task, early: bool = False) -> None:
+        """A receive is posted `early`: straight after the rank's previous start."""
+        position = len(self.actions)
+        while early and position and self.actions[position - 1].verb != "start":
+            position -= 1
+        self.actions.insert(position, Action("start", task))
+        self.unwaited[task] = None
+
+
+class _Projector:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline, self._work = timeline, timeline.work
+        self._ranks = [_Rank() for _ in range(self._work.llm.size)]
+        self._times: dict[Task, tuple[float, float]] = {}
+        self._syncs: list[Task] = []
+        # By microbatch and operation, its latest task on each rank.
+        self._done_by: dict[tuple[int, int], dict[int, Task]] = defaultdict(dict)
+        self._received: dict[tuple[int, str, int], Task] = {}
+        self._gather_of: dict[tuple[str, int], Task] = {}
+        self._writers: dict[tuple[str, int], list[Task]] = defaultdict(list)
+
+    def run(self) -> Program:
+        syncs = deque(self._timeline.syncs)
+        for place, event in enumerate(self._timeline.events):
+            while syncs and syncs[0].place <= place:
+                self._sync(syncs.popleft())
+            if event.step.kind == SEND:
+                self._send(event)
+            else:
+                self._operate(event)
+        for sync in syncs:
+            self._sync(sync)
+        for rank in self._ranks:
+            rank.actions += [Action("wait", task) for task in rank.unwaited]
+        actions = tuple(tuple(rank.actions) for rank in self._ranks)
+        return Program(tuple(self._times), tuple(self._syncs), actions, self._times)
+
+    def _operate(self, event: Event) -> None:
+        step, llm = event.step, self._work.llm
+        span = (event.first, event.last, step.slicing.units)
+        for lane, index in step.operations:
+            microbatch = event.stream.microbatches[lane]
+            operation = self._work.microbatches[microbatch][index]
+            ranks = self._work.grids[operation.part].ranks(llm, event.stream.row, lane)
+            needs = {rank: self._needs(operation, microbatch, index, rank) for rank in ranks}
+            where = operation.part, operation.stage, operation.phase, microbatch, index
+            done_by = self._done_by[microbatch, index]
+            if step.kind == COLLECTIVE:
+                everything = tuple(dict.fromkeys(itertools.chain(*needs.values())))
+                task = self._timed(event, Task("all-reduce", *where, ranks, everything))
+                self._start_collective(task)
+                done_by.update(dict.fromkeys(ranks, task))
+                continue
+            for rank in ranks:
+                task = self._timed(event, Task("compute", *where, (rank,), needs[rank], span=span))
+                self._ranks[rank].wait(task.needs)
+                self._ranks[rank].actions.append(Action("run", task))
+                done_by[rank] = task
+                for name in operation.gradients if self._work.reductions else ():
+                    self._writers[name, rank].append(task)
+
+    def _needs(
+        self, operation: Operation, microbatch: int, index: int, rank: int
+    ) -> tuple[Task, ...]:
+        if earlier_slice := self._done_by[microbatch, index].get(rank):
+            return (earlier_slice,)
+        inputs = [
+            self._done_by[microbatch, item.producer].get(rank)
+            or self._received[microbatch, item.value, rank]
+            for item in operation.inputs
+        ]
+        gathers = (self._gather_of.get((name, rank)) for name in sorted(operation.weights))
+        return tuple(dict.fromkeys((*inputs, *filter(None, gathers))))
+
+    def _start_collective(self, task: Task) -> None:
+        for rank in map(self._ranks.__getitem__, task.ranks):
+            # An encoder's never shares the link with the one before it.
+            rank.wait(task.needs if task.is_llm else (*task.needs, *rank.last_collective))
+            rank.start(task)
+            rank.last_collective = (task,)
+
+    def _send(self, event: Event) -> None:
+        stream, llm = event.stream, self._work.llm
+        receivers = stream.sends[event.position][1]
+        for lane, to, value in event.step.messages:
+            microbatch = stream.microbatches[lane]
+            target = next(s for s in receivers if s.key == to and microbatch in s.microbatches)
+            ranks = self._work.grids[to.part].ranks(
+                llm, target.row, target.microbatches.index(microbatch)
+            )
+            holders = self._done_by[microbatch, value.producer]
+            for rank in ranks:
+                if rank in holders or (microbatch, value.value, rank) in self._received:
+                    continue
+                sender = list(holders)[rank % len(holders)]
+                maker = holders[sender]
+                where = maker.part, maker.stage, maker.phase, microbatch, maker.index
+                task = Task("send", *where, (sender, rank), (maker,), value.value)
+                self._received[microbatch, value.value, rank] = self._timed(event, task)
+                self._start_send(task)
+
+    def _start_send(self, task: Task) -> None:
+        sender, receiver = (self._ranks[rank] for rank in task.ranks)
+        sender.sends.append(task)
+        if len(sender.sends) > _OPEN_SENDS * self._work.llm.size:
+            sender.wait((sender.sends.popleft(),))
+        sender.wait(task.needs)
+        sender.start(task)
+        receiver.start(task, early=True)
+
+    def _sync(self, event: SyncEvent) -> None:
+        for sync in event.transfer.syncs:
+            pairs = list(itertools.product(sorted(sync.names), sync.ranks))
+            needs = [task for pair in pairs for task in self._writers.pop(pair, ())]
+            kind: Kind = event.kind
+            where = sync.part, sync.stage, None, None, sync.bucket
+            task = self._timed(event, Task(kind, *where, sync.ranks, tuple(dict.fromkeys(needs))))
+            self._syncs.append(task)
+            self._gather_of.update(dict.fromkeys(pairs if kind == "all-gather" else (), task))
+            for rank in sync.ranks:
+                self._ranks[rank].start(task)
+
+    def _timed(self, event: Event | SyncEvent, task: Task) -> Task:
+        self._times[task] = event.start, event.end
+        return task

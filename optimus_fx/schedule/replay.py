@@ -1,0 +1,80 @@
+"""Times a fixed order again with other kernel times, as a real run would meet them."""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+from optimus_fx.schedule.dispatch import RowLinks
+from optimus_fx.schedule.filling import Stream
+from optimus_fx.schedule.passes import COLLECTIVE, SEND
+from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
+
+
+def seconds_with_noise(timeline: Timeline, noise: float, seed: int = 0) -> float:
+    """Each encoder kernel on each rank takes from `1 - noise` to `1 + noise` times as long. A row
+    goes on when the slowest of its ranks has finished."""
+    generator, grids = random.Random(seed), timeline.work.grids
+
+    def factor(event: Event) -> float:
+        if event.stream.is_llm:
+            return 1.0
+        ranks = grids[event.stream.key.part].tp * len(event.stream.microbatches)
+        largest_draw = generator.random() ** (1 / ranks)
+        return 1 + noise * (2 * largest_draw - 1)
+
+    return _Replay(timeline).seconds(factor)
+
+
+class _Replay:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        links, rows = timeline.work.links, timeline.work.llm.pp
+        self._links = [RowLinks(links.tensor.slowdown, links.data.slowdown) for _ in range(rows)]
+        self._clocks = [0.0] * rows
+        self._arrivals: dict[Stream, float] = defaultdict(float)
+        self._collectives: dict[tuple[int, int], float] = defaultdict(float)
+        self._written = [0.0] * len(timeline.passes.reductions)
+        self._latest_sync = self._end = 0.0
+
+    def seconds(self, factor: Callable[[Event], float]) -> float:
+        syncs = deque(self._timeline.syncs)
+        indices = {id(one): index for index, one in enumerate(self._timeline.passes.reductions)}
+        events = self._timeline.events
+        for place in range(len(events) + 1):
+            while syncs and syncs[0].place <= place:
+                sync = syncs.popleft()
+                self._sync(sync, indices.get(id(sync.transfer)))
+            if place < len(events):
+                self._end = max(self._end, self._event(events[place], factor))
+        return self._end + self._timeline.work.update_seconds
+
+    def _sync(self, sync: SyncEvent, reduction: int | None) -> None:
+        _, rows, seconds = sync.transfer
+        if reduction is not None:
+            self._latest_sync = max(self._latest_sync, self._written[reduction])
+        end = max(self._latest_sync, *(self._links[row].data for row in rows)) + seconds
+        for row in rows:
+            self._links[row].data = end
+        self._end = max(self._end, end)
+
+    def _event(self, event: Event, factor: Callable[[Event], float]) -> float:
+        stream, step = event.stream, event.step
+        links, origin = self._links[stream.row], id(stream.ends)  # shared with deferred steps
+        waits = self._arrivals[stream], self._collectives[origin, step.after], step.not_before
+        now = max(self._clocks[stream.row], *waits)
+        if step.kind == COLLECTIVE:
+            now = now if stream.is_llm else max(now, links.tensor)
+            end = links.tensor = max(now, links.tensor) + step.seconds
+            self._collectives[origin, event.position] = end
+        elif step.kind == SEND:
+            seconds, receivers = stream.sends[event.position]
+            end = links.send_end(stream.is_llm, now, seconds)
+            for receiver in receivers:
+                self._arrivals[receiver] = max(self._arrivals[receiver], end)
+        else:
+            seconds = step.slice_seconds(event.first, event.last) * factor(event)
+            now = end = links.kernel_end(now, seconds)
+            for index in step.reductions:
+                self._written[index] = max(self._written[index], end)
+        self._clocks[stream.row] = now
+        return end

@@ -1,0 +1,73 @@
+"""Ways to share an encoder's gangs among its pipelines."""
+
+from collections.abc import Iterator
+
+from optimus_fx.schedule.filling import Nominal, Shares
+from optimus_fx.schedule.passes import Passes
+from optimus_fx.schedule.work import LLM
+
+
+def even(passes: Passes) -> Shares:
+    return {
+        name: tuple(index % _pipelines(passes, name) for index in range(len(passes.gangs[name])))
+        for name in passes.work.encoders
+    }
+
+
+def by_load(passes: Passes) -> Shares:
+    """Rows with less of the LLM's compute take more."""
+    loads = [0.0] * passes.work.llm.pp
+    for gang in passes.gangs[LLM]:
+        for key, one in gang.passes.items():
+            loads[key.stage % len(loads)] += one.compute_seconds
+    return _deal(passes, loads)
+
+
+def by_opening(passes: Passes, nominal: Nominal) -> Shares:
+    """Rows whose LLM work starts later and ends earlier take more."""
+    spans = [nominal.times[o[-1]][1] - nominal.times[o[0]][0] for o in nominal.pipeline.orders]
+    return _deal(passes, spans)
+
+
+def nearby(passes: Passes, shares: Shares) -> Iterator[Shares]:
+    """Move one gang to another pipeline, then swap two neighbours.
+
+    Later pipelines are tried first: they sit on later stages, whose bubbles are longer.
+    """
+    for name, owners in shares.items():
+        for pipeline in reversed(range(_pipelines(passes, name))):
+            for index in reversed(range(len(owners))):
+                if owners[index] != pipeline:
+                    yield {**shares, name: (*owners[:index], pipeline, *owners[index + 1 :])}
+    for name, owners in shares.items():
+        for index in range(len(owners) - 1):
+            first, second = owners[index : index + 2]
+            if first != second:
+                yield {**shares, name: (*owners[:index], second, first, *owners[index + 2 :])}
+
+
+def _pipelines(passes: Passes, name: str) -> int:
+    return passes.work.llm.pp // passes.work.grids[name].pp
+
+
+def _deal(passes: Passes, handicaps: list[float]) -> Shares:
+    """Each gang in turn goes where it leaves the least load. A row's handicap counts in step with
+    the microbatches, so that a light row takes its extra gangs evenly and not all at first."""
+    work = passes.work
+    taken = [0.0] * work.llm.pp
+    owners: dict[str, list[int]] = {name: [] for name in work.encoders}
+    gangs = [(name, gang) for name in owners for gang in passes.gangs[name]]
+    for name, gang in sorted(gangs, key=lambda item: item[1].microbatches[0]):
+        grid, progress = work.grids[name], (gang.microbatches[-1] + 1) / len(work.microbatches)
+        costs = [0.0] * grid.pp
+        for key, one in gang.passes.items():
+            costs[key.stage] += one.compute_seconds
+        loads = [own + progress * handicap for own, handicap in zip(taken, handicaps, strict=True)]
+        peaks = [
+            round(max(loads[first + stage] + cost for stage, cost in enumerate(costs)), 12)
+            for first in range(0, work.llm.pp, grid.pp)
+        ]
+        owners[name].append(peaks.index(min(peaks)))
+        for stage, cost in enumerate(costs):
+            taken[owners[name][-1] * grid.pp + stage] += cost
+    return {name: tuple(own) for name, own in owners.items()}
