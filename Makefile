@@ -7,7 +7,7 @@ TWO_RANKS := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LO
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
 	--local-addr 127.0.0.1
 
-.PHONY: demo test test-pretrained lint bench
+.PHONY: demo test test-pretrained lint bench bench-predictions bench-planner paper
 
 demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
@@ -24,11 +24,22 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # glibc keeps freed memory, as a GPU's allocator does, so no contender is timed on page faults.
-bench: export MALLOC_TRIM_THRESHOLD_ := 8000000000
-bench: export MALLOC_MMAP_MAX_ := 0
+bench bench-predictions: export MALLOC_TRIM_THRESHOLD_ := 8000000000
+bench bench-predictions: export MALLOC_MMAP_MAX_ := 0
 bench: $(READY)
 	$(TWO_RANKS) benchmarks/compare.py pp
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp
+
+bench-predictions: $(READY)
+	$(TWO_RANKS) benchmarks/predictions.py pp
+	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/predictions.py tp
+
+bench-planner: $(READY)
+	$(BIN)/python benchmarks/planner.py
+	$(BIN)/python benchmarks/explain_70b.py
+
+paper: $(READY)
+	$(BIN)/python benchmarks/paper.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed" if sys.version_info < (3, 11) else 0)'

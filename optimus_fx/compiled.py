@@ -1,5 +1,6 @@
 """`compile`, and the model that it returns."""
 
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +14,9 @@ from torch.optim import Optimizer
 from optimus_fx.batch import LIST_ADVICE, Batch, from_example, split
 from optimus_fx.compiler import CompiledStep, uses_triton
 from optimus_fx.errors import CaptureError, PlanError
+from optimus_fx.explanation import Explanation
 from optimus_fx.plan import NO_PLAN, Plan, check_fit
 from optimus_fx.report.table import table
-from optimus_fx.report.timelines import before_and_after, export
 from optimus_fx.runtime import checkpoint
 from optimus_fx.runtime.engine import Engine
 from optimus_fx.runtime.optimizers import watch_optimizers
@@ -88,6 +89,15 @@ class CompiledModel:
             self._latest = prepared.step, prepared.module
         return self._engine.run(prepared)
 
+    @torch.inference_mode(False)
+    def calibrate(self, batch: Batch) -> None:
+        """Collective. Times each segment in a dry run of `step(batch)`, which changes no weight or
+        gradient. Later schedules and predictions use those times."""
+        cut = functools.partial(split, batch, self._plan.microbatches)
+        self._engine.calibrate(self._engine.prepare(cut, backward=True))
+        prepared = self._engine.prepare(cut, backward=True)
+        self._latest = prepared.step, prepared.module
+
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The model's own objects. From the first trace, each holds only this rank's piece."""
         return iter(self._engine.store.parameters.items())
@@ -130,14 +140,9 @@ class CompiledModel:
         return table(self._traced()[0], self._engine.world.rank, rank, view, part, microbatch)
 
     @property
-    def plan(self) -> Plan:
-        """That of the latest step, with all that was left open as the planner chose it."""
-        return self._traced()[0].settled_plan
-
-    def export_timeline(self, path: str | os.PathLike[str]) -> None:
-        """The latest step as simulated, before and after filling. A `path` that ends in .json gets
-        a Perfetto trace; .png, .svg or .pdf, a picture."""
-        export(before_and_after(self._traced()[0].timeline, self._plan.fill), Path(path))
+    def explanation(self) -> Explanation:
+        """The latest step as `explain` would give it: its settled plan, predictions and timeline."""
+        return Explanation(self._traced()[0])
 
     def _traced(self) -> tuple[CompiledStep, GraphModule]:
         if self._latest is None:

@@ -55,7 +55,7 @@ def explain(
 
 
 class Explanation:
-    """Made by `explain`. Printing it gives the summary."""
+    """Made by `explain`, or `CompiledModel.explanation`. Printing it gives the summary."""
 
     def __init__(self, step: CompiledStep) -> None:
         self._step = step
@@ -76,7 +76,8 @@ class Explanation:
         return self._step.settled_plan
 
     def export_timeline(self, path: str | os.PathLike[str]) -> None:
-        """As `CompiledModel.export_timeline`."""
+        """The step before and after filling. A `path` that ends in .json gets a Perfetto trace;
+        .png, .svg or .pdf, a picture."""
         export(before_and_after(self._step.timeline, self._step.plan.fill), Path(path))
 
     @functools.cached_property

@@ -60,7 +60,7 @@ def operations_of(
             link, ranks = costs.hardware.links.tensor, layout.parts[part].grid.tp
             seconds = link.all_reduce_seconds(nbytes(value(segment.nodes[0])), ranks)
         else:
-            seconds = costs.segment_seconds(segment.nodes)
+            seconds = costs.segment_seconds(segment.signature, segment.nodes)
         operations.append(
             Operation(
                 part,

@@ -81,7 +81,9 @@ def test_the_search_finds_the_fastest_encoder_plan():
     # With one long microbatch, only an encoder that is spread over ranks can be fast.
     model, example = Plain(), {**plain_microbatch(0), "sight": torch.ones(2, 4096, 6)}
     each = {(pp, tp): predicted(Parallel(pp=pp, tp=tp)) for pp in (1, 2) for tp in (1, 2)}
-    assert predicted(None) == min(each.values()) < 0.7 * each[1, 1]
+    # It may give up a little time for less memory.
+    assert predicted(None) == pytest.approx(min(each.values()), rel=0.01)
+    assert min(each.values()) < 0.7 * each[1, 1]
 
 
 def test_stage_cuts_follow_cost():
@@ -155,7 +157,10 @@ def test_a_plan_that_does_not_fit_says_what_would(plan, ranks, message):
         (lambda: Plan(llm={"pp": 2}), "must be a Parallel"),
         (lambda: Plan(fill="Fine"), "Did you mean 'fine'"),
         (lambda: Plan(encoder_modules="vision"), "list of paths"),
-        (lambda: Plan(recompute="full"), "not implemented. Use recompute='none'"),
+        (lambda: Plan(schedule="1f1b", chunks=2), "needs schedule='interleaved'"),
+        (lambda: Plan(memory_limit="80GB"), "Plan.memory_limit must be a whole number"),
+        (lambda: explain(Plain(), Plan(sequence_parallel=True), {}), "not implemented"),
+        (lambda: explain(Plain(), Plan(dtype=torch.bfloat16), {}), "not implemented"),
     ],
 )
 def test_a_malformed_plan_is_refused_at_once(make, message):

@@ -4,11 +4,13 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from models import Plain, llava, microbatch, plain_microbatch, steps_of
-from parity import check_plan
+from parity import assert_same_training, check_plan, on_ranks, train_compiled, train_eager
 
 from optimus_fx import Parallel, Plan
+from optimus_fx.cost.hardware import Hardware, Slicing
 from optimus_fx.partitioner import buckets
 from optimus_fx.plan import divisors
+from optimus_fx.schedule import dispatch, search
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 NO_SHRINKING = [Phase.generate]  # it would take minutes
@@ -59,3 +61,28 @@ def test_weights_cut_into_several_buckets_match_eager(llm, monkeypatch):
     model, plan = llava(tie_word_embeddings=True), Plan(llm=llm, encoder=Parallel())
     compiled = check_plan(model, plan, steps_of(microbatch, 4))[0]
     assert compiled.table(part="encoder").count("start all-gather") > 3
+
+
+@pytest.mark.parametrize("kernels", ["aten", "triton"])
+def test_sliced_kernels_match_eager(kernels, monkeypatch):
+    monkeypatch.setattr(Hardware, "slicing", lambda self, seconds, rows, _: Slicing(min(rows, 4)))
+    monkeypatch.setattr(dispatch._Dispatcher, "_fitting", lambda self, stream, gap: 1)
+    monkeypatch.setattr(search._Search, "best", search._Search._start)
+    plan = Plan(llm=Parallel(tp=2), encoder=Parallel(), kernels=kernels)
+    compiled = check_plan(Plain(), plan, steps_of(plain_microbatch, 6, steps=1))[0]
+    actions = (node.meta.get("action") for node in compiled.graph_module.graph.nodes)
+    sliced = {(a.task.is_llm, a.task.phase) for a in actions if a and a.task.is_slice}
+    assert sliced == {(False, "F"), (False, "B"), (False, "W"), (True, "W")}
+    assert "(1/4)" in compiled.table(part="encoder")
+
+
+def test_calibrating_changes_the_prediction_and_nothing_else():
+    steps = steps_of(plain_microbatch)
+
+    def train(compiled):
+        compiled.calibrate(steps[0])
+        assert "a measured profile" in compiled.table()
+        return train_compiled(compiled, steps)
+
+    actual = on_ranks(Plain(), Plan(llm=Parallel(pp=2, tp=2)), train)[0]
+    assert_same_training(actual, train_eager(Plain(), steps))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
 from parity import assert_same_training, train_compiled, train_eager
+from peak_memory import peak_bytes
 
 import optimus_fx
 from optimus_fx import BatchError, CaptureError, Parallel, Plan, PlanError
@@ -34,6 +35,17 @@ def tied_llava():
 def trains_with_no_encoder():
     plan = Plan(llm=Parallel(pp=2))
     matches_eager(plan, lambda: Plain(()), lambda seed: plain_microbatch(seed, senses=()))
+
+
+def trains_two_encoders_with_one_frozen():
+    def build():
+        model = Plain(("sight", "sound"))
+        model.senses["sound"].requires_grad_(False)
+        return model
+
+    encoder = {"senses.sight": Parallel(pp=2), "senses.sound": Parallel(tp=2)}
+    plan = Plan(llm=Parallel(pp=2, tp=2), encoder=encoder, schedule="zero-bubble")
+    matches_eager(plan, build, lambda seed: plain_microbatch(seed, ("sight", "sound")), 7)
 
 
 def takes_rank_zeros_weights():
@@ -65,6 +77,32 @@ def resumes_under_another_plan():
     torch.testing.assert_close(*losses)
 
 
+def holds_no_more_at_80_microbatches_than_at_8():
+    """The encoder's activations are most of this model's memory."""
+
+    def peak(fill, count):
+        plan = Plan(llm=Parallel(pp=2), encoder=Parallel(), fill=fill, schedule="1f1b")
+        compiled = optimus_fx.compile(Summarising(), plan)
+        batch = [{**plain_microbatch(0), "sight": torch.ones(2, 256, 6)}] * count
+        optimizer = torch.optim.Adam(compiled.parameters())
+        compiled.step(batch)
+        optimizer.step()
+        measured = peak_bytes(compiled, optimizer, batch)
+        assert compiled.explanation.peak_memory_bytes == pytest.approx(measured, rel=0.15)
+        return measured
+
+    assert peak("full", 80) < 1.1 * peak("full", 8)
+    assert peak("coarse", 80) > 5 * peak("coarse", 8)
+
+
+class Summarising(Plain):
+    def logits(self, text, media):
+        x = self.words(text) + self.senses["sight"](media["sight"]).mean(1, keepdim=True)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
 def refuses_on_every_rank():
     def refused(kind, text, plan, batch, model=None):
         start = time.perf_counter()
@@ -88,6 +126,13 @@ CASES = {
     2: {
         "pipeline": lambda: matches_eager(Plan(llm=Parallel(pp=2)), tied_llava),
         "tensor": lambda: matches_eager(Plan(llm=Parallel(tp=2), fill="fine")),
+        "interleaved": lambda: matches_eager(
+            Plan(llm=Parallel(pp=2), schedule="interleaved", chunks=2, fill="fine"), microbatches=5
+        ),
+        "zero-bubble": lambda: matches_eager(
+            Plan(llm=Parallel(pp=2), schedule="zero-bubble", recompute="full"), microbatches=6
+        ),
+        "bounded memory": holds_no_more_at_80_microbatches_than_at_8,
         "data": lambda: matches_eager(Plan()),
         "triton": lambda: plain_matches_eager(Plan(llm=Parallel(pp=2), kernels="triton")),
         "no encoder": trains_with_no_encoder,
@@ -102,6 +147,7 @@ CASES = {
         "data and pipeline": lambda: matches_eager(
             Plan(llm=Parallel(dp=2, pp=2), fill="coarse"), tied_llava, microbatches=5
         ),
+        "two encoders, one frozen": trains_two_encoders_with_one_frozen,
         "data and tensor": lambda: plain_matches_eager(
             Plan(llm=Parallel(dp=2, tp=2), encoder=Parallel(tp=2), fill="none")
         ),
@@ -111,6 +157,9 @@ CASES = {
             Plan(llm=Parallel(1, 4, 2), encoder=Parallel(2, 2, 2), fill="fine"), microbatches=8
         ),
         "all three": lambda: plain_matches_eager(Plan(llm=Parallel(2, 2, 2))),
+        "all three in chunks": lambda: matches_eager(
+            Plan(llm=Parallel(2, 2, 2), chunks=2), microbatches=8
+        ),
     },
 }
 

@@ -21,6 +21,7 @@ def make_work(
     slowdown=0.0,
     units=1,
     frozen=False,
+    replicas=True,
 ):
     """A row of the LLM takes 2 seconds forward and 4 backward, in two pieces a stage each way.
 
@@ -61,7 +62,7 @@ def make_work(
     if not frozen:
         add_pass("encoder", encoder, "B", kernels, kernel / encoder.size)
     grids = {"encoder": encoder, LLM: llm}
-    trained = [LLM] if frozen else list(grids)
+    trained = ["encoder"] * (not frozen) + [LLM] * replicas
     homes = [(part, stage) for part in trained for stage in range(grids[part].stages)]
     syncs = tuple(
         Sync(
@@ -88,6 +89,7 @@ def works(draw):
         "slowdown": draw(st.sampled_from([0.0, 0.2])),
         "units": draw(st.sampled_from([1, 5])),
         "frozen": draw(st.booleans()),
+        "replicas": draw(st.booleans()),
     }
     count, kernels = draw(st.integers(1, 13)), draw(st.integers(1, 3))
     return make_work(llm, encoder, count, kernels, **times, **others)

@@ -21,6 +21,7 @@ class CostModel:
 
     def __init__(self, hardware: Hardware, device: torch.device | None = None) -> None:
         self.hardware = hardware
+        self.profile: dict[Hashable, float] = {}  # whole segments, as timed in a step
         self._device = device
         self._measured: dict[Hashable, float] = {}
         # Measured and predicted totals, for kernels with and without FLOPs.
@@ -30,6 +31,8 @@ class CostModel:
     def basis(self) -> str:
         if self._device is None:
             return f"formulas with assumed rates for {self.hardware.name}"
+        if self.profile:
+            return f"a measured profile of segments and links on {self._device.type}"
         return f"formulas corrected by timing kernels and links on {self._device.type}"
 
     def kernel_seconds(self, node: Node) -> float:
@@ -40,8 +43,8 @@ class CostModel:
         measured, predicted = self._totals[flops(node) > 0]
         return self._formula_seconds(node) * (measured / predicted if predicted else 1.0)
 
-    def segment_seconds(self, nodes: Iterable[Node]) -> float:
-        return sum(map(self.kernel_seconds, nodes))
+    def segment_seconds(self, signature: Hashable, nodes: Iterable[Node]) -> float:
+        return self.profile.get(signature) or sum(map(self.kernel_seconds, nodes))
 
     def calibrate(self, nodes: Iterable[Node]) -> None:
         """Time the distinct kernels that matter most, for a second or two."""

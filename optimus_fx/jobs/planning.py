@@ -1,7 +1,7 @@
 """A job as the planner's subject."""
 
+import contextlib
 import functools
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -13,11 +13,13 @@ from optimus_fx.planner.candidates import Candidate, Space, grid_of
 from optimus_fx.planner.loads import Layers, Sketch
 from optimus_fx.planner.ranking import Misfit, Ranker, Ranking, request_of
 from optimus_fx.schedule.balance import check_layers
+from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Work
 
 # What `plan` searches, with the value that leaves each field of a plan open.
 SEARCHED = {"llm": None, "encoder": None, "chunks": None, "schedule": "auto", "recompute": "auto"}
 _LARGEST_MICROBATCH = 16
+_HEATS = 3
 
 
 def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
@@ -51,14 +53,17 @@ def open_space(job: Job, keep: Collection[str]) -> Space:
     )
 
 
-def plan_job(job: Job, keep: Collection[str], finalists: int, shows_progress: bool) -> Ranking:
-    """The job's own plan is among the finalists, if it is complete."""
+def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) -> Ranking:
+    """The best `count`, and the job's own plan. Estimates are a few percent off, so several times
+    as many get a quick schedule first."""
     space = open_space(job, keep)
-    own = list(space_of(job)) if job.plan.llm else []
     ranker = Ranker(JobSubject(job), request_of(space.plan, job.cluster.memory), shows_progress)
-    return ranker.rank(
-        space, finalists, effort=1.0, also=own if len(own) == 1 else (), margin=math.inf
-    )
+    own = []
+    with contextlib.suppress(PlanError):  # the search may yet find one that runs
+        own = [ranker.estimate(space_of(job))] if job.plan.llm else []
+    ranker.estimate(space)
+    heats = ranker.race(ranker.shortlist(_HEATS * count), effort=0.0)
+    return ranker.ranking(ranker.race([*(one for one, _ in heats[:count]), *own], effort=1.0))
 
 
 def settled(job: Job, candidate: Candidate) -> Job:
@@ -78,6 +83,9 @@ class JobSubject:
 
     def batches(self, candidate: Candidate) -> int:
         return 1  # every candidate takes the job's batch
+
+    def cost(self, timeline: Timeline) -> float:
+        return timeline.seconds
 
     def work(self, candidate: Candidate) -> Work:
         return optimus_work(settled(self._job, candidate), candidate.grids)

@@ -9,7 +9,7 @@ from optimus_fx.jobs.job import Job
 from optimus_fx.jobs.planning import JobSubject, settled, space_of
 from optimus_fx.jobs.work import megatron_work, optimus_work
 from optimus_fx.planner.candidates import Candidate
-from optimus_fx.planner.ranking import Ranker, request_of
+from optimus_fx.planner.ranking import CLOSE_CALL, Ranker, request_of
 from optimus_fx.schedule.bound import lower_bound
 from optimus_fx.schedule.bubbles import encoder_in_bubbles
 from optimus_fx.schedule.memory import check_memory
@@ -100,7 +100,9 @@ def _best(job: Job) -> Candidate:
         subject.check(candidates[0])
         return candidates[0]
     ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
-    return ranker.rank(space, _FINALISTS, effort=0.0).finalists[0][0]
+    ranker.estimate(space)
+    first, *others = ranker.shortlist(_FINALISTS, CLOSE_CALL)
+    return ranker.race([first, *others], effort=0.0)[0].candidate if others else first
 
 
 def _as_megatron(job: Job, system: str) -> tuple[Candidate, Timeline]:

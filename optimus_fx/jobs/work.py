@@ -10,7 +10,7 @@ from optimus_fx.cost.hardware import Hardware
 from optimus_fx.jobs.job import Job
 from optimus_fx.jobs.layers import Kernel, Layer, Settings, layers_of
 from optimus_fx.planner.loads import Load
-from optimus_fx.schedule.balance import cuts, last_row_handicap
+from optimus_fx.schedule.balance import cuts, sparing_last_row
 from optimus_fx.schedule.work import LLM, MAX_BUCKETS, Grid, Input, Operation, Phase, Sync, Work
 
 Stages = list[Sequence[Layer]]
@@ -36,18 +36,13 @@ def part_layers(job: Job, part: str, tp: int) -> tuple[Layer, ...]:
 
 
 def optimus_work(job: Job, grids: Mapping[str, Grid]) -> Work:
-    llm = grids[LLM]
-    of_llm = _cut(part_layers(job, LLM, llm.tp), llm.stages)
-    costs = [layer.seconds for stage in of_llm for layer in stage]
-    stages = {
-        name: _cut(
-            part_layers(job, name, grids[name].tp),
-            grids[name].pp,
-            last_row_handicap(costs, llm, grids[name]),
-        )
-        for name in job.encoders
-    }
-    return _work(job, grids, {**stages, LLM: of_llm}, job.plan.sequence_parallel)
+    llm, stages = grids[LLM], {}
+    layers = {part: part_layers(job, part, grids[part].tp) for part in job.parts}
+    costs = {part: [layer.seconds for layer in own] for part, own in layers.items()}
+    for part, grid in ((part, grids[part]) for part in job.parts):
+        own = costs[LLM] if part == LLM else sparing_last_row(costs[part], grid, costs[LLM], llm)
+        stages[part] = _cut(layers[part], grid.stages, own)
+    return _work(job, grids, stages, cuts_llm_kernels=job.plan.sequence_parallel)
 
 
 def megatron_work(job: Job, llm: Grid, balanced: bool) -> Work:
@@ -77,9 +72,8 @@ def layer_load(layer: Layer) -> Load:
     )
 
 
-def _cut(layers: Sequence[Layer], count: int, handicap: float = 0.0) -> Stages:
-    costs = [layer.seconds for layer in layers]
-    edges = cuts([*costs[:-1], costs[-1] + handicap], count)
+def _cut(layers: Sequence[Layer], count: int, costs: Sequence[float] = ()) -> Stages:
+    edges = cuts(costs or [layer.seconds for layer in layers], count)
     return [layers[start:end] for start, end in itertools.pairwise(edges)]
 
 

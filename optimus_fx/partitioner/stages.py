@@ -7,7 +7,7 @@ from torch.fx import Node
 from optimus_fx.partitioner.layout import Part
 from optimus_fx.partitioner.parts import Dataflow
 from optimus_fx.partitioner.sites import assign_sites, layer_of
-from optimus_fx.schedule.balance import balance, check_layers, last_row_handicap
+from optimus_fx.schedule.balance import balance, check_layers, sparing_last_row
 from optimus_fx.schedule.work import LLM, Grid
 
 
@@ -51,6 +51,6 @@ def cut_stages(
     for node, site in assign_sites(flow, part_of, stage_a_layer).items():
         if site.part in costs:
             costs[site.part][site.stage] += seconds(node) / (widths[site.part] if site.layer else 1)
-    if name != LLM and len(costs[LLM]) >= llm.stages:
-        costs[name][-1] += last_row_handicap(costs[LLM], llm, grid)
+    if name != LLM:
+        costs[name] = sparing_last_row(costs[name], grid, costs[LLM], llm)
     return dict(zip(layers, balance(costs[name], grid.stages), strict=False))

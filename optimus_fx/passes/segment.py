@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,9 +23,11 @@ from optimus_fx.graphs import (
     is_random,
     is_source,
     is_view,
+    kernel_name,
     operations,
     site,
     source,
+    value,
 )
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.communication import all_reduce
@@ -64,6 +67,13 @@ class Segment:
             for node in self.nodes
         ]
         return repr((len(self.inputs), lines, [index[node] for node in self.outputs]))
+
+    @functools.cached_property
+    def signature(self) -> int:
+        """Equal, across processes too, for segments that run the same kernels on the same shapes."""
+        kernels = [(kernel_name(n), getattr(value(n), "shape", None)) for n in self.nodes]
+        sizes = [getattr(value(node), "shape", None) for node in self.inputs]
+        return zlib.crc32(repr((kernels, sizes)).encode())
 
     def module(self, device: torch.device) -> GraphModule:
         graph = Graph()

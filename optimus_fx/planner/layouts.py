@@ -15,14 +15,13 @@ from optimus_fx.partitioner.parts import is_in_module
 from optimus_fx.plan import Parallel, Plan
 from optimus_fx.planner.candidates import Space, grid_of
 from optimus_fx.planner.model import ModelSubject
-from optimus_fx.planner.ranking import Ranker, request_of
+from optimus_fx.planner.ranking import CLOSE_CALL, Ranker, request_of
 from optimus_fx.report.ranking import ranking_table
-from optimus_fx.schedule.search import merit, schedule
+from optimus_fx.schedule.search import schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Grid
 
-_FINALISTS = 4
-_TRIAL_EFFORT = 0.3
+_LARGE_TRACE = 15_000  # nodes
 _RANKING_TITLE = "The planner's best, by samples a second, at assumed rates:"
 
 
@@ -50,7 +49,12 @@ def plan_layout(
     if not others and (layout.llm.pp == 1 or layout.parts):
         return subject.layout_of(only)
     ranker = Ranker(subject, request_of(plan, capacity(device)))
-    best, timeline = ranker.rank(space, _FINALISTS, _TRIAL_EFFORT).finalists[0]
+    if others:
+        ranker.estimate(space)
+    count, effort = _trials(subject)
+    best, timeline = ranker.race(ranker.shortlist(count, CLOSE_CALL) if others else [only], effort)[
+        0
+    ]
     return replace(subject.layout_of(best), reduction_order=_reduction_order(timeline))
 
 
@@ -76,17 +80,24 @@ def choose_llm(
     if prefers_replicas:
         replicas = replace(plan, llm=Parallel(), recompute="none")
         (only,) = replace(space, plan=replicas)
-        if not merit(schedule(subject.work(only), request, effort=0), request)[0]:
+        if not schedule(subject.work(only), request, effort=0).excess(request.memory_limit):
             return replicas, ""
     candidates = [one for one in space if one.llm.size in sizes]
     ranker = Ranker(subject, request, shows_progress=True)
-    ranking = ranker.rank(space, _FINALISTS, _TRIAL_EFFORT, candidates)
+    ranker.estimate(space, candidates)
+    count, effort = _trials(subject)
+    ranking = ranker.ranking(ranker.race(ranker.shortlist(count), effort))
     table = f"{_RANKING_TITLE}\n{ranking_table(ranking, world_size, request.memory_limit)}"
     # The rest is chosen again, from measured costs.
     best = ranking.finalists[0][0]
     return replace(
         plan, llm=Parallel(pp=best.llm.pp, tp=best.llm.tp), recompute=best.recompute
     ), table
+
+
+def _trials(subject: ModelSubject) -> tuple[int, float]:
+    """How many finalists, and the effort for each. Every one lowers the whole trace again."""
+    return (2, 0.0) if len(subject.analyses[0].trace.graph.nodes) > _LARGE_TRACE else (4, 0.3)
 
 
 def _space(subject: ModelSubject, layout: Layout, plan: Plan) -> Space:

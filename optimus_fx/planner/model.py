@@ -20,8 +20,14 @@ from optimus_fx.plan import Plan
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.planner.loads import Layers, Load, Sketch
 from optimus_fx.planner.ranking import Misfit
+from optimus_fx.schedule.search import cautious_cost
+from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Grid, Operation, Work
 from optimus_fx.workload import OPTIMIZER_COPIES, make_work, operations_of
+
+# More chunks make ranks wait for each other more often, so they feel each other's jitter. Twice as
+# many have to buy this share of the step's time.
+_CHUNK_WEIGHT = 0.02
 
 
 class ModelSubject:
@@ -46,6 +52,9 @@ class ModelSubject:
 
     def batches(self, candidate: Candidate) -> int:
         return self._layout.world_size // candidate.llm.size
+
+    def cost(self, timeline: Timeline) -> float:
+        return cautious_cost(timeline) * (1 + _CHUNK_WEIGHT) ** math.log2(timeline.work.llm.chunks)
 
     def work(self, candidate: Candidate) -> Work:
         layout = self.layout_of(candidate)

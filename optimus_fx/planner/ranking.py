@@ -1,10 +1,11 @@
 """Ranks candidates: all by the batched estimate, and the finalists by the scheduler itself."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 import torch
 from tqdm import tqdm
@@ -15,12 +16,13 @@ from optimus_fx.planner.candidates import Candidate, Space
 from optimus_fx.planner.estimate import Estimate, estimate
 from optimus_fx.planner.loads import Sketch
 from optimus_fx.schedule.memory import in_bytes
-from optimus_fx.schedule.search import Request, merit, schedule
+from optimus_fx.schedule.search import Request, schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Work
 
 TOO_LARGE = "need more memory than the limit, even with no filling"
-SLOWER = "are estimated to be slower than the finalists"
+SLOWER = "are slower, by estimate or by a first schedule"
+CLOSE_CALL = 0.1  # an estimate that is no further behind the best may yet win
 _VARIED = 8
 
 
@@ -43,12 +45,20 @@ class Subject(Protocol):
     def batches(self, candidate: Candidate) -> int:
         """How much data a step covers, in any unit."""
 
+    def cost(self, timeline: Timeline) -> float:
+        """A step's seconds, with whatever else counts against it."""
+
+
+class Finalist(NamedTuple):
+    candidate: Candidate
+    timeline: Timeline
+
 
 @dataclass
 class Ranking:
     """`finalists` come best first. `dropped` has the others by why, each with a detail."""
 
-    finalists: list[tuple[Candidate, Timeline]] = field(default_factory=list)
+    finalists: list[Finalist] = field(default_factory=list)
     estimates: dict[Candidate, Estimate] = field(default_factory=dict)
     dropped: dict[str, list[tuple[Candidate, str]]] = field(
         default_factory=lambda: defaultdict(list)
@@ -63,43 +73,44 @@ class Ranker:
         self._ranking = Ranking()
         self._seen: set[Candidate] = set()
 
-    def rank(
-        self,
-        space: Space,
-        finalists: int,
-        effort: float,
-        candidates: Iterable[Candidate] | None = None,
-        also: Sequence[Candidate] = (),
-        margin: float = 0.1,
-    ) -> Ranking:
-        """`candidates` default to all of `space`; `also` are finalists whatever their estimate.
-        The others' estimates are within `margin` of the best one's.
-        If none fits the memory limit, the finalist is the one that comes nearest."""
+    def estimate(self, space: Space, candidates: Iterable[Candidate] | None = None) -> Candidate:
+        """Adds `candidates`, by default all of `space`. Returns the best so far."""
         ranking, started = self._ranking, time.perf_counter()
-        self._estimate([*also, *(space if candidates is None else candidates)])
+        self._estimate(list(space if candidates is None else candidates))
         self._estimate(
-            [one for best in self._by_estimate()[:_VARIED] for one in space.variations(best)]
+            [v for best in self._by_estimate()[:_VARIED] for v in space.variations(best)]
         )
-        ranking.estimate_seconds = time.perf_counter() - started
+        ranking.estimate_seconds += time.perf_counter() - started
         if not ranking.estimates:
             misfits = [detail for own in ranking.dropped.values() for _, detail in own]
             raise PlanError(misfits[0] if misfits else "No layout of the LLM fits Plan.encoder.")
+        return self._by_estimate()[0]
 
-        ordered = self._by_estimate()
-        chosen = [one for one in ordered[:finalists] if not self._excess(one)] or ordered[:1]
-        chosen = [one for one in chosen if self._pace(one) <= self._pace(chosen[0]) * (1 + margin)]
-        chosen += [one for one in also if one in ranking.estimates and one not in chosen]
-        for candidate in self._progress(chosen, "scheduling finalists"):
-            timeline = schedule(self._subject.work(candidate), self._request, effort)
-            ranking.finalists.append((candidate, timeline))
-        ranking.finalists.sort(key=lambda finalist: self._merit(*finalist))
-        for candidate in (one for one in ordered if one not in chosen):
+    def shortlist(self, count: int, margin: float = math.inf) -> list[Candidate]:
+        """The best by estimate that fit the memory limit and are within `margin` of the first.
+        If none fits, the one that comes nearest."""
+        first, *others = self._by_estimate()[:count]
+        slowest = self._pace(first) * (1 + margin)
+        return [first, *(c for c in others if not self._excess(c) and self._pace(c) <= slowest)]
+
+    def race(self, candidates: Iterable[Candidate], effort: float) -> list[Finalist]:
+        """Schedules each. The best comes first."""
+        finalists = [
+            Finalist(candidate, schedule(self._subject.work(candidate), self._request, effort))
+            for candidate in self._progress(dict.fromkeys(candidates), "scheduling")
+        ]
+        return sorted(finalists, key=lambda finalist: self._merit(*finalist))
+
+    def ranking(self, finalists: list[Finalist]) -> Ranking:
+        ranking, chosen = self._ranking, {candidate for candidate, _ in finalists}
+        dropped = defaultdict(list, ranking.dropped)
+        for candidate in (one for one in self._by_estimate() if one not in chosen):
             seconds, least_bytes = ranking.estimates[candidate]
             if self._excess(candidate):
-                ranking.dropped[TOO_LARGE].append((candidate, in_bytes(least_bytes)))
+                dropped[TOO_LARGE].append((candidate, in_bytes(least_bytes)))
             else:
-                ranking.dropped[SLOWER].append((candidate, f"{seconds:.3f} s"))
-        return ranking
+                dropped[SLOWER].append((candidate, f"{seconds:.4g} s by estimate"))
+        return replace(ranking, finalists=finalists, dropped=dropped)
 
     def _estimate(self, candidates: Sequence[Candidate]) -> None:
         sketches = {}
@@ -126,8 +137,8 @@ class Ranker:
         return max(self._ranking.estimates[candidate].least_bytes - limit, 0) if limit else 0
 
     def _merit(self, candidate: Candidate, timeline: Timeline) -> tuple[int, float]:
-        excess, cost = merit(timeline, self._request)
-        return excess, cost / self._subject.batches(candidate)
+        cost = self._subject.cost(timeline) / self._subject.batches(candidate)
+        return timeline.excess(self._request.memory_limit), cost
 
     def _progress(self, items: Iterable[Candidate], doing: str) -> "tqdm[Candidate]":
         return tqdm(items, doing, unit=" plans", disable=self._is_quiet)

@@ -32,6 +32,7 @@ from optimus_fx.runtime.agreement import (
 )
 from optimus_fx.runtime.links import measure_links
 from optimus_fx.runtime.parameters import ParameterStore
+from optimus_fx.runtime.profile import time_segments
 from optimus_fx.runtime.rehearsal import Rehearsal
 from optimus_fx.runtime.world import World
 from optimus_fx.schedule.search import retime
@@ -186,6 +187,20 @@ class Engine:
         """Run the graph once with no communication, and keep nothing."""
         totals = self.store.zero_gradients(self._synced if prepared.backward else ())
         self._call(prepared, Rehearsal(self.world.device), *totals)
+
+    def calibrate(self, prepared: Prepared) -> None:
+        """Collective. Profiles a rehearsal. Every program is then scheduled again when next used."""
+        timeline = prepared.step.timeline
+        whole = retime(timeline.work, replace(timeline.choice, slices=False))
+        step = replace(prepared.step, timeline=whole)
+        module = step.graph_module(self.world.rank)
+        rehearse = functools.partial(self.rehearse, replace(prepared, module=module))
+        self.world.exchange(None, self.world.everyone)  # all start together, as in a step
+        profiles = self.world.agree(lambda: time_segments(step, module, rehearse))
+        # Ranks wait for each other, so the slowest one's times are those that count.
+        for signature in set().union(*profiles):
+            self._costs.profile[signature] = max(own.get(signature, 0.0) for own in profiles)
+        self._programs.clear()
 
     def _report(
         self,

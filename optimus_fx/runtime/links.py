@@ -1,5 +1,6 @@
 """Measures the real links, once, with all ranks using them at the same time."""
 
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,12 +8,16 @@ from dataclasses import replace
 import torch
 
 from optimus_fx.cost.hardware import Link, Links
-from optimus_fx.cost.measure import time_runs
+from optimus_fx.cost.measure import time_call, time_runs
 from optimus_fx.partitioner.layout import Layout
+from optimus_fx.passes.communication import Pending
 from optimus_fx.runtime.world import World
 
 _SMALL_BYTES = 1024
 _LARGE_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}
+_MATRIX_SIZE = {"cpu": 192, "cuda": 2048}
+_MOST_PRODUCTS = 200
+_RUNS = 5
 
 
 def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
@@ -20,13 +25,15 @@ def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
     tp, links = layout.llm.tp, assumed
     if world.size > 1:
         share = (world.size - 1) / world.size
-        data = _fit(world, lambda flat: world.reduce_scatter(flat, world.everyone)(), share)
+        data = _fit_collective(
+            world, lambda flat: world.reduce_scatter(flat, world.everyone), share
+        )
         links = replace(links, data=data)
     if tp > 1:
         groups = [tuple(range(first, first + tp)) for first in range(0, world.size, tp)]
         world.make_groups("tensor", groups)
         own = groups[world.rank // tp]
-        tensor = _fit(world, lambda flat: world.all_reduce(flat, own)(), 2 * (tp - 1) / tp)
+        tensor = _fit_collective(world, lambda flat: world.all_reduce(flat, own), 2 * (tp - 1) / tp)
         links = replace(links, tensor=tensor, pipeline=tensor)
     if layout.llm.pp > 1:
         stage = world.rank % layout.llm.size // tp
@@ -45,14 +52,42 @@ def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
     return links
 
 
+def _fit_collective(world: World, start: Callable[[torch.Tensor], Pending], passes: float) -> Link:
+    """Its slowdown is what it adds to the time of matrix products that outlast it."""
+    link = _fit(world, lambda flat: start(flat)(), passes)
+    flat, size = _buffer(world, _LARGE_BYTES[world.device.type]), _MATRIX_SIZE[world.device.type]
+    matrix = torch.ones(size, size, device=world.device)
+    seconds = passes * flat.nbytes / link.bandwidth
+    products = math.ceil(1.5 * seconds / time_call(lambda: matrix @ matrix, world.device))
+    products = min(max(world.exchange(products, world.everyone)), _MOST_PRODUCTS)
+
+    def compute(pending: Callable[[], object] = tuple) -> None:
+        for _ in range(products):
+            torch.mm(matrix, matrix)
+        pending()
+
+    def added() -> float:
+        world.exchange(None, world.everyone)
+        beside = time_runs(lambda: compute(start(flat)), world.device, 1)
+        return beside - max(time_runs(compute, world.device, 1), seconds)
+
+    own = statistics.median(added() for _ in range(_RUNS))
+    slowdown = statistics.median(world.exchange(own, world.everyone)) / seconds
+    return replace(link, slowdown=min(max(slowdown, 0.0), 1.0))
+
+
+def _buffer(world: World, nbytes: int) -> torch.Tensor:
+    return torch.zeros(nbytes // 4 // world.size * world.size + world.size, device=world.device)
+
+
 def _fit(
     world: World, use: Callable[[torch.Tensor], object], passes: float, takes_part: bool = True
 ) -> Link:
     """`use` moves `passes` times its tensor's bytes over a rank's link."""
 
     def seconds(nbytes: int) -> float:
-        flat = torch.zeros(nbytes // 4 // world.size * world.size + world.size, device=world.device)
-        own = statistics.median(time_runs(lambda: use(flat), world.device, 1) for _ in range(5))
+        flat = _buffer(world, nbytes)
+        own = statistics.median(time_runs(lambda: use(flat), world.device, 1) for _ in range(_RUNS))
         seen = world.exchange(own if takes_part else None, world.everyone)
         return statistics.median(item for item in seen if item is not None)
 

@@ -21,14 +21,17 @@ def check_layers(plan_field: str, name: str, grid: Grid, layers: int, listed: st
     )
 
 
-def last_row_handicap(llm_costs: Sequence[float], llm: Grid, encoder: Grid) -> float:
-    """What to add to an encoder's last layer before it is cut. With a single pipeline, it cannot
-    spare the row of the LLM's head by its shares, so it gives that row fewer layers."""
-    if encoder.pp == 1 or encoder.pp < llm.pp:
-        return 0.0
+def sparing_last_row(
+    costs: Sequence[float], encoder: Grid, llm_costs: Sequence[float], llm: Grid
+) -> list[float]:
+    """An encoder's costs, as it should be cut. With a single pipeline, it cannot spare the row of
+    the LLM's head by its shares, so it gives that row fewer layers."""
+    if encoder.pp == 1 or encoder.pp < llm.pp or len(llm_costs) < llm.stages:
+        return list(costs)
     stages = [sum(llm_costs[a:b]) for a, b in itertools.pairwise(cuts(llm_costs, llm.stages))]
     rows = [sum(stages[row :: llm.pp]) for row in range(llm.pp)]
-    return max(rows[-1] - statistics.median(rows[:-1]), 0.0) * encoder.lanes(llm)
+    excess = max(rows[-1] - statistics.median(rows[:-1]), 0.0) * encoder.lanes(llm)
+    return [*costs[:-1], costs[-1] + min(excess, sum(costs) / encoder.pp)]
 
 
 def balance(costs: Sequence[float], stages: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from optimus_fx.schedule.passes import Passes
 from optimus_fx.schedule.work import LLM, Home, Operation, Work
@@ -26,12 +26,23 @@ def lower_bound(passes: Passes) -> float:
         for row in work.grids[part].rows(work.llm, stage):
             heads[row] = min(heads[row], start)
     heads = [0.0 if head == float("inf") else head for head in heads]
-    tail = min((reduction.seconds for reduction in passes.reductions), default=0.0)
+    tail = _tail(work, distinct.values())
     data_link: Counter[int] = Counter()
     for transfer in (*passes.gathers, *passes.reductions):
         data_link.update(dict.fromkeys(transfer.rows, transfer.seconds))
     bounds = [longest_chain, _busiest_rank(work, heads) + tail, *data_link.values()]
     return max(bounds) + work.update_seconds
+
+
+def _tail(work: Work, microbatches: Iterable[Sequence[Operation]]) -> float:
+    """A reduction follows a rank's last kernel only if every kernel leads to one."""
+    reduced = frozenset().union(*(reduction.names for reduction in work.reductions))
+    for operations in microbatches:
+        read = {item.producer for one in operations for item in one.inputs}
+        ends = (one for index, one in enumerate(operations) if index not in read)
+        if any(reduced.isdisjoint(one.gradients) for one in ends):
+            return 0.0
+    return min((reduction.seconds for reduction in work.reductions), default=0.0)
 
 
 def _gathered_alone(work: Work) -> dict[str, float]:

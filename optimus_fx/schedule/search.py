@@ -70,18 +70,16 @@ def retime(work: Work, choice: Choice) -> Timeline:
     return dispatch(StreamBuilder(Passes(work)), choice)
 
 
-def merit(timeline: Timeline, request: Request) -> tuple[int, float]:
-    """The bytes over the memory limit, and the time with what counts against it. Less is better."""
+def cautious_cost(timeline: Timeline) -> float:
+    """The step's time, with a price on memory and on a row that has no slack."""
     work, loads = timeline.work, [0.0] * timeline.work.llm.pp
     for part, gangs in timeline.passes.gangs.items():
         for index, gang in enumerate(gangs):
             pipeline = 0 if part == LLM else timeline.choice.shares[part][index]
             for key, one in gang.passes.items():
                 loads[work.grids[part].rows(work.llm, key.stage)[pipeline]] += one.compute_seconds
-    peak, limit = timeline.fullest.peak, request.memory_limit
-    price = (1 + _MEMORY_WEIGHT) ** math.log2(max(peak, 1))
-    cost = (timeline.seconds + _SLACK_WEIGHT * max(loads)) * price
-    return max(peak - limit, 0) if limit else 0, round(cost, 12)
+    price = (1 + _MEMORY_WEIGHT) ** math.log2(max(timeline.fullest.peak, 1))
+    return round((timeline.seconds + _SLACK_WEIGHT * max(loads)) * price, 12)
 
 
 class _Search:
@@ -203,7 +201,8 @@ class _Search:
         if key not in self._scores:
             timeline = dispatch(self._builder, choice)
             ends = sum(row[-1].end ** 2 for row in timeline.rows if row)
-            score = _Score(*merit(timeline, self._request), ends, round(timeline.seconds, 12))
+            excess = timeline.excess(self._request.memory_limit)
+            score = _Score(excess, cautious_cost(timeline), ends, round(timeline.seconds, 12))
             self._scores[key] = score
             kept = self._kept.get(choice.fill)
             if kept is None or score < self._scores[repr(kept.choice)]:

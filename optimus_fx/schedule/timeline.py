@@ -92,6 +92,9 @@ class Timeline:
     def fullest(self) -> Memory:
         return max(self.memory, key=lambda memory: memory.peak)
 
+    def excess(self, memory_limit: int | None) -> int:
+        return max(self.fullest.peak - memory_limit, 0) if memory_limit else 0
+
     def shares(self, part: str) -> list[int]:
         """How many microbatches each copy of a part takes."""
         grid, gangs = self.work.grids[part], self.passes.gangs[part]
