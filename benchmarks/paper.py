@@ -56,12 +56,15 @@ def strong_scaling() -> str:
             f"({paper['balanced'] / paper['optimus']:.2f}x)",
             "full against balanced": f"{own['balanced'] / own['full']:.2f}x",
             "full against fine; target 1.08x": f"{own['fine'] / own['full']:.2f}x",
-            "hidden by coarse": f"{runs['coarse'].encoder_hidden:.0%} ({paper['hidden_coarse']:.0%})",
-            "hidden by fine": f"{runs['fine'].encoder_hidden:.0%} ({paper['hidden_fine']:.0%})",
+            **{
+                f"hidden by {fill}": f"{runs[fill].encoder_hidden:.0%} "
+                f"({paper[f'hidden_{fill}']:.0%})"
+                for fill in ("coarse", "fine")
+            },
             "hidden by full; target 95%": f"{full['encoder_hidden']:.1%}",
             "in bubbles under fine": f"{runs['fine'].figures()['encoder_in_bubbles']:.0%}",
             "in bubbles under full": f"{full['encoder_in_bubbles']:.0%}",
-            "full over the bound; target 5%": f"{own['full'] / full['lower_bound_seconds'] - 1:.1%}",
+            "full over bound; target 5%": f"{own['full'] / full['lower_bound_seconds'] - 1:.1%}",
             f"gain kept at {NOISE:.0%} noise; target 80%": f"{kept:.0%}",
             "peak GiB: balanced, fine, full": ", ".join(
                 f"{runs[one].timeline.fullest.peak / 2**30:.0f}"
@@ -143,9 +146,9 @@ def assumptions() -> str:
     ]
     return (
         f"{tabulate(rows, ('', 'h100-80gb', 'a100-80gb'), disable_numparse=True)}\n"
-        "The Optimus jobs: H100s, 2,048 encoder tokens a sample, a vocabulary of 51,200 (32,000 for\n"
-        "LLaMA), flash attention, sequence parallelism and no recomputation. The baselines and every\n"
-        "fill level overlap DP collectives with the LLM's compute. `megatron` splits the LLM evenly."
+        "The Optimus jobs: H100s, 2,048 encoder tokens a sample, a vocabulary of 51,200 (32,000\n"
+        "for LLaMA), flash attention, sequence parallelism and no recomputation. All but `none`\n"
+        "overlap DP collectives with the LLM's compute. `megatron` splits the LLM evenly."
     )
 
 

@@ -1,4 +1,4 @@
-"""Times the planner's batched estimate, and compares it with simulating candidates one at a time."""
+"""Times the planner's batched estimate, and compares it with scheduling one plan at a time."""
 
 import argparse
 import random

@@ -141,7 +141,7 @@ class CompiledModel:
 
     @property
     def explanation(self) -> Explanation:
-        """The latest step as `explain` would give it: its settled plan, predictions and timeline."""
+        """The latest step as `explain` gives it: its settled plan, predictions and timeline."""
         return Explanation(self._traced()[0])
 
     def _traced(self) -> tuple[CompiledStep, GraphModule]:

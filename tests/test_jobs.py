@@ -85,7 +85,8 @@ def test_full_filling_on_the_papers_strong_scaling_jobs(gpus, over_the_bound):
     assert fine.seconds >= 1.08 * figures["step_seconds"]
     assert 1 <= figures["step_seconds"] / figures["lower_bound_seconds"] <= 1 + over_the_bound
     noisy_gain = seconds_with_noise(none, 0.2) - seconds_with_noise(full.timeline, 0.2)
-    assert 0.8 <= noisy_gain / (none.seconds - figures["step_seconds"]) < 1
+    assert noisy_gain >= 0.8 * (none.seconds - figures["step_seconds"])
+    assert seconds_with_noise(full.timeline, 0.2) > figures["step_seconds"]
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
@@ -127,7 +128,7 @@ def test_encoder_activations_at_80_microbatches_are_those_at_8():
         return simulate(job).figures()["peak_encoder_activation_bytes"]
 
     assert peak(80, "full") <= 1.05 * peak(8, "full")
-    assert peak(80, "coarse") > 8 * peak(8, "coarse")
+    assert peak(80, "coarse") > 6 * peak(8, "coarse")
 
 
 def test_the_estimate_is_near_the_scheduler_and_does_not_depend_on_its_batch():

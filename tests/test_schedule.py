@@ -213,11 +213,10 @@ def test_encoder_collectives_run_under_llm_compute_and_never_beside_the_llms():
 
 
 @settings(max_examples=40)
-@given(works(), st.sampled_from(["fine", "full"]))
-def test_a_replay_with_no_noise_takes_no_longer_than_the_schedule(work, fill):
+@given(works(), st.sampled_from(FILLS))
+def test_a_replay_with_no_noise_takes_as_long_as_the_schedule(work, fill):
     timeline = schedule(work, Request(fill), effort=0)
-    assert lower_bound(timeline.passes) - 1e-9 <= seconds_with_noise(timeline, 0.0)
-    assert seconds_with_noise(timeline, 0.0) == pytest.approx(timeline.seconds, rel=0.05)
+    assert seconds_with_noise(timeline, 0.0) == pytest.approx(timeline.seconds)
 
 
 @pytest.mark.parametrize("llm", [Grid(2), Grid(1, 2), Grid(2, 2), Grid(2, 1, 2)])

@@ -70,7 +70,7 @@ class Segment:
 
     @functools.cached_property
     def signature(self) -> int:
-        """Equal, across processes too, for segments that run the same kernels on the same shapes."""
+        """Equal, across processes too, for segments with the same kernels and shapes."""
         kernels = [(kernel_name(n), getattr(value(n), "shape", None)) for n in self.nodes]
         sizes = [getattr(value(node), "shape", None) for node in self.inputs]
         return zlib.crc32(repr((kernels, sizes)).encode())

@@ -70,6 +70,7 @@ class _Batch:
         self._reduction = self._stage.reduced * columns.ring_seconds(replicas)
         self._encoders = [Encoder(columns, i) for i in range(len(columns.sketches[0].encoders))]
         self._is_apart = request.fill in ("none", "coarse")
+        self._overlaps_nothing = request.fill == "none" and bool(self._encoders)
 
         lean = self._held_bytes(replace(pipeline, spare=0))
         fixed = self._by_row(self._stage.resident + self._stage.optimizer / replicas)
@@ -129,8 +130,9 @@ class _Batch:
 
         features = self._total(lambda e: e.features(pipeline.microbatches))
         features = features.expand(pipeline.microbatches, -1)
-        if self._request.fill == "none":
-            features = features[-1].expand_as(features) + self._total(lambda e: e.gather)
+        if self._overlaps_nothing:
+            gathers = self._total(lambda e: e.gather) + self._by_row(self._gather).amax(0)
+            features = features[-1].expand_as(features) + gathers
         allowance = between * pipeline.pp / count + opening / 2
         if self._is_apart:
             opening = self._total(lambda e: e.share(count) * e.stage_forward)
@@ -171,7 +173,7 @@ class _Batch:
 
     def _end(self, outcome: waves.Outcome, closing: Tensor) -> Tensor:
         """The last of the encoders' backward and the reductions."""
-        stage, overlaps = self._stage, self._request.fill != "none"
+        stage, overlaps = self._stage, not self._overlaps_nothing
         ends = outcome.first_stage_ends - self._send
         ends = ends if overlaps else ends[-1].expand_as(ends)
         left = len(ends) - self._columns.count_to(len(ends))
@@ -179,7 +181,9 @@ class _Batch:
         encoders = (ends + queue).amax(0) + self._total(lambda e: e.backward)
         encoders = torch.maximum(encoders, (outcome.clocks + outcome.backlogs + closing).amax(0))
         reduction = self._total(lambda e: e.reduction)
-        last_backward = self._total(lambda e: e.stage_backward) * overlaps
+        if not overlaps:
+            return encoders + reduction + self._by_row(self._reduction).amax(0)
+        last_backward = self._total(lambda e: e.stage_backward)
         encoders = encoders + past_overlap(reduction, last_backward, MAX_BUCKETS)
 
         last = stage.weight_gradients

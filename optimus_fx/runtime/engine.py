@@ -189,7 +189,7 @@ class Engine:
         self._call(prepared, Rehearsal(self.world.device), *totals)
 
     def calibrate(self, prepared: Prepared) -> None:
-        """Collective. Profiles a rehearsal. Every program is then scheduled again when next used."""
+        """Collective. Profiles a rehearsal. Each program is scheduled again when next used."""
         timeline = prepared.step.timeline
         whole = retime(timeline.work, replace(timeline.choice, slices=False))
         step = replace(prepared.step, timeline=whole)

@@ -174,10 +174,9 @@ class StreamBuilder:
 
     def _keep_apart(self, streams: Streams, fill: str) -> None:
         """Encoders run before and after a row's LLM work; with "none", before and after all."""
-        gathered = max((end for _, end in self.passes.gather_times), default=0.0)
         for filler in streams.fillers:
             backbones = streams.backbones if fill == "none" else [streams.backbones[filler.row]]
-            filler.arrival = gathered if fill == "none" else 0.0
+            filler.arrival = self.passes.gathered if fill == "none" else 0.0
             for backbone in filter(None, backbones):
                 if filler.key.backward:
                     backbone[-1].then(filler)

@@ -112,6 +112,7 @@ class Passes:
         self.gathers = _transfers(work.gathers, work.llm.tp)
         self.reductions = _transfers(work.reductions, work.llm.tp)
         self.gather_times = _queue_up(self.gathers)
+        self.gathered = max((end for _, end in self.gather_times), default=0.0)
         self._gathered_at = {
             name: end
             for gather, (_, end) in zip(self.gathers, self.gather_times, strict=True)

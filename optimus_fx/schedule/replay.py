@@ -35,6 +35,9 @@ class _Replay:
         self._collectives: dict[tuple[int, int], float] = defaultdict(float)
         self._written = [0.0] * len(timeline.passes.reductions)
         self._latest_sync = self._end = 0.0
+        # With fill="none", encoders wait for all gathers, and reductions for all encoders.
+        self._is_apart = timeline.choice.fill == "none"
+        self._gathered = timeline.passes.gathered if self._is_apart else 0.0
 
     def seconds(self, factor: Callable[[Event], float]) -> float:
         syncs = deque(self._timeline.syncs)
@@ -61,7 +64,7 @@ class _Replay:
         stream, step = event.stream, event.step
         links, origin = self._links[stream.row], id(stream.ends)  # shared with deferred steps
         waits = self._arrivals[stream], self._collectives[origin, step.after], step.not_before
-        now = max(self._clocks[stream.row], *waits)
+        now = max(self._clocks[stream.row], *waits, 0.0 if stream.is_llm else self._gathered)
         if step.kind == COLLECTIVE:
             now = now if stream.is_llm else max(now, links.tensor)
             end = links.tensor = max(now, links.tensor) + step.seconds
@@ -77,4 +80,9 @@ class _Replay:
             for index in step.reductions:
                 self._written[index] = max(self._written[index], end)
         self._clocks[stream.row] = now
+        done = now if step.kind == SEND else end
+        for follower in stream.followers:
+            self._arrivals[follower] = max(self._arrivals[follower], done)
+        if self._is_apart and not stream.is_llm:
+            self._latest_sync = max(self._latest_sync, done)
         return end
