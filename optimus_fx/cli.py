@@ -25,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         print(options.run(options))
+    except BrokenPipeError:  # as from `| head`
+        return 0
     except (OptimusError, OSError) as error:
         print(f"optimus-fx: {error}", file=sys.stderr)
         return 2

@@ -104,6 +104,15 @@ def test_the_slowest_stage_is_as_fast_as_it_can_be(costs, stages):
     assert slowest([found.index(stage) for stage in range(1, stages)]) == best
 
 
+@pytest.mark.parametrize(
+    ("layers", "pp", "chunks"), [(80, 4, 6), (30, 2, 4), (105, 5, 8), (50, 8, 3)]
+)
+def test_layers_that_do_not_divide_into_the_stages_still_leave_the_rows_even(layers, pp, chunks):
+    rows = [stage % pp for stage in balance([1.0] * layers, pp, chunks)]
+    counts = [rows.count(row) for row in range(pp)]
+    assert max(counts) - min(counts) <= 1
+
+
 def test_a_weight_shared_by_encoder_and_llm_stays_one_weight():
     model = Plain()
     model.senses["sight"][0].bias = model.blocks[1].out.bias

@@ -41,7 +41,7 @@ def optimus_work(job: Job, grids: Mapping[str, Grid]) -> Work:
     costs = {part: [layer.seconds for layer in own] for part, own in layers.items()}
     for part, grid in ((part, grids[part]) for part in job.parts):
         own = costs[LLM] if part == LLM else sparing_last_row(costs[part], grid, costs[LLM], llm)
-        stages[part] = _cut(layers[part], grid.stages, own)
+        stages[part] = _cut(layers[part], grid, own)
     return _work(job, grids, stages, cuts_llm_kernels=job.plan.sequence_parallel)
 
 
@@ -50,9 +50,9 @@ def megatron_work(job: Job, llm: Grid, balanced: bool) -> Work:
     encoders = [layer for name in job.encoders for layer in part_layers(job, name, llm.tp)]
     layers = part_layers(job, LLM, llm.tp)
     if balanced:
-        stages = _cut((*encoders, *layers), llm.stages)
+        stages = _cut((*encoders, *layers), llm)
     else:
-        first, *others = _cut(layers, llm.stages)
+        first, *others = _cut(layers, llm)
         stages = [(*encoders, *first), *others]
     return _work(job, {LLM: llm}, {LLM: stages}, cuts_llm_kernels=False)
 
@@ -72,8 +72,8 @@ def layer_load(layer: Layer) -> Load:
     )
 
 
-def _cut(layers: Sequence[Layer], count: int, costs: Sequence[float] = ()) -> Stages:
-    edges = cuts(costs or [layer.seconds for layer in layers], count)
+def _cut(layers: Sequence[Layer], grid: Grid, costs: Sequence[float] = ()) -> Stages:
+    edges = cuts(costs or [layer.seconds for layer in layers], grid.pp, grid.chunks)
     return [layers[start:end] for start, end in itertools.pairwise(edges)]
 
 
@@ -86,7 +86,7 @@ def _work(
         _Bucket(part, stage, layers, grids[part], replicas * llm.size // grids[part].size, index)
         for part, own in stages.items()
         for stage, whole in enumerate(own)
-        for index, layers in enumerate(_cut(whole, min(len(whole), MAX_BUCKETS)))
+        for index, layers in enumerate(_cut(whole, Grid(min(len(whole), MAX_BUCKETS))))
     ]
     resident: list[Counter[str]] = [Counter() for _ in range(llm.pp)]
     updated = [0.0] * llm.pp

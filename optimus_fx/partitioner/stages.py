@@ -53,4 +53,4 @@ def cut_stages(
             costs[site.part][site.stage] += seconds(node) / (widths[site.part] if site.layer else 1)
     if name != LLM:
         costs[name] = sparing_last_row(costs[name], grid, costs[LLM], llm)
-    return dict(zip(layers, balance(costs[name], grid.stages), strict=False))
+    return dict(zip(layers, balance(costs[name], grid.pp, grid.chunks), strict=False))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from optimus_fx.cost.kernels import flops, nbytes
-from optimus_fx.graphs import ancestors, calls, is_view, operations, site, value
+from optimus_fx.graphs import ancestors, aten, calls, is_view, operations, site, value
 from optimus_fx.passes.communication import all_reduce
 
 
@@ -61,12 +61,8 @@ def _is_cheap(node: Node) -> bool:
     """Unfused attention's scores count: they are many times the size of what makes them."""
     if is_view(node) or not flops(node):
         return not calls(node, all_reduce)
-    inputs = sum(nbytes(value(item)) for item in node.all_input_nodes)
-    return (
-        value(node).dim() > 2 and nbytes(value(node)) > inputs
-        if hasattr(value(node), "dim")
-        else False
-    )
+    is_batched = calls(node, aten.bmm.default, aten.baddbmm.default)
+    return is_batched and nbytes(value(node)) > sum(nbytes(value(n)) for n in node.all_input_nodes)
 
 
 def _remove_unused(nodes: list[Node], graph: Graph) -> None:

@@ -61,7 +61,8 @@ class _Batch:
     def __init__(self, columns: Columns, pipeline: Pipeline, request: Request) -> None:
         self._columns, self._pipeline, self._request = columns, pipeline, request
         each, stages = columns.each, pipeline.pp * pipeline.chunks
-        self._stage = columns.loads([one.layers.stages(stages) for one in columns.sketches])
+        tables = [one.layers.stages(pipeline.pp, pipeline.chunks) for one in columns.sketches]
+        self._stage = columns.loads(tables)
         self._count = each(lambda one: one.microbatches)
         self._buckets = each(lambda one: min(max(one.layers.count // stages, 1), MAX_BUCKETS))
         self._send = columns.send_seconds(lambda one: one.layers.output_bytes) * (pipeline.pp > 1)

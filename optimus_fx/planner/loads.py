@@ -84,9 +84,9 @@ class Layers:
         self._costs = [sum(load[:4]) + load.backward_blocks for load in loads]
         self.stages = functools.cache(self._stages)
 
-    def _stages(self, count: int) -> torch.Tensor:
+    def _stages(self, pp: int, chunks: int = 1) -> torch.Tensor:
         """A row for each stage, with the columns of a `Load`."""
-        return self._totals[cuts(self._costs, count)].diff(dim=0)
+        return self._totals[cuts(self._costs, pp, chunks)].diff(dim=0)
 
 
 @dataclass(frozen=True)

@@ -156,19 +156,12 @@ def _load(
         for name in names
     }
     trained = sum(size for name, size in sizes.items() if name in analysis.trace.trainable)
-    inside = {index for index in indices if operations[index].phase == "F"}
-    later = (one for one in operations[max(inside, default=0) + 1 :] if one.phase == "F")
-    passed_on = next(
-        (
-            [i.nbytes for i in one.inputs if i.producer in inside]
-            for one in later
-            if any(i.producer in inside for i in one.inputs)
-        ),
-        [],
-    )
+    forward = {index for index in indices if operations[index].phase == "F"}
+    later = (one for one in operations[max(forward, default=0) + 1 :] if one.phase == "F")
+    taken = (sum(item.nbytes for item in one.inputs if item.producer in forward) for one in later)
     return Load.of(
         zip(indices, own, strict=True),
-        output=sum(passed_on),
+        output=next(filter(None, taken), 0),
         gathered=trained,
         reduced=trained,
         resident=sum(sizes.values()) + trained,

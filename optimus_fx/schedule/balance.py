@@ -28,33 +28,37 @@ def sparing_last_row(
     the LLM's head by its shares, so it gives that row fewer layers."""
     if encoder.pp == 1 or encoder.pp < llm.pp or len(llm_costs) < llm.stages:
         return list(costs)
-    stages = [sum(llm_costs[a:b]) for a, b in itertools.pairwise(cuts(llm_costs, llm.stages))]
+    stages = [
+        sum(llm_costs[a:b]) for a, b in itertools.pairwise(cuts(llm_costs, llm.pp, llm.chunks))
+    ]
     rows = [sum(stages[row :: llm.pp]) for row in range(llm.pp)]
     excess = max(rows[-1] - statistics.median(rows[:-1]), 0.0) * encoder.lanes(llm)
     return [*costs[:-1], costs[-1] + min(excess, sum(costs) / encoder.pp)]
 
 
-def balance(costs: Sequence[float], stages: int) -> list[int]:
+def balance(costs: Sequence[float], pp: int, chunks: int = 1) -> list[int]:
     """The stage of each item."""
-    sizes = (end - start for start, end in itertools.pairwise(cuts(costs, stages)))
+    sizes = (end - start for start, end in itertools.pairwise(cuts(costs, pp, chunks)))
     return [stage for stage, size in enumerate(sizes) for _ in range(size)]
 
 
-def cuts(costs: Sequence[float], stages: int) -> list[int]:
-    """Where each stage begins, and the last ends. Among the best, they are nearest to even."""
-    totals = [0.0, *itertools.accumulate(costs)]
+def cuts(costs: Sequence[float], pp: int, chunks: int = 1) -> list[int]:
+    """Where each stage begins, and the last ends. Among the best, they leave the rows near even."""
+    totals, stages = [0.0, *itertools.accumulate(costs)], pp * chunks
     slowest = _least_slowest(totals, stages) * (1 + 1e-12)
     earliest = [len(costs)]  # for each cut, the least index from which the rest still fits
     for _ in range(stages - 1):
         earliest.append(bisect.bisect_left(totals, totals[earliest[-1]] - slowest))
-    edges = [0]
-    for left in range(stages - 1, 0, -1):
-        start = totals[edges[-1]]
+    edges, rows = [0], [0.0] * pp
+    for stage, left in enumerate(range(stages - 1, 0, -1)):
+        start, (chunk, row) = totals[edges[-1]], divmod(stage, pp)
         low = max(earliest[left], edges[-1] + 1)
         high = min(bisect.bisect_right(totals, start + slowest) - 1, len(costs) - left)
-        even = start + (totals[-1] - start) / (left + 1)
+        behind = totals[edges[chunk * pp]] / pp - rows[row]  # after the earlier chunks
+        even = start + (totals[-1] - start) / (left + 1) + behind
         above = bisect.bisect_left(totals, even, low, max(high, low))
         edges.append(min({max(above - 1, low), above}, key=lambda at: (abs(totals[at] - even), at)))
+        rows[row] += totals[edges[-1]] - start
     return [*edges, len(costs)]
 
 
