@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from optimus_fx.errors import OptimusError, PlanError
@@ -64,7 +63,8 @@ def _plan(options: argparse.Namespace) -> str:
     except PlanError as error:
         raise PlanError(f"No plan fits. In the one that comes nearest: {error}") from None
     if options.save:
-        replace(settled(job, best).plan, schedule=timeline.schedule).save(options.save)
+        schedule = job.plan.schedule if "schedule" in options.keep else "auto"
+        settled(job, best).with_plan(schedule=schedule).plan.save(options.save)
     if not options.json:
         heading = (
             f"{job.cluster.gpus:,} x {job.cluster.gpu}; all figures are simulated. Estimated "

@@ -9,7 +9,6 @@ import torch
 from torch.fx import GraphModule, Node
 
 from optimus_fx.capture.trace import Trace
-from optimus_fx.cost.hardware import capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
 from optimus_fx.graphs import is_source, source, value
@@ -24,15 +23,11 @@ from optimus_fx.passes.segment import Segment, cut_segments
 from optimus_fx.passes.shard import shard
 from optimus_fx.plan import Plan
 from optimus_fx.planner.candidates import Candidate
-from optimus_fx.planner.ranking import request_of
 from optimus_fx.schedule.dispatch import collector_paused
-from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.program import Program
 from optimus_fx.schedule.project import project
-from optimus_fx.schedule.search import schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.verify import verify
-from optimus_fx.schedule.work import Work
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,10 +111,3 @@ def uses_triton(plan: Plan, device: torch.device) -> bool:
     return plan.kernels == "triton" or (
         plan.kernels == "auto" and device.type == "cuda" and is_installed
     )
-
-
-def schedule_step(work: Work, plan: Plan, device: torch.device) -> Timeline:
-    """Refuses a step that is over the plan's memory limit."""
-    timeline = schedule(work, request_of(plan, capacity(device)))
-    check_memory(timeline, plan.memory_limit)
-    return timeline

@@ -10,13 +10,16 @@ from torch.fx import GraphModule
 
 from optimus_fx.batch import Batch, from_example
 from optimus_fx.capture.cache import TraceCache
-from optimus_fx.compiler import CompiledStep, analyse, lower, schedule_step
-from optimus_fx.cost.hardware import assumed
+from optimus_fx.compiler import CompiledStep, analyse, lower
+from optimus_fx.cost.hardware import assumed, capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.plan import NO_PLAN, Parallel, Plan, check_fit, divisors, require_count
 from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
+from optimus_fx.planner.ranking import request_of
 from optimus_fx.report.table import check_index, table
 from optimus_fx.report.timelines import before_and_after, export
+from optimus_fx.schedule.memory import check_memory
+from optimus_fx.schedule.search import schedule
 from optimus_fx.workload import make_work
 
 
@@ -48,7 +51,9 @@ def explain(
     segments_of = {one: lower(one, layout, plan, device) for one in analysis_of.values()}
     segments = [segments_of[analysis] for analysis in analyses]
     synced = layout.buckets_with(analyses[0].trace.trainable)
-    timeline = schedule_step(make_work(segments, layout, costs, synced, True), plan, device)
+    work = make_work(segments, layout, costs, synced, backward=True)
+    timeline = schedule(work, request_of(plan, capacity(device)))
+    check_memory(timeline, plan.memory_limit)
     return Explanation(
         CompiledStep(plan, layout, costs, device, analyses, segments, timeline, ranking)
     )

@@ -165,6 +165,17 @@ def test_the_planner_recomputes_only_when_memory_is_short():
     assert tight.finalists[0].timeline.fullest.peak <= 14 << 30 and tight.dropped[TOO_LARGE]
 
 
+@pytest.mark.parametrize("system", ["optimus", "megatron"])
+def test_an_open_choice_falls_back_on_a_layout_that_fits(system):
+    job = SMALL.with_plan(encoder=Parallel(tp=4), chunks=1)
+    lean = simulate(job.with_plan(recompute="full", fill="fine"), system).timeline.fullest.peak
+    plain = simulate(job.with_plan(fill="fine"), system).timeline.fullest.peak
+    for limit in (lean, plain - 1) if system == "optimus" else (plain,):
+        opened = job.with_plan(chunks=None, memory_limit=limit)
+        opened = opened.with_plan(recompute="auto") if system == "optimus" else opened
+        assert simulate(opened, system).timeline.fullest.peak <= limit
+
+
 @pytest.fixture
 def job_file(tmp_path):
     (tmp_path / "job.toml").write_text(SMALL_FILE)
@@ -181,7 +192,7 @@ def test_the_best_plan_is_saved_and_simulates_as_it_was_ranked(job_file, tmp_pat
     assert main(["simulate", job_file, "--plan", saved, "--json"]) == 0
     figures = json.loads(capsys.readouterr().out)
     assert figures["plan"] == result["plans"][0]["plan"]
-    assert figures["step_seconds"] == pytest.approx(times[0], rel=0.01)
+    assert figures["step_seconds"] == times[0]
     assert {
         "lower_bound_seconds",
         "encoder_hidden",

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from models import Plain, llava, microbatch, plain_microbatch, steps_of
-from parity import check_plan, on_ranks, train_compiled
+from parity import check_plan, eager_step, on_ranks, train_compiled
 from peak_memory import peak_bytes
 
 import optimus_fx
@@ -62,11 +62,21 @@ def test_a_limit_is_kept_and_what_is_too_large_is_named_on_every_rank():
     assert compiled.explanation.peak_memory_bytes <= limit
 
     def refusal(compiled):
-        with pytest.raises(PlanError, match=r"memory_limit is .* of LLM activations.*recompute"):
+        with pytest.raises(PlanError, match=r"over memory_limit.* of LLM activations.*recompute"):
             compiled.step([long_microbatch(0)] * 6)
         return True
 
     assert on_ranks(llava(), plan(limit // 2), refusal) == [True] * 4
+
+
+def test_auto_recomputes_more_once_a_step_needs_it():
+    limit = explain(llava(), Plan(recompute="full"), long_microbatch(0)).peak_memory_bytes
+    compiled = optimus_fx.compile(llava(), Plan(recompute="auto", memory_limit=int(1.02 * limit)))
+    compiled.evaluate(long_microbatch(0))
+    assert compiled.explanation.plan.recompute == "none"
+    expected = eager_step(llava(), [long_microbatch(0)])
+    torch.testing.assert_close(compiled.step(long_microbatch(0)), expected)
+    assert compiled.explanation.plan.recompute == "full"
 
 
 def test_with_no_plan_every_rank_is_a_replica_while_that_fits():

@@ -62,7 +62,7 @@ def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) 
     with contextlib.suppress(PlanError):  # the search may yet find one that runs
         own = [ranker.estimate(space_of(job))] if job.plan.llm else []
     ranker.estimate(space)
-    heats = ranker.race(ranker.shortlist(_HEATS * count), effort=0.0)
+    heats = ranker.finals(ranker.shortlist(_HEATS * count), effort=0.0)
     return ranker.ranking(ranker.race([*(one for one, _ in heats[:count]), *own], effort=1.0))
 
 

@@ -18,7 +18,8 @@ from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM
 
 SYSTEMS = ("optimus", "megatron", "megatron-balanced")
-_FINALISTS = 3
+_FINALISTS = 2
+_FEW_STEPS = 50_000
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,19 @@ def simulate(job: Job, system: str = "optimus") -> Simulation:
 
 def _as_optimus(job: Job) -> tuple[Candidate, Timeline]:
     subject, request = JobSubject(job), request_of(job.plan, job.cluster.memory)
-    best = _best(job)
-    return best, schedule(subject.work(best), request)
+    ranker = Ranker(subject, request)
+    finalists = ranker.race([_best(job)], effort=1.0)
+    first = finalists[0]
+    # Where the levels are close, the layout that suits the one below may be the better one.
+    is_close = first.candidate.llm.tp == 1 or first.timeline.passes.size < _FEW_STEPS
+    if job.plan.fill == "full" and is_close:
+        other = _best(job.with_plan(fill="fine"))
+        finalists += ranker.race({other} - {first.candidate}, effort=1.0)
+    return min(finalists, key=lambda finalist: _merit(job, finalist.timeline))
+
+
+def _merit(job: Job, timeline: Timeline) -> tuple[int, float]:
+    return timeline.excess(job.plan.memory_limit or job.cluster.memory), timeline.seconds
 
 
 def _best(job: Job) -> Candidate:
@@ -101,8 +113,7 @@ def _best(job: Job) -> Candidate:
         return candidates[0]
     ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
     ranker.estimate(space)
-    first, *others = ranker.shortlist(_FINALISTS, CLOSE_CALL)
-    return ranker.race([first, *others], effort=0.0)[0].candidate if others else first
+    return ranker.finals(ranker.shortlist(_FINALISTS, CLOSE_CALL), effort=0.0)[0].candidate
 
 
 def _as_megatron(job: Job, system: str) -> tuple[Candidate, Timeline]:
@@ -118,4 +129,4 @@ def _as_megatron(job: Job, system: str) -> tuple[Candidate, Timeline]:
         JobSubject(job).check(candidate)
         work = megatron_work(job, candidate.llm, balanced=system == "megatron-balanced")
         options.append((candidate, schedule(work, Request("none"))))
-    return min(options, key=lambda option: option[1].seconds)
+    return min(options, key=lambda option: _merit(job, option[1]))

@@ -22,6 +22,10 @@ from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Grid
 
 _LARGE_TRACE = 15_000  # nodes
+_RESTRICTED = (
+    "\nA replica could only have {sizes} ranks, as dp_rank was read or the batches differ."
+    "\nPass compile an example, the same on all ranks, to search every layout."
+)
 _RANKING_TITLE = "The planner's best, by samples a second, at assumed rates:"
 
 
@@ -52,9 +56,9 @@ def plan_layout(
     if others:
         ranker.estimate(space)
     count, effort = _trials(subject)
-    best, timeline = ranker.race(ranker.shortlist(count, CLOSE_CALL) if others else [only], effort)[
-        0
-    ]
+    best, timeline = ranker.finals(
+        ranker.shortlist(count, CLOSE_CALL) if others else [only], effort
+    )[0]
     return replace(subject.layout_of(best), reduction_order=_reduction_order(timeline))
 
 
@@ -83,11 +87,14 @@ def choose_llm(
         if not schedule(subject.work(only), request, effort=0).excess(request.memory_limit):
             return replicas, ""
     candidates = [one for one in space if one.llm.size in sizes]
+    note = "" if world_size in sizes else _RESTRICTED.format(sizes=list(sizes))
+    if not candidates:
+        raise PlanError(f"No layout of the LLM fits Plan.encoder.{note}")
     ranker = Ranker(subject, request, shows_progress=True)
     ranker.estimate(space, candidates)
     count, effort = _trials(subject)
-    ranking = ranker.ranking(ranker.race(ranker.shortlist(count), effort))
-    table = f"{_RANKING_TITLE}\n{ranking_table(ranking, world_size, request.memory_limit)}"
+    ranking = ranker.ranking(ranker.finals(ranker.shortlist(count), effort))
+    table = f"{_RANKING_TITLE}\n{ranking_table(ranking, world_size, request.memory_limit)}{note}"
     # The rest is chosen again, from measured costs.
     best = ranking.finalists[0][0]
     return replace(

@@ -23,6 +23,7 @@ from optimus_fx.schedule.work import Work
 TOO_LARGE = "need more memory than the limit, even with no filling"
 SLOWER = "are slower, by estimate or by a first schedule"
 CLOSE_CALL = 0.1  # an estimate that is no further behind the best may yet win
+_SURELY_FITS = 0.85
 _VARIED = 8
 
 
@@ -100,6 +101,18 @@ class Ranker:
             for candidate in self._progress(dict.fromkeys(candidates), "scheduling")
         ]
         return sorted(finalists, key=lambda finalist: self._merit(*finalist))
+
+    def finals(self, candidates: Iterable[Candidate], effort: float) -> list[Finalist]:
+        """A race. Estimates of memory are a little off, so if none fits, leaner ones join it."""
+        finalists, limit = self.race(candidates, effort), self._request.memory_limit
+        estimates = self._ranking.estimates
+        if not limit or not estimates or not finalists[0].timeline.excess(limit):
+            return finalists
+        safe = [c for c in self._by_estimate() if estimates[c].least_bytes <= _SURELY_FITS * limit]
+        largest_first = sorted(estimates, key=lambda one: -estimates[one].least_bytes)
+        leaner = {*safe[:1], *{one.recompute: one for one in largest_first}.values()}
+        untried = [c for c in self._by_estimate() if c in leaner - {one for one, _ in finalists}]
+        return sorted([*finalists, *self.race(untried, effort)], key=lambda one: self._merit(*one))
 
     def ranking(self, finalists: list[Finalist]) -> Ranking:
         ranking, chosen = self._ranking, {candidate for candidate, _ in finalists}

@@ -15,13 +15,14 @@ from optimus_fx.batch import Microbatch
 from optimus_fx.capture.cache import MAX_TRACES, TraceCache
 from optimus_fx.capture.loss import LabelCounts
 from optimus_fx.capture.trace import Trace
-from optimus_fx.compiler import CompiledStep, analyse, lower, schedule_step
-from optimus_fx.cost.hardware import assumed
+from optimus_fx.compiler import CompiledStep, analyse, lower
+from optimus_fx.cost.hardware import assumed, capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.interleave import channel
 from optimus_fx.plan import NO_PLAN, Plan
 from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
+from optimus_fx.planner.ranking import request_of
 from optimus_fx.runtime.agreement import (
     Report,
     check_graphs,
@@ -35,10 +36,12 @@ from optimus_fx.runtime.parameters import ParameterStore
 from optimus_fx.runtime.profile import time_segments
 from optimus_fx.runtime.rehearsal import Rehearsal
 from optimus_fx.runtime.world import World
-from optimus_fx.schedule.search import retime
+from optimus_fx.schedule.memory import check_memory
+from optimus_fx.schedule.search import retime, schedule
 from optimus_fx.workload import make_work
 
 _MAX_PROGRAMS = 32
+_MORE_RECOMPUTE = {"none": "selective", "selective": "full"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Engine:
         self._lower = functools.lru_cache(MAX_TRACES)(
             lambda analysis: lower(analysis, self.layout, plan, world.device)
         )
+        self._may_recompute = plan.recompute == "auto"
         self._is_promised = False
         self._ranking = ""
         self._form_replicas()
@@ -83,7 +87,7 @@ class Engine:
         self._replica = replicas[world.rank // size]
         world.make_groups("host", replicas)
 
-    def _choose_llm(self, traces: Sequence[Trace], reports: Sequence[Report]) -> None:
+    def _choose_llm(self, microbatches: list[Microbatch], reports: Sequence[Report]) -> None:
         """Collective. Only ranks that were given the same batch can form a replica."""
         world = self.world
         is_promised = any(world.exchange(self._is_promised, world.everyone))
@@ -92,7 +96,10 @@ class Engine:
         def choose() -> Any:
             if world.rank:
                 return None
-            analyses = [self._analyse(trace) for trace in traces]
+            # It plans for training, even if the first call is to evaluate.
+            trains = any(parameter.requires_grad for parameter in self.store.parameters.values())
+            found = self._traces.find(microbatches, backward=trains)
+            analyses = [self._analyse(trace) for trace, _ in found]
             prefers_replicas = self._plan is NO_PLAN
             return choose_llm(
                 world.size, analyses, self._plan, world.device, sizes, prefers_replicas
@@ -118,7 +125,7 @@ class Engine:
 
         reports = self.world.agree(report)
         if self._plan.llm is None:
-            self._choose_llm(traces, reports)
+            self._choose_llm(microbatches, reports)
         check_reports(reports, self.layout.llm.size)
         key = tuple(traces), backward
         is_new = self._update_synced() or not all(report.is_compiled for report in reports)
@@ -269,12 +276,19 @@ class Engine:
         analyses = [self._analyse(trace) for trace in traces]
         shared: list[Any] = [None]
 
-        def schedule() -> list[int]:
-            segments = [self._lower(analysis) for analysis in analyses]
+        request = request_of(self._plan, capacity(world.device))
+        may_recompute_more = self._may_recompute and self.layout.recompute in _MORE_RECOMPUTE
+
+        def schedule_replica() -> tuple[list[int], int]:
+            segments, excess = [self._lower(analysis) for analysis in analyses], 0
             if is_new and world.rank == first:
                 work = make_work(segments, self.layout, self._costs, self._synced, backward)
-                shared[0] = work, schedule_step(work, self._plan, world.device).choice
-            return [fingerprint(own) for own in segments]
+                timeline = schedule(work, request)
+                if not may_recompute_more:
+                    check_memory(timeline, self._plan.memory_limit)
+                shared[0] = work, timeline.choice
+                excess = timeline.excess(request.memory_limit)
+            return [fingerprint(own) for own in segments], excess
 
         def write_graph() -> None:
             if is_new:
@@ -283,7 +297,13 @@ class Engine:
                 step = CompiledStep(*context, analyses, segments, retime(*scheduled), self._ranking)
                 self._programs[key] = step, step.graph_module(world.rank)
 
-        check_graphs(world.agree(schedule), len(self._replica))
+        fingerprints, excesses = zip(*world.agree(schedule_replica), strict=True)
+        check_graphs(fingerprints, len(self._replica))
+        if may_recompute_more and any(excesses):  # this step is larger than the one planned for
+            self.layout = replace(self.layout, recompute=_MORE_RECOMPUTE[self.layout.recompute])
+            self._lower.cache_clear()
+            self._programs.clear()
+            return self._compile(traces, backward)
         scheduled = world.exchange(shared[0], self._replica)[0]
         world.agree(write_graph)
         if is_new:

@@ -10,13 +10,14 @@ import gc
 import heapq
 import itertools
 import operator
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from math import inf
 
 from optimus_fx.errors import ScheduleError
 from optimus_fx.schedule.filling import Choice, Stream, StreamBuilder
 from optimus_fx.schedule.passes import COLLECTIVE, WEIGHT_GRADIENT
+from optimus_fx.schedule.row import Row, RowLinks
 from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
 
 # Passes that take turns hide each other's collectives. More than this only delay the first.
@@ -44,58 +45,6 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class RowLinks:
-    """When each of a row's links is free, and how much they slow its kernels until then."""
-
-    __slots__ = ("data", "data_slowdown", "sends", "tensor", "tensor_slowdown")
-
-    def __init__(self, tensor_slowdown: float, data_slowdown: float) -> None:
-        self.tensor = self.data = 0.0
-        self.sends = [0.0, 0.0]  # the encoders' channel, and the LLM's
-        self.tensor_slowdown, self.data_slowdown = tensor_slowdown, data_slowdown
-
-    def kernel_end(self, start: float, seconds: float) -> float:
-        end = start + seconds
-        if self.tensor > start:
-            end += self.tensor_slowdown * min(self.tensor - start, seconds)
-        if self.data > start:
-            end += self.data_slowdown * min(self.data - start, seconds)
-        return end
-
-    def send_end(self, is_llm: bool, now: float, seconds: float) -> float:
-        if not seconds:  # the value stays on its ranks
-            return now
-        self.sends[is_llm] = max(now, self.sends[is_llm]) + seconds
-        return self.sends[is_llm]
-
-
-class _Row:
-    def __init__(self, backbone: list[Stream], links: RowLinks, room: float, needed: int) -> None:
-        self.backbone = deque(backbone)
-        # The streams that have their inputs, by deadline.
-        self.passes: list[Stream] = []
-        self.encoders: list[Stream] = []
-        self.weights: deque[Stream] = deque()  # gradients that were put off
-        self.issuing: list[Stream] = []  # their next step is a communication
-        self.feeding: list[Stream] = []  # their next step is short, and starts a collective
-        self.links = links
-        self.free = self.wake = 0.0
-        self.room = room  # the bytes that are left for the LLM's activations
-        self._room_ahead = room - needed
-        self._taken_ahead: list[tuple[float, int]] = []  # deadlines and bytes
-
-    def may_run_ahead(self, stream: Stream) -> bool:
-        while self._taken_ahead and self._taken_ahead[0][0] <= self.backbone[0].due:
-            self._room_ahead += heapq.heappop(self._taken_ahead)[1]
-        return stream.kept <= max(min(self._room_ahead, self.room), 0)
-
-    def run_ahead(self, stream: Stream) -> None:
-        """A forward's bytes count against the room until its turn would have come."""
-        if stream.kept > 0:
-            heapq.heappush(self._taken_ahead, (stream.due, stream.kept))
-            self._room_ahead, stream.kept = self._room_ahead - stream.kept, 0
-
-
 class _Dispatcher:
     def __init__(self, builder: StreamBuilder, choice: Choice) -> None:
         self._passes, self._choice = builder.passes, choice
@@ -103,7 +52,7 @@ class _Dispatcher:
         self._streams = [*itertools.chain(*streams.backbones), *streams.fillers]
         room = (choice.room or 0.0) * max(streams.needed_bytes)
         self._rows = [
-            _Row(backbone, RowLinks(links.tensor.slowdown, links.data.slowdown), room, needed)
+            Row(backbone, RowLinks(links.tensor.slowdown, links.data.slowdown), room, needed)
             for backbone, needed in zip(streams.backbones, streams.needed_bytes, strict=True)
         ]
         self._wakes = [(0.0, index) for index in range(len(self._rows))]
@@ -142,7 +91,7 @@ class _Dispatcher:
                 raise ScheduleError(f"No order reaches {stream.key} of {stream.microbatches}.")
         return Timeline(self._passes, self._choice, self._events, self._syncs)
 
-    def _act(self, row: _Row, now: float) -> float:
+    def _act(self, row: Row, now: float) -> float:
         """Returns when the row next has something to do, as far as is known."""
         if row.issuing:
             self._issue(row, now)
@@ -167,7 +116,7 @@ class _Dispatcher:
         return self._fill(row, now, ready, encoder, weight)
 
     def _fill(
-        self, row: _Row, now: float, wake: float, encoder: Stream | None, weight: Stream | None
+        self, row: Row, now: float, wake: float, encoder: Stream | None, weight: Stream | None
     ) -> float:
         """Weight gradients come last: they keep best, for a wait that nothing else can fill."""
         gap = wake - now
@@ -201,7 +150,7 @@ class _Dispatcher:
             units = left
         return units if units * unit <= gap * self._choice.stretch else 0
 
-    def _run(self, row: _Row, stream: Stream, now: float, units: int = 0) -> float:
+    def _run(self, row: Row, stream: Stream, now: float, units: int = 0) -> float:
         step, first = stream.steps[stream.position], stream.units_done
         total = step.slicing.units
         last = first + units if units else total
@@ -222,7 +171,7 @@ class _Dispatcher:
         self._advance(row, stream, end)
         return end
 
-    def _issue(self, row: _Row, now: float) -> None:
+    def _issue(self, row: Row, now: float) -> None:
         """Start every communication that can start, the LLM's first."""
         while True:
             stream = None
@@ -254,7 +203,7 @@ class _Dispatcher:
             row.issuing.remove(stream)
             self._advance(row, stream, now)
 
-    def _advance(self, row: _Row, stream: Stream, now: float) -> None:
+    def _advance(self, row: Row, stream: Stream, now: float) -> None:
         for position in range(stream.position + 1, stream.stop):
             step = stream.steps[position]
             ready = max(now, stream.ends[step.after], step.not_before)
@@ -269,7 +218,7 @@ class _Dispatcher:
             return
         self._finish(row, stream, now)
 
-    def _finish(self, row: _Row, stream: Stream, now: float) -> None:
+    def _finish(self, row: Row, stream: Stream, now: float) -> None:
         stream.position = stream.stop
         if stream.is_deferred:
             row.weights.popleft()

@@ -32,6 +32,7 @@ class Choice:
     ahead: whether later passes of the LLM may fill a bubble too, within the same room.
     stretch: a kernel goes into a bubble of known length if it is at most this many times as long.
     slices: whether a longer one is cut to fit.
+    is_zero_bubble: whether `spare` and `room` are those of that schedule.
     """
 
     fill: str

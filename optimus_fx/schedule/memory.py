@@ -16,8 +16,9 @@ def check_memory(timeline: Timeline, limit: int | None, called: str = "memory_li
     largest = sorted(fullest.at_peak.items(), key=lambda item: -item[1])
     parts = ", ".join(f"{in_bytes(size)} of {name}" for name, size in largest if size)
     raise PlanError(
-        f"Rank {fullest.row * tp} needs {in_bytes(fullest.peak)} with the least filling, and "
-        f"{called} is {in_bytes(limit)}. It holds {parts}. {_remedy(largest[0][0], timeline)}"
+        f"Rank {fullest.row * tp} needs {in_bytes(fullest.peak)} with the least filling, which is "
+        f"{in_bytes(fullest.peak - limit)} over {called}. It holds {parts}. "
+        f"{_remedy(largest[0][0], timeline)}"
     )
 
 

@@ -4,9 +4,9 @@ import random
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-from optimus_fx.schedule.dispatch import RowLinks
 from optimus_fx.schedule.filling import Stream
 from optimus_fx.schedule.passes import COLLECTIVE, SEND
+from optimus_fx.schedule.row import RowLinks
 from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
 
 

@@ -21,7 +21,7 @@ from optimus_fx.schedule.work import LLM, Work
 FILLS = ("none", "coarse", "fine", "full")
 
 # A level's search simulates at most this many steps, and fewer for a step that is over quickly.
-_MAX_STEPS = 320_000
+_MAX_STEPS = 280_000
 _STEPS_PER_STEP_SECOND = 100_000
 _LEAST_TRIALS = 8
 USUAL_ROOM = 2.0
