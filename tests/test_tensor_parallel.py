@@ -1,6 +1,7 @@
 """Blocks are found in the graph, cost Megatron's collectives, and give eager's gradients."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -67,6 +68,17 @@ def test_a_single_key_head_is_shared():
 def test_key_heads_that_do_not_divide_are_refused():
     with pytest.raises(PlanError, match=r"Plan.llm has tp=4.*self_attn.*Use tp in \[1, 2\]"):
         explain(causal_lm(hf.LlamaConfig), Plan(llm=Parallel(tp=4)), microbatch(0, images=False))
+
+
+class NoResidual(Block):
+    """The next layer is the first to need the sum, so its all-reduce belongs to that one."""
+
+    def forward(self, x):
+        return self.mlp(x.flatten(1).softmax(1).view_as(x))
+
+
+def test_recomputing_never_reduces_a_kept_tensor_twice():
+    check_plan(Plain(block=NoResidual), replace(TP2, recompute="full"), steps_of(plain_microbatch))
 
 
 class MixedHeads(Block):

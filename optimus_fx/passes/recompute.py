@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from optimus_fx.cost.kernels import flops, nbytes
 from optimus_fx.graphs import ancestors, aten, calls, is_view, operations, site, value
 from optimus_fx.passes.communication import all_reduce
+from optimus_fx.passes.shard import on_first_rank
 
 
 def recompute(graph: Graph, mode: str) -> None:
@@ -44,12 +45,20 @@ def recompute(graph: Graph, mode: str) -> None:
 
 
 def _is_repeatable(node: Node, mode: str) -> bool:
-    at = site(node)
-    if at.backward or at.layer is None:
+    if node.op == "placeholder" or site(node).backward or site(node).layer is None:
         return False
     if calls(node, operator.getitem):
         return _is_repeatable(node.all_input_nodes[0], mode) and _stays_in_layer(node)
+    if calls(node, all_reduce) and not _is_repeatable(_storage_of(node), mode):
+        return False  # it sums in place, so a tensor that is kept would be summed twice
     return _stays_in_layer(node) and (mode == "full" or _is_cheap(node))
+
+
+def _storage_of(collective: Node) -> Node:
+    node = collective.all_input_nodes[0]
+    while is_view(node) or calls(node, on_first_rank):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _stays_in_layer(node: Node) -> bool:
