@@ -7,7 +7,7 @@ TWO_RANKS := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LO
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
 	--local-addr 127.0.0.1
 
-.PHONY: demo test test-pretrained lint bench bench-predictions bench-planner paper
+.PHONY: demo test test-pretrained lint bench bench-predictions bench-planner paper gpu-check
 
 demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
@@ -40,6 +40,10 @@ bench-planner: $(READY)
 
 paper: $(READY)
 	$(BIN)/python benchmarks/paper.py
+
+# It installs nothing, so that it works with no network: PYTHON must have the dependencies.
+gpu-check:
+	PYTHONPATH=.:tests:benchmarks:$$PYTHONPATH $(PYTHON) -u -m gpu_check $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed" if sys.version_info < (3, 11) else 0)'

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from workload import IMAGE_TOKEN, SAMPLES, Batch, llava, make_optimizer
+from workload import DEVICE, IMAGE_TOKEN, SAMPLES, Batch, llava, make_optimizer
 
 
 class Layers(nn.Module):
@@ -17,7 +17,7 @@ class Layers(nn.Module):
         self.rotary = model.model.language_model.rotary_emb
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        tables = self.rotary(hidden, torch.arange(hidden.shape[1])[None])
+        tables = self.rotary(hidden, torch.arange(hidden.shape[1], device=DEVICE)[None])
         for layer in self.layers:
             hidden = layer(hidden, position_embeddings=tables)  # no mask: the causal fast path
         return hidden
@@ -38,7 +38,8 @@ class FirstStage(nn.Module):
 
 
 def causal_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return F.cross_entropy(logits.flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=-100).flatten())
+    shifted = F.pad(labels[:, 1:], (0, 1), value=-100)
+    return F.cross_entropy(logits.flatten(0, 1).float(), shifted.flatten())
 
 
 def pipelining_step(batch: Batch, first_layers: int) -> Callable[[], float]:
@@ -49,7 +50,7 @@ def pipelining_step(batch: Batch, first_layers: int) -> Callable[[], float]:
     else:
         rest = Layers(model, slice(first_layers, None))
         module = nn.Sequential(rest, model.model.language_model.norm, model.lm_head)
-    stage = PipelineStage(module, rank, 2, torch.device("cpu"))
+    stage = PipelineStage(module, rank, 2, DEVICE)
     schedule = Schedule1F1B(stage, len(batch["labels"]) // SAMPLES, causal_loss)
     optimizer = make_optimizer(module.parameters())
 

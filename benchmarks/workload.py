@@ -1,15 +1,24 @@
 """The LLaVA and the batch that every benchmark trains."""
 
-import time
+import os
 
 import torch
 import transformers as hf
 
-SAMPLES = 2  # a microbatch
-TOKENS = 512
+from optimus_fx.cost.measure import time_runs
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if ON_GPU else "cpu")
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+
+# The LLM's width, the heads, the samples of a microbatch, and the patches along an image's side.
+SIZES = {"cpu": (256, 4, 2, 16), "gpu": (2048, 16, 8, 16), "smoke": (32, 2, 2, 2)}
+WIDTH, HEADS, SAMPLES, SIDE = SIZES[os.environ.get("BENCHMARK_SIZE", "gpu" if ON_GPU else "cpu")]
 VOCABULARY = 1024
 IMAGE_TOKEN = VOCABULARY - 1
-IMAGE_TOKENS = 256
+IMAGE_TOKENS = SIDE**2
+TOKENS = 2 * IMAGE_TOKENS
+PATCH = 14
 
 Batch = dict[str, torch.Tensor]
 
@@ -18,19 +27,19 @@ def llava() -> hf.LlavaForConditionalGeneration:
     """It takes the last vision layer's output, so there is no dead code for a compiler to drop."""
     torch.manual_seed(0)
     vision = hf.CLIPVisionConfig(
-        hidden_size=192,
-        intermediate_size=768,
+        hidden_size=WIDTH * 3 // 4,
+        intermediate_size=WIDTH * 3,
         num_hidden_layers=12,
-        num_attention_heads=4,
-        image_size=224,
-        patch_size=14,
+        num_attention_heads=HEADS,
+        image_size=SIDE * PATCH,
+        patch_size=PATCH,
     )
     text = hf.LlamaConfig(
         vocab_size=VOCABULARY,
-        hidden_size=256,
-        intermediate_size=704,
+        hidden_size=WIDTH,
+        intermediate_size=WIDTH * 11 // 4,
         num_hidden_layers=8,
-        num_attention_heads=4,
+        num_attention_heads=HEADS,
         use_cache=False,
     )
     config = hf.LlavaConfig(
@@ -40,7 +49,7 @@ def llava() -> hf.LlavaForConditionalGeneration:
         image_seq_length=IMAGE_TOKENS,
         vision_feature_layer=-1,
     )
-    return hf.LlavaForConditionalGeneration(config).train()
+    return hf.LlavaForConditionalGeneration(config).to(DEVICE, DTYPE).train()
 
 
 def make_batch(microbatches: int) -> Batch:
@@ -49,11 +58,13 @@ def make_batch(microbatches: int) -> Batch:
     samples = SAMPLES * microbatches
     input_ids = torch.randint(0, IMAGE_TOKEN, (samples, TOKENS), generator=generator)
     input_ids[:, 1 : 1 + IMAGE_TOKENS] = IMAGE_TOKEN
-    return {
+    pixels = torch.randn(samples, 3, SIDE * PATCH, SIDE * PATCH, generator=generator)
+    batch = {
         "input_ids": input_ids,
         "labels": input_ids.masked_fill(input_ids == IMAGE_TOKEN, -100),
-        "pixel_values": torch.randn(samples, 3, 224, 224, generator=generator),
+        "pixel_values": pixels.to(DTYPE),
     }
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
 def microbatches_of(batch: Batch) -> list[Batch]:
@@ -74,9 +85,7 @@ def encoder_share() -> float:
         return torch.cat(list(features)).sum()
 
     def seconds(forward) -> float:
-        start = time.perf_counter()
-        forward().backward()
-        return time.perf_counter() - start
+        return time_runs(lambda: forward().backward(), DEVICE, 1)
 
     rounds = [(seconds(encoder), seconds(lambda: model(**batch).loss)) for _ in range(4)]
     return min(own for own, _ in rounds) / min(whole for _, whole in rounds)

@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _simulate(options: argparse.Namespace) -> str:
-    job = read_job(options.job, options.plan)
+    job = read_job(options.job, options.plan, options.profile)
     job = job.with_plan(fill=options.fill) if options.fill else job
     simulation = simulate(job, options.system)
     figures = simulation.figures()
@@ -49,11 +49,12 @@ def _simulate(options: argparse.Namespace) -> str:
 
 
 def _plan(options: argparse.Namespace) -> str:
-    job = read_job(options.job)
-    if options.save and options.save.exists() and options.save.samefile(options.job):
-        raise PlanError(
-            f"--save would replace the job, {options.job}, with a plan. Name another file."
-        )
+    job = read_job(options.job, profile=options.profile)
+    for kind, path in (("job", options.job), ("profile", options.profile)):
+        if path and options.save and options.save.exists() and options.save.samefile(path):
+            raise PlanError(
+                f"--save would replace the {kind}, {path}, with a plan. Name another file."
+            )
     ranking = plan_job(job, options.keep, options.top, shows_progress=True)
     (best, timeline), limit = ranking.finalists[0], job.plan.memory_limit or job.cluster.memory
     try:
@@ -94,6 +95,9 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         command.add_argument("job", type=Path, metavar="JOB", help="a job file")
         command.add_argument("--json", action="store_true", help="print JSON")
+        command.add_argument(
+            "--profile", type=Path, metavar="FILE", help="measured rates, in place of the job's"
+        )
 
     add = simulate.add_argument
     add("--as", dest="system", type=str.lower, choices=SYSTEMS, default="optimus")

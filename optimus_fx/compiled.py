@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from torch.optim import Optimizer
 
 from optimus_fx.batch import LIST_ADVICE, Batch, from_example, split
-from optimus_fx.compiler import CompiledStep, uses_triton
+from optimus_fx.compiler import CompiledStep, check_triton
 from optimus_fx.errors import CaptureError, PlanError
 from optimus_fx.explanation import Explanation
 from optimus_fx.plan import NO_PLAN, Plan, check_fit
@@ -136,7 +136,8 @@ class CompiledModel:
         part: str | None = None,
         microbatch: int | None = None,
     ) -> str:
-        """The latest step as text: a "summary", or the nodes "before" or "after" the rewrite."""
+        """The latest step as text: a "summary", the nodes "before" or "after" the rewrite, or
+        which "kernels" are Triton's and why the others are not."""
         return table(self._traced()[0], self._engine.world.rank, rank, view, part, microbatch)
 
     @property
@@ -153,7 +154,7 @@ class CompiledModel:
 def _check_agreement(model: nn.Module, plan: Plan, world: World) -> None:
     def describe() -> dict[str, object]:
         check_fit(plan, model, world.size)
-        uses_triton(plan, world.device)
+        check_triton(plan)
         described: dict[str, object] = {f"Plan.{key}": item for key, item in vars(plan).items()}
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if tensor.is_meta:

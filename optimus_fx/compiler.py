@@ -17,6 +17,7 @@ from optimus_fx.partitioner.partition import locate
 from optimus_fx.partitioner.parts import Dataflow, find_parts
 from optimus_fx.passes.accumulate import accumulate_in_place
 from optimus_fx.passes.interleave import interleave
+from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.passes.place import place
 from optimus_fx.passes.recompute import recompute
 from optimus_fx.passes.segment import Segment, cut_segments
@@ -81,7 +82,8 @@ class CompiledStep:
         return replace(plan, schedule=self.timeline.schedule)
 
     def graph_module(self, rank: int) -> GraphModule:
-        return interleave(self.program, self.segments, self.layout, rank, self.device)
+        inductor = uses_inductor(self.plan, self.device)
+        return interleave(self.program, self.segments, self.layout, rank, self.device, inductor)
 
 
 def analyse(trace: Trace, plan: Plan) -> Analysis:
@@ -90,24 +92,37 @@ def analyse(trace: Trace, plan: Plan) -> Analysis:
 
 
 def lower(
-    analysis: Analysis, layout: Layout, plan: Plan, device: torch.device
+    analysis: Analysis,
+    layout: Layout,
+    plan: Plan,
+    device: torch.device,
+    choices: KernelChoices | None = None,
 ) -> Sequence[Segment]:
-    """One microbatch's segments."""
+    """One microbatch's segments. `kernels="auto"` is ATen but for the trials' `choices`."""
     graph = place(analysis.trace.graph, locate(layout, analysis.flow, analysis.part_of))
     shard(graph, layout)
     accumulate_in_place(graph)
-    if uses_triton(plan, device):
-        from optimus_fx.passes.lower import lower_to_triton  # Triton has no wheels on some systems
+    if plan.kernels == "triton" or choices is not None:
+        # Triton has no wheels on some systems.
+        from optimus_fx.passes.lowering.lower import lower_to_triton
 
-        lower_to_triton(graph, device)
+        lower_to_triton(graph, device, choices, keeps_layers_apart=layout.recompute == "full")
     recompute(graph, layout.recompute)
     return cut_segments(graph, layout)
 
 
-def uses_triton(plan: Plan, device: torch.device) -> bool:
-    is_installed = importlib.util.find_spec("triton") is not None
-    if plan.kernels == "triton" and not is_installed:
+def check_triton(plan: Plan) -> None:
+    if plan.kernels == "triton" and not _has_triton():
         raise PlanError("Plan.kernels='triton' needs the triton package. Use kernels='aten'.")
-    return plan.kernels == "triton" or (
-        plan.kernels == "auto" and device.type == "cuda" and is_installed
-    )
+
+
+def tries_kernels(plan: Plan, device: torch.device) -> bool:
+    return plan.kernels == "auto" and device.type == "cuda" and _has_triton()
+
+
+def uses_inductor(plan: Plan, device: torch.device) -> bool:
+    return device.type == "cuda" and _has_triton() if plan.inductor is None else plan.inductor
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from optimus_fx.batch import Batch, from_example
 from optimus_fx.capture.cache import TraceCache
-from optimus_fx.compiler import CompiledStep, analyse, lower
+from optimus_fx.compiler import CompiledStep, analyse, check_triton, lower
 from optimus_fx.cost.hardware import assumed, capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.plan import NO_PLAN, Parallel, Plan, check_fit, divisors, require_count
@@ -36,6 +36,7 @@ def explain(
         world_size = (llm.dp or 1) * llm.pp * llm.tp
     require_count("world_size", world_size)
     check_fit(plan, model, world_size)
+    check_triton(plan)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
     found = TraceCache(model, device).find(from_example(example, plan.microbatches), backward=True)

@@ -17,6 +17,8 @@ from optimus_fx.torch_private import OpOverload, named_arguments
 
 aten = torch.ops.aten
 
+NOT_LOWERED = "not_lowered"  # the key in `meta` of why a node is not a Triton kernel
+
 SourceKind = Literal["parameter", "gradient", "buffer", "constant", "batch", "scalar"]
 
 
@@ -80,6 +82,12 @@ def arguments(node: Node) -> tuple[Any, ...]:
     return node.args
 
 
+def named(node: Node) -> dict[str, Any]:
+    """An ATen call's arguments by their names, with defaults filled in."""
+    assert isinstance(node.target, OpOverload)
+    return named_arguments(node.target, node.args, node.kwargs)
+
+
 def is_source(node: Node, *kinds: SourceKind) -> bool:
     return node.op == "placeholder" and source(node).kind in kinds
 
@@ -110,6 +118,10 @@ def is_attention(node: Node) -> bool:
     return kernel_name(node).startswith("_scaled_dot_product")
 
 
+def is_triton(node: Node) -> bool:
+    return kernel_name(node).startswith("triton.")
+
+
 def is_matmul(node: Node) -> bool:
     return calls(node, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
@@ -132,8 +144,8 @@ def kernel_name(node: Node) -> str:
         return target.overloadpacket.__name__
     if isinstance(target, str):
         return node.op
-    is_triton = ".triton_kernels." in str(target.__module__)
-    return f"triton.{target.__name__}" if is_triton else target.__name__
+    is_launcher = ".triton_kernels." in str(target.__module__)
+    return f"triton.{target.__name__}" if is_launcher else target.__name__
 
 
 def is_within(path: str, module: str) -> bool:

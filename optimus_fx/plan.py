@@ -58,6 +58,7 @@ class Plan:
     chunks: int | None = None
     fill: str = "full"
     kernels: str = "auto"
+    inductor: bool | None = None
     sequence_parallel: bool = False
     recompute: str = "none"
     dtype: torch.dtype | None = None
@@ -81,6 +82,8 @@ class Plan:
             if value not in choices:
                 hint = suggest(str(value).lower(), choices)
                 raise PlanError(f"Plan.{name} must be one of {choices}, not {value!r}.{hint}")
+        if not isinstance(self.inductor, bool | None):
+            raise PlanError(f"Plan.inductor must be True, False or None, not {self.inductor!r}.")
         if self.schedule == "1f1b" and self.chunks not in (None, 1):
             raise PlanError(
                 f"Plan.chunks={self.chunks} needs schedule='interleaved' or 'zero-bubble', since "

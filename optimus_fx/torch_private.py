@@ -1,10 +1,14 @@
 """Every private PyTorch name that optimus_fx uses, so that an upgrade breaks one file."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx.graph import _BoxedCodeGen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._pytree import (
@@ -70,10 +74,56 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Changes when the tensor is changed in place."""
+    return tensor._version
+
+
 def hook_handles(module: torch.nn.Module) -> tuple[int, ...]:
     """Changes when a forward or backward hook is added or removed."""
     forward = (*module._forward_pre_hooks, *module._forward_hooks)
     return (*forward, *module._backward_pre_hooks, *module._backward_hooks)
+
+
+def compile_with_inductor(module: GraphModule, examples: list[Any]) -> Any:
+    """Without Dynamo, whose guards would cost more than a small segment's kernels."""
+    import torch._inductor  # slow to import
+
+    return torch._inductor.compile(module, examples)
+
+
+def trace_with_autograd(
+    function: Callable[..., Any],
+    rewrite: Callable[[GraphModule, int], None],
+    finish: Callable[[GraphModule], GraphModule],
+) -> Callable[..., Any]:
+    """At its first call, AOTAutograd traces `function`. `rewrite` gets the graph of forward and
+    backward, with the number of the forward's results; `finish` gets each half."""
+    from functorch.compile import aot_function, default_partition
+
+    def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+        rewrite(joint, options["num_fwd_outputs"])
+        return default_partition(joint, inputs, **options)
+
+    def compile_half(half: GraphModule, _: Any) -> Any:
+        half = finish(half)
+        half.graph.set_codegen(_BoxedCodeGen())  # so that inputs are freed at their last use
+        half.recompile()
+        run = functools.partial(half.forward)
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def compile_forward(forward: GraphModule, inputs: Any) -> Any:
+        rewrite(forward, len(forward.graph.output_node().args[0]))  # type: ignore[arg-type]
+        return compile_half(forward, inputs)
+
+    halves: Any = compile_half, compile_half, partition
+    return aot_function(function, *halves, inference_compiler=compile_forward)
+
+
+def is_module_state(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    return "_parameters_" in placeholder.name or "_buffers_" in placeholder.name
 
 
 def mark_impure(module: torch.nn.Module) -> None:

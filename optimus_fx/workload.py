@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from torch.fx import Node
 
 from optimus_fx.cost.hardware import Slicing
 from optimus_fx.cost.kernels import flops, nbytes, traffic
 from optimus_fx.cost.model import CostModel
-from optimus_fx.graphs import kernel_name, value
+from optimus_fx.graphs import is_triton, kernel_name, value
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.footprints import footprints
 from optimus_fx.passes.segment import Segment
@@ -83,15 +84,15 @@ def operations_of(
 def _slicing(segment: Segment, costs: CostModel) -> Slicing:
     if (segment.site.part == LLM and segment.phase != "W") or not (cut := sliced(segment)):
         return Slicing()
-    seconds = costs.kernel_seconds(cut.product)
-    return costs.hardware.slicing(seconds, cut.tokens, cut.repeated_bytes)
+    slicing = costs.hardware.slicing(costs.kernel_seconds(cut.kernel), cut.rows, cut.repeated_bytes)
+    return replace(slicing, units=min(slicing.units, cut.most_slices))
 
 
 def _label(nodes: Sequence[Node]) -> str:
     """A segment's heaviest kernels, and a count of the others."""
 
     def weight(node: Node) -> tuple[float, bool, int]:
-        return flops(node), kernel_name(node).startswith("triton."), traffic(node)
+        return flops(node), is_triton(node), traffic(node)
 
     working = sorted(filter(traffic, nodes), key=weight, reverse=True) or nodes
     names = [kernel_name(node).replace("_scaled_dot_product_", "") for node in working]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import (
@@ -16,6 +17,7 @@ from optimus_fx.graphs import (
     aten,
     calls,
     emit,
+    has_tag,
     is_attention,
     is_view,
     operations,
@@ -91,7 +93,27 @@ def _sliced(node: Node, base: Node, dim: int, start: Any, end: Any, step: int = 
         return base
     dim %= len(shape(base))
     bounds = slice(start, end, step).indices(shape(base)[dim])
+    if shape(node)[dim] == 1 and _builds_mask(base):
+        return _mask_row(node, base, dim - len(shape(base)), bounds[0])
     return _call(node, aten.slice.Tensor, base, dim, *bounds)
+
+
+def _builds_mask(node: Node) -> bool:
+    is_elementwise = has_tag(node, torch.Tag.pointwise) or calls(node, aten.expand.default)
+    return is_elementwise and value(node).dtype == torch.bool
+
+
+def _mask_row(like: Node, mask: Node, dim: int, row: int) -> Node:
+    """Computes one row of a mask from its operands' rows, so that the whole is never built."""
+    sizes = list(shape(mask))
+    if len(sizes) < -dim or sizes[dim] == 1:
+        return mask
+    if not _builds_mask(mask):
+        return emit(like.graph, like, aten.slice.Tensor, mask, dim + len(sizes), row, row + 1, 1)
+    args: Any = map_arg(mask.args, lambda item: _mask_row(like, item, dim, row))
+    sizes[dim] = 1
+    args = (args[0], sizes) if calls(mask, aten.expand.default) else args
+    return emit(like.graph, like, mask.target, *args, **mask.kwargs)  # type: ignore[arg-type]
 
 
 def _slice(node: Node) -> Node:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from optimus_fx.capture.shadow import ShadowMode
-from optimus_fx.torch_private import FakeTensor, outside_tracing
+from optimus_fx.torch_private import FakeTensor, outside_tracing, version_of
 
 Tensor = torch.Tensor
 _SET_DATA = inspect.getattr_static(Tensor, "data").__set__
@@ -19,6 +19,7 @@ class Overrides(TorchFunctionMode):
     def __init__(self, shadows: ShadowMode) -> None:
         super().__init__()
         self._shadows = shadows
+        self._masks: dict[object, tuple[Tensor, Tensor | None, bool]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -53,19 +54,29 @@ class Overrides(TorchFunctionMode):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        """Drop a mask that hides nothing, or only the future: a mask rules out faster kernels.
-
-        Libraries do this themselves in eager mode, but not when they notice a tracer.
-        """
         if attn_mask is not None and attn_mask.dtype == torch.bool and not is_causal:
-            is_square = attn_mask.shape[-2:] == (query.shape[-2], key.shape[-2])
-            if self._holds(attn_mask, torch.all):
-                attn_mask = None
-            elif is_square and self._holds(attn_mask, _is_causal):
-                attn_mask, is_causal = None, True
+            is_square = attn_mask.shape[-2:] == (query.shape[-2],) * 2 == (key.shape[-2],) * 2
+            known = id(attn_mask), version_of(attn_mask), is_square
+            if known not in self._masks:  # the original is kept, so that its id is not reused
+                self._masks[known] = attn_mask, *self._simplified(attn_mask, is_square)
+            _, attn_mask, is_causal = self._masks[known]
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, **options
         )
+
+    def _simplified(self, mask: Tensor, is_square: bool) -> tuple[Tensor | None, bool]:
+        """The mask, and `is_causal`. A dense mask rules out faster kernels. Libraries drop one that
+        hides nothing, or only the future, in eager mode, but not when they notice a tracer."""
+        if self._holds(mask, torch.all):
+            return None, False
+        if is_square and self._holds(mask, lambda own: (own == _causal(own)).all()):
+            return None, True
+        if mask.dim() < 2 or mask.shape[-2] == 1:
+            return mask, False
+        for form in (_padding, _causal_padding)[: 1 + is_square]:
+            if self._holds(mask, lambda own: (own == form(own)).all()):  # noqa: B023
+                return form(mask), False
+        return mask, False
 
     def _holds(self, mask: Tensor, test: Callable[[Tensor], Tensor]) -> bool:
         """Only a yes needs a guard: keeping the mask is right for every batch."""
@@ -79,9 +90,18 @@ class Overrides(TorchFunctionMode):
         return True
 
 
-def _is_causal(mask: Tensor) -> Tensor:
-    causal = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril()
-    return (mask == causal).all()
+def _causal(mask: Tensor) -> Tensor:
+    return torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril()
+
+
+def _padding(mask: Tensor) -> Tensor:
+    """The keys that the last query sees."""
+    return mask[..., -1:, :]
+
+
+def _causal_padding(mask: Tensor) -> Tensor:
+    """SDPA takes a mask or `is_causal`, not both. Lowering to Triton takes this form apart."""
+    return _causal(mask) & _padding(mask)
 
 
 def _holds_tensors(data: object) -> bool:

@@ -1,20 +1,23 @@
 """Reads a node's FLOPs and memory traffic from its shapes."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from optimus_fx.cost import formulas
-from optimus_fx.graphs import arguments, is_attention, is_view, kernel_name, shape, value
-from optimus_fx.torch_private import OpOverload, named_arguments
+from optimus_fx.graphs import arguments, is_attention, is_view, kernel_name, named, shape, value
 
 # The position of each matrix product's left operand.
 LEFT_OPERAND = {
     **dict.fromkeys(("mm", "bmm", "triton.linear", "triton.linear_activation"), 0),
+    "triton.linear_activation_backward": 0,
     **dict.fromkeys(("addmm", "addmm_", "baddbmm", "triton.add_product"), 1),
 }
+TRITON_ATTENTION = ("triton.attention", "triton.attention_backward")
 _LOOKUPS = ("embedding", "index", "index_select", "index_add_")
 
 
@@ -25,21 +28,31 @@ def flops(node: Node) -> float:
         left, right = arguments(node)[LEFT_OPERAND[name] :][:2]
         outputs = math.prod(shape(left)[:-1]) * shape(right)[-1]
         return formulas.PRODUCT_FLOPS(outputs=outputs, inner=shape(left)[-1])
-    if name not in ("convolution", "convolution_backward") and not is_attention(node):
-        return 0.0
-    assert isinstance(node.target, OpOverload)
-    named = named_arguments(node.target, node.args, node.kwargs)
+    if name in TRITON_ATTENTION:
+        query, key, _, _, bounds, _, is_causal = arguments(node)[:7]
+        return _attention_flops(name, query, key, is_causal, bounds)
     if is_attention(node):
-        *heads, queries, width = shape(named["query"])
-        formula = formulas.ATTENTION_FLOPS
-        if "backward" in name:
-            formula = formulas.ATTENTION_BACKWARD_FLOPS
-        sizes = {"heads": math.prod(heads), "queries": queries, "keys": shape(named["key"])[-2]}
-        return formula(**sizes, width=width, visible=0.5 if named.get("is_causal") else 1)
-    outputs = value(named.get("grad_output", node)).numel()
-    passes = sum(named.get("output_mask", [True])[:2])
+        given = named(node)
+        return _attention_flops(name, given["query"], given["key"], given.get("is_causal"), None)
+    if name not in ("convolution", "convolution_backward"):
+        return 0.0
+    given = named(node)
+    outputs = value(given.get("grad_output", node)).numel()
+    passes = sum(given.get("output_mask", [True])[:2])
     return formulas.PRODUCT_FLOPS(
-        outputs=outputs * passes, inner=math.prod(shape(named["weight"])[1:])
+        outputs=outputs * passes, inner=math.prod(shape(given["weight"])[1:])
+    )
+
+
+def _attention_flops(
+    name: str, query: Node, key: Node, is_causal: bool | None, bounds: Sequence[int] | None
+) -> float:
+    *heads, queries, width = shape(query)
+    formula = formulas.ATTENTION_BACKWARD_FLOPS if "backward" in name else formulas.ATTENTION_FLOPS
+    lengths = [(end - start,) * 2 for start, end in itertools.pairwise(bounds or ())]
+    rest = {"heads": math.prod(heads), "width": width, "visible": 0.5 if is_causal else 1}
+    return sum(
+        formula(queries=q, keys=k, **rest) for q, k in lengths or [(queries, shape(key)[-2])]
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from optimus_fx.graphs import is_random, is_view, kernel_name, value
+from optimus_fx.graphs import is_random, is_triton, is_view, value
 from optimus_fx.torch_private import OpOverload
 
 _LONG_ENOUGH = 0.02  # seconds; one run of such a kernel is measurement enough
@@ -18,7 +18,7 @@ def can_measure(node: Node, device: torch.device) -> bool:
     """Not random kernels, which would disturb the generator, nor interpreted Triton."""
     if isinstance(node.target, OpOverload):
         return not is_view(node) and not is_random(node.target, node.args, node.kwargs)
-    return kernel_name(node).startswith("triton.") and device.type == "cuda"
+    return is_triton(node) and device.type == "cuda"
 
 
 def time_kernel(node: Node, device: torch.device) -> float | None:
@@ -26,12 +26,8 @@ def time_kernel(node: Node, device: torch.device) -> float | None:
 
     def make(item: Node) -> torch.Tensor:
         like = value(item)
-        spans = (
-            max(size - 1, 0) * step for size, step in zip(like.shape, like.stride(), strict=True)
-        )
         fill = 0.01 if like.is_floating_point() else 0  # zero is always a valid index
-        storage = torch.full([1 + sum(spans)], fill, dtype=like.dtype, device=device)
-        return storage.as_strided(like.shape, like.stride())
+        return storage_like(like, device).fill_(fill).as_strided(like.shape, like.stride())
 
     target: Any = node.target
     try:
@@ -39,6 +35,12 @@ def time_kernel(node: Node, device: torch.device) -> float | None:
         return time_call(lambda: target(*args, **kwargs), device)
     except (RuntimeError, IndexError):
         return None
+
+
+def storage_like(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Flat, and large enough for `like`'s strides."""
+    spans = (max(size - 1, 0) * step for size, step in zip(like.shape, like.stride(), strict=True))
+    return torch.empty(1 + sum(spans), dtype=like.dtype, device=device)
 
 
 def time_call(call: Callable[[], object], device: torch.device) -> float:

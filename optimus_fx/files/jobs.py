@@ -53,12 +53,15 @@ _RATES = {
     **dict.fromkeys(("tensor_slowdown", "data_slowdown"), (tables.FRACTIONS, 0.0, 1.0, "15%")),
 }
 _COUNTS = ("gpus_per_server", "multiprocessors")
+_GPU_KEYS = ("gpu", "memory", *_COUNTS, *_RATES)
 
 
-def read_job(path: Path, plan_file: Path | None = None) -> Job:
-    """The plan in `plan_file` takes the place of the job's own."""
+def read_job(path: Path, plan_file: Path | None = None, profile: Path | None = None) -> Job:
+    """The plan in `plan_file` replaces the job's own, and so does each key of `profile`."""
     file = read_file(path, JobError, JOB_TABLES)
-    cluster = _cluster(file.table("cluster", ("gpu", "gpus", "memory", *_COUNTS, *_RATES)))
+    cluster = _cluster(file.table("cluster", ("gpus", *_GPU_KEYS)))
+    if profile:
+        cluster = _profiled(cluster, read_file(profile, JobError, ["cluster"]))
     llm = _transformer(file.table("llm", (*_SHAPE_KEYS, "vocab", "sequence")), is_llm=True)
     encoders = _encoders(file)
     batch = file.table("batch", ("global", "microbatch"))
@@ -81,11 +84,20 @@ def read_job(path: Path, plan_file: Path | None = None) -> Job:
 
 
 def _cluster(table: Table) -> Cluster:
-    changes: dict[str, Any] = {"gpus": table.count("gpus", most=MAX_RANKS)}
-    changes |= {key: table.count(key, most=4096) for key in _COUNTS if key in table}
+    gpus = table.count("gpus", most=MAX_RANKS)
+    return replace(GPUS[table.name("gpu", GPUS)], gpus=gpus, **_rates(table))
+
+
+def _profiled(cluster: Cluster, file: Table) -> Cluster:
+    """A profile's `gpu` is only a name."""
+    table = file.table("cluster", _GPU_KEYS)
+    return replace(cluster, gpu=table.text("gpu", cluster.gpu), **_rates(table))
+
+
+def _rates(table: Table) -> dict[str, Any]:
+    changes: dict[str, Any] = {key: table.count(key, most=4096) for key in _COUNTS if key in table}
     changes |= {key: table.quantity(key, *rate) for key, rate in _RATES.items() if key in table}
-    changes |= {"memory": table.size("memory")} if "memory" in table else {}
-    return replace(GPUS[table.name("gpu", GPUS)], **changes)
+    return changes | ({"memory": table.size("memory")} if "memory" in table else {})
 
 
 def _encoders(file: Table) -> dict[str, Transformer]:

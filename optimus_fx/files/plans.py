@@ -36,7 +36,7 @@ def plan_in(table: Table, **defaults: Any) -> Plan:
     for key in table:
         if key in CHOICES:
             fields[key] = table.name(key, CHOICES[key])
-        elif key in ("llm", "encoder", "chunks") and table.is_auto(key):
+        elif key in ("llm", "encoder", "chunks", "inductor") and table.is_auto(key):
             fields[key] = None
         else:
             fields[key] = _READERS[key](table, key)
@@ -89,7 +89,7 @@ _READERS: dict[str, Any] = {
     "encoder_modules": _paths,
     "microbatches": lambda table, key: table.count(key, most=1 << 20),
     "chunks": lambda table, key: table.count(key, most=1 << 12),
-    "sequence_parallel": lambda table, key: table.flag(key, False),
+    **dict.fromkeys(("sequence_parallel", "inductor"), lambda table, key: table.flag(key, False)),
     "dtype": lambda table, key: _DTYPES[table.name(key, _DTYPES)],
     "memory_limit": Table.size,
 }

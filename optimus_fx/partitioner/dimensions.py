@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from optimus_fx.graphs import arguments, has_tag, is_attention, kernel_name, shape, value
-from optimus_fx.torch_private import OpOverload, named_arguments, tree_leaves
+from optimus_fx.graphs import arguments, has_tag, is_attention, kernel_name, named, shape, value
+from optimus_fx.torch_private import OpOverload, tree_leaves
 
 Label = int | str | None
 Labels = tuple[Label, ...]
@@ -43,11 +43,6 @@ def dimensions(node: Node) -> Dimensions | None:
     return _elementwise(node) if has_tag(node, torch.Tag.pointwise) else None
 
 
-def _named(node: Node) -> dict[str, Any]:
-    assert isinstance(node.target, OpOverload)
-    return named_arguments(node.target, node.args, node.kwargs)
-
-
 def _outputs(node: Node) -> list[Any]:
     return list(value(node)) if isinstance(value(node), tuple | list) else [value(node)]
 
@@ -74,7 +69,7 @@ def _elementwise(node: Node) -> Dimensions:
 
 
 def _along_one(node: Node) -> Dimensions:
-    labels = _all_but(len(shape(node)), _named(node)["dim"])
+    labels = _all_but(len(shape(node)), named(node)["dim"])
     return Dimensions([labels] * len(tensor_arguments(node)), [labels])
 
 
@@ -93,11 +88,11 @@ def _permute(node: Node) -> Dimensions:
 
 
 def _reduction(node: Node) -> Dimensions:
-    named = _named(node)
-    count = len(shape(named["self"]))
-    dims = named.get("dim") or range(count)
+    given = named(node)
+    count = len(shape(given["self"]))
+    dims = given.get("dim") or range(count)
     kept = _all_but(count, *dims)
-    output = kept if named.get("keepdim") else tuple(label for label in kept if label is not None)
+    output = kept if given.get("keepdim") else tuple(label for label in kept if label is not None)
     return Dimensions([_all_but(count) if kernel_name(node) == "sum" else kept], [output])
 
 
@@ -120,9 +115,9 @@ def _attention(node: Node) -> Dimensions:
 
 
 def _norm(node: Node) -> Dimensions:
-    named = _named(node)
-    count = len(shape(named["input"]))
-    labels = _all_but(count, *range(count - len(named["normalized_shape"]), count))
+    given = named(node)
+    count = len(shape(given["input"]))
+    labels = _all_but(count, *range(count - len(given["normalized_shape"]), count))
 
     def of(tensor: Any) -> Labels:
         dims = 0 if tensor is None else tensor.dim()

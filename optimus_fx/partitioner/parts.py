@@ -97,6 +97,11 @@ def find_parts(flow: Dataflow, plan: Plan) -> dict[Node, str]:
     return parts
 
 
+def text_inputs(nodes: Collection[Node]) -> set[Node]:
+    """The batch tensors that index the token embedding, and the labels."""
+    return _text_inputs(nodes, _token_embedding(nodes, ()))
+
+
 def is_in_module(flow: Dataflow, node: Node, path: str) -> bool:
     names = (origin(node).module, *flow.weights_behind(node))
     return any(is_within(name, path) for name in names)

@@ -15,6 +15,7 @@ from optimus_fx.passes.segment import Segment
 from optimus_fx.passes.shard import TP_RANK
 from optimus_fx.passes.slices import sliced
 from optimus_fx.schedule.program import Program, Task
+from optimus_fx.triton_kernels import devices
 
 _OF_THE_MODEL = ("parameter", "gradient", "buffer")
 
@@ -25,16 +26,24 @@ def interleave(
     layout: Layout,
     rank: int,
     device: torch.device,
+    inductor: bool,
 ) -> GraphModule:
     """The graph takes `(transport, state, microbatches)`; both of the latter map a source's kind,
     then its name, to a value. It returns this rank's losses, and its piece of each reduced bucket.
 
     Calls of segments, starts and waits have their `Action` in `meta["action"]`.
     """
-    writer = _Writer(microbatches, layout, rank, device)
+    writer = _Writer(microbatches, layout, rank, device, inductor)
+    busy_until = 0.0  # when the collectives that were started are predicted to end
     for action in program.actions[rank % layout.llm.size]:
+        start, end = program.times[action.task]
+        if action.verb == "run":
+            writer.share_device(action.task, is_beside_collective=busy_until > (start + end) / 2)
+        elif action.verb == "start" and action.task.kind != "send":
+            busy_until = max(busy_until, end)
         node = getattr(writer, action.verb)(action.task)
         node.meta["action"] = action
+    writer.leave_free(0)
     writer.graph.output((writer.losses, writer.reduced))
     return GraphModule(writer.modules, writer.graph, "Step")
 
@@ -58,6 +67,7 @@ class _Writer:
         layout: Layout,
         rank: int,
         device: torch.device,
+        inductor: bool,
     ) -> None:
         self.graph = Graph()
         self.modules: dict[str, torch.nn.Module] = {}
@@ -68,6 +78,8 @@ class _Writer:
         self._rank = rank
         self._first_rank = rank - rank % layout.llm.size
         self._device = device
+        self._inductor = inductor
+        self._left_free = 0
         self._transport = self.graph.placeholder("transport")
         self._state = self.graph.placeholder("state")
         self._microbatches = self.graph.placeholder("microbatches")
@@ -75,6 +87,15 @@ class _Writer:
         self._values: dict[tuple[int | None, Node], Node] = {}
         self._module_names: dict[str, str] = {}
         self._pending: dict[Task, Node] = {}
+
+    def share_device(self, task: Task, is_beside_collective: bool) -> None:
+        if self._segment(task).has_heavy_triton:
+            self.leave_free(devices.NCCL_MULTIPROCESSORS if is_beside_collective else 0)
+
+    def leave_free(self, multiprocessors: int) -> None:
+        if multiprocessors != self._left_free:
+            self._left_free = multiprocessors
+            self.graph.call_function(devices.leave_free, (multiprocessors,))
 
     def run(self, task: Task) -> Node:
         segment = self._segment(task)
@@ -85,15 +106,15 @@ class _Writer:
         assert cut is not None
         if cut.before and not first:
             self._call(task, cut.before, "before_")
-        product = cut.product
-        args = map_arg(product.args, lambda node: self._input(node, task))
-        target = f"slice_of_{kernel_name(product).replace('.', '_')}"
+        kernel = cut.kernel
+        args = map_arg(kernel.args, lambda node: self._input(node, task))
+        target = f"slice_of_{kernel_name(kernel).replace('.', '_')}"
         if target not in self.modules:
             self.modules[target] = cut.module()
-        so_far = self._values[task.microbatch, product] if first else None
+        so_far = self._values[task.microbatch, kernel] if first else None
         name = f"{node_name('run', task)}_slice_{first}"
         node = self.graph.create_node("call_module", target, (task.span, so_far, *args), name=name)
-        self._values[task.microbatch, product] = node
+        self._values[task.microbatch, kernel] = node
         if cut.after and last == units:
             self._call(task, cut.after, "after_")
         return node
@@ -101,7 +122,7 @@ class _Writer:
     def _call(self, task: Task, segment: Segment, prefix: str = "") -> Node:
         if segment.code not in self._module_names:
             name = self._module_names[segment.code] = f"segment_{len(self.modules)}"
-            self.modules[name] = segment.module(self._device)
+            self.modules[name] = segment.module(self._device, self._inductor)
         inputs = tuple(self._input(node, task) for node in segment.inputs)
         target = self._module_names[segment.code]
         call = self.graph.create_node(

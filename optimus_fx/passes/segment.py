@@ -22,6 +22,7 @@ from optimus_fx.graphs import (
     is_accumulation,
     is_random,
     is_source,
+    is_triton,
     is_view,
     kernel_name,
     operations,
@@ -31,6 +32,7 @@ from optimus_fx.graphs import (
 )
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.communication import all_reduce
+from optimus_fx.passes.fuse import fuse
 from optimus_fx.passes.shard import TP_RANK
 from optimus_fx.schedule.work import LLM, Phase
 from optimus_fx.torch_private import mark_impure
@@ -55,6 +57,10 @@ class Segment:
     def is_all_reduce(self) -> bool:
         return calls(self.nodes[0], all_reduce)
 
+    @functools.cached_property
+    def has_heavy_triton(self) -> bool:
+        return any(is_triton(node) and flops(node) for node in self.nodes)
+
     def reads(self, kind: SourceKind) -> frozenset[str]:
         return frozenset(source(node).name for node in self.inputs if is_source(node, kind))
 
@@ -75,7 +81,7 @@ class Segment:
         sizes = [getattr(value(node), "shape", None) for node in self.inputs]
         return zlib.crc32(repr((kernels, sizes)).encode())
 
-    def module(self, device: torch.device) -> GraphModule:
+    def module(self, device: torch.device, inductor: bool) -> GraphModule:
         graph = Graph()
         copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self.inputs)}
         scalars = {source(n): copies[n] for n in self.inputs if n.op == "placeholder"}
@@ -87,6 +93,7 @@ class Segment:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self.outputs))
         module = GraphModule(torch.nn.Module(), graph, "Segment")
+        module = fuse(module) if inductor else module
         mark_impure(module)
         return module
 

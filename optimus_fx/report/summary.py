@@ -1,14 +1,13 @@
 """One screen: who holds what, and how far each kind of bubble is filled."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from tabulate import tabulate
 
 from optimus_fx.compiler import CompiledStep
-from optimus_fx.graphs import kernel_name
 from optimus_fx.report.bubbles import bubble_table, schedule_name
+from optimus_fx.report.kernels import lowered_share, nodes_of
 from optimus_fx.schedule.bound import lower_bound
 from optimus_fx.schedule.memory import in_bytes
 from optimus_fx.schedule.work import LLM
@@ -33,17 +32,12 @@ def summary(step: CompiledStep, rank: int | None) -> str:
 
 def _parts(step: CompiledStep) -> str:
     layout = step.layout
-    lowered = Counter(
-        segment.site.part
-        for segment in step.segments[0]
-        for node in segment.nodes
-        if kernel_name(node).startswith("triton.")
-    )
     rows = []
     for name in (*layout.encoders, LLM):
         grid = layout.parts[name].grid
         shares = _shortened(list(map(str, step.timeline.shares(name))), "+")
-        kernels = f"{lowered[name]} Triton" if lowered[name] else "ATen"
+        share = lowered_share(nodes_of(step, name))
+        kernels = f"Triton, {share:.1%} of FLOPs" if share else "ATen"
         degrees = layout.world_size // grid.size, grid.pp, grid.tp
         rows.append((name, *degrees, layout.parts[name].sharded_blocks, shares, kernels))
     return tabulate(rows, ("part", "dp", "pp", "tp", "TP blocks", "microbatches", "kernels"))

@@ -3,10 +3,11 @@
 from optimus_fx.compiler import CompiledStep
 from optimus_fx.errors import suggest
 from optimus_fx.graphs import is_within
+from optimus_fx.report.kernels import kernels_view
 from optimus_fx.report.nodes import after_table, before_table
 from optimus_fx.report.summary import summary
 
-VIEWS = ("summary", "before", "after")
+VIEWS = ("summary", "before", "after", "kernels")
 
 
 def table(
@@ -25,9 +26,11 @@ def table(
     check_index("microbatch", microbatch, len(step.segments))
     if view == "summary":
         if is_filtered:
-            raise ValueError("part and microbatch filter the views 'before' and 'after'.")
+            raise ValueError("part and microbatch filter the other views, not the summary.")
         return summary(step, rank)
     parts = _parts(step, part)
+    if view == "kernels":
+        return kernels_view(step, parts, microbatch)
     if view == "before":
         return before_table(step, rank, parts, microbatch or 0)
     return after_table(step, own_rank if rank is None else rank, parts, microbatch)

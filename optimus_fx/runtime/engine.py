@@ -15,11 +15,12 @@ from optimus_fx.batch import Microbatch
 from optimus_fx.capture.cache import MAX_TRACES, TraceCache
 from optimus_fx.capture.loss import LabelCounts
 from optimus_fx.capture.trace import Trace
-from optimus_fx.compiler import CompiledStep, analyse, lower
+from optimus_fx.compiler import Analysis, CompiledStep, analyse, lower, tries_kernels
 from optimus_fx.cost.hardware import assumed, capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.interleave import channel
+from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.plan import NO_PLAN, Plan
 from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
 from optimus_fx.planner.ranking import request_of
@@ -68,8 +69,9 @@ class Engine:
         self._synced: frozenset[int] = frozenset()
         self._programs: OrderedDict[object, tuple[CompiledStep, GraphModule]] = OrderedDict()
         self._analyse = functools.lru_cache(MAX_TRACES)(functools.partial(analyse, plan=plan))
+        self._choices = KernelChoices(world.device) if tries_kernels(plan, world.device) else None
         self._lower = functools.lru_cache(MAX_TRACES)(
-            lambda analysis: lower(analysis, self.layout, plan, world.device)
+            lambda analysis: lower(analysis, self.layout, plan, world.device, self._choices)
         )
         self._may_recompute = plan.recompute == "auto"
         self._is_promised = False
@@ -268,12 +270,26 @@ class Engine:
             world.make_groups("data", map(self.layout.holders, self.layout.buckets))
             self.store.adopt(self.layout)
 
+    def _choose_kernels(self, analyses: Sequence[Analysis]) -> None:
+        """Collective. A kept kernel can change what the next one is given, so it repeats."""
+
+        def lower_all() -> None:
+            for analysis in analyses:
+                self._lower(analysis)
+
+        while self._choices is not None:
+            self.world.agree(lower_all)
+            if not self._choices.settle(self.world.agree):
+                return
+            self._lower.cache_clear()
+
     def _compile(self, traces: Sequence[Trace], backward: bool) -> None:
         """A replica's first rank schedules; each rank verifies, and writes its own graph."""
         world, first = self.world, self._replica[0]
         key = tuple(traces), backward
         is_new = not all(world.exchange(key in self._programs, self._replica))
         analyses = [self._analyse(trace) for trace in traces]
+        self._choose_kernels(analyses)
         shared: list[Any] = [None]
 
         request = request_of(self._plan, capacity(world.device))

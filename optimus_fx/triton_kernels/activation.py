@@ -1,51 +1,108 @@
-"""The backward pass of the activations that `linear_activation` applies."""
+"""Activations and their slopes, and the kernels for those that no matrix product takes in."""
 
 import torch
 import triton
 import triton.language as tl
 
-from optimus_fx.triton_kernels.launch import Kernel
+from optimus_fx.triton_kernels import devices
+from optimus_fx.triton_kernels.launch import Kernel, dense
 
-BLOCK = 1024
-_INTERPRETER_BLOCK = 65536
+Tensor = torch.Tensor
+
+_BLOCK = 1024
+_INTERPRETER_BLOCK = 16384
 
 
 @Kernel
-def activation_backward_kernel(  # type: ignore[no-untyped-def]
-    gradient, before, output, count, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
-):
+def _gate(x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
+    """These activations are `x * sigmoid(z)`. Returns the sigmoid, and the slope of z."""
+    if ACTIVATION == "gelu_tanh":
+        z = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+        z_slope = 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    elif ACTIVATION == "quick_gelu":
+        z, z_slope = 1.702 * x, 1.702
+    else:
+        z, z_slope = x, 1.0
+    return 1 / (1 + tl.exp(tl.minimum(-z, 80.0))), z_slope
+
+
+@Kernel
+def activate(x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
+    if ACTIVATION == "relu":
+        y = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    else:
+        y = x * _gate(x, ACTIVATION)[0]
+    return y
+
+
+@Kernel
+def slope(x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
+    """For ReLU, `x` may as well be the output."""
+    if ACTIVATION == "relu":
+        y = tl.where(x <= 0, 0.0, 1.0)
+    elif ACTIVATION == "gelu":
+        density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        y = 0.5 * (1 + tl.erf(x * 0.7071067811865476)) + x * density
+    else:
+        gate, z_slope = _gate(x, ACTIVATION)
+        y = gate * (1 + x * (1 - gate) * z_slope)
+    return y
+
+
+@Kernel
+def activation_kernel(  # type: ignore[no-untyped-def]
+    before, factor, gradient, output, factor_output, count,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """`activate(before) * factor`, or given a `gradient`, its backward."""
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < count
     x = tl.load(before + offsets, inside, 0.0).to(tl.float32)
-    if ACTIVATION == "relu":
-        slope = tl.where(x <= 0, 0.0, 1.0)
-    elif ACTIVATION == "gelu":
-        density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
-        slope = 0.5 * (1 + tl.erf(x * 0.7071067811865476)) + x * density
-    else:  # the rest are x * sigmoid(z)
-        if ACTIVATION == "gelu_tanh":
-            z = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-            z_slope = 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
-        elif ACTIVATION == "quick_gelu":
-            z, z_slope = 1.702 * x, 1.702
-        else:
-            z, z_slope = x, 1.0
-        gate = 1 / (1 + tl.exp(tl.minimum(-z, 80.0)))
-        slope = gate * (1 + x * (1 - gate) * z_slope)
-    scaled = tl.load(gradient + offsets, inside, 0.0).to(tl.float32) * slope
-    tl.store(output + offsets, scaled.to(output.dtype.element_ty), inside)
+    if gradient is None:
+        y = activate(x, ACTIVATION)
+    else:
+        dy = tl.load(gradient + offsets, inside, 0.0).to(tl.float32)
+        y = dy * slope(x, ACTIVATION)
+        if factor is not None:
+            tl.store(factor_output + offsets, dy * activate(x, ACTIVATION), inside)
+    if factor is not None:
+        y *= tl.load(factor + offsets, inside, 0.0).to(tl.float32)
+    tl.store(output + offsets, y, inside)
 
 
-def activation_backward(
-    gradient: torch.Tensor, before: torch.Tensor, activation: str
-) -> torch.Tensor:
-    """`before` is the activation's input; for ReLU, its output serves as well."""
-    output = gradient.new_empty(gradient.shape)
-    block = BLOCK if gradient.is_cuda else _INTERPRETER_BLOCK
-    activation_backward_kernel.launch(
-        (triton.cdiv(output.numel(), block),),
-        *(gradient.contiguous(), before.contiguous(), output, output.numel()),
-        ACTIVATION=activation,
+def activation(before: Tensor, factor: Tensor | None, kind: str) -> Tensor:
+    """Times `factor`, in a gated MLP."""
+    return _launch(before, factor, None, None, kind)
+
+
+def activation_backward(gradient: Tensor, before: Tensor, kind: str) -> Tensor:
+    return _launch(before, None, gradient, None, kind)
+
+
+def gated_backward(
+    gradient: Tensor, before: Tensor, factor: Tensor, kind: str
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `before` and `factor`."""
+    of_factor = factor.new_empty(factor.shape)
+    return _launch(before, factor, gradient, of_factor, kind), of_factor
+
+
+def _launch(
+    before: Tensor,
+    factor: Tensor | None,
+    gradient: Tensor | None,
+    of_factor: Tensor | None,
+    kind: str,
+) -> Tensor:
+    output = before.new_empty(before.shape)
+    block = _BLOCK if devices.describe(before.device).capability else _INTERPRETER_BLOCK
+    activation_kernel.launch(
+        before,
+        triton.cdiv(output.numel(), block),
+        *(dense(before), dense(factor), dense(gradient), output, of_factor, output.numel()),
+        ACTIVATION=kind,
         BLOCK=block,
     )
     return output

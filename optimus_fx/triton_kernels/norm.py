@@ -1,27 +1,36 @@
-"""LayerNorm and RMSNorm over the last dimension, forward and backward, with ATen's outputs."""
+"""LayerNorm and RMSNorm over the last dimension, with the residual's add, forward and backward."""
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from optimus_fx.triton_kernels import devices
 from optimus_fx.triton_kernels.column_sum import column_sum
-from optimus_fx.triton_kernels.launch import ADD, Kernel, as_rows
+from optimus_fx.triton_kernels.launch import ADD, Kernel, dense
 
 Tensor = torch.Tensor
 
 MAX_WIDTH = 16384  # a row stays in registers
-_MAX_BACKWARD_PROGRAMS = 512
+_BACKWARD_PROGRAMS = 2  # a multiprocessor
 
 
 @Kernel
 def norm_kernel(  # type: ignore[no-untyped-def]
-    inputs, weight, bias, output, means, rstds, M, N, eps, ROWS: tl.constexpr, WIDTH: tl.constexpr
-):
+    inputs, residual, weight, bias, output, totals, means, rstds, M, N, eps,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
     """Without `means`, it is an RMS norm."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     offsets, inside = rows * N + columns, (rows < M) & (columns < N)
     x = tl.load(inputs + offsets, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        x += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
+        rounded = x.to(totals.dtype.element_ty)
+        tl.store(totals + offsets, rounded, inside)
+        x = rounded.to(tl.float32)  # what backward will see
     if means is not None:
         mean = tl.reduce(x, 1, ADD)[:, None] / N
         tl.store(means + rows, mean, rows < M)
@@ -38,15 +47,15 @@ def norm_kernel(  # type: ignore[no-untyped-def]
 
 @Kernel
 def norm_backward_kernel(  # type: ignore[no-untyped-def]
-    gradient, inputs, weight, means, rstds, output, weight_sums, bias_sums, M, N, programs,
+    gradient, inputs, weight, means, rstds, carried, output, sums, M, N,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Each program writes one row of partial sums for the weight and the bias."""
+    """Each program writes a row of `sums`: its share of the weight's gradient, then the bias's."""
     columns = tl.arange(0, WIDTH)[None, :]
     for_weight = tl.full((ROWS, WIDTH), 0.0, tl.float32)
     for_bias = tl.full((ROWS, WIDTH), 0.0, tl.float32)
-    for start in range(0, M, programs * ROWS):
-        rows = (start + tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    for start in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
+        rows = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         offsets, inside = rows * N + columns, (rows < M) & (columns < N)
         x = tl.load(inputs + offsets, inside, 0.0).to(tl.float32)
         dy = tl.load(gradient + offsets, inside, 0.0).to(tl.float32)
@@ -61,70 +70,90 @@ def norm_backward_kernel(  # type: ignore[no-untyped-def]
         dx = dy - normed * (tl.reduce(dy * normed, 1, ADD)[:, None] / N)
         if means is not None:
             dx -= tl.reduce(dy, 1, ADD)[:, None] / N
-        tl.store(output + offsets, (dx * rstd).to(output.dtype.element_ty), inside)
-    own = tl.program_id(0) * N + columns
-    tl.store(weight_sums + own, tl.reduce(for_weight, 0, ADD)[None, :], columns < N)
-    tl.store(bias_sums + own, tl.reduce(for_bias, 0, ADD)[None, :], columns < N)
+        dx *= rstd
+        if carried is not None:
+            dx += tl.load(carried + offsets, inside, 0.0).to(tl.float32)
+        tl.store(output + offsets, dx.to(output.dtype.element_ty), inside)
+    if sums is not None:
+        own = sums + tl.program_id(0) * 2 * N + columns
+        tl.store(own, tl.reduce(for_weight, 0, ADD)[None, :], columns < N)
+        tl.store(own + N, tl.reduce(for_bias, 0, ADD)[None, :], columns < N)
 
 
 def layer_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and each row's mean and reciprocal standard deviation."""
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor | None, ...]:
+    """`x + residual`, its norm, and each row's mean and reciprocal standard deviation."""
     means = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-    output, rstds = _forward(x, weight, bias, means, eps)
-    return output, means, rstds
+    totals, output, rstds = _forward(x, residual, weight, bias, means, eps, x.dtype)
+    return totals, output, means, rstds
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    """The output, and each row's reciprocal root mean square."""
-    return _forward(x, weight, None, None, eps)
+def rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, dtype: torch.dtype
+) -> tuple[Tensor | None, ...]:
+    """`x + residual`, its norm as `dtype`, and each row's reciprocal root mean square."""
+    return _forward(x, residual, weight, None, None, eps, dtype)
 
 
 def layer_norm_backward(
-    gradient: Tensor, x: Tensor, means: Tensor | None, rstds: Tensor, weight: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, the weight and the bias."""
-    matrix, output = as_rows(x), x.new_empty(x.shape)
-    options = tile(matrix.shape[1], x.is_cuda)
-    programs = min(triton.cdiv(len(matrix), options["ROWS"]), _MAX_BACKWARD_PROGRAMS)
-    sums = x.new_empty((2, programs, x.shape[-1]), dtype=torch.float32)
-    norm_backward_kernel.launch(
-        (programs,),
-        *(as_rows(gradient), matrix, _dense(weight), _dense(means), _dense(rstds)),
-        *(output, *sums, *matrix.shape, programs),
-        **options,
-    )
-    return output, column_sum(sums[0]).to(x.dtype), column_sum(sums[1]).to(x.dtype)
+    gradient: Tensor,
+    x: Tensor,
+    means: Tensor | None,
+    rstds: Tensor,
+    weight: Tensor | None,
+    carried: Tensor | None,
+    trains: bool,
+) -> tuple[Any, ...]:
+    """The gradient of x, plus that `carried` by the residual. If the norm `trains`, also those of
+    the weight and the bias."""
+    output, width, device = x.new_empty(x.shape), x.shape[-1], devices.describe(x.device)
+    rows, options = x.numel() // width, _tile(width, device)
+    programs = min(triton.cdiv(rows, options["ROWS"]), _BACKWARD_PROGRAMS * device.multiprocessors)
+    sums = x.new_empty((programs, 2 * width), dtype=torch.float32) if trains else None
+    inputs = map(dense, (gradient, x, weight, means, rstds, carried))
+    norm_backward_kernel.launch(x, programs, *inputs, output, sums, rows, width, **options)
+    if sums is None:
+        return output, None, None
+    return output, *column_sum(sums, (x if weight is None else weight).dtype).split(width)
 
 
 def rms_norm_backward(
-    gradient: Tensor, x: Tensor, rstds: Tensor, weight: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The gradients of x and the weight."""
-    return layer_norm_backward(gradient, x, None, rstds, weight)[:2]
+    gradient: Tensor,
+    x: Tensor,
+    rstds: Tensor,
+    weight: Tensor | None,
+    carried: Tensor | None,
+    trains: bool,
+) -> tuple[Any, ...]:
+    return layer_norm_backward(gradient, x, None, rstds, weight, carried, trains)[:2]
 
 
-def tile(width: int, on_gpu: bool) -> dict[str, int]:
+def _tile(width: int, device: devices.Device) -> dict[str, int]:
     """Narrow rows are taken several at a time, and many at a time by the interpreter."""
     padded = triton.next_power_of_2(width)
-    rows = max((2048 if on_gpu else 32768) // padded, 1)
+    rows = max((2048 if device.capability else 16384) // padded, 1)
     return {"ROWS": rows, "WIDTH": padded, "num_warps": 8 if padded <= 4096 else 16}
 
 
 def _forward(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, means: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    matrix, output = as_rows(x), x.new_empty(x.shape)
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    means: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    output, width = x.new_empty(x.shape, dtype=dtype), x.shape[-1]
+    totals = None if residual is None else x.new_empty(x.shape)
     rstds = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-    options = tile(matrix.shape[1], x.is_cuda)
+    rows, options = rstds.numel(), _tile(width, devices.describe(x.device))
     norm_kernel.launch(
-        (triton.cdiv(len(matrix), options["ROWS"]),),
-        *(matrix, _dense(weight), _dense(bias), output, means, rstds, *matrix.shape, eps),
+        x,
+        triton.cdiv(rows, options["ROWS"]),
+        *map(dense, (x, residual, weight, bias)),
+        *(output, totals, means, rstds, rows, width, eps),
         **options,
     )
-    return output, rstds
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+    return totals, output, rstds

@@ -12,6 +12,8 @@ from optimus_fx.graphs import kernel_name
 Pattern = Any
 Bindings = dict[str, Any]
 
+_CONSTANTS = "ones", "scalar_tensor"  # their keywords are a type and a device
+
 
 def match(node: Node, pattern: Pattern, **known: Any) -> Bindings | None:
     return next(_matches(node, pattern, known), None)
@@ -26,7 +28,8 @@ def _matches(item: Any, pattern: Pattern, bound: Bindings) -> Iterator[Bindings]
             yield bound
     elif isinstance(item, Node) and item.op == "call_function":
         name, *patterns = pattern
-        if kernel_name(item) == name and not item.kwargs and len(item.args) >= len(patterns):
+        is_plain = not item.kwargs or name in _CONSTANTS
+        if kernel_name(item) == name and is_plain and len(item.args) >= len(patterns):
             yield from _match_all(item.args, patterns, bound)
             if name in ("add", "mul"):
                 yield from _match_all(item.args[::-1], patterns, bound)

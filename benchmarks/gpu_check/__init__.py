@@ -1,0 +1,1 @@
+"""`make gpu-check`: all that a machine with no GPU cannot check."""

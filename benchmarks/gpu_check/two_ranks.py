@@ -1,0 +1,47 @@
+"""Under torchrun: training equals eager over NCCL. It adds the link's rates to the profile."""
+
+import sys
+from pathlib import Path
+
+import torch
+from models import llava, microbatch, steps_of
+from parity import train_compiled, train_eager
+
+import optimus_fx
+from gpu_check import rates
+from optimus_fx import Parallel, Plan
+from optimus_fx.cost.hardware import assumed
+from optimus_fx.planner.layouts import empty_layout
+from optimus_fx.runtime.links import measure_links
+from optimus_fx.runtime.world import join
+
+PLANS = [
+    Plan(llm=Parallel(tp=2)),
+    Plan(llm=Parallel(pp=2)),
+    Plan(llm=Parallel(dp=2)),
+    Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2), kernels="triton"),
+    Plan(llm=Parallel(pp=2), chunks=2, kernels="triton"),
+    Plan(llm=Parallel(pp=2), schedule="zero-bubble", recompute="full"),
+]
+
+
+def main() -> None:
+    world, steps = join(), steps_of(microbatch, 4)
+    torch.backends.cudnn.allow_tf32 = False
+    history, weights = train_eager(llava(), steps)
+    for plan in PLANS if world.device.type == "cuda" else PLANS[:1]:
+        actual = train_compiled(optimus_fx.compile(llava(), plan), steps)
+        torch.testing.assert_close(actual[0], history, rtol=1e-4, atol=0, check_device=False)
+        if world.rank == 0:
+            torch.testing.assert_close(actual[1], dict(weights), rtol=1e-3, atol=2e-5)
+            print(f"Equal to eager: {plan.llm}, {plan.schedule}, kernels={plan.kernels!r}.")
+
+    guess = assumed(world.device.type, world.size, 1, 2).links
+    link = measure_links(world, empty_layout(PLANS[0], world.size), guess).tensor
+    if world.rank == 0:
+        own = {"server_bandwidth": link.bandwidth, "server_latency": link.latency}
+        rates.append(Path(sys.argv[1]), own | {"tensor_slowdown": link.slowdown})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`torch.compile(model, backend="optimus")`: the Triton lowering, for one device."""

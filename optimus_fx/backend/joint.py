@@ -1,0 +1,138 @@
+"""Finds the encoders in AOTAutograd's graph of forward and backward, and lowers them in place."""
+
+import logging
+import operator
+from collections.abc import Collection, Sequence
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import Argument, map_arg
+
+from optimus_fx.capture.normalize import normalize, restride
+from optimus_fx.graphs import (
+    Site,
+    Source,
+    SourceKind,
+    ancestors,
+    aten,
+    calls,
+    emit,
+    is_source,
+    is_view,
+    operations,
+    result,
+    site,
+    value,
+)
+from optimus_fx.partitioner.parts import text_inputs
+from optimus_fx.passes.lowering.choices import KernelChoices
+from optimus_fx.report.kernels import kernels_table
+from optimus_fx.schedule.work import LLM
+from optimus_fx.torch_private import outside_tracing
+
+logger = logging.getLogger("optimus_fx")
+
+ENCODER = "encoder"
+_MAY_BECOME_ALIASES = aten.cat.default, aten.pow.Tensor_Scalar, aten.lift_fresh_copy.default
+
+
+def lower_joint(
+    module: GraphModule,
+    forward_results: int,
+    kinds: Sequence[SourceKind],
+    known_text: Collection[int],
+    device: torch.device,
+    choices: KernelChoices | None,
+) -> set[int]:
+    """`kinds` are those of the forward's inputs. Returns which of them are text."""
+    from optimus_fx.passes.lowering.lower import lower_to_triton  # the entry point needs no Triton
+
+    graph, output = module.graph, module.graph.output_node()
+    inputs, results = graph.find_nodes(op="placeholder"), result(graph)
+    if len(inputs) < len(kinds):  # AOTAutograd merged inputs that overlap and are written
+        return set()
+    for index, node in enumerate(inputs):
+        node.meta["source"] = Source(kinds[index] if index < len(kinds) else "scalar", node.name)
+    text = {inputs[index] for index in known_text} or text_inputs(list(graph.nodes))
+    _assign_sites(graph, results[:forward_results], results[forward_results:], text)
+
+    # Passes drop what feeds no result, and change strides. Callers count on both as traced.
+    views = ancestors(filter(_is_node, results[:forward_results]), _is_alias)
+    rebuilt = [(node, node.args) for node in sorted(filter(_is_alias, views))]
+    roots = sorted(node for node in views if node.op == "call_function" and not _is_alias(node))
+    effects = [node for node in graph.nodes if node.op != "output" and node.is_impure(False)]
+    output.args = ([roots, list(results[forward_results:]), effects],)
+    with torch.no_grad(), outside_tracing():
+        normalize(graph)
+        lower_to_triton(graph, device, choices)
+        new_roots, gradients, _ = result(graph)
+        copies = _as_traced(graph, dict(zip(roots, new_roots, strict=True)), rebuilt)
+    forward = map_arg(results[:forward_results], lambda node: copies.get(node, node))
+    output.args = ([*forward, *gradients],)
+    module.recompile()
+    if logger.isEnabledFor(logging.INFO):
+        nodes = operations(graph)
+        parts = {part: [n for n in nodes if site(n).part == part] for part in (ENCODER, LLM)}
+        logger.info("The optimus backend compiled a graph:\n%s", kernels_table(parts))
+    return {inputs.index(node) for node in text}
+
+
+def _is_node(item: object) -> bool:
+    return isinstance(item, Node)
+
+
+def _is_alias(node: Node) -> bool:
+    return _is_alias(node.all_input_nodes[0]) if calls(node, operator.getitem) else is_view(node)
+
+
+def _assign_sites(
+    graph: Graph, results: Sequence[object], gradients: Sequence[object], text: set[Node]
+) -> None:
+    """Forward, the LLM is what depends on the text, with the weights that it reads. Backward, it is
+    what reads those or gives their gradients, and all before that."""
+    inputs, nodes = graph.find_nodes(op="placeholder"), operations(graph)
+    if not nodes:
+        return
+    last = max((item for item in results if isinstance(item, Node)), default=nodes[0])
+    while calls(last.next, operator.getitem):
+        last = last.next
+    forward, backward = [n for n in nodes if n <= last], [n for n in nodes if n > last]
+    of_llm, of_data = set(text), {node for node in inputs if is_source(node, "batch")}
+    for node in forward:
+        for found in (of_llm, of_data):
+            if not found.isdisjoint(node.all_input_nodes):
+                found.add(node)
+    of_llm |= ancestors(of_llm, lambda n: n in of_llm or n not in of_data) - of_data
+    for node in backward:
+        if is_view(node) and node.all_input_nodes[0] in of_llm:
+            of_llm.add(node)
+    seeds = [node for node in backward if not of_llm.isdisjoint(node.all_input_nodes)]
+    pairs = zip(inputs, gradients, strict=False)
+    seeds += [item for node, item in pairs if node in of_llm and isinstance(item, Node)]
+    of_llm |= ancestors(seeds, lambda node: node > last).intersection(backward)
+    for node in nodes:
+        node.meta["site"] = Site(LLM if node in of_llm else ENCODER, 0, backward=node > last)
+
+
+def _as_traced(
+    graph: Graph, roots: dict[Node, Node], views: list[tuple[Node, tuple[Argument, ...]]]
+) -> dict[Node, Node]:
+    """Gives the forward's results the strides and the aliasing that AOTAutograd has noted."""
+    copies: dict[Node, Node] = {}
+    backward = (node for node in operations(graph) if site(node).backward)
+    with graph.inserting_before(next(backward, graph.output_node())):
+        for old, new in roots.items():
+            if torch.is_tensor(like := value(old)):
+                if calls(old, *_MAY_BECOME_ALIASES) and not _is_fresh(new):
+                    new = emit(graph, old, aten.clone.default, new, val=like)
+                new = emit(graph, old, restride, new, like.stride(), val=like)
+                new = emit(graph, old, aten.detach.default, new, val=like)
+            copies[old] = new
+        for old, args in views:
+            given = map_arg(args, lambda node: copies.get(node, node))
+            copies[old] = emit(graph, old, old.target, *given, val=value(old))  # type: ignore[arg-type]
+    return copies
+
+
+def _is_fresh(node: Node) -> bool:
+    return calls(node, *_MAY_BECOME_ALIASES) and len(node.users) == 1

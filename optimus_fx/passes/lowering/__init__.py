@@ -1,0 +1,1 @@
+"""Replaces graph patterns with Triton kernels. `choices` and `trials` import without Triton."""

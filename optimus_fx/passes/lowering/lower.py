@@ -1,0 +1,86 @@
+"""Tries each rule on each encoder node. Rules match operators, not module names."""
+
+from collections.abc import Callable
+
+import torch
+from torch.fx import Graph, Node
+
+from optimus_fx.errors import PlanError
+from optimus_fx.graphs import (
+    NOT_LOWERED,
+    is_triton,
+    operations,
+    remove_dead_nodes,
+    site,
+    value,
+)
+from optimus_fx.passes.lowering import attention, convolutions, norms, products
+from optimus_fx.passes.lowering.choices import KernelChoices
+from optimus_fx.passes.lowering.rewrite import Declined, Rewrite
+from optimus_fx.schedule.work import LLM
+from optimus_fx.torch_private import tree_leaves
+
+# A rule adds nothing to the rewrite if the node is not the end of its pattern.
+Rule = Callable[[Rewrite, Node], None]
+
+_DTYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+def lower_to_triton(
+    graph: Graph,
+    device: torch.device,
+    choices: KernelChoices | None = None,
+    keeps_layers_apart: bool = False,
+) -> None:
+    """Needs sites and local shapes. Leaves in `meta[NOT_LOWERED]` why a node stays as ATen.
+
+    With `choices`, only what has won its trial is lowered. Larger patterns come before their parts,
+    and backward before forward, since backward reads what a fused forward no longer computes.
+    """
+    rules = (
+        *attention.RULES,
+        *convolutions.RULES,
+        *norms.rules(keeps_layers_apart),
+        *products.RULES,
+    )
+    of_llm = [node for node in operations(graph) if site(node).part == LLM]
+    _run(attention.causal_with_padding, of_llm, device, choices)
+    for rule in rules:
+        _run(rule, [node for node in operations(graph) if site(node).part != LLM], device, choices)
+    remove_dead_nodes(graph)
+
+
+def _run(
+    rule: Rule, nodes: list[Node], device: torch.device, choices: KernelChoices | None
+) -> None:
+    for node in nodes:
+        if node.next.prev is not node:  # an earlier rewrite erased it
+            continue
+        rewrite = Rewrite()
+        try:
+            rule(rewrite, node)
+            if rewrite.replacements:
+                _check_types(rewrite, device)
+                rewrite.check()
+                if choices is not None and (objection := choices.objection(rewrite)):
+                    raise Declined(objection)
+                rewrite.apply()
+        except Declined as reason:
+            for own in (node, *rewrite.old_nodes):
+                own.meta[NOT_LOWERED] = str(reason)
+            rewrite.discard()
+
+
+def _check_types(rewrite: Rewrite, device: torch.device) -> None:
+    for node in filter(is_triton, rewrite.nodes):
+        tensors = tree_leaves([value(item) for item in (*node.all_input_nodes, node)])
+        for tensor in filter(torch.is_tensor, tensors):
+            if not tensor.numel():
+                raise Declined("an empty tensor")
+            if tensor.dtype not in _DTYPES and (tensor is tensors[0] or tensor.dtype != torch.bool):
+                raise Declined(f"no kernel takes {tensor.dtype}")
+            if tensor.dtype == torch.bfloat16 and device.type == "cpu":
+                raise (Declined if site(node).part == LLM else PlanError)(
+                    "On a CPU, Triton kernels run in Triton's interpreter, whose bfloat16 results "
+                    "are wrong. Use kernels='aten', or a float32 or float16 model."
+                )

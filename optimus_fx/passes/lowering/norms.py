@@ -1,0 +1,177 @@
+"""Rules for LayerNorm and RMSNorm, as one operator or written out, with the residual's add."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from optimus_fx.graphs import aten, calls, kernel_name, named, shape, site, value
+from optimus_fx.passes.lowering.patterns import match
+from optimus_fx.passes.lowering.products import sums_columns
+from optimus_fx.passes.lowering.rewrite import Declined, Rewrite, are_alike, result_of, sole_user
+from optimus_fx.triton_kernels.norm import (
+    MAX_WIDTH,
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+)
+
+Fuses = Callable[[Node, Node], bool]  # whether an add may join this norm
+
+_INVERSE_RMS = ("rsqrt", ("add", ("mean", ("pow", "x", 2), "dims", True), "eps"))
+_RMS_SLOPE = ("mul", ("mul", ("sum", ("mul", "grad", "x"), "dims", True), -0.5), ("pow", "rstd", 3))
+_RMS_CORRECTION = ("mul", ("div", ("expand", _RMS_SLOPE), "width"), ("mul", "x", 2.0))
+
+
+def rules(keeps_layers_apart: bool) -> Iterator[Callable[[Rewrite, Node], None]]:
+    """Full recomputation keeps what enters a layer, and a fused add would make that two tensors."""
+
+    def may_fuse(add: Node, norm: Node) -> bool:
+        return site(add) == site(norm) or not keeps_layers_apart
+
+    for rule in (_operator_backward, _written_out_backward, _operator, _written_out):
+        yield functools.partial(rule, may_fuse)
+        yield functools.partial(rule, lambda add, norm: False)
+
+
+def _addends(x: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node | None]:
+    found = match(x, ("add", "a", "b"))
+    if found and are_alike(x, found["a"], found["b"]) and fuses(x, norm):
+        return found["a"], found["b"]
+    return x, None
+
+
+def _with_carried(of_input: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node | None]:
+    """The sum of the norm's gradient and that which bypasses the norm, and the latter."""
+    total: Any = sole_user(of_input)
+    found = match(total, ("add", "own", "other"), own=of_input)
+    if found and are_alike(total, of_input, found["other"]) and found["other"] < norm:
+        return (total, found["other"]) if fuses(total, norm) else (of_input, None)
+    return of_input, None
+
+
+def _check_widths(widths: Any) -> None:
+    if len(widths) != 1:
+        raise Declined("it normalises several dimensions")
+    if not 0 < widths[0] <= MAX_WIDTH:
+        raise Declined(f"a row has more than {MAX_WIDTH:,} elements, or none")
+
+
+def _operator(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
+    if kernel_name(node) not in ("native_layer_norm", "_fused_rms_norm"):
+        return
+    given = named(node)
+    x, weight, eps = given["input"], given["weight"], given["eps"]
+    _check_widths(given["normalized_shape"])
+    if eps is None:
+        raise Declined("it leaves eps to ATen")
+    addends = _addends(x, node, fuses)
+    if "bias" in given:
+        norm = rewrite.call(node, layer_norm, *addends, weight, given["bias"], eps)
+    else:
+        norm = rewrite.call(node, rms_norm, *addends, weight, eps, value(x).dtype)
+    rewrite.replace(addends[1] and x, norm, 0)
+    for index in range(len(value(node))):
+        rewrite.replace(result_of(node, index), norm, index + 1)
+
+
+def _operator_backward(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
+    if kernel_name(node) not in ("native_layer_norm_backward", "_fused_rms_norm_backward"):
+        return
+    given = named(node)
+    _check_widths(given["normalized_shape"])
+    rewrite.unread += node.all_input_nodes
+    of_input, *of_weights = (result_of(node, index) for index in range(len(value(node))))
+    total, carried = _with_carried(of_input, node, fuses) if of_input else (None, None)
+    inputs = [given[key] for key in ("grad_out", "input", "mean", "rstd", "weight") if key in given]
+    kernel: Any = layer_norm_backward if "mean" in given else rms_norm_backward
+    gradients = rewrite.call(node, kernel, *inputs, carried, any(of_weights))
+    for index, old in enumerate((total, *of_weights)):
+        rewrite.replace(old, gradients, index)
+
+
+def _is_cast(node: Any) -> bool:
+    return calls(node, aten._to_copy.default) and value(node).dtype != value(node.args[0]).dtype
+
+
+def _uncast(node: Any) -> Any:
+    return _uncast(node.args[0]) if _is_cast(node) else node
+
+
+def _is_widened(x: Node) -> bool:
+    """Whether the norm's float32 input is a copy of one in half precision."""
+    return _is_cast(x) and value(x.args[0]).dtype in (torch.float16, torch.bfloat16)
+
+
+def _weighted(node: Any, x: Node) -> tuple[Any, Node] | None:
+    """The factors of a product of something like `x` with a weight for each column."""
+    if calls(node, aten.mul.Tensor) and len(node.all_input_nodes) == 2:
+        for rows, weight in (node.args, node.args[::-1]):
+            if shape(rows) == shape(x) and shape(weight) == shape(x)[-1:]:
+                return rows, weight
+    return None
+
+
+def _is_rowwise(found: dict[str, Any]) -> bool:
+    x = found["x"]
+    is_last = len(shape(x)) > 1 and list(found["dims"] or ()) in ([-1], [len(shape(x)) - 1])
+    return is_last and value(x).dtype == torch.float32
+
+
+def _written_out(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
+    """`weight * (x * rsqrt(mean(x ** 2) + eps))`, perhaps in float32 between two casts."""
+    found = match(node, ("mul", "x", _INVERSE_RMS))
+    if not found or isinstance(found["eps"], Node) or not _is_rowwise(found):
+        return
+    _check_widths(shape(node)[-1:])
+    rstd = next(item for item in node.all_input_nodes if item is not found["x"])
+    x = found["x"].args[0] if _is_widened(found["x"]) else found["x"]
+    output: Any = sole_user(node) if _is_cast(sole_user(node)) else node
+    weighted = _weighted(sole_user(output), x)
+    output, weight = (sole_user(output), weighted[1]) if weighted else (output, None)
+    addends = _addends(x, node, fuses)
+    norm = rewrite.call(rstd, rms_norm, *addends, weight, found["eps"], value(output).dtype)
+    for index, old in enumerate((addends[1] and x, output, rstd)):
+        rewrite.replace(old, norm, index)
+
+
+def _written_out_backward(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
+    """Autograd adds two terms to x's gradient: `grad * rstd`, and a correction through the mean."""
+    found = match(node, ("add", "rest", _RMS_CORRECTION))
+    if not found or not _is_rowwise(found) or not are_alike(node, found["x"], found["grad"]):
+        return
+    x, rstd, direct = found["x"], found["rstd"], ("mul", "grad", "rstd")
+    if found["width"] != shape(x)[-1] or shape(rstd) != (*shape(x)[:-1], 1):
+        return
+    earlier = match(found["rest"], ("add", "carried", direct), **found)
+    if not match(found["rest"], direct, **found) and not (
+        earlier and are_alike(node, earlier["carried"])
+    ):
+        return
+    _check_widths(shape(x)[-1:])
+
+    weighted = _weighted(_uncast(found["grad"]), x)
+    gradient, weight = weighted or (found["grad"], None)
+    of_weight = _weight_gradient(gradient, x, rstd) if weight else None
+    first = min(filter(None, (_uncast(found["grad"]), of_weight))) if weight else found["rest"]
+    total: Any = node
+    if not earlier and _is_widened(x) and _is_cast(sole_user(node)):
+        total = sole_user(node)
+        x, total = (x.args[0], total) if are_alike(total, x.args[0]) else (x, node)
+    total, carried = (total, earlier["carried"]) if earlier else _with_carried(total, first, fuses)
+    inputs = gradient, x, rstd, weight, carried, of_weight is not None
+    gradients = rewrite.call(first, rms_norm_backward, *inputs)
+    rewrite.replace(total, gradients, 0)
+    rewrite.replace(of_weight, gradients, 1)
+
+
+def _weight_gradient(gradient: Node, x: Node, rstd: Node) -> Node | None:
+    for user in gradient.users:
+        normed = (match(user, ("mul", "grad", "normed"), grad=gradient) or {}).get("normed")
+        is_share = match(_uncast(normed), ("mul", "x", "rstd"), x=x, rstd=rstd)
+        if is_share and sums_columns(sole_user(user)):
+            return sole_user(user)
+    return None

@@ -1,0 +1,63 @@
+"""What was lowered to Triton, and why anything else was not."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from tabulate import tabulate
+from torch.fx import Node
+
+from optimus_fx.compiler import CompiledStep
+from optimus_fx.cost.kernels import flops
+from optimus_fx.graphs import NOT_LOWERED, calls, is_triton, is_view, kernel_name
+from optimus_fx.passes.communication import all_reduce
+from optimus_fx.schedule.work import LLM
+
+_NAMES_SHOWN = 4
+_NO_RULE = "no Triton kernel matches"
+_NOT_ASKED = {
+    "aten": "the plan has kernels='aten'",
+    "auto": "kernels='auto' uses only what it has timed, in a live step on a GPU",
+}
+
+
+def nodes_of(step: CompiledStep, part: str, microbatch: int | None = None) -> list[Node]:
+    """Of one microbatch, or of each distinct one."""
+    chosen = step.segments if microbatch is None else [step.segments[microbatch]]
+    segments = (one for own in {id(own): own for own in chosen}.values() for one in own)
+    return [node for one in segments if one.site.part == part for node in one.nodes]
+
+
+def lowered_share(nodes: Sequence[Node]) -> float:
+    return sum(map(flops, filter(is_triton, nodes))) / (sum(map(flops, nodes)) or 1)
+
+
+def kernels_view(step: CompiledStep, parts: Collection[str], microbatch: int | None) -> str:
+    names = [name for name in (*step.layout.encoders, LLM) if name in parts]
+    nodes = {name: nodes_of(step, name, microbatch) for name in names}
+    has_tried = any(is_triton(n) or NOT_LOWERED in n.meta for own in nodes.values() for n in own)
+    return kernels_table(nodes, _NO_RULE if has_tried else _NOT_ASKED.get(step.plan.kernels, ""))
+
+
+def kernels_table(parts: Mapping[str, Sequence[Node]], otherwise: str = "") -> str:
+    """A row for each Triton or heavy kernel, and one for the light ones that share a reason."""
+    rows = []
+    for part, nodes in parts.items():
+        default = "the LLM is left to ATen" if part == LLM else otherwise or _NO_RULE
+        groups = defaultdict(list)
+        for node in nodes:
+            if not is_view(node) and not calls(node, all_reduce):
+                reason = "" if is_triton(node) else node.meta.get(NOT_LOWERED, default)
+                groups[kernel_name(node) if flops(node) or not reason else "", reason].append(node)
+        total = sum(map(flops, nodes)) or 1
+        ranked = sorted(groups.items(), key=lambda item: (-sum(map(flops, item[1])), item[0][1]))
+        for (_, reason), own in ranked:
+            share = sum(map(flops, own)) / total
+            rows.append((part, _names(own), len(own), f"{share:.1%}" if share else "", reason))
+    headers = "part", "kernel", "calls", "FLOPs", "why not Triton"
+    return tabulate(rows, headers, disable_numparse=True)
+
+
+def _names(nodes: Sequence[Node]) -> str:
+    names = list(dict.fromkeys(kernel_name(n).replace("_scaled_dot_product_", "") for n in nodes))
+    others = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" +{others}" if others > 0 else "")

@@ -1,0 +1,87 @@
+"""Tiny Hugging Face models of other families than LLaVA, each with a seeded microbatch."""
+
+import torch
+import transformers as hf
+from models import decoder_settings
+
+MEDIA_TOKEN = 63
+
+
+def _text(seed, media_tokens, length=8):
+    """A row for each item of `media_tokens`, with that many placeholders."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = len(media_tokens), max(media_tokens) + length
+    input_ids = torch.randint(3, 60, sizes, generator=generator)
+    for row, count in enumerate(media_tokens):
+        input_ids[row, 1 : 1 + count] = MEDIA_TOKEN
+    labels = input_ids.masked_fill(input_ids == MEDIA_TOKEN, -100)
+    batch = {"input_ids": input_ids, "labels": labels, "attention_mask": torch.ones_like(labels)}
+    return batch, generator
+
+
+def smolvlm():
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    config = hf.Idefics3Config(
+        vision_config=vision,
+        text_config={"model_type": "llama", **decoder_settings(2)},
+        image_token_id=MEDIA_TOKEN,
+        pad_token_id=0,
+    )
+    return hf.Idefics3ForConditionalGeneration(config).train()
+
+
+def smolvlm_microbatch(seed):
+    """The second image is padded."""
+    batch, generator = _text(seed, [4, 4])
+    mask = torch.ones(2, 1, 16, 16, dtype=torch.bool)
+    mask[1, :, :, 12:] = False
+    pixels = torch.randn(2, 1, 3, 16, 16, generator=generator)
+    return {**batch, "pixel_values": pixels, "pixel_attention_mask": mask}
+
+
+def qwen_vl():
+    torch.manual_seed(0)
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
+    vision |= {"patch_size": 2, "window_size": 8, "out_hidden_size": 32}
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}
+    config = hf.Qwen2_5_VLConfig(
+        vision_config={**vision, "fullatt_block_indexes": [1]},
+        text_config={**decoder_settings(2), "rope_parameters": rope},
+        image_token_id=MEDIA_TOKEN,
+        video_token_id=62,
+        vision_start_token_id=61,
+        vision_end_token_id=60,
+    )
+    return hf.Qwen2_5_VLForConditionalGeneration(config).train()
+
+
+def qwen_vl_microbatch(seed):
+    """Two images of different sizes, packed into one sequence of windows."""
+    grids = torch.tensor([[1, 4, 6], [1, 2, 4]])
+    batch, generator = _text(seed, (grids.prod(1) // 4).tolist())
+    pixels = torch.randn(int(grids.prod(1).sum()), 3 * 2 * 2 * 2, generator=generator)
+    kinds = (batch["input_ids"] == MEDIA_TOKEN).int()
+    return {**batch, "pixel_values": pixels, "image_grid_thw": grids, "mm_token_type_ids": kinds}
+
+
+def qwen_audio():
+    torch.manual_seed(0)
+    audio = {"num_mel_bins": 6, "d_model": 16, "encoder_ffn_dim": 32, "encoder_layers": 2}
+    audio |= {"encoder_attention_heads": 2, "max_source_positions": 12}
+    config = hf.Qwen2AudioConfig(
+        audio_config=audio,
+        text_config={"model_type": "qwen2", **decoder_settings(2)},
+        audio_token_index=MEDIA_TOKEN,
+    )
+    return hf.Qwen2AudioForConditionalGeneration(config).train()
+
+
+def qwen_audio_microbatch(seed):
+    """The second clip is padded."""
+    batch, generator = _text(seed, [6, 4])
+    mask = torch.ones(2, 24, dtype=torch.long)
+    mask[1, 16:] = 0
+    features = torch.randn(2, 6, 24, generator=generator)
+    return {**batch, "input_features": features, "feature_attention_mask": mask}
