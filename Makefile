@@ -13,7 +13,7 @@ demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-pretrained: $(READY)
 	$(BIN)/pytest -m pretrained

@@ -104,6 +104,19 @@ def two_encoders() -> str:
     )
 
 
+def encoder_memory() -> str:
+    job, counts = example("weak-64"), (8, 80, 160)
+    samples = job.microbatch * job.cluster.gpus // (job.plan.llm.pp * job.plan.llm.tp)
+
+    def peak(fill: str, count: int) -> float:
+        run = simulate(replace(job, batch=count * samples).with_plan(fill=fill))
+        return run.figures()["peak_encoder_activation_bytes"] / 2**30
+
+    rows = [(fill, *(peak(fill, n) for n in counts)) for fill in ("coarse", "fine", "full")]
+    headers = "weak-64: encoder GiB", *(f"{count} microbatches" for count in counts)
+    return tabulate(rows, headers, floatfmt=".1f")
+
+
 def _speed_ups(runs: dict[str, Simulation]) -> Iterator[str]:
     for baseline in ("megatron", "balanced"):
         slow = runs[baseline].timeline.seconds
@@ -157,6 +170,7 @@ SECTIONS = {
     "strong": strong_scaling,
     "weak": weak_scaling,
     "two-encoders": two_encoders,
+    "memory": encoder_memory,
     "korthikanti": korthikanti,
 }
 

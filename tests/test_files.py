@@ -1,6 +1,7 @@
 """Job and plan files, as people save them."""
 
 import codecs
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -124,6 +125,23 @@ def test_a_job_as_people_save_it_reads_the_same(read, variant):
 def test_a_bad_job_is_refused_with_its_cause(read, right, wrong, message):
     with pytest.raises(OptimusError, match=message):
         simulate(read(JOB.replace(right, wrong)))
+
+
+def test_a_profile_replaces_only_the_rates_that_it_has(tmp_path):
+    job, profile = EXAMPLES / "llava-7b.toml", tmp_path / "profile.toml"
+    profile.write_text('version = 1\n[cluster]\ngpu = "mine"\nmemory_bandwidth = "2 TB/s"')
+    expected = replace(read_job(job).cluster, gpu="mine", memory_bandwidth=2e12)
+    assert read_job(job, profile=profile).cluster == expected
+    for text, message in [
+        ("version = 2\n[cluster]", "version"),
+        ("[cluster]\npeak_flop = 1e12", "Did you mean 'peak_flops'"),
+        ("[cluster]\npeak_flops = -1", "peak_flops"),
+        ("", "cluster"),
+    ]:
+        profile.write_text(text)
+        with pytest.raises(OptimusError, match=message) as refusal:
+            read_job(job, profile=profile)
+        assert "profile.toml" in str(refusal.value)
 
 
 def test_shapes_come_from_a_hugging_face_folder(read, tmp_path):

@@ -98,7 +98,8 @@ def test_with_no_plan_and_little_memory_the_planner_searches(monkeypatch, capsys
     for loss, dp_size, table in on_ranks(llava(), optimus_fx.plan.NO_PLAN, train, size=2):
         torch.testing.assert_close(loss, expected)
         assert dp_size == (2 if shards_by_rank else 1)
-        assert "The planner's best" in table and "need more memory" in table
+        assert "The planner's best" in table
+        assert ("dp_rank was read" if shards_by_rank else "need more memory") in table
     assert "The planner's best" in capsys.readouterr().err
 
 

@@ -74,6 +74,9 @@ def test_sliced_kernels_match_eager(kernels, monkeypatch):
     sliced = {(a.task.is_llm, a.task.phase) for a in actions if a and a.task.is_slice}
     assert sliced == {(False, "F"), (False, "B"), (False, "W"), (True, "W")}
     assert "(1/4)" in compiled.table(part="encoder")
+    cut = {name for name, _ in compiled.graph_module.named_children()}
+    by_heads = {"slice_of_triton_attention", "slice_of_triton_attention_backward"}
+    assert kernels == "aten" or by_heads <= cut
 
 
 def test_calibrating_changes_the_prediction_and_nothing_else():

@@ -174,7 +174,7 @@ class Problem:
             configs = _INTERPRETER
         elif self._like.dtype == torch.float32 or self.width > 128:
             configs = _SMALL
-        elif self._options["CAUSAL"]:  # its mask takes registers, and large tiles would spill
+        elif self._options["CAUSAL"] and not by_keys:  # with its mask, large tiles would spill
             configs = configs[::-1]
         sizes = (self.sequences * heads, *self.lengths)
         kernel.launch_tuned(
