@@ -105,15 +105,23 @@ def two_encoders() -> str:
 
 
 def encoder_memory() -> str:
-    job, counts = example("weak-64"), (8, 80, 160)
-    samples = job.microbatch * job.cluster.gpus // (job.plan.llm.pp * job.plan.llm.tp)
+    jobs = {
+        "weak-64": example("weak-64"),
+        "llava-7b, PP 2, TP 2": example("llava-7b").with_plan(llm=Parallel(pp=2, tp=2), chunks=1),
+    }
+    counts = 8, 80, 160
 
-    def peak(fill: str, count: int) -> float:
-        run = simulate(replace(job, batch=count * samples).with_plan(fill=fill))
+    def peak(job: Job, count: int) -> float:
+        replicas = job.cluster.gpus // (job.plan.llm.pp * job.plan.llm.tp)
+        run = simulate(replace(job, batch=count * replicas * job.microbatch))
         return run.figures()["peak_encoder_activation_bytes"] / 2**30
 
-    rows = [(fill, *(peak(fill, n) for n in counts)) for fill in ("coarse", "fine", "full")]
-    headers = "weak-64: encoder GiB", *(f"{count} microbatches" for count in counts)
+    rows = [
+        (name, fill, *(peak(job.with_plan(fill=fill), count) for count in counts))
+        for name, job in jobs.items()
+        for fill in ("coarse", "fine", "full")
+    ]
+    headers = "encoder GiB", "fill", *(f"{count} microbatches" for count in counts)
     return tabulate(rows, headers, floatfmt=".1f")
 
 
