@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.fx import GraphModule
 from torch.fx.graph import _BoxedCodeGen
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,6 +38,9 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
 ]
+
+# What tracing with fixed sizes raises where a size or a branch follows from a tensor's values.
+DEPENDS_ON_VALUES = DataDependentOutputException, DynamicOutputShapeException
 
 
 def newest_autograd_number() -> int:
@@ -89,7 +97,8 @@ def compile_with_inductor(module: GraphModule, examples: list[Any]) -> Any:
     """Without Dynamo, whose guards would cost more than a small segment's kernels."""
     import torch._inductor  # slow to import
 
-    return torch._inductor.compile(module, examples)
+    with outside_tracing():  # AOTAutograd watches a compiled graph's first call with a mode
+        return torch._inductor.compile(module, examples)
 
 
 def trace_with_autograd(

@@ -225,6 +225,72 @@ def test_a_mask_of_another_form_is_traced_again_and_kept():
         assert_step_matches(compiled, eager, {**plain_microbatch(0), "shown": shown.clone()})
 
 
+def rms(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+def wide_attention(own, x):
+    """Too wide for Triton, and fed by a convolution whose result is channels-last."""
+    heads = own.filter(x.repeat(1, 1, 17)).unsqueeze(1)
+    return F.scaled_dot_product_attention(heads, heads, heads)[:, 0, :, :16]
+
+
+NEAR_MISSES = {
+    "GroupNorm": lambda own, x: own.groups(own.filter(x).view(2, 3, 4, 4)).flatten(2),
+    "GroupNorm, channels-last": lambda own, x: own.groups(
+        F.gelu(own.linear(x).view(2, 4, 4, 3).permute(0, 3, 1, 2))
+    ).flatten(2),
+    "wide attention": wide_attention,
+    "complex": lambda own, x: (
+        torch.view_as_complex(own.filter(x).view(2, 3, 8, 2)).abs().repeat(1, 1, 2)
+    ),
+    "infinite slope": lambda own, x: own.linear(x).relu().sqrt(),
+    "to integers": lambda own, x: x + rms(x).to(torch.int8) * own.linear.bias,
+    "to float8": lambda own, x: rms(x).to(torch.float8_e4m3fn).float() * own.linear.bias,
+}
+
+
+class Applying(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+        self.filter, self.groups = nn.Conv1d(3, 3, 1), nn.GroupNorm(1, 3)
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return NEAR_MISSES[self.name](self, x)
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_what_is_left_to_aten_still_gets_eagers_layouts_and_values(name):
+    eager = Plain()
+    eager.senses["sight"] = nn.Sequential(nn.Linear(6, 16), Applying(name))
+    compiled = optimus_fx.compile(copy.deepcopy(eager), TRITON)
+    assert_step_matches(compiled, eager, plain_microbatch(0))
+
+
+def test_a_channels_last_tensor_crosses_stages():
+    class Tower(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Linear(6, 16)
+            self.layers = nn.ModuleList(
+                nn.Sequential(nn.GroupNorm(1, 4), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1))
+                for _ in range(2)
+            )
+
+        def forward(self, x):
+            x = self.stem(x).view(2, 3, 4, 4).permute(0, 3, 1, 2)
+            for layer in self.layers:
+                x = layer(x)
+            return x.permute(0, 2, 3, 1).flatten(2)
+
+    model = Plain()
+    model.senses["sight"] = Tower()
+    plan = Plan(llm=Parallel(pp=2), encoder=Parallel(pp=2))
+    check_plan(model, plan, steps_of(plain_microbatch, 2, steps=1))
+
+
 class Unusual(Block):
     def __init__(self):
         super().__init__("softmax")

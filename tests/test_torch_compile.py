@@ -24,6 +24,7 @@ from optimus_fx.triton_kernels.launch import Kernel
 def compilations(monkeypatch):
     """The code of each graph that Inductor compiles, with its inputs' layouts."""
     seen, compile_with_inductor = [], fuse.compile_with_inductor
+    monkeypatch.setattr(fuse.logger, "warning", lambda *args: pytest.fail(str(args)))
 
     def spy(module, examples):
         described = module.code, *((item.shape, item.stride()) for item in examples)
@@ -137,6 +138,47 @@ def test_the_backend_follows_graph_breaks_and_new_shapes(launches, dynamic):
     batches = [plain_microbatch(0, length=length) for length in (5, 6, 7)]
     assert_backend_matches(Broken(), batches, dynamic=dynamic)
     assert launches["key_gradient_kernel"] == 2 * len(batches)
+
+
+class Overwriting(nn.Module):
+    """It changes a tensor in place, of which backward needs only a copy."""
+
+    def __init__(self, copying):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.copying = nn.Linear(8, 8), nn.Linear(8, 8), copying
+
+    def forward(self, x):
+        y = self.first(x)
+        z = self.second(self.copying(y))
+        torch._dynamo.graph_break()
+        y += z
+        return y.float().pow(2).mean()
+
+
+def widened_rms(x):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+@pytest.mark.parametrize("copying", [lambda y: torch.cat([y]), widened_rms])
+def test_the_backend_saves_a_copy_wherever_eager_does(launches, copying):
+    x = torch.linspace(-1, 2, 24).view(3, 8).half()
+    eager, model = Overwriting(copying).half(), Overwriting(copying).half()
+    (eager(x) + torch.compile(model, backend="optimus")(x)).backward()
+    for own, theirs in zip(model.parameters(), eager.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, theirs.grad, rtol=1e-2, atol=2e-3)
+    assert launches["product_kernel"]
+
+
+@pytest.mark.parametrize("take", [lambda y: y[y > 0], lambda y: y[1:].as_strided((2, 2), (2, 1))])
+def test_the_backend_runs_what_it_cannot_lower_as_it_is(launches, take):
+    class Taking(nn.Linear):
+        def forward(self, x):
+            return take(super().forward(x)).sum()
+
+    batch = {"x": torch.linspace(-1, 2, 12).view(3, 4)}
+    assert_backend_matches(Taking(4, 4), [batch, batch], fullgraph=True)
 
 
 def test_the_backend_hands_the_rest_to_inductor(launches, compilations):

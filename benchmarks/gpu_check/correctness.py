@@ -2,6 +2,7 @@
 time, so the checks share the host's cores."""
 
 import copy
+import logging
 import multiprocessing
 import os
 import traceback
@@ -110,7 +111,9 @@ def _checks(device: torch.device) -> list[tuple]:
 def _run(device: torch.device, check: tuple) -> str:
     torch.set_num_threads(1)
     try:
-        check[0](device, *check[1:])
+        with mock.patch.object(logging.getLogger("optimus_fx"), "warning") as warning:
+            check[0](device, *check[1:])
+        assert not warning.called, warning.call_args  # such as that Inductor failed
     except Exception:
         return traceback.format_exc(limit=-3)
     return ""

@@ -1,6 +1,7 @@
 """The entry point. It takes each graph that Dynamo captures through AOTAutograd."""
 
 import functools
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
@@ -16,7 +17,9 @@ from optimus_fx.graphs import SourceKind, ancestors, result
 from optimus_fx.passes.fuse import fuse
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.plan import Plan
-from optimus_fx.torch_private import is_module_state, trace_with_autograd
+from optimus_fx.torch_private import DEPENDS_ON_VALUES, is_module_state, trace_with_autograd
+
+logger = logging.getLogger("optimus_fx")
 
 _OPTIONS = ("kernels", "inductor")
 _MAX_SHAPES = 64
@@ -62,7 +65,12 @@ class _Graph:
         self._compiled[key] = compiled = self._compiled.pop(key, None) or self._compile(args)
         if len(self._compiled) > _MAX_SHAPES:
             self._compiled.popitem(last=False)
-        return compiled(args)
+        try:
+            return compiled(args)
+        except DEPENDS_ON_VALUES:  # raised by tracing, so nothing has run
+            logger.warning("A graph whose sizes depend on a tensor's values stays as ATen.")
+            self._compiled[key] = lambda args: self._module(*args)
+            return self._module(*args)
 
     def _describe(self, index: int, item: Any, storages: dict[int, int]) -> object:
         if not torch.is_tensor(item) or index in self._numbers:

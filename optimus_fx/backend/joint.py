@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
-from optimus_fx.capture.normalize import normalize, restride
+from optimus_fx.capture.normalize import may_become_alias, normalize, reads_past_its_input, restride
+from optimus_fx.capture.strides import restore_layouts
 from optimus_fx.graphs import (
     Site,
     Source,
@@ -33,7 +34,6 @@ from optimus_fx.torch_private import outside_tracing
 logger = logging.getLogger("optimus_fx")
 
 ENCODER = "encoder"
-_MAY_BECOME_ALIASES = aten.cat.default, aten.pow.Tensor_Scalar, aten.lift_fresh_copy.default
 
 
 def lower_joint(
@@ -49,12 +49,17 @@ def lower_joint(
 
     graph, output = module.graph, module.graph.output_node()
     inputs, results = graph.find_nodes(op="placeholder"), result(graph)
-    if len(inputs) < len(kinds):  # AOTAutograd merged inputs that overlap and are written
+    are_merged = len(inputs) < len(kinds)  # as inputs are that overlap and are written
+    if are_merged or any(map(reads_past_its_input, graph.nodes)):
+        logger.warning("A graph with overlapping tensors stays as ATen.")
         return set()
     for index, node in enumerate(inputs):
         node.meta["source"] = Source(kinds[index] if index < len(kinds) else "scalar", node.name)
     text = {inputs[index] for index in known_text} or text_inputs(list(graph.nodes))
     _assign_sites(graph, results[:forward_results], results[forward_results:], text)
+
+    _keep_copies(graph)
+    results = result(graph)
 
     # Passes drop what feeds no result, and change strides. Callers count on both as traced.
     views = ancestors(filter(_is_node, results[:forward_results]), _is_alias)
@@ -64,7 +69,14 @@ def lower_joint(
     output.args = ([roots, list(results[forward_results:]), effects],)
     with torch.no_grad(), outside_tracing():
         normalize(graph)
+        exposed = _exposed(graph)
+        saved = {_root(node) for node in _saved(graph)}
         lower_to_triton(graph, device, choices)
+        unsaved = (
+            new for old, new in zip(exposed, _exposed(graph), strict=True) if old not in saved
+        )
+        _save_copies(graph, set(unsaved))
+        restore_layouts(graph)
         new_roots, gradients, _ = result(graph)
         copies = _as_traced(graph, dict(zip(roots, new_roots, strict=True)), rebuilt)
     forward = map_arg(results[:forward_results], lambda node: copies.get(node, node))
@@ -83,6 +95,47 @@ def _is_node(item: object) -> bool:
 
 def _is_alias(node: Node) -> bool:
     return _is_alias(node.all_input_nodes[0]) if calls(node, operator.getitem) else is_view(node)
+
+
+def _root(node: Node) -> Node:
+    return _root(node.all_input_nodes[0]) if _is_alias(node) else node
+
+
+def _is_backward(node: Node) -> bool:
+    return node.op == "call_function" and site(node).backward
+
+
+def _backward_start(graph: Graph) -> Node:
+    return next(filter(_is_backward, graph.nodes), graph.output_node())
+
+
+def _exposed(graph: Graph) -> list[Node]:
+    """The tensors that the caller holds, and may change in place before backward."""
+    return [*graph.find_nodes(op="placeholder"), *map(_root, result(graph)[0])]
+
+
+def _saved(graph: Graph) -> list[Node]:
+    others = (node for node in graph.nodes if not _is_backward(node))
+    return [node for node in others if any(map(_is_backward, node.users))]
+
+
+def _keep_copies(graph: Graph) -> None:
+    """A copy that the model made must not turn into a tensor that the caller holds."""
+    for node in operations(graph):
+        if may_become_alias(node) and not site(node).backward:
+            with graph.inserting_after(node):
+                copy = emit(graph, node, aten.clone.default, node, val=value(node))
+            node.replace_all_uses_with(copy, copy.__lt__)
+
+
+def _save_copies(graph: Graph, roots: set[Node]) -> None:
+    """Backward reads a copy of each of these, which as traced it did not read at all."""
+    start = _backward_start(graph)
+    for node in _saved(graph):
+        if _root(node) in roots:
+            with graph.inserting_before(start):
+                copy = emit(graph, start.prev, aten.clone.default, node)
+            node.replace_all_uses_with(copy, _is_backward)
 
 
 def _assign_sites(
@@ -119,12 +172,9 @@ def _as_traced(
 ) -> dict[Node, Node]:
     """Gives the forward's results the strides and the aliasing that AOTAutograd has noted."""
     copies: dict[Node, Node] = {}
-    backward = (node for node in operations(graph) if site(node).backward)
-    with graph.inserting_before(next(backward, graph.output_node())):
+    with graph.inserting_before(_backward_start(graph)):
         for old, new in roots.items():
             if torch.is_tensor(like := value(old)):
-                if calls(old, *_MAY_BECOME_ALIASES) and not _is_fresh(new):
-                    new = emit(graph, old, aten.clone.default, new, val=like)
                 new = emit(graph, old, restride, new, like.stride(), val=like)
                 new = emit(graph, old, aten.detach.default, new, val=like)
             copies[old] = new
@@ -132,7 +182,3 @@ def _as_traced(
             given = map_arg(args, lambda node: copies.get(node, node))
             copies[old] = emit(graph, old, old.target, *given, val=value(old))  # type: ignore[arg-type]
     return copies
-
-
-def _is_fresh(node: Node) -> bool:
-    return calls(node, *_MAY_BECOME_ALIASES) and len(node.users) == 1

@@ -1,7 +1,4 @@
-"""Rewrites a traced graph into few operators, none of which depends on its input's strides.
-
-Later passes change strides: a tensor arrives contiguous from another rank, or from another kernel.
-"""
+"""Rewrites a traced graph into few operators, whose views work on any strides."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -11,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from optimus_fx.capture.strides import note_layouts
 from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import (
     arguments,
@@ -33,6 +31,7 @@ def normalize(graph: Graph) -> None:
     """Needs a graph without in-place operations. Its views become `reshape`, `permute`, `expand`,
     `slice` and `select`, with explicit sizes and dimensions that count from the front."""
     remove_dead_nodes(graph)
+    note_layouts(graph)
     for node in operations(graph):
         rule = _RULES.get(node.target)
         if rule is not None:
@@ -49,6 +48,23 @@ def restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     if tensor.stride() == tuple(strides) and tensor.storage_offset() == 0:
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def may_become_alias(node: Node) -> bool:
+    """Whether `normalize` may drop this copy of a tensor."""
+    if calls(node, aten.cat.default):
+        return sum(value(tensor).numel() > 0 for tensor in arguments(node)[0]) < 2
+    if calls(node, aten.pow.Tensor_Scalar):
+        return bool(node.args[1] == 1)
+    return calls(node, aten.lift_fresh_copy.default)
+
+
+def reads_past_its_input(node: Node) -> bool:
+    """Whether it is an `as_strided` of part of a tensor, which `normalize` refuses."""
+    if _RULES.get(node.target) is not _as_strided:
+        return False
+    base = value(_first_input(node))
+    return bool(base.storage_offset()) or base.stride() != torch.empty_like(base).stride()
 
 
 def _first_input(node: Node) -> Node:
@@ -173,7 +189,7 @@ def _power(node: Node) -> Node:
 
 def _as_strided(node: Node) -> Node:
     base = value(_first_input(node))
-    if base.storage_offset() or base.stride() != torch.empty_like(base).stride():
+    if reads_past_its_input(node):
         raise CaptureError(
             f"Cannot trace module {origin(node).module!r}: it calls as_strided on part of a "
             "tensor. Call .clone() on that tensor first."

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import has_side_effect, map_arg
 
+from optimus_fx.capture.strides import restore_layouts, restorers
 from optimus_fx.cost.kernels import flops
 from optimus_fx.graphs import (
     Site,
@@ -72,7 +73,8 @@ class Segment:
             (node.target, map_arg((node.args, node.kwargs), index.__getitem__), _stream(node))
             for node in self.nodes
         ]
-        return repr((len(self.inputs), lines, [index[node] for node in self.outputs]))
+        layouts = list(map(restorers, self.nodes))
+        return repr((len(self.inputs), lines, layouts, [index[node] for node in self.outputs]))
 
     @functools.cached_property
     def signature(self) -> int:
@@ -84,6 +86,8 @@ class Segment:
     def module(self, device: torch.device, inductor: bool) -> GraphModule:
         graph = Graph()
         copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self.inputs)}
+        for node, placeholder in copies.items():
+            placeholder.meta["val"] = value(node)
         scalars = {source(n): copies[n] for n in self.inputs if n.op == "placeholder"}
         for node in self.nodes:
             if (stream := _stream(node)) is not None:
@@ -92,6 +96,7 @@ class Segment:
                 graph.call_function(reseed, (device, scalars[SEED], position, tp_rank))
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self.outputs))
+        restore_layouts(graph)
         module = GraphModule(torch.nn.Module(), graph, "Segment")
         module = fuse(module) if inductor else module
         mark_impure(module)

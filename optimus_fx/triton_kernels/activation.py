@@ -38,16 +38,16 @@ def activate(x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @Kernel
-def slope(x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
+def times_slope(dy, x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
     """For ReLU, `x` may as well be the output."""
     if ACTIVATION == "relu":
-        y = tl.where(x <= 0, 0.0, 1.0)
+        y = tl.where(x <= 0, 0.0, dy)  # as in ATen, even an infinite gradient stops here
     elif ACTIVATION == "gelu":
         density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
-        y = 0.5 * (1 + tl.erf(x * 0.7071067811865476)) + x * density
+        y = dy * (0.5 * (1 + tl.erf(x * 0.7071067811865476)) + x * density)
     else:
         gate, z_slope = _gate(x, ACTIVATION)
-        y = gate * (1 + x * (1 - gate) * z_slope)
+        y = dy * (gate * (1 + x * (1 - gate) * z_slope))
     return y
 
 
@@ -63,12 +63,13 @@ def activation_kernel(  # type: ignore[no-untyped-def]
     if gradient is None:
         y = activate(x, ACTIVATION)
     else:
-        dy = tl.load(gradient + offsets, inside, 0.0).to(tl.float32)
-        y = dy * slope(x, ACTIVATION)
+        y = tl.load(gradient + offsets, inside, 0.0).to(tl.float32)
         if factor is not None:
-            tl.store(factor_output + offsets, dy * activate(x, ACTIVATION), inside)
+            tl.store(factor_output + offsets, y * activate(x, ACTIVATION), inside)
     if factor is not None:
         y *= tl.load(factor + offsets, inside, 0.0).to(tl.float32)
+    if gradient is not None:
+        y = times_slope(y, x, ACTIVATION)
     tl.store(output + offsets, y, inside)
 
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from optimus_fx.triton_kernels import devices
-from optimus_fx.triton_kernels.activation import activate, slope
+from optimus_fx.triton_kernels.activation import activate, times_slope
 from optimus_fx.triton_kernels.launch import (
     EVERYTHING,
     Kernel,
@@ -65,7 +65,7 @@ def product_kernel(  # type: ignore[no-untyped-def]
         if EPILOGUE == "add":
             total += extra
         elif EPILOGUE == "slope":
-            total *= slope(extra, ACTIVATION)
+            total = times_slope(total, extra, ACTIVATION)
         rounded = total.to(left[0].dtype.element_ty)  # the activation takes what backward will see
         if output is not None:
             tl.store(_at(output, rows, columns), rounded, inside)

@@ -83,7 +83,8 @@ def _without_causal(mask: Node, reader: Node) -> tuple[Node, bool]:
     """`capture/overrides.py` writes a padded causal mask in this form."""
     found = match(mask, ("bitwise_and", "causal", "keys"))
     queries, keys = (shape(item)[_TOKENS] for item in reader.args[:2])
-    if found and queries == keys and match(found["causal"], ("tril", ("ones", "sizes"))):
+    is_square = queries == keys and found and isinstance(found["keys"], Node)
+    if found and is_square and match(found["causal"], ("tril", ("ones", "sizes"))):
         causal = found["causal"]
         if causal.args[1:] in ((), (0,)) and shape(causal) == (queries, keys):
             return found["keys"], True

@@ -16,14 +16,12 @@ from optimus_fx.graphs import (
 )
 from optimus_fx.passes.lowering import attention, convolutions, norms, products
 from optimus_fx.passes.lowering.choices import KernelChoices
-from optimus_fx.passes.lowering.rewrite import Declined, Rewrite
+from optimus_fx.passes.lowering.rewrite import DTYPES, Declined, Rewrite
 from optimus_fx.schedule.work import LLM
 from optimus_fx.torch_private import tree_leaves
 
 # A rule adds nothing to the rewrite if the node is not the end of its pattern.
 Rule = Callable[[Rewrite, Node], None]
-
-_DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 
 def lower_to_triton(
@@ -77,7 +75,7 @@ def _check_types(rewrite: Rewrite, device: torch.device) -> None:
         for tensor in filter(torch.is_tensor, tensors):
             if not tensor.numel():
                 raise Declined("an empty tensor")
-            if tensor.dtype not in _DTYPES and (tensor is tensors[0] or tensor.dtype != torch.bool):
+            if tensor.dtype not in DTYPES and (tensor is tensors[0] or tensor.dtype != torch.bool):
                 raise Declined(f"no kernel takes {tensor.dtype}")
             if tensor.dtype == torch.bfloat16 and device.type == "cpu":
                 raise (Declined if site(node).part == LLM else PlanError)(

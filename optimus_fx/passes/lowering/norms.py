@@ -10,7 +10,14 @@ from torch.fx import Node
 from optimus_fx.graphs import aten, calls, kernel_name, named, shape, site, value
 from optimus_fx.passes.lowering.patterns import match
 from optimus_fx.passes.lowering.products import sums_columns
-from optimus_fx.passes.lowering.rewrite import Declined, Rewrite, are_alike, result_of, sole_user
+from optimus_fx.passes.lowering.rewrite import (
+    DTYPES,
+    Declined,
+    Rewrite,
+    are_alike,
+    result_of,
+    sole_user,
+)
 from optimus_fx.triton_kernels.norm import (
     MAX_WIDTH,
     layer_norm,
@@ -94,7 +101,12 @@ def _operator_backward(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
 
 
 def _is_cast(node: Any) -> bool:
-    return calls(node, aten._to_copy.default) and value(node).dtype != value(node.args[0]).dtype
+    """Between two types that the kernels take, and so not one that quantises."""
+    if not calls(node, aten._to_copy.default):
+        return False
+    before, after = value(node.args[0]), value(node)
+    types = {before.dtype, after.dtype}
+    return len(types) == 2 and types <= DTYPES and before.device == after.device
 
 
 def _uncast(node: Any) -> Any:

@@ -9,6 +9,8 @@ from torch.fx import Node
 
 from optimus_fx.graphs import ancestors, aten, calls, emit, shape, site, value
 
+DTYPES = {torch.float32, torch.float16, torch.bfloat16}  # those that the kernels take
+
 
 class Declined(Exception):
     """Why a pattern that matched stays as ATen. The table shows it."""

@@ -1,0 +1,116 @@
+"""Gives each operator's inputs the layout that they had when traced.
+
+Passes change strides: a tensor arrives contiguous from another rank, or as another kernel wrote it.
+Some ATen kernels, such as GroupNorm's backward, count on a `.contiguous()` that left no node when
+traced, and silently misread any other layout. So only the operators listed here are trusted.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from optimus_fx.graphs import (
+    emit,
+    has_tag,
+    is_attention,
+    is_view,
+    kernel_name,
+    operations,
+    shape,
+    value,
+)
+from optimus_fx.torch_private import OpOverload, is_mutating, tree_leaves, tree_map_only
+
+Tensor = torch.Tensor
+
+_TRACED = "traced_layouts"
+_REINTERPRETING_VIEWS = torch.ops.aten.view_as_complex.default, torch.ops.aten.view.dtype
+_TAKE_ANY_LAYOUT = {
+    *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
+    *("native_layer_norm", "native_layer_norm_backward", "embedding", "embedding_dense_backward"),
+    *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
+    *("nll_loss_forward", "nll_loss_backward", "sum", "mean", "all", "any", "cumsum"),
+    *("gelu_backward", "silu_backward", "slice_backward", "select_backward", "constant_pad_nd"),
+    *("cat", "_to_copy", "copy", "index", "index_put", "index_select", "masked_scatter"),
+    *("new_zeros", "zeros_like", "ones_like", "as_strided_scatter"),
+}
+
+
+class _Layout(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_dense: bool
+
+
+def note_layouts(graph: Graph) -> None:
+    """Call it while the graph is as traced."""
+    for node in filter(_may_need_layout, operations(graph)):
+        node.meta[_TRACED] = node.target, [_layout(value(item)) for item in _operands(node)]
+
+
+def restore_layouts(graph: Graph) -> None:
+    """Adds calls that copy an input only if its layout turns out to differ."""
+    for node in operations(graph):
+        if any(calls := restorers(node)):
+            _restore(node, calls)
+
+
+def restorers(node: Node) -> list[tuple[Any, ...] | None]:
+    """For each operand, the function that restores it and its other arguments, if it needs one."""
+    target, layouts = node.meta.get(_TRACED, (None, ()))
+    if target is not node.target:  # `emit` copies the note to other operators
+        return []
+
+    def restorer(item: Node, traced: _Layout | None) -> tuple[Any, ...] | None:
+        if traced is None:
+            return None
+        if traced.is_dense and shape(item) == traced.sizes and not is_attention(node):
+            return with_strides, traced.strides
+        return (with_dense_rows,) if traced.strides[-1] == 1 else None
+
+    return [restorer(*pair) for pair in zip(_operands(node), layouts, strict=False)]
+
+
+def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    if tensor.stride() == tuple(strides):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _may_need_layout(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload) or is_mutating(node.target):
+        return False
+    if is_view(node) or has_tag(node, torch.Tag.pointwise):
+        return node.target in _REINTERPRETING_VIEWS
+    return kernel_name(node) not in _TAKE_ANY_LAYOUT
+
+
+def _operands(node: Node) -> list[Node]:
+    return [item for item in tree_leaves((node.args, node.kwargs)) if isinstance(item, Node)]
+
+
+def _layout(tensor: object) -> _Layout | None:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.numel() < 2:
+        return None
+    outermost_first = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    is_dense = tensor.permute(outermost_first).is_contiguous()
+    return _Layout(tuple(tensor.shape), tensor.stride(), is_dense)
+
+
+def _restore(node: Node, calls: list[tuple[Any, ...] | None]) -> None:
+    pending = iter(calls)
+
+    def restored(item: Node) -> Node:
+        if (call := next(pending, None)) is None:
+            return item
+        function: Callable[..., Tensor] = call[0]
+        return emit(node.graph, node, function, item, *call[1:], val=value(item))
+
+    with node.graph.inserting_before(node):
+        node.args, node.kwargs = tree_map_only(Node, restored, (node.args, node.kwargs))
