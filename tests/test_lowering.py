@@ -275,7 +275,7 @@ def test_a_channels_last_tensor_crosses_stages():
             super().__init__()
             self.stem = nn.Linear(6, 16)
             self.layers = nn.ModuleList(
-                nn.Sequential(nn.GroupNorm(1, 4), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1))
+                nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), nn.GroupNorm(1, 4))
                 for _ in range(2)
             )
 
