@@ -46,7 +46,7 @@ class CompiledModel:
             buffer.data = buffer.data.to(world.device)
         self._plan = plan
         self._engine = Engine(model, plan, world)
-        self._latest: tuple[CompiledStep, GraphModule] | None = None
+        self._latest: tuple[CompiledStep, object] | None = None
         watch_optimizers(self._engine.store, world.size)
         if example is not None:
             prepared = self._engine.prepare(lambda: from_example(example, plan.microbatches), True)
@@ -125,8 +125,18 @@ class CompiledModel:
 
     @property
     def graph_module(self) -> GraphModule:
-        """The graph that this rank ran in the latest step."""
-        return self._traced()[1]
+        """The graph of this rank's latest step."""
+        step, module = self._traced()
+        if not isinstance(module, GraphModule):  # the step made the same calls from a plain list
+            module = step.graph_module(self._engine.world.rank)
+            self._latest = step, module
+        return module
+
+    @property
+    def encoder_cache_hit_rate(self) -> float:
+        """The share of this replica's images, so far, whose frozen encoder did not have to run."""
+        cache = self._engine.features
+        return cache.items_served / cache.items_asked if cache and cache.items_asked else 0.0
 
     def table(
         self,
@@ -136,16 +146,19 @@ class CompiledModel:
         part: str | None = None,
         microbatch: int | None = None,
     ) -> str:
-        """The latest step as text: a "summary", the nodes "before" or "after" the rewrite, or
-        which "kernels" are Triton's and why the others are not."""
-        return table(self._traced()[0], self._engine.world.rank, rank, view, part, microbatch)
+        """The latest step as text: a "summary", the nodes "before" or "after" the rewrite, which
+        "kernels" are Triton's and why the others are not, or why each of the "traces" was made."""
+        text = table(self._traced()[0], self._engine.world.rank, rank, view, part, microbatch)
+        is_summary = (view or "summary", part, microbatch) == ("summary", None, None)
+        cache = self._engine.features
+        return f"{text}\n\n{cache}" if cache and is_summary else text
 
     @property
     def explanation(self) -> Explanation:
         """The latest step as `explain` gives it: its settled plan, predictions and timeline."""
         return Explanation(self._traced()[0])
 
-    def _traced(self) -> tuple[CompiledStep, GraphModule]:
+    def _traced(self) -> tuple[CompiledStep, object]:
         if self._latest is None:
             raise RuntimeError("Nothing is traced yet. Call step, or pass compile an `example`.")
         return self._latest

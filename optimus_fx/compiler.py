@@ -2,26 +2,32 @@
 
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
+from optimus_fx.capture.cache import Tracing
 from optimus_fx.capture.trace import Trace
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
 from optimus_fx.graphs import is_source, source, value
+from optimus_fx.lengths import generalise
+from optimus_fx.partitioner.frozen import Frozen, find_frozen
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.partitioner.parts import Dataflow, find_parts
 from optimus_fx.passes.accumulate import accumulate_in_place
-from optimus_fx.passes.interleave import interleave
+from optimus_fx.passes.features import keep_features, take_features
+from optimus_fx.passes.interleave import Context, interleave, interleave_on_tape
 from optimus_fx.passes.lowering.choices import KernelChoices
+from optimus_fx.passes.lowering.rewrite import Objection, Rewrite
 from optimus_fx.passes.place import place
 from optimus_fx.passes.recompute import recompute
 from optimus_fx.passes.segment import Segment, cut_segments
 from optimus_fx.passes.shard import shard
+from optimus_fx.passes.tape import Tape
 from optimus_fx.plan import Plan
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.schedule.dispatch import collector_paused
@@ -37,6 +43,7 @@ class Analysis:
 
     flow: Dataflow
     part_of: dict[Node, str]
+    others: tuple["Analysis", ...] = ()  # of a trace for any length, at its other lengths
 
     @property
     def trace(self) -> Trace:
@@ -48,6 +55,15 @@ class Analysis:
         placeholders = self.trace.graph.find_nodes(op="placeholder")
         return {
             source(n).name: value(n).itemsize for n in placeholders if is_source(n, "parameter")
+        }
+
+    @functools.cached_property
+    def frozen(self) -> dict[str, Frozen]:
+        """By encoder. Not one that depends on a length that the trace leaves open."""
+        return {
+            part: own
+            for part, own in find_frozen(self.flow, self.part_of).items()
+            if all(part in x.frozen and x.frozen[part].digest == own.digest for x in self.others)
         }
 
 
@@ -63,6 +79,7 @@ class CompiledStep:
     segments: Sequence[Sequence[Segment]]
     timeline: Timeline
     ranking: str = ""  # the planner's table, if it chose the LLM's plan
+    history: Sequence[Tracing] = ()
 
     @functools.cached_property
     def program(self) -> Program:
@@ -82,33 +99,80 @@ class CompiledStep:
         return replace(plan, schedule=self.timeline.schedule)
 
     def graph_module(self, rank: int) -> GraphModule:
+        return interleave(self.program, self._context(rank))
+
+    def tape(self, rank: int) -> Tape:
+        return interleave_on_tape(self.program, self._context(rank))
+
+    def _context(self, rank: int) -> Context:
         inductor = uses_inductor(self.plan, self.device)
-        return interleave(self.program, self.segments, self.layout, rank, self.device, inductor)
+        return Context(self.segments, self.layout, rank, self.device, inductor)
 
 
 def analyse(trace: Trace, plan: Plan) -> Analysis:
     flow = Dataflow(trace, plan)
-    return Analysis(flow, find_parts(flow, plan))
+    others = trace.any_length.others if trace.any_length else ()
+    return Analysis(flow, find_parts(flow, plan), tuple(analyse(other, plan) for other in others))
 
 
 def lower(
+    analysis: Analysis, layout: Layout, plan: Plan, device: torch.device
+) -> Sequence[Segment]:
+    """One microbatch's segments, at the trace's own sizes. `kernels="auto"` is ATen."""
+    return cut_segments(_lowered_graph(analysis, layout, plan, device, None), layout)
+
+
+def lower_at_lengths(
     analysis: Analysis,
     layout: Layout,
     plan: Plan,
     device: torch.device,
-    choices: KernelChoices | None = None,
-) -> Sequence[Segment]:
-    """One microbatch's segments. `kernels="auto"` is ATen but for the trials' `choices`."""
+    choices: KernelChoices | None,
+    cached: Collection[str],
+) -> list[Sequence[Segment]]:
+    """The segments that run, and for a trace of any length, those at its other lengths. With an
+    `encoder_cache`, the `cached` encoders take their features, and the others keep theirs."""
+    is_taken = {part: part in cached for part in (analysis.frozen if plan.encoder_cache else ())}
+    objections: list[str] = []
+
+    def ask(rewrite: Rewrite) -> str:
+        assert choices is not None
+        objections.append(choices.objection(rewrite))
+        return objections[-1]
+
+    def graph_of(own: Analysis, objection: Objection) -> Graph:
+        return _lowered_graph(own, layout, plan, device, objection if choices else None, is_taken)
+
+    graphs = [graph_of(analysis, ask)]
+    for other in analysis.others:
+        same = functools.partial(lambda rest, _: next(rest, "not tried"), iter(objections))
+        graphs.append(graph_of(other, same))
+    if analysis.trace.any_length:
+        generalise(graphs, analysis.trace.any_length.lengths)
+    return [cut_segments(graph, layout) for graph in graphs]
+
+
+def _lowered_graph(
+    analysis: Analysis,
+    layout: Layout,
+    plan: Plan,
+    device: torch.device,
+    objection: Objection | None,
+    is_taken: Mapping[str, bool] | None = None,
+) -> Graph:
     graph = place(analysis.trace.graph, locate(layout, analysis.flow, analysis.part_of))
+    for part, takes in (is_taken or {}).items():
+        positions = [analysis.flow.position[node] for node in analysis.frozen[part].features]
+        (take_features if takes else keep_features)(graph, part, positions)
     shard(graph, layout)
     accumulate_in_place(graph)
-    if plan.kernels == "triton" or choices is not None:
+    if plan.kernels == "triton" or objection is not None:
         # Triton has no wheels on some systems.
         from optimus_fx.passes.lowering.lower import lower_to_triton
 
-        lower_to_triton(graph, device, choices, keeps_layers_apart=layout.recompute == "full")
+        lower_to_triton(graph, device, objection, keeps_layers_apart=layout.recompute == "full")
     recompute(graph, layout.recompute)
-    return cut_segments(graph, layout)
+    return graph
 
 
 def check_triton(plan: Plan) -> None:

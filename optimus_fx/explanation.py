@@ -39,9 +39,10 @@ def explain(
     check_triton(plan)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-    found = TraceCache(model, device).find(from_example(example, plan.microbatches), backward=True)
-    analysis_of = {trace: analyse(trace, plan) for trace in dict(found)}
-    analyses = [analysis_of[trace] for trace, _ in found]
+    cache = TraceCache(model, device, any_length=False)
+    traces = [one.trace for one in cache.find(from_example(example, plan.microbatches), True)]
+    analysis_of = {trace: analyse(trace, plan) for trace in dict.fromkeys(traces)}
+    analyses = [analysis_of[trace] for trace in traces]
     ranking = ""
     if plan.llm is None:
         sizes = divisors(world_size)
@@ -55,9 +56,8 @@ def explain(
     work = make_work(segments, layout, costs, synced, backward=True)
     timeline = schedule(work, request_of(plan, capacity(device)))
     check_memory(timeline, plan.memory_limit)
-    return Explanation(
-        CompiledStep(plan, layout, costs, device, analyses, segments, timeline, ranking)
-    )
+    context = plan, layout, costs, device
+    return Explanation(CompiledStep(*context, analyses, segments, timeline, ranking, cache.history))
 
 
 class Explanation:

@@ -27,7 +27,8 @@ class Source:
     """Where a placeholder's value comes from.
 
     A "gradient" is the tensor into which a parameter's gradient is summed. The scalars are
-    "loss_scale", "seed", "tp_rank", and the mean label count of each cross-entropy.
+    "loss_scale", "seed", "tp_rank", "length", "kept_features", and the mean label count of each
+    cross-entropy.
     """
 
     kind: SourceKind
@@ -199,7 +200,9 @@ def ancestors(nodes: Iterable[Node], follow: Callable[[Node], bool] = bool) -> s
 
 
 def remove_dead_nodes(graph: Graph) -> None:
-    """Drop all that feeds neither the result nor a gradient, placeholders too."""
+    """Drop all that feeds neither the result, a gradient nor the cache, placeholders too."""
     for node in reversed(graph.nodes):
-        if node.op != "output" and not node.users and not is_accumulation(node):
+        if node.users or node.op == "output":
+            continue
+        if not is_accumulation(node) and kernel_name(node) != "keep_feature":
             graph.erase_node(node)

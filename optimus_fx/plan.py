@@ -63,10 +63,11 @@ class Plan:
     recompute: str = "none"
     dtype: torch.dtype | None = None
     memory_limit: int | None = None
+    encoder_cache: int | None = None
 
     def __post_init__(self) -> None:
         require_count("Plan.microbatches", self.microbatches)
-        for name in ("chunks", "memory_limit"):
+        for name in ("chunks", "memory_limit", "encoder_cache"):
             if getattr(self, name) is not None:
                 require_count(f"Plan.{name}", getattr(self, name))
         for name, parallel in self._parallels().items():

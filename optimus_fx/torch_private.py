@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.graph import _BoxedCodeGen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
@@ -41,6 +42,35 @@ __all__ = [
 
 # What tracing with fixed sizes raises where a size or a branch follows from a tensor's values.
 DEPENDS_ON_VALUES = DataDependentOutputException, DynamicOutputShapeException
+
+
+class Symbol:
+    """A size that a trace may leave open. Tensors of `mode` can have `size` in their shapes."""
+
+    def __init__(self, hint: int) -> None:
+        from torch._dynamo.source import ConstantSource  # slow to import
+
+        self._environment, source = ShapeEnv(), ConstantSource("length")
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._environment)
+        self.expression = self._environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self.size: Any = self._environment.create_symintnode(
+            self.expression, hint=hint, source=source
+        )
+
+    @property
+    def is_free(self) -> bool:
+        return bool(self.size.node.expr.free_symbols)
+
+    def guards(self) -> Callable[[int], bool]:
+        """Whether all that has been assumed of the size so far holds for another."""
+        environment = self._environment
+        code = environment.produce_guards_expression([self.size], ignore_static=False) or "True"
+        return lambda size: bool(environment.evaluate_guards_expression(code, [size]))
+
+
+def hint_of(number: Any) -> Any:
+    """A symbolic number's value in this trace. Unlike `int`, it leaves no guard."""
+    return number.node.hint
 
 
 def newest_autograd_number() -> int:

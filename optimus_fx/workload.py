@@ -1,7 +1,10 @@
 """Describes a lowered step to the scheduler: its operations' times and memory, and its syncs."""
 
+import itertools
+import math
+import operator
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
@@ -32,13 +35,24 @@ def make_work(
     distinct = {id(segments): segments for segments in microbatches}
     costs.calibrate(node for own in distinct.values() for s in own for node in s.nodes)
     operations = {key: operations_of(own, layout, costs) for key, own in distinct.items()}
+    listed = [operations[id(segments)] for segments in microbatches]
+    return work_of(listed, layout, costs, synced, backward)
+
+
+def work_of(
+    microbatches: Sequence[tuple[Operation, ...]],
+    layout: Layout,
+    costs: CostModel,
+    synced: Collection[int],
+    backward: bool,
+) -> Work:
     gathers = _syncs(layout, costs, synced)
     place = {bucket: index for index, bucket in enumerate(layout.reduction_order)}
     reductions = list(gathers[::-1])
     reductions.sort(key=lambda sync: place.get(sync.bucket, len(place)))
     return Work(
         grids={LLM: layout.llm} | {name: part.grid for name, part in layout.parts.items()},
-        microbatches=tuple(operations[id(segments)] for segments in microbatches),
+        microbatches=tuple(microbatches),
         links=costs.hardware.links,
         gathers=gathers,
         reductions=tuple(reductions) if backward else (),
@@ -79,6 +93,41 @@ def operations_of(
             )
         )
     return tuple(operations)
+
+
+def operations_at(
+    length: int,
+    known: Sequence[Operation],
+    by_formula: Sequence[Sequence[Operation]],
+    lengths: Sequence[int],
+) -> tuple[Operation, ...]:
+    """Scales those `known` at the first of three `lengths`, along the parabola through their costs
+    `by_formula` at each. No kernel's FLOPs or bytes grow faster than that."""
+    weights = [
+        math.prod((length - other) / (own - other) for other in lengths if other != own)
+        for own in lengths
+    ]
+
+    def fitted(values: Iterable[float]) -> float:
+        return sum(map(operator.mul, weights, values))
+
+    def scaled(one: Operation, *each: Operation) -> Operation:
+        if each[0] == each[1]:
+            return one
+        ratio = fitted(own.seconds for own in each) / each[0].seconds if each[0].seconds else 1.0
+        inputs = [
+            replace(items[0], nbytes=round(fitted(item.nbytes for item in items)))
+            for items in zip(*(own.inputs for own in each), strict=True)
+        ]
+        return replace(
+            one,
+            seconds=one.seconds * max(ratio, min(length / lengths[0], 1) ** 2),
+            inputs=tuple(inputs),
+            kept=round(fitted(own.kept for own in each)),
+            scratch=max(round(fitted(own.scratch for own in each)), 0),
+        )
+
+    return tuple(itertools.starmap(scaled, zip(known, *by_formula, strict=True)))
 
 
 def _slicing(segment: Segment, costs: CostModel) -> Slicing:

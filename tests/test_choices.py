@@ -13,7 +13,7 @@ from test_lowering import RmsBlock, kernels
 from optimus_fx import Parallel, Plan
 from optimus_fx.graphs import kernel_name
 from optimus_fx.passes.lowering import trials
-from optimus_fx.runtime import engine
+from optimus_fx.runtime import lowerings
 
 pytest.importorskip("triton")
 from optimus_fx.passes.lowering import attention, norms, products
@@ -29,7 +29,7 @@ def auto(monkeypatch):
     errors, handler = [], logging.Handler(logging.ERROR)
     handler.emit = lambda record: errors.append(record.getMessage())
     monkeypatch.setattr(logging.getLogger("optimus_fx"), "handlers", [handler])
-    monkeypatch.setattr(engine, "tries_kernels", lambda *_: True)
+    monkeypatch.setattr(lowerings, "tries_kernels", lambda *_: True)
 
     def set_clock(seconds):
         def time_call(side, _):

@@ -71,7 +71,7 @@ def lower_joint(
         normalize(graph)
         exposed = _exposed(graph)
         saved = {_root(node) for node in _saved(graph)}
-        lower_to_triton(graph, device, choices)
+        lower_to_triton(graph, device, choices.objection if choices else None)
         unsaved = (
             new for old, new in zip(exposed, _exposed(graph), strict=True) if old not in saved
         )

@@ -20,14 +20,14 @@ class _Replay(Interpreter):
         return output
 
 
-def functionalize(traced: GraphModule) -> GraphModule:
+def functionalize(traced: GraphModule, mode: Any) -> GraphModule:
     """Needs fake values on the placeholders. Leaves the placeholders in the same order."""
     if not any(is_mutating(node.target) for node in traced.graph.nodes):
         return traced
     inputs = [value(node).detach() for node in traced.graph.find_nodes(op="placeholder")]
     replay = torch.func.functionalize(lambda *args: _Replay(traced).run(*args))
     with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-        functional = make_fx(replay, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+        functional = make_fx(replay, tracing_mode=mode, _allow_non_fake_inputs=True)(*inputs)
     for node in operations(functional.graph):
         if calls(node, aten.copy_.default) and not node.users:
             # Only a write to the batch gets this far, and the caller's batch stays as it is.

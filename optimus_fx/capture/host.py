@@ -1,13 +1,18 @@
 """The part of a trace that runs on the CPU before the step: its guards and its label counts."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import Argument, map_aggregate, map_arg
 
 from optimus_fx.capture.loss import LabelCounts, Term
-from optimus_fx.graphs import Source, ancestors, source
+from optimus_fx.graphs import Source, add_source, ancestors, blank, is_source, origin, source
+from optimus_fx.lengths import LENGTH, follow_length, generalise
+
+LookUp = Callable[[Source], Any]
 
 
 class HostProgram:
@@ -29,20 +34,45 @@ class HostProgram:
                 host.erase_node(copy)
         self._terms = list(counts)
         own_counts = map_arg(list(counts.values()), copies.__getitem__)
-        host.output((list(dict.fromkeys(copies[guard] for guard in guards)), own_counts))
-        self.sources = [source(node) for node in host.find_nodes(op="placeholder")]
+        self._guards = list(dict.fromkeys(copies[guard] for guard in guards))
+        host.output((self._guards, own_counts))
         self._module = GraphModule(torch.nn.Module(), host)
 
-    def run(self, look_up: Callable[[Source], torch.Tensor]) -> LabelCounts | None:
+    @property
+    def sources(self) -> list[Source]:
+        return [source(node) for node in self._module.graph.find_nodes(op="placeholder")]
+
+    def generalise(self, others: Sequence["HostProgram"], lengths: Sequence[int]) -> None:
+        """From then on it takes the length too. The `others` are itself at the later `lengths`."""
+        graph = self._module.graph
+        generalise([own._module.graph for own in (self, *others)], lengths)
+        follow_length(graph, add_source(graph, LENGTH, blank((), torch.int64)))
+        self._module.recompile()
+
+    def run(self, look_up: LookUp) -> LabelCounts | None:
         """None if a guard fails."""
-        inputs = [look_up(item).cpu() for item in self.sources]
         try:
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                guards, counts = self._module.forward(*inputs)
+            guards, counts = self._call(self._module.forward, look_up)
         except (RuntimeError, IndexError):
             # What follows a failed guard may make no sense. A new trace reports any real fault.
             return None
         return dict(zip(self._terms, map(float, counts), strict=True)) if all(guards) else None
+
+    def failure(self, look_up: LookUp) -> str:
+        """Who read the value that the first failed guard stands for, and what it came from."""
+        interpreter = Interpreter(self._module, garbage_collect_values=False)
+        with contextlib.suppress(RuntimeError, IndexError):
+            self._call(interpreter.run, look_up)
+        failed = (guard for guard in self._guards if not interpreter.env.get(guard, False))
+        guard = next(failed, self._module.graph.output_node())
+        read = (n for n in ancestors([guard]) if is_source(n, "batch", "buffer"))
+        names = ", ".join(sorted(source(node).name for node in read)) or "the length"
+        return f"{origin(guard).module or 'forward'} reads another value from {names}"
+
+    def _call(self, function: Callable[..., Any], look_up: LookUp) -> Any:
+        inputs = (look_up(item) for item in self.sources)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return function(*(item.cpu() if torch.is_tensor(item) else item for item in inputs))
 
 
 def _on_cpu(argument: Argument) -> Argument:

@@ -20,6 +20,7 @@ from optimus_fx.torch_private import (
     FakeTensor,
     OpOverload,
     TorchDispatchMode,
+    hint_of,
     named_arguments,
     outside_tracing,
     tree_leaves,
@@ -127,6 +128,8 @@ class ShadowMode(TorchDispatchMode):
         def to_real(item: Any) -> Any:
             if isinstance(item, torch.device):
                 return torch.device("cpu")
+            if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
+                return hint_of(item)
             return self._require(item) if isinstance(item, Tensor) else item
 
         args, kwargs = tree_map(to_real, (args, kwargs))

@@ -40,8 +40,9 @@ _TAKE_ANY_LAYOUT = {
 
 class _Layout(NamedTuple):
     sizes: tuple[int, ...]
-    strides: tuple[int, ...]
+    order: tuple[int, ...]  # its dimensions in memory, the outermost first
     is_dense: bool
+    has_dense_rows: bool
 
 
 def note_layouts(graph: Graph) -> None:
@@ -67,16 +68,17 @@ def restorers(node: Node) -> list[tuple[Any, ...] | None]:
         if traced is None:
             return None
         if traced.is_dense and shape(item) == traced.sizes and not is_attention(node):
-            return with_strides, traced.strides
-        return (with_dense_rows,) if traced.strides[-1] == 1 else None
+            return in_order, traced.order
+        return (with_dense_rows,) if traced.has_dense_rows else None
 
     return [restorer(*pair) for pair in zip(_operands(node), layouts, strict=False)]
 
 
-def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    if tensor.stride() == tuple(strides):
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """The flat view also resets the strides of dimensions of size 1, from which ATen guesses."""
+    permuted = tensor.permute(order)
+    dense = permuted.contiguous().view(-1).view(permuted.shape)
+    return dense.permute([order.index(dim) for dim in range(len(order))])
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:
@@ -98,9 +100,9 @@ def _operands(node: Node) -> list[Node]:
 def _layout(tensor: object) -> _Layout | None:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.numel() < 2:
         return None
-    outermost_first = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    is_dense = tensor.permute(outermost_first).is_contiguous()
-    return _Layout(tuple(tensor.shape), tensor.stride(), is_dense)
+    order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    is_dense = tensor.permute(order).is_contiguous()
+    return _Layout(tuple(tensor.shape), order, is_dense, tensor.stride(-1) == 1)
 
 
 def _restore(node: Node, calls: list[tuple[Any, ...] | None]) -> None:

@@ -1,7 +1,7 @@
 """Traces one microbatch's forward and backward pass on fake weights."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.func import functional_call
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from optimus_fx.batch import Microbatch
+from optimus_fx.batch import Dimension, Microbatch
 from optimus_fx.capture.functional import functionalize
 from optimus_fx.capture.host import HostProgram
 from optimus_fx.capture.loss import pool_label_counts
@@ -37,7 +37,14 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
-from optimus_fx.torch_private import FakeTensor, FakeTensorMode, has_gradient_hooks, tree_map_only
+from optimus_fx.torch_private import (
+    FakeTensor,
+    FakeTensorMode,
+    Symbol,
+    has_gradient_hooks,
+    tree_map,
+    tree_map_only,
+)
 
 Tensor = torch.Tensor
 _LOSS_SCALE = Source("scalar", "loss_scale")
@@ -55,10 +62,32 @@ class Trace:
     gradients: frozenset[str]
     reads_cache: bool  # whether it uses a table that the model kept from an earlier trace
     single_only: str | None  # why the loss is right only if a step has one microbatch
+    any_length: "AnyLength | None" = None
 
     @property
     def loss_dtype(self) -> torch.dtype:
         return value(result(self.graph)).dtype
+
+
+@dataclass(frozen=True, eq=False)
+class AnyLength:
+    """A trace serves every length that this `admits`. Its own sizes are those at the first of the
+    `lengths`, and the `others` are the same trace at the rest."""
+
+    dimensions: frozenset[Dimension]
+    admits: Callable[[int], bool]
+    lengths: tuple[int, ...]
+    others: tuple[Trace, ...]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A trace before any pass has seen it. Its sizes may be symbolic."""
+
+    module: GraphModule
+    sources: list[Source]
+    trainable: list[str]
+    differentiated: list[str]
 
 
 def capture(
@@ -70,6 +99,17 @@ def capture(
     backward: bool,
 ) -> Trace:
     """`shapes` are the parameters' whole shapes: the model itself may hold only shards."""
+    return finish(record(model, shapes, microbatch, device, backward), outline, microbatch)
+
+
+def record(
+    model: nn.Module,
+    shapes: Mapping[str, torch.Size],
+    microbatch: Microbatch,
+    device: torch.device,
+    backward: bool,
+    length: tuple[Symbol, frozenset[Dimension]] | None = None,
+) -> Recording:
     parameters = dict(model.named_parameters())
     trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
     for name in trainable:
@@ -80,10 +120,13 @@ def capture(
             )
     real = {Source("buffer", name): buffer for name, buffer in model.named_buffers()}
     real |= {Source("batch", name): tensor for name, tensor in microbatch.tensors.items()}
-    kinds = {Source("parameter", name): (shapes[name], p.dtype) for name, p in parameters.items()}
-    kinds |= {item: (tensor.shape, tensor.dtype) for item, tensor in real.items()}
-    kinds[_LOSS_SCALE] = (torch.Size(), torch.float64)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    kinds = {Source("parameter", n): ([*shapes[n]], p.dtype) for n, p in parameters.items()}
+    kinds |= {item: ([*tensor.shape], tensor.dtype) for item, tensor in real.items()}
+    kinds[_LOSS_SCALE] = ([], torch.float64)
+    if length:
+        for name, dim in length[1]:
+            kinds[Source("batch", name)][0][dim] = length[0].size
+    with length[0].mode if length else FakeTensorMode(allow_non_fake_inputs=True):
         fakes = {
             item: torch.empty(sizes, dtype=dtype, device=device)
             for item, (sizes, dtype) in kinds.items()
@@ -92,15 +135,26 @@ def capture(
     for name in differentiated:
         fakes[Source("parameter", name)].requires_grad_()
 
-    step = _Step(model, microbatch, differentiated)
+    mode = "symbolic" if length else "fake"
     with refusing_python_randomness():
-        traced = step.trace(fakes, real)
-    graph, constants = _plain_graph(functionalize(traced), list(fakes))
+        traced = _Step(model, microbatch, differentiated).trace(fakes, real, mode)
+    return Recording(functionalize(traced, mode), list(fakes), trainable, differentiated)
+
+
+def finish(
+    recording: Recording,
+    outline: Outline,
+    microbatch: Microbatch,
+    concrete: Callable[[Any], Any] = lambda number: number,
+) -> Trace:
+    """`concrete` gives each symbolic number a value."""
+    graph, constants = _plain_graph(recording.module, recording.sources, concrete)
     reads_cache = any(isinstance(item, FakeTensor) for item in constants.values())
     constants = {name: _checked_constant(item) for name, item in constants.items()}
     normalize(graph)
 
     loss, gradients, guards = result(graph)
+    differentiated = recording.differentiated
     counts, single_only = pool_label_counts(graph, loss, guards, microbatch.numbers, differentiated)
     host = HostProgram(graph, guards, counts)
     graph.output_node().args = (loss,)
@@ -108,8 +162,12 @@ def capture(
     for name, gradient in summed.items():
         _accumulate(graph, name, gradient)
     remove_dead_nodes(graph)
-    names = frozenset(trainable), frozenset(summed)
+    names = frozenset(recording.trainable), frozenset(summed)
     return Trace(graph, host, constants, outline, *names, reads_cache, single_only)
+
+
+def is_symbolic(item: object) -> bool:
+    return isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 class _Step(nn.Module):
@@ -122,7 +180,9 @@ class _Step(nn.Module):
         self._trainable = trainable
         self._origins = OriginTracker()
 
-    def trace(self, fakes: dict[Source, Tensor], real: dict[Source, Tensor]) -> GraphModule:
+    def trace(
+        self, fakes: dict[Source, Tensor], real: dict[Source, Tensor], mode: Any
+    ) -> GraphModule:
         def run(*tensors: Tensor) -> Any:
             inputs = dict(zip(fakes, tensors, strict=True))
             state = {
@@ -139,7 +199,7 @@ class _Step(nn.Module):
 
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(bool(self._trainable)):
-                tracer = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)
+                tracer = make_fx(run, tracing_mode=mode, _allow_non_fake_inputs=True)
                 return tracer(*fakes.values())
         except CaptureError:
             raise
@@ -207,28 +267,32 @@ def _loss_of(output: Any) -> Tensor:
     )
 
 
-def _plain_graph(traced: GraphModule, sources: list[Source]) -> tuple[Graph, dict[str, Tensor]]:
+def _plain_graph(
+    traced: GraphModule, sources: list[Source], concrete: Callable[[Any], Any]
+) -> tuple[Graph, dict[str, Tensor]]:
     """A copy in which every input is a placeholder with a source, and no value is fake."""
 
     def to_meta(fake: Tensor) -> Tensor:
-        extent = fake.untyped_storage().nbytes() // fake.element_size()
-        return blank([extent], fake.dtype).as_strided(
-            fake.shape, fake.stride(), fake.storage_offset()
-        )
+        extent = concrete(fake.untyped_storage().nbytes()) // fake.element_size()
+        sizes, strides = (list(map(concrete, own)) for own in (fake.shape, fake.stride()))
+        offset = concrete(fake.storage_offset())
+        return blank([extent], fake.dtype).as_strided(sizes, strides, offset)
 
     graph, constants = Graph(), {}
-    copies: dict[Node, Node] = {}
+    copies: dict[Node, Any] = {}
     remaining = iter(sources)
     for node in traced.graph.nodes:
         if node.op == "placeholder":
             copies[node] = add_source(graph, next(remaining), to_meta(value(node)))
+        elif is_symbolic(node.meta.get("val")):
+            copies[node] = concrete(value(node))
         elif node.op == "get_attr":
             constant = constants[node.target] = getattr(traced, node.target)
             described = blank(constant.shape, constant.dtype)
             copies[node] = add_source(graph, Source("constant", node.target), described)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            val = tree_map_only(Tensor, to_meta, node.meta.get("val"))
+            val = tree_map_only(Tensor, to_meta, tree_map(concrete, node.meta.get("val")))
             copies[node].meta = {"origin": origin(node), "val": val}
     return graph, constants
 

@@ -91,7 +91,7 @@ _READERS: dict[str, Any] = {
     "chunks": lambda table, key: table.count(key, most=1 << 12),
     **dict.fromkeys(("sequence_parallel", "inductor"), lambda table, key: table.flag(key, False)),
     "dtype": lambda table, key: _DTYPES[table.name(key, _DTYPES)],
-    "memory_limit": Table.size,
+    **dict.fromkeys(("memory_limit", "encoder_cache"), Table.size),
 }
 
 
@@ -99,7 +99,7 @@ def write_plan(plan: Plan, path: Path) -> None:
     """A write that fails leaves the previous file whole."""
     lines = [f"version = {FORMAT_VERSION}", "", "[plan]"]
     for key, value in vars(plan).items():
-        if key == "memory_limit" and value:
+        if key in ("memory_limit", "encoder_cache") and value:
             value = f"{value >> 30} GiB" if value % 2**30 == 0 else f"{value} B"
         if value is not None or key in ("llm", "encoder", "chunks"):
             lines.append(f"{key} = {_toml(value)}")

@@ -2,50 +2,52 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from optimus_fx.graphs import kernel_name, shape, source, value
+from optimus_fx.lengths import LENGTH, size_lines, sizes_at
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes import communication
 from optimus_fx.passes.segment import Segment
 from optimus_fx.passes.shard import TP_RANK
 from optimus_fx.passes.slices import sliced
+from optimus_fx.passes.tape import Tape
 from optimus_fx.schedule.program import Program, Task
 from optimus_fx.triton_kernels import devices
 
 _OF_THE_MODEL = ("parameter", "gradient", "buffer")
 
 
-def interleave(
-    program: Program,
-    microbatches: Sequence[Sequence[Segment]],
-    layout: Layout,
-    rank: int,
-    device: torch.device,
-    inductor: bool,
-) -> GraphModule:
+class Context(NamedTuple):
+    microbatches: Sequence[Sequence[Segment]]
+    layout: Layout
+    rank: int
+    device: torch.device
+    inductor: bool
+
+
+def interleave(program: Program, context: Context) -> GraphModule:
     """The graph takes `(transport, state, microbatches)`; both of the latter map a source's kind,
     then its name, to a value. It returns this rank's losses, and its piece of each reduced bucket.
 
     Calls of segments, starts and waits have their `Action` in `meta["action"]`.
     """
-    writer = _Writer(microbatches, layout, rank, device, inductor)
-    busy_until = 0.0  # when the collectives that were started are predicted to end
-    for action in program.actions[rank % layout.llm.size]:
-        start, end = program.times[action.task]
-        if action.verb == "run":
-            writer.share_device(action.task, is_beside_collective=busy_until > (start + end) / 2)
-        elif action.verb == "start" and action.task.kind != "send":
-            busy_until = max(busy_until, end)
-        node = getattr(writer, action.verb)(action.task)
-        node.meta["action"] = action
-    writer.leave_free(0)
-    writer.graph.output((writer.losses, writer.reduced))
-    return GraphModule(writer.modules, writer.graph, "Step")
+    graph = Graph()
+    modules: dict[str, torch.nn.Module] = {}
+    _Writer(graph, modules, context).write(program)
+    return GraphModule(modules, graph, "Step")
+
+
+def interleave_on_tape(program: Program, context: Context) -> Tape:
+    """It makes the same calls as the graph."""
+    modules: dict[str, torch.nn.Module] = {}
+    tape = Tape(modules)
+    _Writer(tape, modules, context).write(program)
+    return tape
 
 
 def channel(send: Task) -> str:
@@ -61,32 +63,32 @@ def node_name(verb: str, task: Task) -> str:
 
 
 class _Writer:
-    def __init__(
-        self,
-        microbatches: Sequence[Sequence[Segment]],
-        layout: Layout,
-        rank: int,
-        device: torch.device,
-        inductor: bool,
-    ) -> None:
-        self.graph = Graph()
-        self.modules: dict[str, torch.nn.Module] = {}
+    def __init__(self, graph: Any, modules: dict[str, torch.nn.Module], context: Context) -> None:
+        self.graph, self.modules = graph, modules
         self.losses: list[Node] = []
         self.reduced: dict[Any, Node] = {}
-        self._segments = microbatches
-        self._layout = layout
-        self._rank = rank
-        self._first_rank = rank - rank % layout.llm.size
-        self._device = device
-        self._inductor = inductor
+        self._segments, self._layout, self._rank, self._device, self._inductor = context
+        self._first_rank = self._rank - self._rank % self._layout.llm.size
         self._left_free = 0
         self._transport = self.graph.placeholder("transport")
         self._state = self.graph.placeholder("state")
         self._microbatches = self.graph.placeholder("microbatches")
         self._items: dict[tuple[Node, object], Node] = {}
         self._values: dict[tuple[int | None, Node], Node] = {}
-        self._module_names: dict[str, str] = {}
+        self._module_names: dict[torch.nn.Module, str] = {}
         self._pending: dict[Task, Node] = {}
+
+    def write(self, program: Program) -> None:
+        busy_until = 0.0  # when the collectives that were started are predicted to end
+        for action in program.actions[self._rank - self._first_rank]:
+            start, end = program.times[action.task]
+            if action.verb == "run":
+                self.share_device(action.task, is_beside_collective=busy_until > (start + end) / 2)
+            elif action.verb == "start" and action.task.kind != "send":
+                busy_until = max(busy_until, end)
+            getattr(self, action.verb)(action.task).meta["action"] = action
+        self.leave_free(0)
+        self.graph.output((self.losses, self.reduced))
 
     def share_device(self, task: Task, is_beside_collective: bool) -> None:
         if self._segment(task).has_heavy_triton:
@@ -120,11 +122,10 @@ class _Writer:
         return node
 
     def _call(self, task: Task, segment: Segment, prefix: str = "") -> Node:
-        if segment.code not in self._module_names:
-            name = self._module_names[segment.code] = f"segment_{len(self.modules)}"
-            self.modules[name] = segment.module(self._device, self._inductor)
+        module = segment.module(self._device, self._inductor)
+        target = self._module_names.setdefault(module, f"segment_{len(self.modules)}")
+        self.modules[target] = module
         inputs = tuple(self._input(node, task) for node in segment.inputs)
-        target = self._module_names[segment.code]
         call = self.graph.create_node(
             "call_module", target, inputs, name=prefix + node_name("run", task)
         )
@@ -149,8 +150,8 @@ class _Writer:
             sent = self._input(self._cargo(task), task)
             call = communication.start_send, sent, ranks[1], channel(task)
         else:
-            sizes, dtype = shape(self._cargo(task)), value(self._cargo(task)).dtype
-            call = communication.start_receive, sizes, dtype, ranks[0], channel(task)
+            dtype = value(self._cargo(task)).dtype
+            call = communication.start_receive, self._sizes(task), dtype, ranks[0], channel(task)
         name = node_name("start", task)
         self._pending[task] = self.graph.call_function(
             call[0], (self._transport, *call[1:]), name=name
@@ -174,6 +175,12 @@ class _Writer:
 
     def _cargo(self, send: Task) -> Node:
         return next(node for node in self._segment(send).outputs if node.name == send.value)
+
+    def _sizes(self, send: Task) -> Node | tuple[int, ...]:
+        if not (lines := size_lines(self._cargo(send))):
+            return shape(self._cargo(send))
+        length = self._item(self._microbatches, send.microbatch, LENGTH.kind, LENGTH.name)
+        return self.graph.call_function(sizes_at, (lines, length))
 
     def _tp_rank(self, task: Task) -> int:
         return self._rank % self._layout.parts[task.part].grid.tp

@@ -2,10 +2,11 @@
 
 import functools
 import operator
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -31,6 +32,7 @@ from optimus_fx.graphs import (
     source,
     value,
 )
+from optimus_fx.lengths import LENGTH, argument_lines, follow_length, size_lines
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.communication import all_reduce
 from optimus_fx.passes.fuse import fuse
@@ -39,6 +41,7 @@ from optimus_fx.schedule.work import LLM, Phase
 from optimus_fx.torch_private import mark_impure
 
 SEED = Source("scalar", "seed")
+_MODULES: weakref.WeakValueDictionary[object, GraphModule] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,7 @@ class Segment:
     nodes: tuple[Node, ...]
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
+    _modules: dict[object, GraphModule] = field(default_factory=dict, repr=False)
 
     @property
     def site(self) -> Site:
@@ -73,8 +77,8 @@ class Segment:
             (node.target, map_arg((node.args, node.kwargs), index.__getitem__), _stream(node))
             for node in self.nodes
         ]
-        layouts = list(map(restorers, self.nodes))
-        return repr((len(self.inputs), lines, layouts, [index[node] for node in self.outputs]))
+        notes = [(restorers(node), argument_lines(node)) for node in self.nodes]
+        return repr((len(self.inputs), lines, notes, [index[node] for node in self.outputs]))
 
     @functools.cached_property
     def signature(self) -> int:
@@ -83,7 +87,18 @@ class Segment:
         sizes = [getattr(value(node), "shape", None) for node in self.inputs]
         return zlib.crc32(repr((kernels, sizes)).encode())
 
+    @functools.cached_property
+    def follows_length(self) -> bool:
+        return any(size_lines(node) or argument_lines(node) for node in (*self.inputs, *self.nodes))
+
     def module(self, device: torch.device, inductor: bool) -> GraphModule:
+        """Inductor leaves out a segment for any length, which it would compile for each."""
+        key = self.code, device, inductor and not self.follows_length
+        if key not in self._modules:
+            self._modules[key] = _MODULES[key] = _MODULES.get(key) or self._new_module(*key[1:])
+        return self._modules[key]
+
+    def _new_module(self, device: torch.device, inductor: bool) -> GraphModule:
         graph = Graph()
         copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self.inputs)}
         for node, placeholder in copies.items():
@@ -97,6 +112,8 @@ class Segment:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self.outputs))
         restore_layouts(graph)
+        if LENGTH in scalars:
+            follow_length(graph, scalars[LENGTH])
         module = GraphModule(torch.nn.Module(), graph, "Segment")
         module = fuse(module) if inductor else module
         mark_impure(module)
@@ -198,5 +215,7 @@ def segment_of(phase: Phase, nodes: Sequence[Node]) -> Segment:
     inputs = [item for node in nodes for item in node.all_input_nodes if item not in own]
     if any(map(_stream, nodes)):
         inputs += [add_source(nodes[0].graph, s, blank((), torch.int64)) for s in (SEED, TP_RANK)]
+    if any(map(argument_lines, nodes)):
+        inputs.append(add_source(nodes[0].graph, LENGTH, blank((), torch.int64)))
     outputs = [node for node in nodes if not own.issuperset(node.users)]
     return Segment(phase, tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs))

@@ -18,6 +18,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
+from optimus_fx.lengths import argument_lines
 from optimus_fx.passes.segment import Segment, segment_of
 from optimus_fx.torch_private import mark_impure
 
@@ -76,6 +77,12 @@ class Sliced:
 
 def sliced(segment: Segment) -> Sliced | None:
     """None unless the segment's one heavy kernel is a product of matrices or Triton's attention."""
+    if not hasattr(segment, "sliced"):
+        vars(segment)["sliced"] = _cut(segment)  # kept with it, so that its pieces' modules are
+    return vars(segment)["sliced"]
+
+
+def _cut(segment: Segment) -> Sliced | None:
     heavy = [index for index, node in enumerate(segment.nodes) if flops(node)]
     if len(heavy) != 1 or not _can_slice(kernel := segment.nodes[heavy[0]]):
         return None
@@ -85,6 +92,8 @@ def sliced(segment: Segment) -> Sliced | None:
 
 
 def _can_slice(kernel: Node) -> bool:
+    if argument_lines(kernel):
+        return False
     if is_triton(kernel) or is_accumulation(kernel):
         return True
     has_row_bias = kernel_name(kernel) == "addmm" and len(shape(kernel.args[0])) > 1

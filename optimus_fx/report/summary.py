@@ -73,6 +73,13 @@ def _notes(step: CompiledStep) -> str:
                 f"{name}: TP leaves {len(part.whole_blocks)} attention blocks replicated, such as "
                 f"{module}: {reason}."
             )
+    for index, analysis in enumerate(step.analyses):
+        if analysis.trace.any_length:
+            notes.append(
+                f"Microbatch {index} has a trace for any length. The other views show its shapes "
+                f"at length {analysis.trace.any_length.lengths[0]}."
+            )
+            break
     return "\n".join(notes)
 
 

@@ -1,5 +1,7 @@
 """Chooses the view, and checks its filters."""
 
+from tabulate import tabulate
+
 from optimus_fx.compiler import CompiledStep
 from optimus_fx.errors import suggest
 from optimus_fx.graphs import is_within
@@ -7,7 +9,7 @@ from optimus_fx.report.kernels import kernels_view
 from optimus_fx.report.nodes import after_table, before_table
 from optimus_fx.report.summary import summary
 
-VIEWS = ("summary", "before", "after", "kernels")
+VIEWS = ("summary", "before", "after", "kernels", "traces")
 
 
 def table(
@@ -24,10 +26,10 @@ def table(
         raise ValueError(f"view must be one of {VIEWS}, not {view!r}.{suggest(view, VIEWS)}")
     check_index("rank", rank, step.layout.world_size)
     check_index("microbatch", microbatch, len(step.segments))
-    if view == "summary":
+    if view in ("summary", "traces"):
         if is_filtered:
-            raise ValueError("part and microbatch filter the other views, not the summary.")
-        return summary(step, rank)
+            raise ValueError(f"part and microbatch filter the other views, not the {view}.")
+        return summary(step, rank) if view == "summary" else _traces(step)
     parts = _parts(step, part)
     if view == "kernels":
         return kernels_view(step, parts, microbatch)
@@ -39,6 +41,10 @@ def table(
 def check_index(name: str, index: int | None, count: int) -> None:
     if index is not None and index not in range(count):
         raise ValueError(f"{name} must be from 0 to {count - 1}, not {index!r}.")
+
+
+def _traces(step: CompiledStep) -> str:
+    return tabulate(step.history, ("trace", "seconds", "made because", "serves"), floatfmt=".1f")
 
 
 def _parts(step: CompiledStep, part: str | None) -> set[str]:

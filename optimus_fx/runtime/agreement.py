@@ -27,6 +27,7 @@ class Report:
     loss_dtype: torch.dtype
     seed: int
     is_compiled: bool
+    has_stale_features: bool
 
 
 _MUST_AGREE = {

@@ -2,47 +2,39 @@
 
 import functools
 import sys
-from collections import OrderedDict
+import weakref
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
 
 from optimus_fx.batch import Microbatch
-from optimus_fx.capture.cache import MAX_TRACES, TraceCache
-from optimus_fx.capture.loss import LabelCounts
+from optimus_fx.capture.cache import Found, TraceCache
 from optimus_fx.capture.trace import Trace
-from optimus_fx.compiler import Analysis, CompiledStep, analyse, lower, tries_kernels
-from optimus_fx.cost.hardware import assumed, capacity
+from optimus_fx.compiler import CompiledStep
+from optimus_fx.cost.hardware import assumed
 from optimus_fx.cost.model import CostModel
+from optimus_fx.lengths import LENGTH
+from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import covers
-from optimus_fx.passes.interleave import channel
-from optimus_fx.passes.lowering.choices import KernelChoices
+from optimus_fx.passes.features import KEPT
+from optimus_fx.passes.segment import Segment
 from optimus_fx.plan import NO_PLAN, Plan
 from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
-from optimus_fx.planner.ranking import request_of
-from optimus_fx.runtime.agreement import (
-    Report,
-    check_graphs,
-    check_reports,
-    fingerprint,
-    loss_scalars,
-    replica_sizes,
-)
+from optimus_fx.runtime.agreement import Report, check_reports, loss_scalars, replica_sizes
+from optimus_fx.runtime.features import FeatureCache, Lookup
 from optimus_fx.runtime.links import measure_links
+from optimus_fx.runtime.lowerings import Lowerings, Variant, rounded_up
 from optimus_fx.runtime.parameters import ParameterStore
 from optimus_fx.runtime.profile import time_segments
+from optimus_fx.runtime.programs import Programs, StepKey
 from optimus_fx.runtime.rehearsal import Rehearsal
 from optimus_fx.runtime.world import World
-from optimus_fx.schedule.memory import check_memory
-from optimus_fx.schedule.search import retime, schedule
-from optimus_fx.workload import make_work
-
-_MAX_PROGRAMS = 32
-_MORE_RECOMPUTE = {"none": "selective", "selective": "full"}
+from optimus_fx.schedule.search import retime
+from optimus_fx.torch_private import tree_map_only, version_of
 
 
 @dataclass(frozen=True)
@@ -50,8 +42,10 @@ class Prepared:
     """A step that all ranks have agreed to run."""
 
     step: CompiledStep
-    module: GraphModule
+    module: Callable[..., Any]
     microbatches: list[Microbatch]
+    lengths: list[int | None]  # of those whose trace is for any length
+    lookups: list[Lookup]
     reports: list[Report]  # one for each replica
     backward: bool
 
@@ -60,23 +54,30 @@ class Engine:
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
         self.model = model
         self.world = world
-        self.layout = empty_layout(plan, world.size)
         self.store = ParameterStore(model, world)
+        self.features = FeatureCache(plan.encoder_cache) if plan.encoder_cache else None
         self.steps_run = 0
         self._plan = plan
         self._traces = TraceCache(model, world.device)
         self._costs = CostModel(assumed(world.device.type, world.size, 1, 1), world.device)
         self._synced: frozenset[int] = frozenset()
-        self._programs: OrderedDict[object, tuple[CompiledStep, GraphModule]] = OrderedDict()
-        self._analyse = functools.lru_cache(MAX_TRACES)(functools.partial(analyse, plan=plan))
-        self._choices = KernelChoices(world.device) if tries_kernels(plan, world.device) else None
-        self._lower = functools.lru_cache(MAX_TRACES)(
-            lambda analysis: lower(analysis, self.layout, plan, world.device, self._choices)
+        self._lowerings = Lowerings(plan, empty_layout(plan, world.size), self._costs, world.device)
+        self._analyse = self._lowerings.analysis
+        self._programs = Programs(plan, world, self._lowerings, self._costs, self._traces)
+        self._covered: weakref.WeakSet[Trace] = weakref.WeakSet()
+        self._rehearsed: weakref.WeakKeyDictionary[Segment, set[int | None]] = (
+            weakref.WeakKeyDictionary()
         )
-        self._may_recompute = plan.recompute == "auto"
         self._is_promised = False
-        self._ranking = ""
         self._form_replicas()
+
+    @property
+    def layout(self) -> Layout:
+        return self._lowerings.layout
+
+    @layout.setter
+    def layout(self, layout: Layout) -> None:
+        self._lowerings.layout = layout
 
     def promise_replica_size(self) -> int:
         """Once the user has sharded data by it, the planner may not choose another."""
@@ -101,54 +102,67 @@ class Engine:
             # It plans for training, even if the first call is to evaluate.
             trains = any(parameter.requires_grad for parameter in self.store.parameters.values())
             found = self._traces.find(microbatches, backward=trains)
-            analyses = [self._analyse(trace) for trace, _ in found]
+            analyses = [self._analyse(one.trace) for one in found]
             prefers_replicas = self._plan is NO_PLAN
             return choose_llm(
                 world.size, analyses, self._plan, world.device, sizes, prefers_replicas
             )
 
-        self._plan, self._ranking = world.agree(choose)[0]
-        if self._ranking and not world.rank:
-            print(self._ranking, file=sys.stderr)
+        self._plan, ranking = world.agree(choose)[0]
+        self._programs.plan, self._programs.ranking = self._plan, ranking
+        if ranking and not world.rank:
+            print(ranking, file=sys.stderr)
         self.layout = empty_layout(self._plan, world.size)
         self._form_replicas()
 
     def prepare(self, cut: Callable[[], list[Microbatch]], backward: bool) -> Prepared:
         """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks."""
         microbatches: list[Microbatch] = []
-        traces: list[Trace] = []
+        found: list[Found] = []
+        lookups: list[Lookup] = []
+        variants: list[Variant] = []
 
         def report() -> Report:
             microbatches.extend(cut())
             self.store.relink()
-            found = self._traces.find(microbatches, backward)
-            traces.extend(trace for trace, _ in found)
-            return self._report(microbatches, traces, [counts for _, counts in found], backward)
+            found.extend(self._traces.find(microbatches, backward))
+            for microbatch, (trace, _, length) in zip(microbatches, found, strict=True):
+                lookups.append(self._look_up(trace, microbatch))
+                variants.append(Variant(trace, lookups[-1].hits, rounded_up(length)))
+            return self._report(microbatches, found, (tuple(variants), backward))
 
         reports = self.world.agree(report)
+        if self.features and any(report.has_stale_features for report in reports):
+            self.features.clear()
+            return self.prepare(lambda: microbatches, backward)
         if self._plan.llm is None:
             self._choose_llm(microbatches, reports)
         check_reports(reports, self.layout.llm.size)
-        key = tuple(traces), backward
+        key = tuple(variants), backward
         is_new = self._update_synced() or not all(report.is_compiled for report in reports)
         if is_new:
-            self._extend_layout(traces)
+            self._extend_layout([one.trace for one in found])
             self._update_synced()
-            self._compile(traces, backward)
-        self._programs.move_to_end(key)
-        if len(self._programs) > _MAX_PROGRAMS:
-            self._programs.popitem(last=False)
-        of_replicas = reports[:: len(self._replica)]
-        prepared = Prepared(*self._programs[key], microbatches, of_replicas, backward)
+            if not self._programs.compile(key, self._replica, self._synced):
+                return self.prepare(lambda: microbatches, backward)
+        lengths, of_replicas = [one.length for one in found], reports[:: len(self._replica)]
+        step, module = self._programs.use(key)
+        prepared = Prepared(step, module, microbatches, lengths, lookups, of_replicas, backward)
         if is_new and self.world.device.type == "cuda" and self.world.size > 1:
-            self.world.agree(lambda: self.rehearse(prepared))
+            self.world.agree(lambda: self._rehearse_new_kernels(prepared))
         return prepared
+
+    def _look_up(self, trace: Trace, microbatch: Microbatch) -> Lookup:
+        if self.features is None:
+            return Lookup()
+        return self.features.look_up(self._analyse(trace).frozen, microbatch)
 
     def run(self, prepared: Prepared) -> torch.Tensor:
         """Collective. Returns the loss of all replicas' microbatches."""
         world, reports = self.world, prepared.reports
         flats, gradients = self.store.zero_gradients(self._synced if prepared.backward else ())
-        losses, reduced = self._call(prepared, world, flats, gradients)
+        losses, reduced, kept = self._call(prepared, world, flats, gradients)
+        self._cache_features(prepared.lookups, kept)
         if prepared.backward:
             names = list(self.store.parameters)
             reached = {name for i, name in enumerate(names) if any(r.gradients[i] for r in reports)}
@@ -157,6 +171,16 @@ class Engine:
         total = sum(losses, torch.zeros((), dtype=torch.float64, device=world.device))
         mean = world.sum(total) / sum(len(report.labels) for report in reports)
         return mean.to(reports[0].loss_dtype)
+
+    def _cache_features(self, lookups: list[Lookup], kept: list[dict[str, torch.Tensor]]) -> None:
+        """Collective, in a replica."""
+        if self.features is None:
+            return
+        if any(lookup.hits != set(lookup.keys) for lookup in lookups):
+            own = tree_map_only(torch.Tensor, torch.Tensor.cpu, kept)
+            of_ranks = self.world.exchange(own, self._replica)
+            kept = [dict(ChainMap(*of_microbatch)) for of_microbatch in zip(*of_ranks, strict=True)]
+        self.features.update(lookups, kept)
 
     def _call(self, prepared: Prepared, transport: Any, flats: Any, gradients: Any) -> Any:
         device, reports = self.world.device, prepared.reports
@@ -172,30 +196,43 @@ class Engine:
             for name, number in loss_scalars(reports).items()
         }
         stream = reports[0].seed, self.steps_run, self._replica[0] // len(self._replica)
-        inputs = [
-            {
-                "batch": {
-                    k: t.to(device, non_blocking=True) for k, t in microbatch.tensors.items()
-                },
-                "constant": analysis.trace.constants,
-                "scalar": {**scalars, "seed": hash((*stream, index))},
-            }
-            for index, (microbatch, analysis) in enumerate(
-                zip(prepared.microbatches, prepared.step.analyses, strict=True)
+        kept: list[dict[str, torch.Tensor]] = [{} for _ in prepared.microbatches]
+        inputs = []
+        for index, microbatch in enumerate(prepared.microbatches):
+            tensors = {**microbatch.tensors, **prepared.lookups[index].features}
+            own = {LENGTH.name: prepared.lengths[index], KEPT.name: kept[index]}
+            inputs.append(
+                {
+                    "batch": {name: t.to(device, non_blocking=True) for name, t in tensors.items()},
+                    "constant": prepared.step.analyses[index].trace.constants,
+                    "scalar": {**scalars, **own, "seed": hash((*stream, index))},
+                }
             )
-        ]
         gpus = [device] if device.type == "cuda" else []
         with (
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),
             torch.random.fork_rng(gpus),
         ):
-            return prepared.module(transport, state, inputs)
+            return *prepared.module(transport, state, inputs), kept
 
     def rehearse(self, prepared: Prepared) -> None:
         """Run the graph once with no communication, and keep nothing."""
         totals = self.store.zero_gradients(self._synced if prepared.backward else ())
         self._call(prepared, Rehearsal(self.world.device), *totals)
+
+    def _rehearse_new_kernels(self, prepared: Prepared) -> None:
+        """A kernel's first load can block behind a receive that is waiting."""
+        step, is_needed = prepared.step, False
+        for verb, task in step.program.actions[self.world.rank - self._replica[0]]:
+            if verb == "run" and task.microbatch is not None:
+                segment = step.segments[task.microbatch][task.index]
+                length = rounded_up(prepared.lengths[task.microbatch])
+                lengths = self._rehearsed.setdefault(segment, set())
+                is_needed |= length not in lengths
+                lengths.add(length)
+        if is_needed:
+            self.rehearse(prepared)
 
     def calibrate(self, prepared: Prepared) -> None:
         """Collective. Profiles a rehearsal. Each program is scheduled again when next used."""
@@ -209,30 +246,30 @@ class Engine:
         # Ranks wait for each other, so the slowest one's times are those that count.
         for signature in set().union(*profiles):
             self._costs.profile[signature] = max(own.get(signature, 0.0) for own in profiles)
+        self._lowerings.clear_costs()
         self._programs.clear()
 
-    def _report(
-        self,
-        microbatches: list[Microbatch],
-        traces: list[Trace],
-        labels: list[LabelCounts],
-        backward: bool,
-    ) -> Report:
-        parameters = self.store.parameters
+    def _report(self, microbatches: list[Microbatch], found: list[Found], key: StepKey) -> Report:
+        parameters, traces = self.store.parameters, [one.trace for one in found]
         reached = frozenset().union(*(trace.gradients for trace in traces))
         may_share_batch = len(self._replica) > 1 or self._plan.llm is None
         return Report(
-            backward=backward,
+            backward=key[1],
             trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
             training=bytes(module.training for module in self.model.modules()),
             checksums=[m.checksums() for m in microbatches] if may_share_batch else [],
-            labels=labels,
+            labels=[one.labels for one in found],
             single_only=next(filter(None, (trace.single_only for trace in traces)), None),
             gradients=bytes(name in reached for name in parameters),
             loss_dtype=traces[0].loss_dtype,
             seed=torch.initial_seed(),
-            is_compiled=(tuple(traces), backward) in self._programs,
+            is_compiled=self._programs.has(key),
+            has_stale_features=self.features is not None and self.features.is_stale(self._frozen()),
         )
+
+    def _frozen(self) -> object:
+        buffers = [(item.data_ptr(), version_of(item)) for item in self.model.buffers()]
+        return self.store.frozen_state(), buffers
 
     def _update_synced(self) -> bool:
         """A bucket is synced from the time that any of it trains. Says whether one joined."""
@@ -248,7 +285,7 @@ class Engine:
         world = self.world
 
         def uncovered_size() -> int:
-            analyses = [self._analyse(trace) for trace in traces]
+            analyses = [self._analyse(trace) for trace in traces if trace not in self._covered]
             uncovered = (one for one in analyses if not covers(self.layout, one.flow, one.part_of))
             return max((len(one.part_of) for one in uncovered), default=0)
 
@@ -269,59 +306,4 @@ class Engine:
             world.make_groups("tensor", self.layout.tensor_groups())
             world.make_groups("data", map(self.layout.holders, self.layout.buckets))
             self.store.adopt(self.layout)
-
-    def _choose_kernels(self, analyses: Sequence[Analysis]) -> None:
-        """Collective. A kept kernel can change what the next one is given, so it repeats."""
-
-        def lower_all() -> None:
-            for analysis in analyses:
-                self._lower(analysis)
-
-        while self._choices is not None:
-            self.world.agree(lower_all)
-            if not self._choices.settle(self.world.agree):
-                return
-            self._lower.cache_clear()
-
-    def _compile(self, traces: Sequence[Trace], backward: bool) -> None:
-        """A replica's first rank schedules; each rank verifies, and writes its own graph."""
-        world, first = self.world, self._replica[0]
-        key = tuple(traces), backward
-        is_new = not all(world.exchange(key in self._programs, self._replica))
-        analyses = [self._analyse(trace) for trace in traces]
-        self._choose_kernels(analyses)
-        shared: list[Any] = [None]
-
-        request = request_of(self._plan, capacity(world.device))
-        may_recompute_more = self._may_recompute and self.layout.recompute in _MORE_RECOMPUTE
-
-        def schedule_replica() -> tuple[list[int], int]:
-            segments, excess = [self._lower(analysis) for analysis in analyses], 0
-            if is_new and world.rank == first:
-                work = make_work(segments, self.layout, self._costs, self._synced, backward)
-                timeline = schedule(work, request)
-                if not may_recompute_more:
-                    check_memory(timeline, self._plan.memory_limit)
-                shared[0] = work, timeline.choice
-                excess = timeline.excess(request.memory_limit)
-            return [fingerprint(own) for own in segments], excess
-
-        def write_graph() -> None:
-            if is_new:
-                segments = [self._lower(analysis) for analysis in analyses]
-                context = self._plan, self.layout, self._costs, world.device
-                step = CompiledStep(*context, analyses, segments, retime(*scheduled), self._ranking)
-                self._programs[key] = step, step.graph_module(world.rank)
-
-        fingerprints, excesses = zip(*world.agree(schedule_replica), strict=True)
-        check_graphs(fingerprints, len(self._replica))
-        if may_recompute_more and any(excesses):  # this step is larger than the one planned for
-            self.layout = replace(self.layout, recompute=_MORE_RECOMPUTE[self.layout.recompute])
-            self._lower.cache_clear()
-            self._programs.clear()
-            return self._compile(traces, backward)
-        scheduled = world.exchange(shared[0], self._replica)[0]
-        world.agree(write_graph)
-        if is_new:
-            sends = (task for task in self._programs[key][0].program.tasks if task.kind == "send")
-            world.connect((first + t.ranks[0], first + t.ranks[1], channel(t)) for t in sends)
+        self._covered.update(traces)

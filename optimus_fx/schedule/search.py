@@ -55,13 +55,16 @@ class _Score(NamedTuple):
     seconds: float
 
 
-def schedule(work: Work, request: Request, effort: float = 1.0) -> Timeline:
+def schedule(
+    work: Work, request: Request, effort: float = 1.0, like: Choice | None = None
+) -> Timeline:
     """The best that it finds within the memory limit. If none fits, the one that needs least.
 
-    With no `effort`, it is the usual choice for the request.
+    With no `effort`, it is the usual choice for the request, or one `like` that for other work,
+    with its shares dealt anew.
     """
     with collector_paused():
-        search = _Search(work, request, effort)
+        search = _Search(work, request, effort, like)
         return search.timeline(search.best(request.fill))
 
 
@@ -83,8 +86,8 @@ def cautious_cost(timeline: Timeline) -> float:
 
 
 class _Search:
-    def __init__(self, work: Work, request: Request, effort: float) -> None:
-        self._work, self._request, self._effort = work, request, effort
+    def __init__(self, work: Work, request: Request, effort: float, like: Choice | None) -> None:
+        self._work, self._request, self._effort, self._like = work, request, effort, like
         self._passes = Passes(work)
         self._builder = StreamBuilder(self._passes)
         self._is_large = self._passes.size * _LEAST_TRIALS > _MAX_STEPS
@@ -124,6 +127,8 @@ class _Search:
                 choice = replace(choice, spare=self._least_spare)
         if fill == "full":
             choice = replace(choice, room=USUAL_ROOM, ahead=True, stretch=math.inf, slices=True)
+        if self._like and self._like.fill == fill:
+            choice = replace(self._like, shares=shares)
 
         tried = [choice]
         for change in self._leaner(choice):

@@ -15,8 +15,7 @@ from optimus_fx.graphs import (
     value,
 )
 from optimus_fx.passes.lowering import attention, convolutions, norms, products
-from optimus_fx.passes.lowering.choices import KernelChoices
-from optimus_fx.passes.lowering.rewrite import DTYPES, Declined, Rewrite
+from optimus_fx.passes.lowering.rewrite import DTYPES, Declined, Objection, Rewrite
 from optimus_fx.schedule.work import LLM
 from optimus_fx.torch_private import tree_leaves
 
@@ -27,13 +26,13 @@ Rule = Callable[[Rewrite, Node], None]
 def lower_to_triton(
     graph: Graph,
     device: torch.device,
-    choices: KernelChoices | None = None,
+    objection: Objection | None = None,
     keeps_layers_apart: bool = False,
 ) -> None:
     """Needs sites and local shapes. Leaves in `meta[NOT_LOWERED]` why a node stays as ATen.
 
-    With `choices`, only what has won its trial is lowered. Larger patterns come before their parts,
-    and backward before forward, since backward reads what a fused forward no longer computes.
+    What draws an `objection` is not lowered. Larger patterns come before their parts, and
+    backward before forward, since backward reads what a fused forward no longer computes.
     """
     rules = (
         *attention.RULES,
@@ -42,15 +41,15 @@ def lower_to_triton(
         *products.RULES,
     )
     of_llm = [node for node in operations(graph) if site(node).part == LLM]
-    _run(attention.causal_with_padding, of_llm, device, choices)
+    _run(attention.causal_with_padding, of_llm, device, objection)
     for rule in rules:
-        _run(rule, [node for node in operations(graph) if site(node).part != LLM], device, choices)
+        _run(
+            rule, [node for node in operations(graph) if site(node).part != LLM], device, objection
+        )
     remove_dead_nodes(graph)
 
 
-def _run(
-    rule: Rule, nodes: list[Node], device: torch.device, choices: KernelChoices | None
-) -> None:
+def _run(rule: Rule, nodes: list[Node], device: torch.device, objection: Objection | None) -> None:
     for node in nodes:
         if node.next.prev is not node:  # an earlier rewrite erased it
             continue
@@ -60,12 +59,12 @@ def _run(
             if rewrite.replacements:
                 _check_types(rewrite, device)
                 rewrite.check()
-                if choices is not None and (objection := choices.objection(rewrite)):
-                    raise Declined(objection)
+                if objection is not None and (reason := objection(rewrite)):
+                    raise Declined(reason)
                 rewrite.apply()
-        except Declined as reason:
+        except Declined as refusal:
             for own in (node, *rewrite.old_nodes):
-                own.meta[NOT_LOWERED] = str(reason)
+                own.meta[NOT_LOWERED] = str(refusal)
             rewrite.discard()
 
 

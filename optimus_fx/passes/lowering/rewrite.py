@@ -95,6 +95,9 @@ class Rewrite:
                 node.graph.erase_node(node)
 
 
+Objection = Callable[[Rewrite], str]  # why not to apply it; empty if nothing speaks against it
+
+
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 

@@ -1,0 +1,59 @@
+"""Has a placed graph hand out a frozen encoder's features, or take them in place of its work."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import has_side_effect
+
+from optimus_fx.graphs import (
+    Source,
+    add_source,
+    blank,
+    calls,
+    emit,
+    operations,
+    remove_dead_nodes,
+    shape,
+    value,
+)
+from optimus_fx.passes.shard import TP_RANK
+
+KEPT = Source("scalar", "kept_features")  # a dict, for each microbatch
+
+
+def feature_name(part: str, index: int) -> str:
+    return f"<feature {index} of {part}>"
+
+
+@has_side_effect
+def keep_feature(feature: torch.Tensor, kept: dict, name: str, tp_rank: int) -> None:
+    if tp_rank == 0:
+        kept[name] = feature.clone(memory_format=torch.contiguous_format)
+
+
+def keep_features(graph: Graph, part: str, positions: Sequence[int]) -> None:
+    """`positions` are the features' places in the trace."""
+    nothing = blank((), torch.int64)
+    kept, tp_rank = (add_source(graph, item, nothing) for item in (KEPT, TP_RANK))
+    for index, node in enumerate(_at(graph, positions)):
+        last = node
+        while calls(last.next, operator.getitem):  # a kernel's results stay together
+            last = last.next
+        with graph.inserting_after(last):
+            name = feature_name(part, index)
+            emit(graph, node, keep_feature, node, kept, name, tp_rank, val=nothing)
+
+
+def take_features(graph: Graph, part: str, positions: Sequence[int]) -> None:
+    """They come with the batch."""
+    for index, node in enumerate(_at(graph, positions)):
+        given = Source("batch", feature_name(part, index))
+        node.replace_all_uses_with(add_source(graph, given, blank(shape(node), value(node).dtype)))
+    remove_dead_nodes(graph)
+
+
+def _at(graph: Graph, positions: Sequence[int]) -> list[Node]:
+    nodes = {node.meta["position"]: node for node in reversed(operations(graph))}
+    return [nodes[position] for position in positions]

@@ -1,0 +1,60 @@
+"""A step's calls as a plain list. It takes a tenth of the time to write that an `fx.Graph` and its
+generated code take, which matters for a step that may never recur."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from optimus_fx.torch_private import tree_leaves, tree_map_only
+
+
+class Call:
+    __slots__ = "args", "meta", "result", "target", "unneeded"
+
+    def __init__(self, target: Any, args: tuple[Any, ...]) -> None:
+        self.target, self.args = target, args
+        self.meta: dict[str, Any] = {}
+        self.result: Any = None
+        self.unneeded: list[Call] = []  # those whose results it is the last to read
+
+
+class Tape:
+    """It has the methods of `fx.Graph` that `interleave` uses. Only the output may nest calls."""
+
+    def __init__(self, modules: Mapping[str, Callable[..., Any]]) -> None:
+        self._modules = modules
+        self._inputs: list[Call] = []
+        self._calls: list[Call] = []
+        self._output: Any = None
+
+    def placeholder(self, name: str) -> Call:
+        self._inputs.append(Call(name, ()))
+        return self._inputs[-1]
+
+    def call_function(self, target: Any, args: tuple[Any, ...], name: str = "") -> Call:
+        self._calls.append(Call(target, args))
+        return self._calls[-1]
+
+    def create_node(self, op: str, target: str, args: tuple[Any, ...], name: str) -> Call:
+        return self.call_function(self._modules[target], args)
+
+    def output(self, results: Any) -> None:
+        self._output = results
+        needed = set(tree_leaves(results))
+        for call in reversed(self._calls):
+            for item in (call, *call.args):
+                if type(item) is Call and item not in needed:
+                    needed.add(item)
+                    call.unneeded.append(item)
+
+    def __call__(self, *inputs: Any) -> Any:
+        for placeholder, item in zip(self._inputs, inputs, strict=True):
+            placeholder.result = item
+        try:
+            for call in self._calls:
+                call.result = call.target(*[x.result if type(x) is Call else x for x in call.args])
+                for item in call.unneeded:
+                    item.result = None
+            return tree_map_only(Call, lambda call: call.result, self._output)
+        finally:
+            for call in (*self._inputs, *self._calls):
+                call.result = None
