@@ -36,7 +36,9 @@ def _noise(rng: random.Random, *sizes: int) -> torch.Tensor:
 def llava_microbatch(rng: random.Random, images: int | None = None) -> Batch:
     counts = _counts(rng, images)
     batch = _text(rng, [[IMAGE_TOKENS] * count for count in counts], IMAGE_TOKENS)
-    return batch | ({"pixel_values": _noise(rng, sum(counts), 3, PIXELS, PIXELS)} if any(counts) else {})
+    return batch | (
+        {"pixel_values": _noise(rng, sum(counts), 3, PIXELS, PIXELS)} if any(counts) else {}
+    )
 
 
 def _settings() -> tuple[dict, dict]:
@@ -74,7 +76,11 @@ def qwen_vl() -> hf.Qwen2_5_VLForConditionalGeneration:
     depth, heads = vision.pop("num_hidden_layers"), vision.pop("num_attention_heads")
     vision |= {"depth": depth, "num_heads": heads, "out_hidden_size": text["hidden_size"]}
     eighth = text["hidden_size"] // heads // 8
-    rope = {"rope_type": "default", "mrope_section": [2 * eighth, eighth, eighth], "rope_theta": 1e4}
+    rope = {
+        "rope_type": "default",
+        "mrope_section": [2 * eighth, eighth, eighth],
+        "rope_theta": 1e4,
+    }
     config = hf.Qwen2_5_VLConfig(
         vision_config=vision | {"fullatt_block_indexes": [depth // 2 - 1, depth - 1]},
         text_config=text | {"rope_parameters": rope, "bos_token_id": 1, "eos_token_id": 2},

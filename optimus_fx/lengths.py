@@ -21,7 +21,7 @@ _ARGUMENTS, _SIZES = "arguments_by_length", "sizes_by_length"
 
 
 class NotGeneral(Exception):
-    """Why each length needs a trace of its own."""
+    """Why each length needs a trace of its own, and if known, which trace that concerns."""
 
 
 def generalise(graphs: Sequence[Graph], lengths: Sequence[int]) -> None:

@@ -108,6 +108,8 @@ def operations_at(
         for own in lengths
     ]
 
+    least = min(length * length / (lengths[0] * lengths[0]), 1.0)
+
     def fitted(values: Iterable[float]) -> float:
         return sum(map(operator.mul, weights, values))
 
@@ -121,7 +123,7 @@ def operations_at(
         ]
         return replace(
             one,
-            seconds=one.seconds * max(ratio, min(length / lengths[0], 1) ** 2),
+            seconds=one.seconds * max(ratio, least),
             inputs=tuple(inputs),
             kept=round(fitted(own.kept for own in each)),
             scratch=max(round(fitted(own.scratch for own in each)), 0),

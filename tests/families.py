@@ -7,7 +7,7 @@ from models import decoder_settings
 MEDIA_TOKEN = 63
 
 
-def _text(seed, media_tokens, length=8):
+def text_microbatch(seed, media_tokens, length=8):
     """A row for each item of `media_tokens`, with that many placeholders."""
     generator = torch.Generator().manual_seed(seed)
     sizes = len(media_tokens), max(media_tokens) + length
@@ -34,7 +34,7 @@ def smolvlm():
 
 def smolvlm_microbatch(seed):
     """The second image is padded."""
-    batch, generator = _text(seed, [4, 4])
+    batch, generator = text_microbatch(seed, [4, 4])
     mask = torch.ones(2, 1, 16, 16, dtype=torch.bool)
     mask[1, :, :, 12:] = False
     pixels = torch.randn(2, 1, 3, 16, 16, generator=generator)
@@ -57,10 +57,10 @@ def qwen_vl():
     return hf.Qwen2_5_VLForConditionalGeneration(config).train()
 
 
-def qwen_vl_microbatch(seed):
+def qwen_vl_microbatch(seed, grids=((1, 4, 6), (1, 2, 4))):
     """Two images of different sizes, packed into one sequence of windows."""
-    grids = torch.tensor([[1, 4, 6], [1, 2, 4]])
-    batch, generator = _text(seed, (grids.prod(1) // 4).tolist())
+    grids = torch.tensor(grids)
+    batch, generator = text_microbatch(seed, (grids.prod(1) // 4).tolist())
     pixels = torch.randn(int(grids.prod(1).sum()), 3 * 2 * 2 * 2, generator=generator)
     kinds = (batch["input_ids"] == MEDIA_TOKEN).int()
     return {**batch, "pixel_values": pixels, "image_grid_thw": grids, "mm_token_type_ids": kinds}
@@ -80,7 +80,7 @@ def qwen_audio():
 
 def qwen_audio_microbatch(seed):
     """The second clip is padded."""
-    batch, generator = _text(seed, [6, 4])
+    batch, generator = text_microbatch(seed, [6, 4])
     mask = torch.ones(2, 24, dtype=torch.long)
     mask[1, 16:] = 0
     features = torch.randn(2, 6, 24, generator=generator)
@@ -105,7 +105,7 @@ def llava_next():
 
 def llava_next_microbatch(seed):
     """A wide image in two tiles, and a square one in four. Each has an overview too."""
-    batch, generator = _text(seed, [4 + 2 * 5, 4 + 4 * 5])
+    batch, generator = text_microbatch(seed, [4 + 2 * 5, 4 + 4 * 5])
     pixels = torch.randn(2, 5, 3, 8, 8, generator=generator)
     return {**batch, "pixel_values": pixels, "image_sizes": torch.tensor([[8, 16], [16, 16]])}
 
@@ -143,7 +143,7 @@ def gemma3():
 
 
 def gemma3_microbatch(seed):
-    batch, generator = _text(seed, [4, 4])
+    batch, generator = text_microbatch(seed, [4, 4])
     pixels = torch.randn(2, 3, 8, 8, generator=generator)
     kinds = (batch["input_ids"] == MEDIA_TOKEN).long()
     return {**batch, "pixel_values": pixels, "token_type_ids": kinds}

@@ -56,6 +56,7 @@ class ShadowMode(TorchDispatchMode):
     def __init__(self, origins: OriginTracker, state: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.guards: list[Tensor] = []
+        self.router = ""  # the latest module to choose among a few options by its weights
         self._origins = origins
         self._state_names = {_storage(tensor): name for name, tensor in state.items()}
         self._shadows = WeakTensorKeyDictionary()
@@ -115,6 +116,7 @@ class ShadowMode(TorchDispatchMode):
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if is_random(op, args, kwargs) or any(self.shadow(tensor) is None for tensor in inputs):
             self._overwritten.update(map(_storage, written_arguments(op, args, kwargs)))
+            self.router = self._origins.location if op is aten.topk.default else self.router
             return output
         real = self._on_shadows(op, args, kwargs)
         reads_batch = not self._from_batch.isdisjoint(map(_storage, inputs))

@@ -1,7 +1,8 @@
 """Traces one microbatch's forward and backward pass on fake weights."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -194,7 +195,7 @@ class _Step(nn.Module):
             for item, tensor in real.items():
                 shadows.remember(inputs[item], tensor, is_batch=item.kind == "batch")
             swapped = {f"model.{slot}": state[name] for slot, name in _slots(self.model).items()}
-            with shadows, self._origins.watching(self.model):
+            with shadows, self._origins.watching(self.model), _naming_routers(shadows):
                 return functional_call(self, swapped, (inputs, shadows), tie_weights=False)
 
         try:
@@ -237,6 +238,20 @@ class _Step(nn.Module):
             if gradient is not None and gradient.layout != torch.strided:
                 raise CaptureError(f"{name} has a sparse gradient. Build it with sparse=False.")
         return loss, list(gradients), shadows.guards
+
+
+@contextlib.contextmanager
+def _naming_routers(shadows: ShadowMode) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not shadows.router:
+            raise
+        raise CaptureError(
+            f"Cannot trace the model: {shadows.router} routes tokens by its weights, as in a "
+            "mixture of experts. That works only if every shape is fixed: run each expert on all "
+            f"tokens and select with torch.where. Tracing stopped at: {error}"
+        ) from error
 
 
 def _slots(model: nn.Module) -> dict[str, str]:

@@ -8,13 +8,12 @@ from optimus_fx.torch_private import tree_leaves, tree_map_only
 
 
 class Call:
-    __slots__ = "args", "meta", "result", "target", "unneeded"
+    __slots__ = "args", "meta", "result", "target"
 
     def __init__(self, target: Any, args: tuple[Any, ...]) -> None:
         self.target, self.args = target, args
         self.meta: dict[str, Any] = {}
         self.result: Any = None
-        self.unneeded: list[Call] = []  # those whose results it is the last to read
 
 
 class Tape:
@@ -25,6 +24,7 @@ class Tape:
         self._inputs: list[Call] = []
         self._calls: list[Call] = []
         self._output: Any = None
+        self._last_reads: dict[Call, Call | None] = {}
 
     def placeholder(self, name: str) -> Call:
         self._inputs.append(Call(name, ()))
@@ -39,12 +39,8 @@ class Tape:
 
     def output(self, results: Any) -> None:
         self._output = results
-        needed = set(tree_leaves(results))
-        for call in reversed(self._calls):
-            for item in (call, *call.args):
-                if type(item) is Call and item not in needed:
-                    needed.add(item)
-                    call.unneeded.append(item)
+        reads = ((item, call) for call in self._calls for item in call.args if type(item) is Call)
+        self._last_reads = dict(reads) | dict.fromkeys(tree_leaves(results))
 
     def __call__(self, *inputs: Any) -> Any:
         for placeholder, item in zip(self._inputs, inputs, strict=True):
@@ -52,8 +48,9 @@ class Tape:
         try:
             for call in self._calls:
                 call.result = call.target(*[x.result if type(x) is Call else x for x in call.args])
-                for item in call.unneeded:
-                    item.result = None
+                for item in (call, *call.args):  # free what nothing else will read
+                    if type(item) is Call and self._last_reads.get(item, call) is call:
+                        item.result = None
             return tree_map_only(Call, lambda call: call.result, self._output)
         finally:
             for call in (*self._inputs, *self._calls):

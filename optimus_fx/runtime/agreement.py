@@ -96,7 +96,7 @@ def _numbers(args: Sequence[object]) -> list[object]:
     return [item for item in args if isinstance(item, int | float)]
 
 
-def check_graphs(fingerprints: Sequence[list[int]], replica_size: int) -> None:
+def check_graphs(fingerprints: Sequence[object], replica_size: int) -> None:
     for rank, own in enumerate(fingerprints):
         first = rank - rank % replica_size
         if own != fingerprints[first]:

@@ -33,6 +33,7 @@ from optimus_fx.runtime.profile import time_segments
 from optimus_fx.runtime.programs import Programs, StepKey
 from optimus_fx.runtime.rehearsal import Rehearsal
 from optimus_fx.runtime.world import World
+from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.schedule.search import retime
 from optimus_fx.torch_private import tree_map_only, version_of
 
@@ -143,11 +144,14 @@ class Engine:
         if is_new:
             self._extend_layout([one.trace for one in found])
             self._update_synced()
-            if not self._programs.compile(key, self._replica, self._synced):
-                return self.prepare(lambda: microbatches, backward)
+            with collector_paused():
+                compiled = self._programs.compile(key, self._replica, self._synced)
+        else:
+            compiled = self._programs.find(key)
+        if compiled is None:
+            return self.prepare(lambda: microbatches, backward)
         lengths, of_replicas = [one.length for one in found], reports[:: len(self._replica)]
-        step, module = self._programs.use(key)
-        prepared = Prepared(step, module, microbatches, lengths, lookups, of_replicas, backward)
+        prepared = Prepared(*compiled, microbatches, lengths, lookups, of_replicas, backward)
         if is_new and self.world.device.type == "cuda" and self.world.size > 1:
             self.world.agree(lambda: self._rehearse_new_kernels(prepared))
         return prepared
@@ -263,7 +267,7 @@ class Engine:
             gradients=bytes(name in reached for name in parameters),
             loss_dtype=traces[0].loss_dtype,
             seed=torch.initial_seed(),
-            is_compiled=self._programs.has(key),
+            is_compiled=self._programs.find(key) is not None,
             has_stale_features=self.features is not None and self.features.is_stale(self._frozen()),
         )
 

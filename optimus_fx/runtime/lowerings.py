@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from optimus_fx.capture.cache import MAX_TRACES
 from optimus_fx.capture.trace import Trace
 from optimus_fx.compiler import analyse, lower_at_lengths, tries_kernels
 from optimus_fx.cost.model import CostModel
+from optimus_fx.lengths import NotGeneral
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.passes.segment import Segment
@@ -18,6 +19,9 @@ from optimus_fx.plan import Plan
 from optimus_fx.runtime.agreement import fingerprint
 from optimus_fx.schedule.work import Operation
 from optimus_fx.workload import operations_at, operations_of
+
+Operations = tuple[Operation, ...]
+Costs = list[Operations]  # as well as they are known, then by formula at each of a trace's lengths
 
 _LENGTH_BITS = 3
 
@@ -31,7 +35,7 @@ class Variant(NamedTuple):
 
 
 def rounded_up(length: int | None) -> int | None:
-    """By at most a quarter, so that schedules recur and memory is never underestimated."""
+    """By at most a quarter, so that costs recur and memory is never underestimated."""
     if length is None:
         return None
     step = 1 << max(length.bit_length() - _LENGTH_BITS, 0)
@@ -41,12 +45,25 @@ def rounded_up(length: int | None) -> int | None:
 @dataclass(eq=False)
 class Lowered:
     segments: Sequence[Segment]
-    others: Sequence[Sequence[Segment]]  # at the trace's other lengths
-    is_timed: bool = False
+    others: Sequence[Sequence[Segment]]  # at the rest of the `lengths`
+    lengths: Sequence[int]
+    costs: Costs = field(default_factory=list)
+    _by_length: dict[int, Operations] = field(default_factory=dict)
 
     @functools.cached_property
     def fingerprint(self) -> int:
         return fingerprint(self.segments)
+
+    def set_costs(self, costs: Costs) -> None:
+        self.costs, self._by_length = costs, {}
+
+    def operations(self, length: int | None) -> Operations:
+        known, *by_formula = self.costs
+        if length is None:
+            return known
+        if length not in self._by_length:
+            self._by_length[length] = operations_at(length, known, by_formula, self.lengths)
+        return self._by_length[length]
 
 
 class Lowerings:
@@ -57,44 +74,42 @@ class Lowerings:
         self.choices = KernelChoices(device) if tries_kernels(plan, device) else None
         self.analysis = functools.lru_cache(MAX_TRACES)(functools.partial(analyse, plan=plan))
         self._plan, self._costs, self._device = plan, costs, device
-        self._lowered = functools.lru_cache(2 * MAX_TRACES)(self._lower)
-        self._costed = functools.lru_cache(2 * MAX_TRACES)(self._cost)
-        self._operations = functools.lru_cache(4 * MAX_TRACES)(self._at_length)
+        self._kept: dict[object, Lowered] = {}  # the least recently used comes first
 
-    def lowered(self, variant: Variant) -> Lowered:
-        return self._lowered(variant.trace, variant.cached)
+    def lowered(self, variants: Sequence[Variant]) -> list[Lowered]:
+        found = []
+        for trace, cached, _ in variants:
+            found.append(self._kept.pop((trace, cached), None) or self._lower(trace, cached))
+            self._kept[trace, cached] = found[-1]
+        while len(self._kept) > max(MAX_TRACES, len(variants)):
+            del self._kept[next(iter(self._kept))]
+        return found
 
-    def operations(self, variants: Sequence[Variant]) -> list[tuple[Operation, ...]]:
-        new = [own for own in dict.fromkeys(map(self.lowered, variants)) if not own.is_timed]
-        self._costs.calibrate(node for own in new for s in own.segments for node in s.nodes)
-        for own in new:
-            own.is_timed = True
-        return [self._operations(self.lowered(variant), variant) for variant in variants]
+    def measure(self, lowered: Sequence[Lowered]) -> list[Costs]:
+        self._costs.calibrate(node for own in lowered for s in own.segments for node in s.nodes)
+        formulas = CostModel(self._costs.hardware)
+        return [
+            [
+                operations_of(own.segments, self.layout, self._costs),
+                *(
+                    operations_of(segments, self.layout, formulas)
+                    for segments in ((own.segments, *own.others) if own.others else ())
+                ),
+            ]
+            for own in lowered
+        ]
 
     def clear(self) -> None:
-        self._lowered.cache_clear()
-        self.clear_costs()
+        self._kept.clear()
 
     def clear_costs(self) -> None:
-        self._costed.cache_clear()
-        self._operations.cache_clear()
+        for own in self._kept.values():
+            own.set_costs([])
 
     def _lower(self, trace: Trace, cached: frozenset[str]) -> Lowered:
         context = self.layout, self._plan, self._device, self.choices
-        segments, *others = lower_at_lengths(self.analysis(trace), *context, cached)
-        return Lowered(segments, others)
-
-    def _cost(self, lowered: Lowered) -> list[tuple[Operation, ...]]:
-        """As well as is known, then by formula at each of the trace's lengths."""
-        formulas = CostModel(self._costs.hardware)
-        at_lengths = (lowered.segments, *lowered.others) if lowered.others else ()
-        return [
-            operations_of(lowered.segments, self.layout, self._costs),
-            *(operations_of(segments, self.layout, formulas) for segments in at_lengths),
-        ]
-
-    def _at_length(self, lowered: Lowered, variant: Variant) -> tuple[Operation, ...]:
-        known, *by_formula = self._costed(lowered)
-        if variant.length is None or variant.trace.any_length is None:
-            return known
-        return operations_at(variant.length, known, by_formula, variant.trace.any_length.lengths)
+        try:
+            segments, *others = lower_at_lengths(self.analysis(trace), *context, cached)
+        except NotGeneral as reason:
+            raise NotGeneral(str(reason), trace) from None
+        return Lowered(segments, others, trace.any_length.lengths if trace.any_length else ())

@@ -18,9 +18,8 @@ from optimus_fx.passes.interleave import channel
 from optimus_fx.plan import Plan
 from optimus_fx.planner.ranking import request_of
 from optimus_fx.runtime.agreement import check_graphs
-from optimus_fx.runtime.lowerings import Lowerings, Variant
+from optimus_fx.runtime.lowerings import Costs, Lowered, Lowerings, Variant
 from optimus_fx.runtime.world import World
-from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.schedule.filling import Choice
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule
@@ -34,12 +33,15 @@ _UNHURRIED = 8  # the first so many, and any that has run so often
 _MORE_RECOMPUTE = {"none": "selective", "selective": "full"}
 
 
+Compiled = tuple[CompiledStep, Callable[..., Any]]
+
+
 @dataclass
-class _Kept:
-    step: CompiledStep
-    module: Callable[..., Any]
-    is_hurried: bool
-    runs: int = 0
+class _Known:
+    compiled: Compiled | None = (
+        None  # a hurried one is not kept, which spares the garbage collector
+    )
+    hurried_runs: int = 0
 
 
 class Programs:
@@ -49,97 +51,119 @@ class Programs:
         self.plan, self.ranking = plan, ""
         self._may_recompute = plan.recompute == "auto"
         self._world, self._lowerings, self._costs, self._traces = world, lowerings, costs, traces
-        self._kept: OrderedDict[StepKey, _Kept] = OrderedDict()
+        self._known: OrderedDict[StepKey, _Known] = OrderedDict()
         self._searched: dict[bool, Choice] = {}  # with and without a backward
-        self._count = 0
+        self._searches = 0
 
-    def has(self, key: StepKey) -> bool:
-        kept = self._kept.get(key)
-        return kept is not None and not (kept.is_hurried and kept.runs >= _UNHURRIED)
-
-    def use(self, key: StepKey) -> tuple[CompiledStep, Callable[..., Any]]:
-        self._kept.move_to_end(key)
-        if len(self._kept) > MAX_PROGRAMS:
-            self._kept.popitem(last=False)
-        self._kept[key].runs += 1
-        return self._kept[key].step, self._kept[key].module
+    def find(self, key: StepKey) -> Compiled | None:
+        if key not in self._known:
+            return None
+        self._known.move_to_end(key)
+        return self._known[key].compiled
 
     def clear(self) -> None:
-        self._kept.clear()
+        self._known.clear()
         self._searched.clear()
-        self._count = 0
+        self._searches = 0
 
-    def compile(self, key: StepKey, replica: tuple[int, ...], synced: Collection[int]) -> bool:
-        """Collective. A replica's first rank schedules; each rank verifies, and writes its own
-        graph. False if some rank had to give up a trace, so that the step must be traced again."""
-        world, lowerings, variants = self._world, self._lowerings, key[0]
+    def compile(
+        self, key: StepKey, replica: tuple[int, ...], synced: Collection[int]
+    ) -> Compiled | None:
+        """Collective. A replica's first rank decides the costs and the schedule; each rank verifies
+        it, and writes its own graph. None if a trace was given up, and must be made again."""
+        world, lowerings, (variants, backward) = self._world, self._lowerings, key
         if not self._lower(variants):
-            return False
-        is_new = not all(world.exchange(self.has(key), replica))
-        is_hurried = self._count >= _UNHURRIED and key not in self._kept
+            return None
+        lowered, is_first = lowerings.lowered(variants), world.rank == replica[0]
+        is_new, is_hurried = self._share_costs(key, lowered, replica)
         request = request_of(self.plan, capacity(world.device))
         may_recompute_more = self._may_recompute and lowerings.layout.recompute in _MORE_RECOMPUTE
-        scheduled: list[Timeline] = []
+        operations = [x.operations(one.length) for x, one in zip(lowered, variants, strict=True)]
+        work = work_of(operations, lowerings.layout, self._costs, synced, backward)
+        timelines: list[Timeline] = []
 
-        def schedule_replica() -> tuple[list[int], int]:
-            if is_new and world.rank == replica[0]:
-                operations = lowerings.operations(variants)
-                work = work_of(operations, lowerings.layout, self._costs, synced, key[1])
-                like = self._searched.get(key[1]) if is_hurried else None
-                scheduled.append(schedule(work, request, 0.0 if like else 1.0, like))
-                self._searched[key[1]] = like or scheduled[0].choice
-                if not may_recompute_more:
-                    check_memory(scheduled[0], self.plan.memory_limit)
-            excess = sum(timeline.excess(request.memory_limit) for timeline in scheduled)
-            return [lowerings.lowered(variant).fingerprint for variant in variants], excess
+        def choose() -> tuple[Choice | None, int]:
+            """In a hurry, the other ranks work out what the first will most likely choose."""
+            if not is_new or not (is_first or is_hurried):
+                return None, 0
+            like = self._searched[backward] if is_hurried else None
+            timelines.append(schedule(work, request, 0.0 if is_hurried else 1.0, like))
+            if not may_recompute_more:
+                check_memory(timelines[0], self.plan.memory_limit)
+            return timelines[0].choice, timelines[0].excess(request.memory_limit)
 
-        fingerprints, excesses = zip(*world.agree(schedule_replica), strict=True)
-        check_graphs(fingerprints, len(replica))
+        choices, excesses = zip(*world.agree(choose), strict=True)
         if may_recompute_more and any(excesses):  # this step is larger than the one planned for
             recompute = _MORE_RECOMPUTE[lowerings.layout.recompute]
             lowerings.layout = replace(lowerings.layout, recompute=recompute)
             lowerings.clear()
             self.clear()
             return self.compile(key, replica, synced)
+        choice, written = choices[replica[0]], [self.find(key)]
 
         def write() -> None:
             if is_new:
-                self._keep(key, scheduled[0] if scheduled else retime(*chosen[0]), is_hurried)
+                timeline = timelines[0] if choices[world.rank] == choice else retime(work, choice)
+                written[0] = self._write(key, lowered, timeline, is_hurried)
 
-        with collector_paused():
-            chosen = world.exchange([(one.work, one.choice) for one in scheduled], replica)[0]
-            world.agree(write)
+        world.agree(write)
+        assert written[0] is not None
         if is_new:
-            sends = (task for task in self._kept[key].step.program.tasks if task.kind == "send")
+            sends = (task for task in written[0][0].program.tasks if task.kind == "send")
             world.connect((replica[t.ranks[0]], replica[t.ranks[1]], channel(t)) for t in sends)
-        return True
-
-    def _keep(self, key: StepKey, timeline: Timeline, is_hurried: bool) -> None:
-        lowerings, rank = self._lowerings, self._world.rank
-        analyses = [lowerings.analysis(variant.trace) for variant in key[0]]
-        segments = [lowerings.lowered(variant).segments for variant in key[0]]
-        context = self.plan, lowerings.layout, self._costs, self._world.device
-        notes = self.ranking, self._traces.history
-        step = CompiledStep(*context, analyses, segments, timeline, *notes)
-        module = step.tape(rank) if is_hurried else step.graph_module(rank)
-        self._kept[key] = _Kept(step, module, is_hurried)
-        self._count += 1
+        return written[0]
 
     def _lower(self, variants: Sequence[Variant]) -> bool:
         """Collective. A kept kernel can change what the next one is given, so trials repeat."""
 
-        def lower_all() -> bool:
-            for variant in variants:
-                try:
-                    self._lowerings.lowered(variant)
-                except NotGeneral as reason:
-                    self._traces.reject(variant.trace, str(reason))
-                    return False
-            return True
+        def fingerprints() -> list[int] | None:
+            try:
+                return [own.fingerprint for own in self._lowerings.lowered(variants)]
+            except NotGeneral as failure:
+                self._traces.reject(failure.args[1], failure.args[0])
+                return None
 
-        while all(self._world.agree(lower_all)):
+        while None not in (of_ranks := self._world.agree(fingerprints)):
             choices = self._lowerings.choices
             if choices is None or not choices.settle(self._world.agree):
+                check_graphs(of_ranks, self._lowerings.layout.llm.size)
                 return True
             self._lowerings.clear()
         return False
+
+    def _share_costs(
+        self, key: StepKey, lowered: Sequence[Lowered], replica: tuple[int, ...]
+    ) -> tuple[bool, bool]:
+        """Collective. Returns whether the replica must compile the step, and if in a hurry."""
+        world, distinct = self._world, list(dict.fromkeys(lowered))
+        runs = self._known.get(key, _Known()).hurried_runs
+        may_hurry = self._searches >= _UNHURRIED > runs and key[1] in self._searched
+        own = self.find(key) is None, may_hurry, [not one.costs for one in distinct]
+        of_ranks = world.exchange(own, world.everyone)
+        are_new, may_all_hurry, lacking = zip(*(of_ranks[rank] for rank in replica), strict=True)
+        if any(any(flags) for *_, flags in of_ranks):
+            missing = [one for one, *flags in zip(distinct, *lacking, strict=True) if any(flags)]
+            measured: list[Costs] = []
+            is_first = world.rank == replica[0]
+            world.agree(lambda: measured.extend(self._lowerings.measure(missing * is_first)))
+            for one, costs in zip(missing, world.exchange(measured, replica)[0], strict=True):
+                one.set_costs(costs)
+        return any(are_new), all(may_all_hurry)
+
+    def _write(
+        self, key: StepKey, lowered: Sequence[Lowered], timeline: Timeline, is_hurried: bool
+    ) -> Compiled:
+        analyses = [self._lowerings.analysis(variant.trace) for variant in key[0]]
+        context = self.plan, self._lowerings.layout, self._costs, self._world.device
+        notes = self.ranking, self._traces.history
+        step = CompiledStep(*context, analyses, [x.segments for x in lowered], timeline, *notes)
+        known = self._known.setdefault(key, _Known())
+        if len(self._known) > MAX_PROGRAMS:
+            self._known.popitem(last=False)
+        if is_hurried:
+            known.hurried_runs += 1
+            return step, step.tape(self._world.rank)
+        known.compiled = step, step.graph_module(self._world.rank)
+        self._searched[key[1]] = timeline.choice
+        self._searches += 1
+        return known.compiled

@@ -1,0 +1,123 @@
+"""Freezing, LoRA, parameter groups and LayerDrop, against eager."""
+
+import copy
+
+import families
+import peft
+import pytest
+import torch
+from models import Block, Plain, llava, microbatch, plain_microbatch, steps_of
+from parity import check_plan, eager_step, on_ranks
+from test_families import PLANS
+
+import optimus_fx
+from optimus_fx import CaptureError, Plan, explain
+from optimus_fx.graphs import is_accumulation, source
+
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
+FROZEN = {
+    "encoder": ("vision_tower",),
+    "LLM": ("language_model", "lm_head"),
+    "all but the projector": ("vision_tower", "language_model", "lm_head"),
+}
+
+
+def frozen(recipe):
+    model = llava(layers=2)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in FROZEN[recipe]))
+    return model
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("recipe", FROZEN)
+def test_frozen_parts_match_eager_with_no_gradient_work_or_optimizer_state(recipe, plan):
+    model, optimizers = frozen(recipe), []
+
+    def sgd(parameters):
+        optimizers.append(torch.optim.SGD(parameters, lr=0.5, momentum=0.9, weight_decay=0.01))
+        return optimizers[-1]
+
+    compiled = check_plan(model, PLANS[plan], steps_of(microbatch, 2), optimize=sgd)[0]
+    assert all(parameter.requires_grad for own in optimizers for parameter in own.state)
+    nodes = (node for segment in compiled.explanation._step.segments[0] for node in segment.nodes)
+    summed = {source(node.args[0]).name for node in nodes if is_accumulation(node)}
+    assert summed and all(model.get_parameter(name).requires_grad for name in summed)
+
+
+def test_frozen_parts_keep_only_the_activations_that_backward_needs():
+    def kept(model, part):
+        work = explain(model, Plan(), microbatch(0))._step.timeline.work
+        return sum(one.kept for one in work.microbatches[0] if (one.part, one.phase) == (part, "F"))
+
+    tower, whole = "model.vision_tower", llava(layers=2)
+    projector = 4 * 2 * 4 * (16 + 3 * 32)  # bytes: its input, and its three results
+    assert kept(frozen("encoder"), tower) <= 1.1 * projector < kept(whole, tower) / 4
+    assert kept(frozen("LLM"), "llm") < 0.8 * kept(whole, "llm")
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize(
+    "build", [lambda: llava(layers=2), families.gemma3], ids=["LLaVA", "Gemma"]
+)
+def test_lora_matches_eager(build, plan):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(build(), config)
+    make = families.gemma3_microbatch if build is families.gemma3 else microbatch
+    compiled = check_plan(model, PLANS[plan], steps_of(make, 2))[0]
+    parts = compiled._engine.layout.parts
+    assert len(parts) == 2
+    assert plan != "TP" or all(part.sharded_blocks >= 4 for part in parts.values())
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_groups_a_scheduler_and_fused_adamw_with_accumulation_and_evaluation(plan):
+    """The last batch is short, and has fewer microbatches than there are stages."""
+    steps = [*steps_of(microbatch, 2, steps=3), [microbatch(7, samples=1)]]
+    held_out = [microbatch(9), microbatch(8)]
+
+    def train(model, step, evaluate):
+        named = dict(model.named_parameters())
+        groups = [
+            {"params": [p for n, p in named.items() if "vision" in n], "lr": 1e-3},
+            {"params": [p for n, p in named.items() if "vision" not in n], "weight_decay": 0.3},
+        ]
+        optimizer = torch.optim.AdamW(groups, lr=1e-2, eps=1e-3, fused=True)
+        scheduler, losses = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), []
+        for pair in (steps[:2], steps[2:]):
+            losses += [step(batch * (2 // len(batch) if plan == "DP" else 1)) for batch in pair]
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            losses.append(evaluate(held_out))
+        return losses
+
+    def compiled_run(compiled):
+        def sharded(call):
+            return lambda batch: call(batch[compiled.dp_rank :: compiled.dp_size])
+
+        losses = train(compiled, sharded(compiled.step), sharded(compiled.evaluate))
+        return losses, compiled.full_state_dict()
+
+    eager = llava(layers=2)
+    actual = on_ranks(eager, PLANS[plan], compiled_run)[0]
+    losses = train(
+        eager, lambda b: eager_step(eager, b), lambda b: eager_step(copy.deepcopy(eager), b)
+    )
+    torch.testing.assert_close(actual, (losses, dict(eager.state_dict())), rtol=1e-4, atol=1e-5)
+
+
+class Skipping(Block):
+    def __init__(self, layerdrop):
+        super().__init__()
+        self.layerdrop = layerdrop
+
+    def forward(self, x):
+        return x if torch.rand([]) < self.layerdrop else super().forward(x)
+
+
+def test_layerdrop_traces_at_zero_and_is_refused_above():
+    check_plan(Plain(block=Skipping, layerdrop=0.0), PLANS["PP"], steps_of(plain_microbatch, 2))
+    with pytest.raises(CaptureError, match="random numbers"):
+        optimus_fx.compile(Plain(block=Skipping, layerdrop=0.1)).step(plain_microbatch(0))
