@@ -7,7 +7,7 @@ TWO_RANKS := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LO
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
 	--local-addr 127.0.0.1
 
-.PHONY: demo test test-pretrained lint bench bench-predictions bench-planner paper gpu-check
+.PHONY: demo test test-pretrained lint bench bench-data bench-predictions bench-planner paper gpu-check
 
 demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
@@ -24,11 +24,18 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # glibc keeps freed memory, as a GPU's allocator does, so no contender is timed on page faults.
-bench bench-predictions: export MALLOC_TRIM_THRESHOLD_ := 8000000000
-bench bench-predictions: export MALLOC_MMAP_MAX_ := 0
+bench bench-data bench-predictions: export MALLOC_TRIM_THRESHOLD_ := 8000000000
+bench bench-data bench-predictions: export MALLOC_MMAP_MAX_ := 0
 bench: $(READY)
 	$(TWO_RANKS) benchmarks/compare.py pp
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp
+
+bench-data: $(READY)
+	$(TWO_RANKS) benchmarks/batch_aware.py skew
+	$(TWO_RANKS) benchmarks/batch_aware.py second-epoch
+	$(TWO_RANKS) benchmarks/retracing.py llava
+	$(TWO_RANKS) benchmarks/retracing.py smolvlm
+	$(TWO_RANKS) benchmarks/retracing.py qwen-vl --steps 2
 
 bench-predictions: $(READY)
 	$(TWO_RANKS) benchmarks/predictions.py pp

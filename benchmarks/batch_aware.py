@@ -54,7 +54,9 @@ def second_epoch(rounds: int) -> dict:
     data = make_batch(8)
     generator, size = torch.Generator().manual_seed(0), len(data["labels"]) // 2
     orders = list(torch.arange(2 * size).split(size))
-    orders += [torch.randperm(2 * size, generator=generator)[:size] for _ in range(WARM_UP_ROUNDS + rounds)]
+    orders += [
+        torch.randperm(2 * size, generator=generator)[:size] for _ in range(WARM_UP_ROUNDS + rounds)
+    ]
     batches = [microbatches_of({k: t[rows] for k, t in data.items()}) for rows in orders]
     steps = {}
     for name, capacity in {"no cache": None, "encoder_cache": 2**30}.items():

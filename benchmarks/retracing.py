@@ -62,9 +62,10 @@ def main() -> None:
         half = options.steps // 2
         for name, steps in (("first", slice(half)), ("last", slice(half, None))):
             own, total = sum(compiling[steps]), sum(whole[steps])
+            before_kernels = sum(preparing[steps]) / total
             print(
                 f"{options.model}, {name} {len(whole[steps])} steps: {own:.1f} s of {total:.1f} s, "
-                f"{own / total:.1%}; with guards and agreement {sum(preparing[steps]) / total:.1%}. "
+                f"{own / total:.1%}; with guards and agreement {before_kernels:.1%}. "
                 f"Peak memory so far: {memory[steps][-1]:.2f} GiB."
             )
         print(f"Target {TARGET:.0%} of the last: {'met' if own / total < TARGET else 'MISSED'}.")

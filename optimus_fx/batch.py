@@ -22,7 +22,7 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 @dataclass(frozen=True)
 class Signature:
     structure: str
-    kinds: dict[str, Hashable]  # a tensor's type and number of dimensions, or any other value
+    kinds: Mapping[str, Hashable]  # a tensor's type and number of dimensions, or any other value
     sizes: dict[Dimension, int]
 
     def resized(self, other: "Signature") -> frozenset[Dimension] | None:

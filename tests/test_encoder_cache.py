@@ -46,12 +46,12 @@ def frozen_plain(*senses, **options):
     ],
 )
 def test_a_shuffled_epoch_skips_the_encoder_and_matches_eager(llm, encoder, also):
-    first = [showing(0, 1), showing(2, 3, 4), showing(5)]
-    second = [showing(4, 0), showing(6, 1), showing(5, 3, 2), showing(3)]
+    first = [showing(0, 1), showing(2, 3, 4), showing(5, 7)]
+    second = [showing(4, 0), showing(6, 1), showing(5, 3, 2), showing(3, 3)]
     plan = replace(CACHING, llm=llm, encoder=encoder)
     for compiled in check_plan(frozen_llava(*also), plan, [first, second]):
-        assert compiled.encoder_cache_hit_rate == 6 / 14
-    assert "43% of 14 inputs were hits" in compiled.table()
+        assert compiled.encoder_cache_hit_rate == 7 / 16
+    assert "44% of 16 inputs were hits" in compiled.table()
     ran = [
         "convolution" in str([n.target for s in own for n in s.nodes])
         for own in compiled.explanation._step.segments

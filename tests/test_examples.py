@@ -10,9 +10,21 @@ def test_the_demo_learns_to_name_digits():
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 90
 
 
-def smolvlm_losses(ranks, *arguments):
-    output = torchrun.run(ranks, "examples/smolvlm.py", *arguments, timeout=3600)
+def losses_in(output):
     return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+
+
+def smolvlm_losses(ranks, *arguments):
+    return losses_in(torchrun.run(ranks, "examples/smolvlm.py", *arguments, timeout=3600))
+
+
+@pytest.mark.pretrained
+def test_three_joined_models_have_eagers_losses_with_their_encoders_cached():
+    eager = losses_in(torchrun.run(None, "examples/see_and_hear.py", "--eager"))
+    output = torchrun.run(2, "examples/see_and_hear.py", "--pp", 2)
+    assert len(eager) == 6 and eager[-1] < eager[0] / 2
+    assert losses_in(output) == pytest.approx(eager, rel=1e-4)
+    assert int(re.search(r"Encoder cache: (\d+)%", output)[1]) >= 67
 
 
 @pytest.mark.pretrained

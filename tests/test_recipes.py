@@ -64,11 +64,27 @@ def test_frozen_parts_keep_only_the_activations_that_backward_needs():
 def test_lora_matches_eager(build, plan):
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(build(), config)
-    make = families.gemma3_microbatch if build is families.gemma3 else microbatch
-    compiled = check_plan(model, PLANS[plan], steps_of(make, 2))[0]
+    compiled = check_plan(model, PLANS[plan], steps_of(gemma_or_llava(model), 2))[0]
     parts = compiled._engine.layout.parts
     assert len(parts) == 2
-    assert plan != "TP" or all(part.sharded_blocks >= 4 for part in parts.values())
+    assert plan != "TP" or [part.sharded_blocks for part in parts.values()] == sharded_blocks(
+        build()
+    )
+
+
+def sharded_blocks(model):
+    layout = explain(model, PLANS["TP"], gemma_or_llava(model)(0))._step.layout
+    return [part.sharded_blocks for part in layout.parts.values()]
+
+
+def gemma_or_llava(model):
+    return families.gemma3_microbatch if model.config.model_type == "gemma3" else microbatch
+
+
+def test_lora_with_dropout_and_adapters_of_another_type_is_sharded_as_its_base_is():
+    config = peft.LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.1)
+    model = peft.get_peft_model(llava(layers=2).bfloat16(), config)
+    assert sharded_blocks(model) == sharded_blocks(llava(layers=2))
 
 
 @pytest.mark.parametrize("plan", PLANS)

@@ -1,5 +1,6 @@
 """The cases that `test_torchrun.py` runs: one launch serves all those of its world size."""
 
+import copy
 import os
 import sys
 import time
@@ -57,6 +58,16 @@ def takes_rank_zeros_weights():
     torch.nn.init.constant_(expected.head.bias, 0)
     actual = train_compiled(optimus_fx.compile(model), steps)
     assert_same_training(actual, train_eager(expected, steps), RANK)
+
+
+def trains_on_varied_lengths_with_a_cached_encoder():
+    model = Plain()
+    model.senses["sight"][:2].requires_grad_(False)
+    steps = [[plain_microbatch(n % 3, length=n), plain_microbatch(1)] for n in range(4, 64, 5)]
+    expected = train_eager(copy.deepcopy(model), steps)
+    compiled = optimus_fx.compile(model, Plan(llm=Parallel(pp=2, tp=2), encoder_cache=1 << 20))
+    assert_same_training(train_compiled(compiled, steps), expected, RANK)
+    assert compiled.table(view="traces").count("any length") == 1
 
 
 def resumes_under_another_plan():
@@ -148,6 +159,7 @@ CASES = {
         "data and pipeline": lambda: matches_eager(
             Plan(llm=Parallel(dp=2, pp=2), fill="coarse"), tied_llava, microbatches=5
         ),
+        "varied lengths": trains_on_varied_lengths_with_a_cached_encoder,
         "two encoders, one frozen": trains_two_encoders_with_one_frozen,
         "data and tensor": lambda: plain_matches_eager(
             Plan(llm=Parallel(dp=2, tp=2), encoder=Parallel(tp=2), fill="none")

@@ -26,7 +26,7 @@ def fits_shapes(trace: Trace, known: Key, microbatch: Microbatch, key: Key) -> b
 
 
 def why_new(
-    traces: Mapping[Trace, Key], microbatch: Microbatch, key: Key, inputs: Callable[[Trace], LookUp]
+    traces: dict[Trace, Key], microbatch: Microbatch, key: Key, inputs: Callable[[Trace], LookUp]
 ) -> str:
     """How the microbatch differs from the trace that comes nearest to serving it."""
     if not traces:
@@ -34,9 +34,8 @@ def why_new(
     alike = {trace: known for trace, known in reversed(traces.items()) if known.state == key.state}
     if not alike:
         changes = (_changed(known.state, key.state) for known in traces.values())
-        return (
-            f"{_listed([name.rstrip(':') or 'a hook' for name in min(changes, key=len)])} changed"
-        )
+        names = [name.rstrip(":") or "a hook" for name in min(changes, key=len)]
+        return f"{_listed(names)} changed"
     for trace, known in alike.items():
         if fits_shapes(trace, known, microbatch, key):
             return trace.host.failure(inputs(trace))

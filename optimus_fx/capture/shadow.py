@@ -40,6 +40,13 @@ _FILL_OF_FACTORY = {
     aten.full_like.default: None,
     aten.new_full.default: None,
 }
+# How a draw from [0, 1) compares with 0 or less, as in LayerDrop that is switched off.
+_AGAINST_ZERO = {
+    aten.lt.Scalar: False,
+    aten.le.Scalar: False,
+    aten.gt.Scalar: True,
+    aten.ge.Scalar: True,
+}
 _STATE_ADVICE = (
     "State that a forward pass updates cannot be kept exact across microbatches and ranks. "
     "Put that module in eval mode, or make the update outside forward."
@@ -62,6 +69,7 @@ class ShadowMode(TorchDispatchMode):
         self._shadows = WeakTensorKeyDictionary()
         self._overwritten: set[StorageWeakRef] = set()
         self._from_batch: set[StorageWeakRef] = set()
+        self._uniform: set[StorageWeakRef] = set()
         self._readers: dict[OpOverload, Callable[..., Any]] = {
             aten._local_scalar_dense.default: self._item,
             aten._assert_async.default: self._check,
@@ -97,7 +105,11 @@ class ShadowMode(TorchDispatchMode):
         if op.namespace == "prim" or get_proxy_mode() is None:
             return op(*args, **kwargs)
         self._refuse_side_effects(op, args, kwargs)
-        if op in self._readers:
+        self._uniform.difference_update(map(_storage, written_arguments(op, args, kwargs)))
+        if op in _AGAINST_ZERO and _storage(args[0]) in self._uniform and args[1] <= 0:
+            options = {"dtype": torch.bool, "device": args[0].device}
+            output = self._run(aten.full.default, args[0].shape, _AGAINST_ZERO[op], **options)
+        elif op in self._readers:
             output = self._readers[op](*args, **kwargs)
         elif op in _FILL_OF_FACTORY:
             output = self._factory(op, named_arguments(op, args, kwargs))
@@ -105,6 +117,8 @@ class ShadowMode(TorchDispatchMode):
             output = self._fold(op, args, kwargs)
         else:
             output = self._run(op, *args, **kwargs)
+        if op is aten.rand.default or (op is aten.uniform_.default and len(args) == 1):
+            self._uniform.update([_storage(output)] * _is_one_number(output))
         inputs = (item for arg in args for item in (arg if isinstance(arg, list) else [arg]))
         has_gradient = any(getattr(item, "requires_grad", False) for item in inputs)
         label_new_nodes(self._origins.current(has_gradient and op is not aten.detach.default))
@@ -235,6 +249,10 @@ class ShadowMode(TorchDispatchMode):
             real = real.clone()
         lifted = self._run(aten.lift_fresh_copy.default, real)
         return self._run(aten._to_copy.default, lifted, device=device)
+
+
+def _is_one_number(tensor: Tensor) -> bool:
+    return bool(tensor.untyped_storage().nbytes() == tensor.element_size())
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:

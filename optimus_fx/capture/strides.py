@@ -5,7 +5,7 @@ Some ATen kernels, such as GroupNorm's backward, count on a `.contiguous()` that
 traced, and silently misread any other layout. So only the operators listed here are trusted.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -74,7 +74,7 @@ def restorers(node: Node) -> list[tuple[Any, ...] | None]:
     return [restorer(*pair) for pair in zip(_operands(node), layouts, strict=False)]
 
 
-def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """The flat view also resets the strides of dimensions of size 1, from which ATen guesses."""
     permuted = tensor.permute(order)
     dense = permuted.contiguous().view(-1).view(permuted.shape)

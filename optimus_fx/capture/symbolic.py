@@ -56,7 +56,7 @@ def _sizes(graph: Graph, length: sympy.Symbol) -> tuple[set[int], set[tuple[int,
         if is_symbolic(val) and all(is_symbolic(user.meta.get("val")) for user in node.users):
             continue
         for item in tree_leaves(val):
-            sizes = item.shape if torch.is_tensor(item) else [item] * is_symbolic(item)
+            sizes: Any = item.shape if torch.is_tensor(item) else [item] * is_symbolic(item)
             found.update(size.node.expr if is_symbolic(size) else size for size in sizes)
     fixed, lines = set(), set()
     for size in map(sympy.sympify, found):

@@ -3,7 +3,8 @@
 Take a linear layer, and suppose its input features are divided among the ranks. Walk back through
 the forward graph, working out the shard that each tensor then needs. If the walk ends on the output
 features of other linear layers, and nothing outside reads a sharded tensor, this is a block: it
-needs one all-reduce in each direction, as in Megatron-LM.
+needs one all-reduce in each direction, as in Megatron-LM. Another linear layer may read the same
+features, as a LoRA adapter does; then its input features are divided too.
 """
 
 import heapq
@@ -62,7 +63,7 @@ def find_blocks(flow: Dataflow, nodes: Collection[Node], tp: int, plan_field: st
                 _refuse_if_others_fit(flow, last, attention, tp, plan_field, reason)
                 blocks.whole[origin(attention).module] = str(reason)
             continue
-        claimed.update(walk.needed)
+        claimed.update(walk.needed, walk.ends)
         blocks.count += 1
         blocks.summed |= walk.summed
         for node, shard in walk.needed.items():
@@ -75,6 +76,7 @@ class _Walk:
     def __init__(self, flow: Dataflow, last: Node, claimed: Collection[Node]) -> None:
         self.needed: dict[Node, Shard] = {}
         self.summed: set[str] = set()
+        self.ends = {last}  # with what leads to the other linear layers that end the block
         self._flow = flow
         self._last = last
         self._claimed = claimed
@@ -108,7 +110,7 @@ class _Walk:
                 raise Unshardable(f"part of {source(node).name} is used elsewhere")
             return
         if node in self._flow.anchored:
-            self._refuse_outside_readers(node)
+            self._follow_readers(node, shard)
         if calls(node, aten.reshape.default):
             base = arguments(node)[0]
             self._need(base, reshaped(shard, shape(node), shape(base)))
@@ -140,16 +142,40 @@ class _Walk:
             elif tensor not in self._flow.anchored and not is_matmul(node):
                 self.summed.update(self._flow.weights_behind(tensor))
 
-    def _refuse_outside_readers(self, node: Node) -> None:
+    def _follow_readers(self, node: Node, shard: Shard) -> None:
         if node in self._claimed:
             raise Unshardable("it overlaps another block")
         for user in node.users:
-            is_inside = user in self.needed or user is self._last
             is_saved = origin(user).backward or (
                 calls(user, operator.getitem) and all(origin(u).backward for u in user.users)
             )
-            if user.op == "output" or not (is_inside or is_saved):
-                raise Unshardable(f"its features are also read by {origin(user).module!r}")
+            if user in self.needed or user in self.ends or is_saved:
+                continue
+            try:
+                self._end_with(user, node, shard)
+            except Unshardable:
+                module = origin(user).module
+                raise Unshardable(f"its features are also read by {module!r}") from None
+
+    def _end_with(self, reader: Node, node: Node, shard: Shard) -> None:
+        """Follows a sharded tensor forward, through casts and dropout, to a linear layer."""
+        if reader.op == "output" or reader in self._claimed or UNDECIDED in shard.owners:
+            raise Unshardable
+        self.ends.add(reader)
+        dims = dimensions(reader)
+        if self._flow.is_linear(reader) and (arguments(reader)[-2], shard.dim) == (node, 1):
+            self._need(arguments(reader)[-1], Shard(0, shard.owners))
+        elif calls(reader, aten.reshape.default):
+            self._follow_readers(reader, reshaped(shard, shape(node), shape(reader)))
+        elif calls(reader, operator.getitem) or (
+            dims
+            and dims.inputs[tensor_arguments(reader).index(node)] == dims.outputs[0]
+            and dims.outputs[0][shard.dim] is not None
+            and not is_attention(reader)
+        ):
+            self._follow_readers(reader, shard)
+        else:
+            raise Unshardable
 
 
 def _attention_before(flow: Dataflow, last: Node) -> Node | None:

@@ -79,7 +79,8 @@ class Lowerings:
     def lowered(self, variants: Sequence[Variant]) -> list[Lowered]:
         found = []
         for trace, cached, _ in variants:
-            found.append(self._kept.pop((trace, cached), None) or self._lower(trace, cached))
+            known = self._kept.pop((trace, cached), None)
+            found.append(known or self._lower(trace, cached))
             self._kept[trace, cached] = found[-1]
         while len(self._kept) > max(MAX_TRACES, len(variants)):
             del self._kept[next(iter(self._kept))]
