@@ -6,13 +6,15 @@ import families
 import peft
 import pytest
 import torch
+import transformers as hf
 from models import Block, Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import check_plan, eager_step, on_ranks
 from test_families import PLANS
 
 import optimus_fx
-from optimus_fx import CaptureError, Plan, explain
+from optimus_fx import CaptureError, Plan, PlanError, explain
 from optimus_fx.graphs import is_accumulation, source
+from optimus_fx.runtime import optimizers
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 
@@ -33,14 +35,14 @@ def frozen(recipe):
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("recipe", FROZEN)
 def test_frozen_parts_match_eager_with_no_gradient_work_or_optimizer_state(recipe, plan):
-    model, optimizers = frozen(recipe), []
+    model, made = frozen(recipe), []
 
     def sgd(parameters):
-        optimizers.append(torch.optim.SGD(parameters, lr=0.5, momentum=0.9, weight_decay=0.01))
-        return optimizers[-1]
+        made.append(torch.optim.SGD(parameters, lr=0.5, momentum=0.9, weight_decay=0.01))
+        return made[-1]
 
     compiled = check_plan(model, PLANS[plan], steps_of(microbatch, 2), optimize=sgd)[0]
-    assert all(parameter.requires_grad for own in optimizers for parameter in own.state)
+    assert all(parameter.requires_grad for own in made for parameter in own.state)
     nodes = (node for segment in compiled.explanation._step.segments[0] for node in segment.nodes)
     summed = {source(node.args[0]).name for node in nodes if is_accumulation(node)}
     assert summed and all(model.get_parameter(name).requires_grad for name in summed)
@@ -122,6 +124,43 @@ def test_groups_a_scheduler_and_fused_adamw_with_accumulation_and_evaluation(pla
         eager, lambda b: eager_step(eager, b), lambda b: eager_step(copy.deepcopy(eager), b)
     )
     torch.testing.assert_close(actual, (losses, dict(eager.state_dict())), rtol=1e-4, atol=1e-5)
+
+
+class Signs(torch.optim.Optimizer):
+    def __init__(self, parameters, scale=lambda parameter: 1):
+        super().__init__(parameters, {"lr": 0.0})
+        self.scale, self.steps = scale, []
+
+    @torch.no_grad()
+    def step(self):
+        self.steps.append(None)
+        for group in self.param_groups:
+            for parameter in (own for own in group["params"] if own.grad is not None):
+                parameter -= group["lr"] * self.scale(parameter) * parameter.grad.sign()
+
+
+def step_once(optimize):
+    def train(compiled):
+        optimizer = optimize(compiled.parameters())
+        compiled.step(plain_microbatch(0))
+        optimizer.step()
+        return optimizer
+
+    return on_ranks(Plain(), PLANS["DP"], train)[0]
+
+
+@pytest.mark.parametrize("optimize", [hf.Adafactor, lambda own: Signs(own, torch.linalg.norm)])
+def test_another_librarys_optimizer_that_needs_whole_matrices_is_refused(optimize):
+    with pytest.raises(PlanError, match="needs whole matrices"):
+        step_once(optimize)
+
+
+def test_trying_an_optimizer_leaves_it_as_it_was_and_warns_if_it_cannot_tell(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(optimizers.logger, "warning", lambda *args: warnings.append(args))
+    assert step_once(Signs).steps == [None] and not warnings
+    step_once(lambda own: Signs(own, torch.rand_like))
+    assert warnings
 
 
 class Skipping(Block):

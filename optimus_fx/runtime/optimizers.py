@@ -1,5 +1,6 @@
 """Watches the user's optimizers, which see pieces of parameters and not the whole."""
 
+import logging
 import weakref
 
 import torch
@@ -7,25 +8,42 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimus_fx.errors import PlanError
+from optimus_fx.runtime.elementwise import is_elementwise
 from optimus_fx.runtime.parameters import ParameterStore
 
-_NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+logger = logging.getLogger("optimus_fx")
 
 
 def watch_optimizers(store: ParameterStore, world_size: int) -> None:
     """Check each optimizer step for as long as `store` lives."""
     reference = weakref.ref(store)
+    accepted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
-        if (live := reference()) is not None and names_in(optimizer, live):
-            if world_size > 1 and isinstance(optimizer, _NOT_ELEMENTWISE):
-                raise PlanError(
-                    f"{type(optimizer).__name__} needs whole matrices, but each rank holds pieces "
-                    "of them. Use an elementwise optimizer, such as AdamW or SGD, or one rank."
-                )
+        if (live := reference()) is not None and (own := names_in(optimizer, live)):
+            if world_size > 1 and optimizer not in accepted:
+                _check_elementwise(optimizer, next(iter(own.values())).device)
+                accepted.add(optimizer)
             shard_state(optimizer, live)
 
     weakref.finalize(store, register_optimizer_step_pre_hook(before_step).remove)
+
+
+def _check_elementwise(optimizer: Optimizer, device: torch.device) -> None:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        verdict = is_elementwise(optimizer, device)
+    name = type(optimizer).__name__
+    if verdict is None:
+        logger.warning(
+            "Cannot tell whether %s is elementwise. Each rank holds flat pieces of the weights, so "
+            "if it uses their shapes or norms, its updates are wrong.",
+            name,
+        )
+    elif not verdict:
+        raise PlanError(
+            f"{name} needs whole matrices, but each rank holds pieces of them. Use an elementwise "
+            "optimizer, such as AdamW or SGD, or one rank."
+        )
 
 
 def names_in(optimizer: Optimizer, store: ParameterStore) -> dict[str, torch.Tensor]:

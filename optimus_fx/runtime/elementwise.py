@@ -1,0 +1,55 @@
+"""Finds out whether an optimizer treats each element by itself, by trying a copy of it."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+Tensor = torch.Tensor
+
+_NEED_MATRICES = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+_STEPS, _SIZES = 3, (16, 8)
+
+
+def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool | None:
+    """Whether its steps on a matrix equal those on two flat pieces. None if it cannot be tried."""
+    if isinstance(optimizer, _NEED_MATRICES):
+        return False
+    is_wrapper = any(isinstance(item, Optimizer) for item in vars(optimizer).values())
+    if is_wrapper or type(optimizer).__module__.startswith("torch.optim."):
+        return True  # the optimizer in a wrapper is asked when it steps
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(1 + _STEPS, *_SIZES, generator=generator).to(device)
+    pieces = values.flatten(1).tensor_split([_SIZES[0] + 1], dim=1)
+    try:
+        for group in optimizer.param_groups:
+            whole, again = (_change(optimizer, group, values) for _ in range(2))
+            if not torch.equal(whole, again):
+                return None  # it draws random numbers
+            apart = torch.cat([_change(optimizer, group, piece) for piece in pieces])
+            if not (apart - whole).norm() <= 1e-3 * whole.norm():
+                return False
+    except Exception:
+        return None
+    return True
+
+
+def _change(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:
+    """What a fresh copy does to the first of the `values`, with the others as its gradients."""
+    parameter = torch.nn.Parameter(values[0].clone())
+    twin = object.__new__(type(optimizer))
+    for name, item in vars(optimizer).items():
+        if name.endswith("_hooks"):
+            vars(twin)[name] = type(item)()
+        elif name not in ("state", "param_groups", "step"):  # a scheduler wraps the original's step
+            vars(twin)[name] = copy.deepcopy(item)
+    settings = copy.deepcopy({key: item for key, item in group.items() if key != "params"})
+    if isinstance(settings.get("lr"), int | float):
+        settings["lr"] = 0.1  # in a warm-up it may be 0
+    twin.state, twin.param_groups = defaultdict(dict), [{**settings, "params": [parameter]}]
+    for gradient in values[1:]:
+        parameter.grad = gradient.clone()
+        twin.step()
+    return (parameter.detach() - values[0]).flatten()
