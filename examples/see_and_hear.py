@@ -75,7 +75,7 @@ def main():
     readers = hf.AutoTokenizer.from_pretrained(LLM), hf.AutoFeatureExtractor.from_pretrained(SOUND)
     plan = Plan(llm=Parallel(pp=options.pp, tp=options.tp), microbatches=2, encoder_cache=2**30)
     compiled = None if options.eager else optimus_fx.compile(model, plan)
-    optimizer = torch.optim.AdamW((compiled or model).parameters(), lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW((compiled or model).parameters(), lr=2e-5, fused=True)
 
     for epoch in range(options.epochs):
         for rows in torch.randperm(options.samples).split(options.batch_size):

@@ -101,6 +101,28 @@ def test_images_that_affect_each_other_are_never_taken_from_another_microbatch(n
     assert compiled.encoder_cache_hit_rate
 
 
+class Framed(Block):
+    def __init__(self):
+        super().__init__()
+        self.before = 1
+
+    def forward(self, x):
+        edges = [
+            self.out.bias.expand(len(x), count, 16) for count in (self.before, 4 - self.before)
+        ]
+        return self.mlp(torch.cat([edges[0], x, edges[1]], 1))
+
+
+def test_a_change_that_only_moves_constant_rows_is_a_miss():
+    eager, model = frozen_plain(block=Framed), frozen_plain(block=Framed)
+    compiled = optimus_fx.compile(model, CACHING)
+    for before in (1, 2, 3, 1):
+        for own in (eager, model):
+            own.senses["sight"][1].before = before
+        assert_step_matches(compiled, eager, plain_microbatch(0))
+    assert compiled.encoder_cache_hit_rate == 1 / 4
+
+
 def test_each_encoder_hits_by_itself():
     first, other = (plain_microbatch(seed, ("sight", "sound")) for seed in (0, 1))
     steps = [[first], [first | {"sound": other["sound"]}]]
@@ -116,7 +138,7 @@ def test_the_least_recently_used_go_once_it_is_full():
     assert compiled._engine.features.nbytes == 2 * microbatch_bytes
 
 
-@pytest.mark.parametrize("change", ["in place", "assigned", "loaded", "trained"])
+@pytest.mark.parametrize("change", ["in place", "through .data", "assigned", "loaded", "trained"])
 def test_a_change_to_a_frozen_weight_empties_it(change, tmp_path):
     eager, model, batch = frozen_plain(), frozen_plain(), plain_microbatch(0)
     compiled = optimus_fx.compile(model, CACHING)
@@ -125,6 +147,8 @@ def test_a_change_to_a_frozen_weight_empties_it(change, tmp_path):
     theirs.mul_(2)
     if change == "in place":
         own.mul_(2)
+    elif change == "through .data":
+        own.data.mul_(2)
     elif change == "assigned":
         own.data = 2 * own
     elif change == "loaded":

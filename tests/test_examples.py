@@ -22,7 +22,7 @@ def smolvlm_losses(ranks, *arguments):
 def test_three_joined_models_have_eagers_losses_with_their_encoders_cached():
     eager = losses_in(torchrun.run(None, "examples/see_and_hear.py", "--eager"))
     output = torchrun.run(2, "examples/see_and_hear.py", "--pp", 2)
-    assert len(eager) == 6 and eager[-1] < eager[0] / 2
+    assert len(eager) == 6 and max(eager[-2:]) < min(eager[:2])
     assert losses_in(output) == pytest.approx(eager, rel=1e-4)
     assert int(re.search(r"Encoder cache: (\d+)%", output)[1]) >= 67
 

@@ -112,6 +112,8 @@ USES_OF_THE_LENGTH = {
     "a scale": (lambda x: x / x.shape[1] ** 0.5, "one length: "),
     "a loop": (lambda x: x * len(range(x.shape[1])) / 9, "a plain number"),
     "padding": (lambda x: x + F.pad(x, (0, 0, 0, -x.shape[1] % 8)).mean(1, True), "one length: "),
+    "its type": (lambda x: x * (2 if isinstance(x.shape[1], int) else 3), "runs differently"),
+    "a short path": (lambda x: x * 2 if x.shape[1] == 10 else x, "any length"),
     "a mean": (lambda x: x - x.mean(1, keepdim=True), "any length"),
 }
 

@@ -2,6 +2,7 @@
 model makes of that length, so it is known which other lengths give the same graph."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,8 @@ from torch.fx import Graph
 
 from optimus_fx.batch import Dimension, Microbatch
 from optimus_fx.capture.modules import Outline
-from optimus_fx.capture.trace import AnyLength, Trace, finish, is_symbolic, record
+from optimus_fx.capture.trace import AnyLength, Trace, capture, finish, is_symbolic, record
+from optimus_fx.graphs import is_view, kernel_name, operations, origin, value
 from optimus_fx.lengths import NotGeneral
 from optimus_fx.torch_private import Symbol, tree_leaves
 
@@ -44,8 +46,27 @@ def capture_any_length(
     )
     if first.reads_cache:
         raise NotGeneral("forward keeps a table from call to call")
+    own = finish(recording, outline, microbatch, _evaluator(symbol.expression, given))
+    _check_same_work(own, capture(model, shapes, outline, microbatch, device, backward))
     first.host.generalise([other.host for other in others], lengths)
     return replace(first, any_length=AnyLength(dimensions, admits, lengths, tuple(others)))
+
+
+def _check_same_work(symbolic: Trace, ordinary: Trace) -> None:
+    """No guard covers code that can tell a symbol from a number, as with `isinstance`."""
+    ours, theirs = (Counter(_work(trace.graph)) for trace in (symbolic, ordinary))
+    for name, *_ in (ours - theirs) + (theirs - ours):
+        raise NotGeneral(f"{name} runs differently when the length is a symbol")
+
+
+def _work(graph: Graph) -> Iterator[tuple[str, str, str]]:
+    """Forward's kernels, without the views and copies that PyTorch picks otherwise for symbols."""
+    for node in operations(graph):
+        if origin(node).backward or is_view(node) or kernel_name(node) in ("clone", "contiguous"):
+            continue
+        numbers = [x for x in tree_leaves((node.args, node.kwargs)) if type(x) in (int, float)]
+        counts = [item.numel() for item in tree_leaves(value(node)) if torch.is_tensor(item)]
+        yield kernel_name(node), repr(list(map(float, numbers))), repr(counts)
 
 
 def _sizes(graph: Graph, length: sympy.Symbol) -> tuple[set[int], set[tuple[int, int]]]:

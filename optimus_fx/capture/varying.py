@@ -59,7 +59,10 @@ class VaryingLengths:
         return f"one length: {reason}" if reason else "one length"
 
     def _failure(self, signature: Signature) -> str:
+        """One holds for nearby lengths only, since forward may take another path at others."""
         for failed, dimensions, reason in self._failures:
             if (resized := failed.resized(signature)) is not None and resized <= dimensions:
-                return reason
+                old, new = (own.sizes[min(dimensions)] for own in (failed, signature))
+                if old / 2 < new < old * 2:
+                    return reason
         return ""

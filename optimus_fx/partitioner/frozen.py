@@ -156,21 +156,26 @@ def _frozen(
 ) -> Frozen:
     digests: dict[Node, str] = {}
 
-    def operand(node: Node) -> Any:
-        if not flow.inputs[node] or not torch.is_tensor(value(node)):
+    def operand(reader: Node, node: Node) -> Any:
+        """With one item's shape. What is the same for all items may be expanded to their number."""
+        if not torch.is_tensor(value(node)):
             return digests[node]
-        sizes = [
-            size // items if dim == axes.get(node) else size for dim, size in enumerate(shape(node))
+        axis = axes.get(node)
+        if type(axes.get(reader)) is int and not flow.inputs[node]:
+            is_aligned = len(shape(node)) == len(shape(reader))
+            is_expanded = is_aligned and not value(node).stride(axes[reader])
+            axis = axes[reader] if is_expanded and shape(node)[axes[reader]] % items == 0 else None
+        return digests[node], [
+            n // items if dim == axis else n for dim, n in enumerate(shape(node))
         ]
-        return digests[node], sizes
 
-    @functools.cache
     def described(node: Node) -> object:
         if is_source(node, "constant"):
-            return content_digest(flow.trace.constants[source(node).name]), shape(node)
+            return content_digest(flow.trace.constants[source(node).name])
         if node.op == "placeholder":
             return source(node), value(node).dtype
-        return kernel_name(node), str(node.target), map_arg((node.args, node.kwargs), operand)
+        operands = map_arg((node.args, node.kwargs), functools.partial(operand, node))
+        return kernel_name(node), str(node.target), operands
 
     nodes = sorted(ancestors(features), key=flow.position.__getitem__)
     for node in nodes:

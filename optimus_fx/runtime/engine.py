@@ -35,7 +35,7 @@ from optimus_fx.runtime.rehearsal import Rehearsal
 from optimus_fx.runtime.world import World
 from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.schedule.search import retime
-from optimus_fx.torch_private import tree_map_only, version_of
+from optimus_fx.torch_private import tree_map_only
 
 
 @dataclass(frozen=True)
@@ -268,12 +268,14 @@ class Engine:
             loss_dtype=traces[0].loss_dtype,
             seed=torch.initial_seed(),
             is_compiled=self._programs.find(key) is not None,
-            has_stale_features=self.features is not None and self.features.is_stale(self._frozen()),
+            has_stale_features=self._has_stale_features(),
         )
 
-    def _frozen(self) -> object:
-        buffers = [(item.data_ptr(), version_of(item)) for item in self.model.buffers()]
-        return self.store.frozen_state(), buffers
+    def _has_stale_features(self) -> bool:
+        if self.features is None:
+            return False
+        frozen = [item for item in self.store.parameters.values() if not item.requires_grad]
+        return self.features.is_stale([*frozen, *self.model.buffers()], self.store.assignments)
 
     def _update_synced(self) -> bool:
         """A bucket is synced from the time that any of it trains. Says whether one joined."""
@@ -310,4 +312,5 @@ class Engine:
             world.make_groups("tensor", self.layout.tensor_groups())
             world.make_groups("data", map(self.layout.holders, self.layout.buckets))
             self.store.adopt(self.layout)
+            self._has_stale_features()  # so that cutting the weights into pieces is no change
         self._covered.update(traces)

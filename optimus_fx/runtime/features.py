@@ -3,7 +3,7 @@
 Any rank of a replica may need an entry, so each holds them all, and all make the same changes.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,9 +15,12 @@ from optimus_fx.graphs import shape
 from optimus_fx.partitioner.frozen import Frozen, content_digest
 from optimus_fx.passes.features import feature_name
 from optimus_fx.schedule.memory import in_bytes
+from optimus_fx.torch_private import version_of
 
 Tensor = torch.Tensor
 Entry = tuple[Tensor, ...]  # one item's share of each feature, flat
+
+_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,14 @@ class FeatureCache:
             f"inputs were hits. It holds {in_bytes(self.nbytes)} of {in_bytes(self.capacity)}."
         )
 
-    def is_stale(self, weights: object) -> bool:
-        """`weights` is equal while the frozen ones are."""
+    def is_stale(self, frozen: Sequence[Tensor], assignments: int) -> bool:
+        """A change through `.data` leaves no version, so some elements of each are compared too."""
+        samples = defaultdict(list)
+        for tensor in frozen:
+            stride = max(tensor.numel() // _SAMPLES, 1) | 1  # odd, so that it crosses the columns
+            samples[tensor.device, tensor.dtype].append(tensor.detach().reshape(-1)[::stride])
+        digests = [content_digest(torch.cat(own)) for own in samples.values()]
+        weights = assignments, [(id(tensor), version_of(tensor)) for tensor in frozen], digests
         has_changed, self._weights = weights != self._weights, weights
         return has_changed and bool(self._entries)
 

@@ -14,7 +14,6 @@ from torch import nn
 from optimus_fx.errors import CaptureError
 from optimus_fx.partitioner.layout import Bucket, Layout, Placement
 from optimus_fx.runtime.world import World
-from optimus_fx.torch_private import version_of
 
 Tensor = torch.Tensor
 IS_PIECE = "is_optimus_piece"  # an attribute of sharded parameters
@@ -68,7 +67,7 @@ class ParameterStore:
         self._slots: dict[str, _Slot] = {}
         self._pieces: dict[str, Tensor] = {}
         self._piece_starts: dict[int, int] = {}
-        self._assignments = 0
+        self.assignments = 0  # counts changes that a frozen parameter's version does not show
 
     def adopt(self, layout: Layout) -> None:
         """Shard the parameters that `layout` places for the first time."""
@@ -116,12 +115,7 @@ class ParameterStore:
                     "after it was sharded. Cast or resize the model before compile."
                 )
             parameter.data = own.copy_(parameter.detach())
-            self._assignments += not parameter.requires_grad
-
-    def frozen_state(self) -> object:
-        """Equal while the frozen weights are, unless they are changed through `.data`."""
-        versions = [None if p.requires_grad else version_of(p) for p in self.parameters.values()]
-        return self._assignments, versions
+            self.assignments += not parameter.requires_grad
 
     def zero_gradients(
         self, buckets: Collection[int]
@@ -168,7 +162,7 @@ class ParameterStore:
 
     def assign(self, name: str, whole: Tensor) -> None:
         """Set a parameter from its whole value."""
-        self._assignments += 1
+        self.assignments += 1
         if name in self._slots:
             self.weights[name].copy_(self._slots[name].shard_of(whole))
         elif name not in self.placed:
