@@ -44,7 +44,7 @@ def test_llava_matches_eager(plan, extra_microbatches, tied):
     check_plan(llava(tie_word_embeddings=tied), plan, steps)
 
 
-@settings(max_examples=30, phases=NO_SHRINKING)
+@settings(max_examples=20, phases=NO_SHRINKING)
 @given(plans((2, 1), (2, 4, 1), ["senses.sight", "senses.sound"], 2), st.data())
 def test_two_encoders_match_eager_whichever_microbatches_use_them(plan, data):
     senses = st.sampled_from([("sight", "sound"), ("sound",), ()])

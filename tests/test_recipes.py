@@ -6,10 +6,12 @@ import families
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from models import Block, Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import check_plan, eager_step, on_ranks
 from test_families import PLANS
+from torch import nn
 
 import optimus_fx
 from optimus_fx import CaptureError, Plan, PlanError, explain
@@ -124,6 +126,37 @@ def test_groups_a_scheduler_and_fused_adamw_with_accumulation_and_evaluation(pla
         eager, lambda b: eager_step(eager, b), lambda b: eager_step(copy.deepcopy(eager), b)
     )
     torch.testing.assert_close(actual, (losses, dict(eager.state_dict())), rtol=1e-4, atol=1e-5)
+
+
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 512), nn.Linear(512, 16)
+
+    def forward(self, x):
+        return x + self.down(F.dropout(self.up(x).tanh(), 0.5))
+
+
+class Summing(Plain):
+    def logits(self, text, media):
+        return self.head(self.words(text) + self.senses["sight"](media["sight"]))
+
+
+@pytest.mark.parametrize(("plan", "reached"), [("TP", 0.5), ("DP", 0.75)])
+def test_dropout_masks_are_independent_on_shards_and_on_replicas(plan, reached):
+    """With one token, a unit's bias moves only if some replica kept that unit."""
+    model, name = Summing(block=Wide), "senses.sight.1.up.bias"
+    batch = {key: item[:1] for key, item in plain_microbatch(0).items()}
+    batch["sight"] = batch["sight"][:, :1]
+
+    def train(compiled):
+        compiled.step(batch)
+        torch.optim.SGD(compiled.parameters(), lr=1e4).step()
+        return compiled.full_state_dict()
+
+    moved = on_ranks(model, PLANS[plan], train)[0][name] != model.get_parameter(name)
+    assert moved.float().mean() == pytest.approx(reached, abs=0.1)
+    assert (moved[:256] != moved[256:]).float().mean() > 0.25
 
 
 class Signs(torch.optim.Optimizer):
