@@ -31,8 +31,7 @@ bench: $(READY)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp
 
 bench-data: $(READY)
-	$(TWO_RANKS) benchmarks/batch_aware.py skew-llava
-	$(TWO_RANKS) benchmarks/batch_aware.py skew-smolvlm
+	$(TWO_RANKS) benchmarks/batch_aware.py skew
 	$(TWO_RANKS) benchmarks/batch_aware.py second-epoch
 	$(TWO_RANKS) benchmarks/retracing.py llava
 	$(TWO_RANKS) benchmarks/retracing.py smolvlm

@@ -1,7 +1,6 @@
 """What following the batch gains, on two ranks: shares by cost, and the frozen encoder's cache."""
 
 import argparse
-import functools
 import random
 import statistics
 from dataclasses import replace
@@ -10,7 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from compare import WARM_UP_ROUNDS, alternate, speedup
-from mixed_data import MODELS
+from mixed_data import llava_microbatch
 from workload import llava, make_batch, make_optimizer, microbatches_of
 
 import optimus_fx
@@ -33,18 +32,17 @@ def stepper(compiled, batches):
     return step
 
 
-def skew(model: str, rounds: int) -> dict:
+def skew(rounds: int) -> dict:
     """An even share gives the encoder's copies the microbatches in turn. All else is searched."""
-    build, make = MODELS[model]
-    batch = [make(random.Random(seed), count) for seed, count in enumerate(SKEWED)]
+    batch = [llava_microbatch(random.Random(seed), count) for seed, count in enumerate(SKEWED)]
     in_turn = {
         "by_load": shares.even,
         "by_opening": lambda passes, _: shares.even(passes),
         "nearby": lambda *_: (),
     }
     with mock.patch.multiple(search, **in_turn):
-        even = optimus_fx.compile(build(), PLAN, example=batch)
-    by_cost = optimus_fx.compile(build(), PLAN, example=batch)
+        even = optimus_fx.compile(llava(), PLAN, example=batch)
+    by_cost = optimus_fx.compile(llava(), PLAN, example=batch)
     return {
         name: stepper(own, iter([batch] * (WARM_UP_ROUNDS + rounds)))
         for name, own in {"an even share": even, "shared by cost": by_cost}.items()
@@ -72,8 +70,7 @@ def second_epoch(rounds: int) -> dict:
 
 
 def main() -> None:
-    cases = {f"skew-{model}": functools.partial(skew, model) for model in ("llava", "smolvlm")}
-    cases["second-epoch"] = second_epoch
+    cases = {"skew": skew, "second-epoch": second_epoch}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--rounds", type=int, default=11)
