@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -12,45 +12,93 @@ from torch.fx import GraphModule
 from torch.optim import Optimizer
 
 from optimus_fx.batch import LIST_ADVICE, Batch, from_example, split
-from optimus_fx.compiler import CompiledStep, check_triton
+from optimus_fx.compiler import CompiledStep
+from optimus_fx.cost.model import Timings
 from optimus_fx.errors import CaptureError, PlanError
 from optimus_fx.explanation import Explanation
-from optimus_fx.plan import NO_PLAN, Plan, check_fit
+from optimus_fx.files.timings import read_timings
+from optimus_fx.plan import NO_PLAN, Plan
+from optimus_fx.profile import Profile
 from optimus_fx.report.table import table
-from optimus_fx.runtime import checkpoint
+from optimus_fx.runtime import exporting, loading
 from optimus_fx.runtime.engine import Engine
+from optimus_fx.runtime.launch import join
 from optimus_fx.runtime.optimizers import watch_optimizers
-from optimus_fx.runtime.parameters import IS_PIECE
-from optimus_fx.runtime.world import World, join
+from optimus_fx.runtime.saving import Save
+from optimus_fx.runtime.start import check_agreement, take_weights
+from optimus_fx.runtime.world import TIMEOUT_SECONDS, World
+from optimus_fx.storage.pretrained import Weights
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_LONGEST_TIMEOUT = 1e9
 
 
 def compile(
-    model: nn.Module, plan: Plan | None = None, *, example: Batch | None = None
+    model: nn.Module,
+    plan: Plan | None = None,
+    *,
+    example: Batch | None = None,
+    weights: Weights | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    timeout: float = TIMEOUT_SECONDS,
 ) -> "CompiledModel":
     """Call on every rank. The result owns `model`, whose weights become rank 0's, then shards.
 
     It traces at the first step, or at once given an `example` microbatch (or a list of them).
     With no `plan`, every rank is a replica if that fits in memory; if not, the planner searches.
+    Given `weights`, a safetensors folder or a hub name, `model` may be on the meta device.
+    `profile` is a file from `Profile.save`. A rank waits `timeout` seconds for another.
     """
-    return CompiledModel(model, NO_PLAN if plan is None else plan, join(), example)
+    options: Any = {"weights": weights, "profile": profile, "timeout": timeout}
+    return CompiledModel(model, NO_PLAN if plan is None else plan, join(), example, **options)
+
+
+def _collective(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+    @functools.wraps(method)
+    def call(self: "CompiledModel", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        world = self._engine.world
+        # What it allocates lasts into training.
+        with world.collective(method.__name__, self._timeout), torch.inference_mode(False):
+            return method(self, *args, **kwargs)
+
+    return call
 
 
 class CompiledModel:
     """Made by `compile`. Methods that say "collective" must be called on every rank."""
 
-    def __init__(self, model: nn.Module, plan: Plan, world: World, example: Batch | None) -> None:
-        _check_agreement(model, plan, world)
-        for tensor in (*model.parameters(), *model.buffers()):
-            world.broadcast(tensor.detach())
-        for buffer in model.buffers():
-            buffer.data = buffer.data.to(world.device)
-        self._plan = plan
-        self._engine = Engine(model, plan, world)
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        world: World,
+        example: Batch | None,
+        weights: Weights | None = None,
+        profile: str | os.PathLike[str] | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
+        if not isinstance(timeout, int | float) or not 0 < timeout < _LONGEST_TIMEOUT:
+            raise PlanError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        self._plan, self._timeout = plan, timeout
         self._latest: tuple[CompiledStep, object] | None = None
-        watch_optimizers(self._engine.store, world.size)
-        if example is not None:
-            prepared = self._engine.prepare(lambda: from_example(example, plan.microbatches), True)
-            self._latest = prepared.step, prepared.module
+        self._save: Save | None = None
+        with world.collective("compile", timeout):
+            check_agreement(model, plan, world)
+            timings = world.agree(
+                lambda: profile and not world.rank and read_timings(Path(profile))
+            )[0]
+            self._engine = Engine(model, plan, world)
+            take_weights(model, self._engine.store, world, weights)
+            watch_optimizers(self._engine.store, world.size)
+            if isinstance(timings, Timings):
+                self._engine.use_timings(timings)
+            if example is not None:
+                prepared = self._engine.prepare(
+                    lambda: from_example(example, plan.microbatches), True
+                )
+                self._latest = prepared.step, prepared.module
 
     @property
     def dp_rank(self) -> int:
@@ -61,10 +109,15 @@ class CompiledModel:
     def dp_size(self) -> int:
         return self._engine.world.size // self._engine.promise_replica_size()
 
-    def step(self, batch: Batch) -> torch.Tensor:
-        """Collective. Forward and backward; adds to `.grad`; returns all replicas' loss."""
-        return self._run(batch, backward=True)
+    @_collective
+    def step(self, batch: Batch, *, profile: bool = False) -> torch.Tensor:
+        """Collective. Forward and backward; adds to `.grad`; returns all replicas' loss.
 
+        With `profile`, it times the step and probes the links, for `CompiledModel.profile`.
+        """
+        return self._run(batch, True, profile)
+
+    @_collective
     def evaluate(self, batch: Batch) -> torch.Tensor:
         """Collective. The loss, in eval mode, with no gradients."""
         modes = {module: module.training for module in self._engine.model.modules()}
@@ -76,11 +129,10 @@ class CompiledModel:
                 if module.training != training:
                     module.train(training)
 
-    @torch.inference_mode(False)  # what it allocates lasts into training
-    def _run(self, batch: Batch, backward: bool) -> torch.Tensor:
+    def _run(self, batch: Batch, backward: bool, profile: bool = False) -> torch.Tensor:
         pieces = self._plan.microbatches
         try:
-            prepared = self._engine.prepare(lambda: split(batch, pieces), backward)
+            prepared = self._engine.prepare(lambda: split(batch, pieces), backward, profile)
         except CaptureError as error:
             if pieces > 1 and not isinstance(batch, list | tuple):
                 error.add_note(f"If a value of the batch is not indexed by sample: {LIST_ADVICE}")
@@ -89,7 +141,7 @@ class CompiledModel:
             self._latest = prepared.step, prepared.module
         return self._engine.run(prepared)
 
-    @torch.inference_mode(False)
+    @_collective
     def calibrate(self, batch: Batch) -> None:
         """Collective. Times each segment in a dry run of `step(batch)`, which changes no weight or
         gradient. Later schedules and predictions use those times."""
@@ -105,23 +157,63 @@ class CompiledModel:
     def parameters(self) -> Iterator[nn.Parameter]:
         return iter(self._engine.store.parameters.values())
 
+    @_collective
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Collective. Clips by the whole model's 2-norm, and returns that norm."""
+        world = self._engine.world
+        world.exchange(None, world.everyone)  # a rank that is in another call is told so
         return self._engine.store.clip_gradients(max_norm)
 
+    @_collective
     def full_state_dict(self) -> dict[str, Any]:
         """Collective. The unsharded state on rank 0, on the CPU; an empty dict on the others."""
-        return checkpoint.full_state_dict(self._engine)
+        return exporting.full_state_dict(self._engine)
 
+    @_collective
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Collective. Writes safetensors, and the configs that `from_pretrained` needs."""
+        exporting.export(self._engine, Path(folder))
+
+    @_collective
     def save(
-        self, path: str | os.PathLike[str], optimizer: Optimizer | None = None, extra: Any = None
+        self,
+        path: str | os.PathLike[str],
+        optimizer: Optimizer | None = None,
+        extra: Any = None,
+        *,
+        background: bool = False,
     ) -> None:
-        """Collective. Writes the folder `path`; a save that fails leaves the previous one whole."""
-        checkpoint.save(self._engine, Path(path), optimizer, extra)
+        """Collective. Writes the folder `path`; a save that fails leaves the previous one whole.
 
+        In the `background`, it returns once each rank has copied its share to host memory.
+        """
+        self._finish_save()
+        self._save = Save(self._engine, Path(path), optimizer, extra, background)
+        if not background:
+            self._finish_save()
+
+    @_collective
+    def wait_for_save(self) -> None:
+        """Collective. Returns once a background save is complete, or raises why it failed."""
+        self._finish_save()
+
+    def _finish_save(self) -> None:
+        save, self._save = self._save, None
+        if save is not None:
+            save.finish()
+
+    @_collective
     def load(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> Any:
         """Collective. Works under any plan, before the first step too. Returns `extra`."""
-        return checkpoint.load(self._engine, Path(path), optimizer)
+        self._finish_save()
+        return loading.load(self._engine, Path(path), optimizer)
+
+    @property
+    def profile(self) -> Profile:
+        """Of the latest `step(batch, profile=True)`."""
+        if self._engine.measured is None:
+            raise RuntimeError("No step has been profiled. Call step(batch, profile=True).")
+        return Profile(self._engine.measured, self._engine.world.rank)
 
     @property
     def graph_module(self) -> GraphModule:
@@ -136,7 +228,7 @@ class CompiledModel:
     def encoder_cache_hit_rate(self) -> float:
         """The share of this replica's images, so far, whose frozen encoder did not have to run."""
         cache = self._engine.features
-        return cache.items_served / cache.items_asked if cache and cache.items_asked else 0.0
+        return cache.hit_rate if cache else 0.0
 
     def table(
         self,
@@ -162,30 +254,3 @@ class CompiledModel:
         if self._latest is None:
             raise RuntimeError("Nothing is traced yet. Call step, or pass compile an `example`.")
         return self._latest
-
-
-def _check_agreement(model: nn.Module, plan: Plan, world: World) -> None:
-    def describe() -> dict[str, object]:
-        check_fit(plan, model, world.size)
-        check_triton(plan)
-        described: dict[str, object] = {f"Plan.{key}": item for key, item in vars(plan).items()}
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if tensor.is_meta:
-                raise PlanError(f"{name} is on the meta device. Load the weights, or use explain.")
-            if getattr(tensor, IS_PIECE, False):
-                raise PlanError(
-                    f"{name} was sharded by an earlier compile. Build the model again, and give "
-                    "it that one's full_state_dict()."
-                )
-            described[name] = tuple(tensor.shape), tensor.dtype
-        return described
-
-    first, *others = world.agree(describe)
-    for rank, other in enumerate(others, start=1):
-        for key in first | other:
-            if first.get(key) != other.get(key):
-                raise PlanError(
-                    f"{key} is {first.get(key, 'missing')} on rank 0 and "
-                    f"{other.get(key, 'missing')} on rank {rank}. Compile the same model and plan "
-                    "on every rank."
-                )

@@ -3,7 +3,8 @@
 import functools
 import importlib.util
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -12,7 +13,6 @@ from optimus_fx.capture.cache import Tracing
 from optimus_fx.capture.trace import Trace
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import is_source, source, value
 from optimus_fx.lengths import generalise
 from optimus_fx.partitioner.frozen import Frozen, find_frozen
 from optimus_fx.partitioner.layout import Layout
@@ -20,7 +20,12 @@ from optimus_fx.partitioner.partition import locate
 from optimus_fx.partitioner.parts import Dataflow, find_parts
 from optimus_fx.passes.accumulate import accumulate_in_place
 from optimus_fx.passes.features import keep_features, take_features
-from optimus_fx.passes.interleave import Context, interleave, interleave_on_tape
+from optimus_fx.passes.interleave import (
+    Context,
+    communications_on_tape,
+    interleave,
+    interleave_on_tape,
+)
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.passes.lowering.rewrite import Objection, Rewrite
 from optimus_fx.passes.place import place
@@ -28,10 +33,10 @@ from optimus_fx.passes.recompute import recompute
 from optimus_fx.passes.segment import Segment, cut_segments
 from optimus_fx.passes.shard import shard
 from optimus_fx.passes.tape import Tape
-from optimus_fx.plan import Plan
+from optimus_fx.plan import Plan, is_reproducible
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.schedule.dispatch import collector_paused
-from optimus_fx.schedule.program import Program
+from optimus_fx.schedule.program import Action, Program, Task
 from optimus_fx.schedule.project import project
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.verify import verify
@@ -48,14 +53,6 @@ class Analysis:
     @property
     def trace(self) -> Trace:
         return self.flow.trace
-
-    @functools.cached_property
-    def itemsizes(self) -> dict[str, int]:
-        """Of each parameter."""
-        placeholders = self.trace.graph.find_nodes(op="placeholder")
-        return {
-            source(n).name: value(n).itemsize for n in placeholders if is_source(n, "parameter")
-        }
 
     @functools.cached_property
     def frozen(self) -> dict[str, Frozen]:
@@ -80,6 +77,8 @@ class CompiledStep:
     timeline: Timeline
     ranking: str = ""  # the planner's table, if it chose the LLM's plan
     history: Sequence[Tracing] = ()
+    _tapes: dict[int, Tape] = field(default_factory=dict, init=False)
+    _starts: dict[int, Any] = field(default_factory=dict, init=False)
 
     @functools.cached_property
     def program(self) -> Program:
@@ -102,7 +101,36 @@ class CompiledStep:
         return interleave(self.program, self._context(rank))
 
     def tape(self, rank: int) -> Tape:
-        return interleave_on_tape(self.program, self._context(rank))
+        if rank not in self._tapes:
+            self._tapes[rank] = interleave_on_tape(self.program, self._context(rank))
+        return self._tapes[rank]
+
+    def communications(self, rank: int) -> Tape:
+        return communications_on_tape(self.program, self._context(rank))
+
+    def segment(self, task: Task) -> Segment:
+        assert task.microbatch is not None
+        return self.segments[task.microbatch][task.index]
+
+    def actions(self, rank: int) -> tuple[Action, ...]:
+        return self.program.actions[rank % self.layout.llm.size]
+
+    def starts(self, rank: int) -> list[tuple[Task, tuple[int, ...]]]:
+        """The communications that a rank starts, in order, each with its world ranks."""
+        if rank not in self._starts:
+            first = rank - rank % self.layout.llm.size
+            in_all = functools.cache(self.layout.in_all_replicas)
+            self._starts[rank] = [
+                (
+                    task,
+                    in_all(task.ranks)
+                    if task.phase is None
+                    else tuple(first + r for r in task.ranks),
+                )
+                for verb, task in self.actions(rank)
+                if verb == "start"
+            ]
+        return self._starts[rank]
 
     def _context(self, rank: int) -> Context:
         inductor = uses_inductor(self.plan, self.device)
@@ -181,7 +209,9 @@ def check_triton(plan: Plan) -> None:
 
 
 def tries_kernels(plan: Plan, device: torch.device) -> bool:
-    return plan.kernels == "auto" and device.type == "cuda" and _has_triton()
+    return (
+        plan.kernels == "auto" and device.type == "cuda" and _has_triton() and not is_reproducible()
+    )
 
 
 def uses_inductor(plan: Plan, device: torch.device) -> bool:

@@ -39,7 +39,7 @@ def explain(
     check_triton(plan)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-    cache = TraceCache(model, device, any_length=False)
+    cache = TraceCache(model, device, plan.dtype, any_length=False)
     traces = [one.trace for one in cache.find(from_example(example, plan.microbatches), True)]
     analysis_of = {trace: analyse(trace, plan) for trace in dict.fromkeys(traces)}
     analyses = [analysis_of[trace] for trace in traces]

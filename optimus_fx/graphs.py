@@ -7,7 +7,7 @@ node has an `Origin`, and a `Site` once it is placed.
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -33,6 +33,15 @@ class Source:
 
     kind: SourceKind
     name: str
+
+
+class Weight(NamedTuple):
+    """A parameter as a whole. Graphs read it in `dtype`, and sum its gradient in `master`."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    master: torch.dtype
+    trains: bool
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ through them. What then differs among the three graphs must lie on a line, which
 """
 
 import itertools
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ _ARGUMENTS, _SIZES = "arguments_by_length", "sizes_by_length"
 
 
 class NotGeneral(Exception):
-    """Why each length needs a trace of its own, and if known, which trace that concerns."""
+    """Why each length needs a trace of its own."""
 
 
 def generalise(graphs: Sequence[Graph], lengths: Sequence[int]) -> None:
@@ -82,6 +84,15 @@ def size_at(line: Line, length: int) -> int:
 
 def sizes_at(lines: Sequence[Line], length: int) -> tuple[int, ...]:
     return tuple(size_at(line, length) for line in lines)
+
+
+def on_parabola(length: int, lengths: Sequence[int]) -> Callable[[Iterable[float]], float]:
+    """From a quantity's values at three `lengths`, its value at `length`."""
+    weights = [
+        math.prod((length - other) / (own - other) for other in lengths if other != own)
+        for own in lengths
+    ]
+    return lambda values: sum(map(operator.mul, weights, values))
 
 
 def _leaves(node: Node) -> list[Any]:

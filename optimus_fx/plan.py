@@ -17,8 +17,12 @@ CHOICES = {
     "recompute": ("none", "selective", "full", "auto"),
 }
 
-# Fields that a compiled model takes with this value only. They are refused, so never ignored.
-_FIXED_FOR_MODELS = {"sequence_parallel": False, "dtype": None}
+_DTYPES_OF_MODELS = None, torch.bfloat16, torch.float32, torch.float64
+
+
+def is_reproducible() -> bool:
+    """If so, nothing that orders a sum may follow from a clock, or from earlier batches."""
+    return torch.are_deterministic_algorithms_enabled()
 
 
 def require_count(name: str, value: object) -> None:
@@ -121,9 +125,14 @@ def check_fit(plan: Plan, model: torch.nn.Module, world_size: int) -> None:
         raise PlanError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(plan, Plan):
         raise PlanError(f"plan must be a Plan, such as Plan(llm=Parallel(pp=2)), not {plan!r}.")
-    for name, fixed in _FIXED_FOR_MODELS.items():
-        if (value := getattr(plan, name)) != fixed:
-            raise PlanError(f"Plan.{name}={value!r} is not implemented. Use {name}={fixed!r}.")
+    if plan.dtype not in _DTYPES_OF_MODELS:
+        why = " float16 loses small gradients unless the loss is scaled." * (
+            plan.dtype == torch.half
+        )
+        raise PlanError(f"Plan.dtype must be one of {_DTYPES_OF_MODELS}, not {plan.dtype!r}.{why}")
+    if not isinstance(plan.sequence_parallel, bool):
+        found = repr(plan.sequence_parallel)
+        raise PlanError(f"Plan.sequence_parallel must be True or False, not {found}.")
     check_degrees(plan, world_size)
     modules = [path for path, _ in model.named_modules() if path]
     planned = plan.encoder if isinstance(plan.encoder, Mapping) else ()

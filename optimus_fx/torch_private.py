@@ -168,3 +168,7 @@ def is_module_state(placeholder: torch.fx.Node) -> bool:
 def mark_impure(module: torch.nn.Module) -> None:
     """Keep FX's dead-code elimination from dropping calls of `module`."""
     module._is_impure = True  # type: ignore[assignment]
+
+
+def is_profiler_running() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled

@@ -1,10 +1,8 @@
 """Describes a lowered step to the scheduler: its operations' times and memory, and its syncs."""
 
 import itertools
-import math
-import operator
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
@@ -13,6 +11,7 @@ from optimus_fx.cost.hardware import Slicing
 from optimus_fx.cost.kernels import flops, nbytes, traffic
 from optimus_fx.cost.model import CostModel
 from optimus_fx.graphs import is_triton, kernel_name, value
+from optimus_fx.lengths import on_parabola
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.footprints import footprints
 from optimus_fx.passes.segment import Segment
@@ -46,15 +45,14 @@ def work_of(
     synced: Collection[int],
     backward: bool,
 ) -> Work:
-    gathers = _syncs(layout, costs, synced)
     place = {bucket: index for index, bucket in enumerate(layout.reduction_order)}
-    reductions = list(gathers[::-1])
+    reductions = list(_syncs(layout, costs, synced, of_gradients=True)[::-1])
     reductions.sort(key=lambda sync: place.get(sync.bucket, len(place)))
     return Work(
         grids={LLM: layout.llm} | {name: part.grid for name, part in layout.parts.items()},
         microbatches=tuple(microbatches),
         links=costs.hardware.links,
-        gathers=gathers,
+        gathers=_syncs(layout, costs, synced, of_gradients=False),
         reductions=tuple(reductions) if backward else (),
         resident=_resident(layout, synced),
     )
@@ -71,9 +69,11 @@ def operations_of(
     operations = []
     for segment, footprint in zip(segments, footprints(segments), strict=True):
         part, stage = segment.site.home
-        if segment.is_all_reduce:
+        if segment.collective:
             link, ranks = costs.hardware.links.tensor, layout.parts[part].grid.tp
-            seconds = link.all_reduce_seconds(nbytes(value(segment.nodes[0])), ranks)
+            whole = max(nbytes(value(node)) for node in (*segment.inputs, *segment.nodes))
+            is_sum = segment.collective == "all-reduce"
+            seconds = (link.all_reduce_seconds if is_sum else link.gather_seconds)(whole, ranks)
         else:
             seconds = costs.segment_seconds(segment.signature, segment.nodes)
         operations.append(
@@ -83,13 +83,14 @@ def operations_of(
                 segment.phase,
                 seconds,
                 inputs=tuple(results[node] for node in segment.inputs if node in results),
-                is_collective=segment.is_all_reduce,
+                is_collective=segment.collective is not None,
                 weights=segment.reads("parameter"),
                 gradients=segment.reads("gradient"),
                 kept=footprint.kept,
                 scratch=footprint.scratch,
-                slicing=_slicing(segment, costs),
+                slicing=_slicing(segment, seconds, costs),
                 label=_label(segment.nodes),
+                collective=segment.collective or "all-reduce",
             )
         )
     return tuple(operations)
@@ -103,15 +104,8 @@ def operations_at(
 ) -> tuple[Operation, ...]:
     """Scales those `known` at the first of three `lengths`, along the parabola through their costs
     `by_formula` at each. No kernel's FLOPs or bytes grow faster than that."""
-    weights = [
-        math.prod((length - other) / (own - other) for other in lengths if other != own)
-        for own in lengths
-    ]
-
+    fitted = on_parabola(length, lengths)
     least = min(length * length / (lengths[0] * lengths[0]), 1.0)
-
-    def fitted(values: Iterable[float]) -> float:
-        return sum(map(operator.mul, weights, values))
 
     def scaled(one: Operation, *each: Operation) -> Operation:
         if each[0] == each[1]:
@@ -132,10 +126,10 @@ def operations_at(
     return tuple(itertools.starmap(scaled, zip(known, *by_formula, strict=True)))
 
 
-def _slicing(segment: Segment, costs: CostModel) -> Slicing:
+def _slicing(segment: Segment, seconds: float, costs: CostModel) -> Slicing:
     if (segment.site.part == LLM and segment.phase != "W") or not (cut := sliced(segment)):
         return Slicing()
-    slicing = costs.hardware.slicing(costs.kernel_seconds(cut.kernel), cut.rows, cut.repeated_bytes)
+    slicing = costs.hardware.slicing(seconds, cut.rows, cut.repeated_bytes)
     return replace(slicing, units=min(slicing.units, cut.most_slices))
 
 
@@ -152,13 +146,16 @@ def _label(nodes: Sequence[Node]) -> str:
     return ", ".join(shown) + (f" +{others}" if others else "")
 
 
-def _syncs(layout: Layout, costs: CostModel, synced: Collection[int]) -> tuple[Sync, ...]:
+def _syncs(
+    layout: Layout, costs: CostModel, synced: Collection[int], of_gradients: bool
+) -> tuple[Sync, ...]:
     """In the order in which forward first needs them."""
     syncs = []
     for index in sorted(synced):
         bucket = layout.buckets[index]
         if (holders := len(layout.holders(bucket))) > 1:
-            seconds = costs.hardware.links.data.gather_seconds(bucket.nbytes, holders)
+            size = bucket.master_bytes if of_gradients else bucket.nbytes
+            seconds = costs.hardware.links.data.gather_seconds(size, holders)
             names = frozenset(bucket.names)
             syncs.append(Sync(index, bucket.part, bucket.stage, bucket.ranks, names, seconds))
     return tuple(sorted(syncs, key=lambda sync: (sync.part == LLM, sync.stage)))
@@ -168,14 +165,14 @@ def _resident(layout: Layout, synced: Collection[int]) -> tuple[dict[str, int], 
     """Of each row's first rank. The others hold as much."""
     rows: list[Counter[str]] = [Counter() for _ in range(layout.llm.pp)]
     for index, bucket in enumerate(layout.buckets):
-        owner, trained = (
-            "LLM" if bucket.part == LLM else "encoder",
-            bucket.nbytes * (index in synced),
-        )
+        owner = "LLM" if bucket.part == LLM else "encoder"
+        trained = bucket.master_bytes * (index in synced)
         holders = len(bucket.ranks) * layout.replicas
         for rank in (rank for rank in bucket.ranks if rank % layout.llm.tp == 0):
             row = rows[rank // layout.llm.tp]
             row[f"{owner} weights"] += bucket.nbytes
             row[f"{owner} gradients"] += trained
+            if bucket.master_bytes != bucket.nbytes:
+                row["master weights"] += bucket.master_bytes // holders
             row["optimizer state"] += OPTIMIZER_COPIES * trained // holders
     return tuple(map(dict, rows))

@@ -28,13 +28,13 @@ def shared_traces(monkeypatch):
     """Tracing is most of a test's time, so in-process ranks and plans share their traces."""
     capture = cache.capture
 
-    def capture_once(model, shapes, outline, microbatch, device, backward):
+    def capture_once(model, weights, outline, microbatch, device, backward):
         key = repr(
             (
                 model,
                 getattr(model, "config", None),
-                shapes,
-                [(item.requires_grad, item.dtype) for item in model.parameters()],
+                weights,
+                torch.is_autocast_enabled("cpu"),
                 [public_scalars(module) for module in model.modules()],
                 microbatch.signature(),
                 backward,
@@ -49,7 +49,7 @@ def shared_traces(monkeypatch):
         for trace in known:
             if trace.host.run(look_up(trace)) is not None:
                 return trace
-        known.append(capture(model, shapes, outline, microbatch, device, backward))
+        known.append(capture(model, weights, outline, microbatch, device, backward))
         return known[-1]
 
     monkeypatch.setattr(cache, "capture", capture_once)

@@ -30,6 +30,10 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.5, momentum=0.9, weight_decay=0.01)
 
 
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=1e-2, eps=1e-3)
+
+
 def train_eager(model, steps, weight=label_count, optimize=sgd):
     optimizer, history = optimize(model.parameters()), []
     for microbatches in steps:
@@ -68,13 +72,14 @@ def assert_step_matches(compiled, eager, batch, **tolerances):
         torch.testing.assert_close(own.grad, theirs.grad, **tolerances)
 
 
-def on_ranks(model, plan, function, size=None):
+def on_ranks(model, plan, function, size=None, example=None, **options):
     """`function(compiled)` on each rank of an in-process world."""
     llm = plan.llm or Parallel()
-    size = size or (llm.dp or 1) * llm.pp * llm.tp
-    return run_ranks(
-        size, lambda world: function(CompiledModel(copy.deepcopy(model), plan, world, None))
-    )
+
+    def run(world):
+        return function(CompiledModel(copy.deepcopy(model), plan, world, example, **options))
+
+    return run_ranks(size or (llm.dp or 1) * llm.pp * llm.tp, run)
 
 
 def check_plan(model, plan, steps, weight=label_count, optimize=sgd):

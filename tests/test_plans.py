@@ -31,6 +31,7 @@ def plans(draw, stages, widths, encoders, layers):
         llm=Parallel(dp, pp, tp),
         schedule=draw(st.sampled_from(schedules)),
         chunks=chunks,
+        sequence_parallel=draw(st.booleans()),
         recompute=draw(st.sampled_from(["none", "full", "selective"])),
         encoder=draw(st.fixed_dictionaries(dict.fromkeys(encoders, own)) | own | st.none()),
         fill=draw(st.sampled_from(["fine", "full", "coarse", "none"])),

@@ -1,4 +1,4 @@
-"""The public interface around a step: batches, gradients, optimizers and checkpoints."""
+"""The public interface around a step: batches, gradients and optimizers."""
 
 import copy
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from models import Block, Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
 from parity import (
+    adamw,
     assert_same_training,
     check_plan,
     eager_step,
@@ -16,16 +17,18 @@ from parity import (
 from torch import nn
 
 import optimus_fx
-from optimus_fx import BatchError, CaptureError, CheckpointError, Parallel, Plan, PlanError
+from optimus_fx import (
+    BatchError,
+    CaptureError,
+    Parallel,
+    Plan,
+    PlanError,
+    RankError,
+)
 from optimus_fx.batch import split
-from optimus_fx.runtime import checkpoint
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 STEPS = steps_of(plain_microbatch, 4)
-
-
-def adamw(parameters):
-    return torch.optim.AdamW(parameters, lr=1e-2, eps=1e-3)
 
 
 def test_optimizer_state_is_sharded_over_replicas():
@@ -187,7 +190,7 @@ def test_images_that_would_land_on_the_wrong_sample_are_refused():
 
 def test_ranks_that_disagree_are_told_how():
     def run(compiled):
-        with pytest.raises(PlanError, match="one called step and the other evaluate"):
+        with pytest.raises(RankError, match="rank 0 called step, and rank 1 called evaluate"):
             (compiled.evaluate if compiled.dp_rank else compiled.step)(STEPS[0])
         return train_compiled(compiled, STEPS)
 
@@ -200,51 +203,6 @@ def test_a_sharded_or_meta_model_cannot_be_compiled():
         optimus_fx.compile(compiled._engine.model)
     with pytest.raises(PlanError, match="meta device"):
         optimus_fx.compile(Plain().to("meta"))
-
-
-@pytest.mark.parametrize("steps_first", [False, True])
-def test_a_checkpoint_resumes_under_another_plan(tmp_path, steps_first):
-    def first_half(compiled):
-        optimizer = adamw(compiled.parameters())
-        train_compiled(compiled, STEPS[:1], lambda _: optimizer)
-        compiled.save(tmp_path, optimizer, extra={"epoch": 3})
-
-    def second_half(compiled):
-        optimizer = adamw(compiled.parameters())
-        train_compiled(compiled, STEPS[: int(steps_first)], lambda _: optimizer)
-        assert compiled.load(tmp_path, optimizer) == {"epoch": 3}
-        return train_compiled(compiled, STEPS[1:], lambda _: optimizer)
-
-    on_ranks(Plain(), Plan(llm=Parallel(dp=2, tp=2)), first_half)
-    actual = on_ranks(Plain(), Plan(llm=Parallel(dp=2, pp=2)), second_half)[0]
-    history, state = train_eager(Plain(), STEPS, optimize=adamw)
-    assert_same_training(actual, (history[1:], state))
-
-
-def test_a_failed_save_or_load_loses_nothing(tmp_path, monkeypatch):
-    compiled = optimus_fx.compile(Plain())
-    compiled.save(tmp_path, extra="first")
-    compiled.save(tmp_path, extra="second")
-    assert len(list(tmp_path.glob("state-*"))) == 1
-    with pytest.raises(CheckpointError, match="`extra` may hold"):
-        compiled.save(tmp_path, extra=object())
-    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="Cannot write"):
-        patch.setattr(checkpoint.dcp, "save", lambda *_, **__: open(tmp_path))  # noqa: SIM115
-        compiled.save(tmp_path, extra="third")
-    assert compiled.load(tmp_path) == "second"
-
-    other = optimus_fx.compile(Plain(("sound",)))
-    nn.init.zeros_(dict(other.named_parameters())["head.weight"])
-    with pytest.raises(CheckpointError, match="another model's"):
-        other.load(tmp_path)
-    assert not other.full_state_dict()["head.weight"].any()
-    with pytest.raises(CheckpointError, match="without an optimizer"):
-        compiled.load(tmp_path, adamw(compiled.parameters()))
-    with pytest.raises(CheckpointError, match="Cannot read"):
-        compiled.load(tmp_path / "nowhere")
-    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="format version 1"):
-        patch.setattr(checkpoint, "FORMAT_VERSION", 0)
-        compiled.load(tmp_path)
 
 
 class Moody(Plain):

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Block, Plain, decoder_settings, microbatch, plain_microbatch, steps_of
-from parity import check_plan
+from parity import check_plan, on_ranks
 from torch import nn
 
-from optimus_fx import Parallel, Plan, PlanError, explain
+from optimus_fx import CaptureError, Parallel, Plan, PlanError, explain
+from optimus_fx.graphs import is_view, shape, site
 from optimus_fx.partitioner import partition
 from optimus_fx.partitioner.blocks import Blocks
 from optimus_fx.partitioner.sharding import Shard, Unshardable, reshaped
@@ -21,12 +23,19 @@ pytestmark = pytest.mark.usefixtures("shared_traces")
 TP2 = Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2))
 
 
-def all_reduces(compiled):
-    """Of the first microbatch, by whether they are the LLM's, and by phase."""
-    actions = (node.meta.get("action") for node in compiled.graph_module.graph.nodes)
-    tasks = [action.task for action in actions if action and action.verb == "start"]
+def collectives(compiled):
+    """Of the first microbatch: each one's task and node."""
+    step = compiled._latest[0]
+    tasks = (task for task, _ in step.starts(0) if task.microbatch == 0 and task.kind != "send")
+    return [(task, step.segment(task).nodes[0]) for task in tasks]
+
+
+def all_reduces(compiled, kind="all-reduce"):
+    """Those inside layers, by whether they are the LLM's, and by phase."""
     return Counter(
-        (t.is_llm, t.phase) for t in tasks if t.kind == "all-reduce" and not t.microbatch
+        (task.is_llm, task.phase)
+        for task, node in collectives(compiled)
+        if task.kind == kind and site(node).layer
     )
 
 
@@ -56,6 +65,79 @@ def test_a_plain_llm_with_grouped_heads_needs_megatrons_collectives(config, atte
     steps = steps_of(microbatch, 2, images=False, padded=padded)
     compiled = check_plan(causal_lm(config, attention), Plan(llm=Parallel(tp=2)), steps)
     assert all_reduces(compiled[0]) == {(True, "F"): 4, (True, "B"): 4}
+
+
+@pytest.mark.parametrize("samples", [1, 2])  # tokens are divided by position, then by sample
+def test_sequence_parallelism_has_megatrons_collectives_and_keeps_less(samples):
+    steps = steps_of(microbatch, 2, images=False, samples=samples, length=32)
+    model, plan = causal_lm(hf.LlamaConfig), Plan(llm=Parallel(tp=2), fill="none")
+    compiled = check_plan(model, replace(plan, sequence_parallel=True), steps)[0]
+    assert not all_reduces(compiled)
+    assert all_reduces(compiled, "tp-reduce-scatter") == {(True, "F"): 4, (True, "B"): 4}
+    assert all_reduces(compiled, "tp-all-gather") == {(True, "F"): 4, (True, "B"): 8}
+    assert compiled.explanation.peak_memory_bytes < explain(model, plan, steps[0]).peak_memory_bytes
+
+
+def test_tokens_that_do_not_divide_are_all_reduced():
+    steps = steps_of(microbatch, 1, images=False, samples=1, length=11)
+    plan = Plan(llm=Parallel(tp=2), sequence_parallel=True)
+    assert all_reduces(check_plan(causal_lm(hf.LlamaConfig), plan, steps)[0])[True, "F"] == 4
+
+
+def test_encoder_kernels_run_inside_sequence_parallel_collectives():
+    plan = Plan(llm=Parallel(tp=2), encoder=Parallel(), sequence_parallel=True, fill="fine")
+    explanation = explain(Plain(), plan, [plain_microbatch(0, length=40)] * 8)
+    open_ones, filled = set(), set()
+    for verb, task in explanation._step.actions(0):
+        if task.is_llm and verb != "run":
+            open_ones ^= {task}
+        filled |= {one.kind for one in open_ones if task.is_compute and not task.is_llm}
+    assert filled >= {"tp-all-gather", "tp-reduce-scatter"}
+
+
+class Smoothed(Plain):
+    def loss(self, logits, labels):
+        logits, labels = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        z_loss = logits.logsumexp(-1).square().mean()
+        return F.cross_entropy(logits, labels, label_smoothing=0.1) + 0.1 * z_loss
+
+
+class ClassWeighted(Plain):
+    def loss(self, logits, labels):
+        weights = torch.linspace(0.5, 2, 20)
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), weights, reduction="sum") / 9
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: causal_lm(hf.LlamaConfig, vocab_size=70),
+        lambda: causal_lm(hf.Gemma2Config, "eager", vocab_size=70, tie_word_embeddings=True),
+        Smoothed,
+        ClassWeighted,
+    ],
+)
+def test_no_rank_holds_the_whole_vocabulary(build):
+    is_plain = isinstance(model := build(), Plain)
+    batch, words = (plain_microbatch(0), 20) if is_plain else (microbatch(0, images=False), 70)
+    batch["text" if is_plain else "input_ids"][0, 2] = 0  # the padding token has no gradient
+    step = check_plan(model, Plan(llm=Parallel(tp=2)), [[batch]] * 2)[0]._latest[0]
+    nodes = (node for segment in step.segments[0] for node in (*segment.inputs, *segment.nodes))
+    nodes = (node for node in nodes if not is_view(node))
+    matrices = [shape(n) for n in nodes if torch.is_tensor(n.meta["val"]) and len(shape(n)) > 1]
+    assert any(words // 2 in sizes for sizes in matrices)
+    assert not any(words in sizes for sizes in matrices)
+
+
+@pytest.mark.parametrize("name", ["text", "labels"])
+def test_an_id_outside_the_vocabulary_is_refused_before_the_step(name):
+    def run(compiled):
+        compiled.step(batch := plain_microbatch(0))
+        batch[name][1, -1] = 20
+        with pytest.raises(CaptureError, match="is not from 0 to 19"):
+            compiled.step(batch)
+
+    on_ranks(Plain(), Plan(llm=Parallel(tp=2)), run)
 
 
 def test_a_single_key_head_is_shared():
@@ -108,7 +190,8 @@ def test_any_choice_of_weight_shards_is_exact(random):
             blocks.summed.add(name)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(partition, "find_blocks", lambda *_: blocks)
-        check_plan(model, TP2, steps_of(plain_microbatch, 2))
+        plan = replace(TP2, sequence_parallel=random.random() < 0.5)
+        check_plan(model, plan, steps_of(plain_microbatch, 2))
 
 
 @settings(max_examples=300)

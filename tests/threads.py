@@ -18,6 +18,7 @@ class _Hub:
         self.posts = defaultdict(dict)
         self.waiting = {}
         self.running = size
+        self.board = torch.distributed.HashStore()
         self.deadlocked = False
 
     def wait_until(self, is_done):
@@ -37,7 +38,7 @@ class _Hub:
 
 class ThreadWorld(World):
     def __init__(self, rank, size, hub):
-        super().__init__(rank, size, torch.device("cpu"))
+        super().__init__(rank, size, torch.device("cpu"), hub.board)
         self._hub = hub
         self._counts = Counter()
 
@@ -62,7 +63,7 @@ class ThreadWorld(World):
     def make_groups(self, purpose, groups):
         self._groups.update({(purpose, ranks): None for ranks in groups})
 
-    def exchange(self, item, ranks):
+    def _gather_objects(self, item, ranks):
         return [pickle.loads(post) for post in self._meet("host", ranks, pickle.dumps(item))()]
 
     def broadcast(self, tensor):
@@ -74,6 +75,14 @@ class ThreadWorld(World):
     def all_reduce(self, tensor, ranks):
         assert ("tensor", ranks) in self._groups
         return self._in_place("tensor", ranks, tensor, sum)
+
+    def gather_shards(self, shard, ranks):
+        wait = self._meet("tensor", ranks, shard.clone())
+        return lambda: torch.stack(wait())
+
+    def scatter_sum(self, stacked, ranks):
+        wait = self._meet("tensor", ranks, stacked.clone())
+        return lambda: sum(wait())[ranks.index(self.rank)]
 
     def all_gather(self, flat, ranks):
         def join(posts):

@@ -13,14 +13,16 @@ from optimus_fx.batch import Microbatch
 from optimus_fx.capture.host import LookUp
 from optimus_fx.capture.keys import Key, fits_shapes, why_new
 from optimus_fx.capture.loss import LabelCounts
-from optimus_fx.capture.modules import outline
+from optimus_fx.capture.modules import Outline, outline
+from optimus_fx.capture.precision import computing_in, weight_of
 from optimus_fx.capture.state import changed_attributes, python_state, restoring_attributes
 from optimus_fx.capture.symbolic import capture_any_length
 from optimus_fx.capture.trace import Trace, capture
 from optimus_fx.capture.varying import VaryingLengths
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import Source
+from optimus_fx.graphs import Source, Weight
 from optimus_fx.lengths import LENGTH, NotGeneral
+from optimus_fx.plan import is_reproducible
 
 logger = logging.getLogger("optimus_fx")
 MAX_TRACES = 64
@@ -45,10 +47,16 @@ class TraceCache:
     """A trace serves a microbatch if the model's state and the signature are the same, or differ
     only in a length that the trace leaves open, and its guards hold."""
 
-    def __init__(self, model: nn.Module, device: torch.device, any_length: bool = True) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        any_length: bool = True,
+    ) -> None:
         self.history: deque[Tracing] = deque(maxlen=MAX_TRACES)
         self._model = model
-        self._device = device
+        self._device, self._dtype = device, dtype
         self._parameters = dict(model.named_parameters())
         self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._outline = outline(model)
@@ -59,6 +67,10 @@ class TraceCache:
 
     def find(self, microbatches: list[Microbatch], backward: bool) -> list[Found]:
         self._refuse_new_parameters()
+        with computing_in(self._dtype, self._device):
+            return self._find(microbatches, backward)
+
+    def _find(self, microbatches: list[Microbatch], backward: bool) -> list[Found]:
         found = []
         state = self._state(backward)
         for microbatch in microbatches:
@@ -126,9 +138,9 @@ class TraceCache:
     def _capture_any_length(self, microbatch: Microbatch, key: Key, backward: bool) -> Found | None:
         signatures = [known.signature for known in self._traces.values()]
         dimensions = self._varying.worth_trying(microbatch, signatures)
-        if dimensions is None or not self._any_length:
+        if dimensions is None or not self._any_length or is_reproducible():
             return None
-        inputs = (self._model, self._shapes, self._outline, microbatch, self._device, backward)
+        inputs = self._capture_arguments(microbatch, backward)
         try:
             with restoring_attributes(self._model):
                 before = python_state(self._model)
@@ -144,7 +156,7 @@ class TraceCache:
         return hit
 
     def _capture(self, microbatch: Microbatch, backward: bool) -> Trace:
-        inputs = (self._model, self._shapes, self._outline, microbatch, self._device, backward)
+        inputs = self._capture_arguments(microbatch, backward)
         with restoring_attributes(self._model):
             before = python_state(self._model)
             trace = capture(*inputs)
@@ -155,6 +167,15 @@ class TraceCache:
                 _check_state_is_harmless(sorted(names), trace, again, has_settled)
                 self._set_by_forward |= names
         return trace
+
+    def _capture_arguments(
+        self, microbatch: Microbatch, backward: bool
+    ) -> tuple[nn.Module, dict[str, Weight], Outline, Microbatch, torch.device, bool]:
+        weights = {
+            name: weight_of(parameter, self._shapes[name], self._dtype)
+            for name, parameter in self._parameters.items()
+        }
+        return self._model, weights, self._outline, microbatch, self._device, backward
 
     def _state(self, backward: bool) -> dict[str, object]:
         """By the names that a change is reported under."""

@@ -28,6 +28,7 @@ class HostProgram:
         for node in filter(needed.__contains__, graph.nodes):
             copy = host.node_copy(node, copies.__getitem__)
             copy.kwargs = map_aggregate(copy.kwargs, _on_cpu)
+            copy.target = copy.name if copy.op == "placeholder" else copy.target  # an identifier
             # Every layer guards the same mask; computing that once is enough.
             copies[node] = calls.setdefault(repr((copy.target, copy.args, copy.kwargs)), copy)
             if copies[node] is not copy:

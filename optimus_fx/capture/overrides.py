@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from optimus_fx.capture.shadow import ShadowMode
-from optimus_fx.torch_private import FakeTensor, outside_tracing, version_of
+from optimus_fx.torch_private import FakeTensor, outside_tracing, tree_map_only, version_of
 
 Tensor = torch.Tensor
 _SET_DATA = inspect.getattr_static(Tensor, "data").__set__
@@ -27,6 +27,9 @@ class Overrides(TorchFunctionMode):
             return _cross_entropy(func, args, kwargs)
         if func is F.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
+        if func in (F.layer_norm, F.group_norm) and _is_float32_in_autocast(args[0]):
+            # Autocast does this on a GPU. A CPU refuses weights that are narrower than the input.
+            args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
         if func in (torch.tensor, torch.as_tensor) and args and _holds_tensors(args[0]):
             # torch.tensor([a, b]) would read memory behind the tracer's back.
             stacked = torch.stack([item.detach().reshape(()) for item in args[0]])
@@ -102,6 +105,10 @@ def _padding(mask: Tensor) -> Tensor:
 def _causal_padding(mask: Tensor) -> Tensor:
     """SDPA takes a mask or `is_causal`, not both. Lowering to Triton takes this form apart."""
     return _causal(mask) & _padding(mask)
+
+
+def _is_float32_in_autocast(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and torch.is_autocast_enabled(tensor.device.type)
 
 
 def _holds_tensors(data: object) -> bool:

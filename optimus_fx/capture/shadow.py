@@ -47,6 +47,11 @@ _AGAINST_ZERO = {
     aten.gt.Scalar: True,
     aten.ge.Scalar: True,
 }
+# The names of a table and of its indices, the dimension that they index, and what they are.
+_INDEXING = {
+    aten.embedding.default: ("weight", "indices", 0, "an index of the embedding"),
+    aten.nll_loss_forward.default: ("self", "target", -1, "a label"),
+}
 _STATE_ADVICE = (
     "State that a forward pass updates cannot be kept exact across microbatches and ranks. "
     "Put that module in eval mode, or make the update outside forward."
@@ -105,6 +110,8 @@ class ShadowMode(TorchDispatchMode):
         if op.namespace == "prim" or get_proxy_mode() is None:
             return op(*args, **kwargs)
         self._refuse_side_effects(op, args, kwargs)
+        if op in _INDEXING and not self._origins.in_backward:
+            self._check_indices(named_arguments(op, args, kwargs), *_INDEXING[op])
         self._uniform.difference_update(map(_storage, written_arguments(op, args, kwargs)))
         if op in _AGAINST_ZERO and _storage(args[0]) in self._uniform and args[1] <= 0:
             options = {"dtype": torch.bool, "device": args[0].device}
@@ -202,6 +209,20 @@ class ShadowMode(TorchDispatchMode):
     def _check(self, condition: Tensor, message: str = "an assertion failed") -> None:
         if self.shadow(condition) is not None and not self._item(condition):
             raise ValueError(message)
+
+    def _check_indices(
+        self, named: dict[str, Any], table: str, name: str, dim: int, called: str
+    ) -> None:
+        """In mid-step, one that is out of range would be a device assert, fatal on CUDA."""
+        indices, count = named[name], named[table].shape[dim]
+        if self.shadow(indices) is None:
+            return
+        if "ignore_index" in named:
+            is_ignored = self._run(aten.eq.Scalar, indices, named["ignore_index"])
+            indices = self._run(aten.masked_fill.Scalar, indices, is_ignored, 0)
+        clamped = self._run(aten.clamp.default, indices, 0, count - 1)
+        fits = self._run(aten.all.default, self._run(aten.eq.Tensor, indices, clamped))
+        self._check(fits, f"{called} is not from 0 to {count - 1}")
 
     def _nonzero(self, mask: Tensor) -> Tensor:
         count = self._item(self._run(aten.count_nonzero.default, mask))

@@ -15,7 +15,7 @@ from torch.fx import Graph
 from optimus_fx.batch import Dimension, Microbatch
 from optimus_fx.capture.modules import Outline
 from optimus_fx.capture.trace import AnyLength, Trace, capture, finish, is_symbolic, record
-from optimus_fx.graphs import is_view, kernel_name, operations, origin, value
+from optimus_fx.graphs import Weight, is_view, kernel_name, operations, origin, value
 from optimus_fx.lengths import NotGeneral
 from optimus_fx.torch_private import Symbol, tree_leaves
 
@@ -24,7 +24,7 @@ _NEIGHBOURS = 64  # how far from a wanted length a usable one is looked for
 
 def capture_any_length(
     model: nn.Module,
-    shapes: Mapping[str, torch.Size],
+    weights: Mapping[str, Weight],
     outline: Outline,
     microbatch: Microbatch,
     device: torch.device,
@@ -35,7 +35,7 @@ def capture_any_length(
     given = microbatch.length(dimensions)
     assert given is not None
     symbol = Symbol(given)
-    recording = record(model, shapes, microbatch, device, backward, (symbol, dimensions))
+    recording = record(model, weights, microbatch, device, backward, (symbol, dimensions))
     if not symbol.is_free:
         raise NotGeneral("forward needs the length as a plain number")
     admits = functools.lru_cache(4096)(symbol.guards())
@@ -47,7 +47,7 @@ def capture_any_length(
     if first.reads_cache:
         raise NotGeneral("forward keeps a table from call to call")
     own = finish(recording, outline, microbatch, _evaluator(symbol.expression, given))
-    _check_same_work(own, capture(model, shapes, outline, microbatch, device, backward))
+    _check_same_work(own, capture(model, weights, outline, microbatch, device, backward))
     first.host.generalise([other.host for other in others], lengths)
     return replace(first, any_length=AnyLength(dimensions, admits, lengths, tuple(others)))
 

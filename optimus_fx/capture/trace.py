@@ -1,6 +1,7 @@
 """Traces one microbatch's forward and backward pass on fake weights."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import (
     Origin,
     Source,
+    Weight,
     add_source,
     aten,
     blank,
@@ -59,11 +61,15 @@ class Trace:
     host: HostProgram
     constants: Mapping[str, Tensor]
     outline: Outline
-    trainable: frozenset[str]
+    weights: Mapping[str, Weight]
     gradients: frozenset[str]
     reads_cache: bool  # whether it uses a table that the model kept from an earlier trace
     single_only: str | None  # why the loss is right only if a step has one microbatch
     any_length: "AnyLength | None" = None
+
+    @functools.cached_property
+    def trainable(self) -> frozenset[str]:
+        return frozenset(name for name, weight in self.weights.items() if weight.trains)
 
     @property
     def loss_dtype(self) -> torch.dtype:
@@ -87,32 +93,32 @@ class Recording:
 
     module: GraphModule
     sources: list[Source]
-    trainable: list[str]
+    weights: Mapping[str, Weight]
     differentiated: list[str]
 
 
 def capture(
     model: nn.Module,
-    shapes: Mapping[str, torch.Size],
+    weights: Mapping[str, Weight],
     outline: Outline,
     microbatch: Microbatch,
     device: torch.device,
     backward: bool,
 ) -> Trace:
-    """`shapes` are the parameters' whole shapes: the model itself may hold only shards."""
-    return finish(record(model, shapes, microbatch, device, backward), outline, microbatch)
+    """The graph is that of these `weights`: the model itself may hold only pieces of them."""
+    return finish(record(model, weights, microbatch, device, backward), outline, microbatch)
 
 
 def record(
     model: nn.Module,
-    shapes: Mapping[str, torch.Size],
+    weights: Mapping[str, Weight],
     microbatch: Microbatch,
     device: torch.device,
     backward: bool,
     length: tuple[Symbol, frozenset[Dimension]] | None = None,
 ) -> Recording:
     parameters = dict(model.named_parameters())
-    trainable = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    trainable = [name for name, weight in weights.items() if weight.trains]
     for name in trainable:
         if has_gradient_hooks(parameters[name]):
             raise CaptureError(
@@ -121,7 +127,7 @@ def record(
             )
     real = {Source("buffer", name): buffer for name, buffer in model.named_buffers()}
     real |= {Source("batch", name): tensor for name, tensor in microbatch.tensors.items()}
-    kinds = {Source("parameter", n): ([*shapes[n]], p.dtype) for n, p in parameters.items()}
+    kinds = {Source("parameter", n): ([*w.shape], w.dtype) for n, w in weights.items()}
     kinds |= {item: ([*tensor.shape], tensor.dtype) for item, tensor in real.items()}
     kinds[_LOSS_SCALE] = ([], torch.float64)
     if length:
@@ -139,7 +145,7 @@ def record(
     mode = "symbolic" if length else "fake"
     with refusing_python_randomness():
         traced = _Step(model, microbatch, differentiated).trace(fakes, real, mode)
-    return Recording(functionalize(traced, mode), list(fakes), trainable, differentiated)
+    return Recording(functionalize(traced, mode), list(fakes), weights, differentiated)
 
 
 def finish(
@@ -161,9 +167,9 @@ def finish(
     graph.output_node().args = (loss,)
     summed = {name: node for name, node in zip(differentiated, gradients, strict=True) if node}
     for name, gradient in summed.items():
-        _accumulate(graph, name, gradient)
+        _accumulate(graph, name, gradient, recording.weights[name].master)
     remove_dead_nodes(graph)
-    names = frozenset(recording.trainable), frozenset(summed)
+    names = recording.weights, frozenset(summed)
     return Trace(graph, host, constants, outline, *names, reads_cache, single_only)
 
 
@@ -331,11 +337,9 @@ def _checked_constant(constant: Tensor) -> Tensor:
     return constant
 
 
-def _accumulate(graph: Graph, name: str, gradient: Node) -> None:
+def _accumulate(graph: Graph, name: str, gradient: Node, dtype: torch.dtype) -> None:
     """Add each use's share where it arises, so that a tied weight's stages need not meet."""
-    total = add_source(
-        graph, Source("gradient", name), blank(shape(gradient), value(gradient).dtype)
-    )
+    total = add_source(graph, Source("gradient", name), blank(shape(gradient), dtype))
     shares = [gradient]
     while shares:
         share = shares.pop()

@@ -142,3 +142,13 @@ def capacity(device: torch.device) -> int:
         return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(_USABLE * total / int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """The data sheet's, for the 16-bit types on a GPU that has a preset."""
+    if device.type != "cuda" or dtype.itemsize != 2:
+        return None
+    name = torch.cuda.get_device_name(device).lower().replace("h200", "h100")
+    if "h100" in name and ("pcie" in name or "nvl" in name):  # they run at lower clocks
+        return None
+    return next((gpu.peak_flops for key, gpu in GPUS.items() if key.split("-")[0] in name), None)

@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Node
 from torch.fx.node import Argument, map_arg
 
-from optimus_fx.cost.hardware import Hardware
+from optimus_fx.cost.hardware import Hardware, Links
 from optimus_fx.cost.kernels import flops, traffic
 from optimus_fx.cost.measure import can_measure, time_kernel
 from optimus_fx.graphs import is_view, value
@@ -16,23 +17,73 @@ from optimus_fx.graphs import is_view, value
 _CALIBRATION_SECONDS = 1.5
 
 
+@dataclass(frozen=True)
+class Correction:
+    """How many times its prediction each segment took, by signature, and all of them together."""
+
+    ratios: Mapping[int, float] = field(default_factory=dict)
+    overall: float = 1.0
+
+    @staticmethod
+    def of(totals: Mapping[int, tuple[float, float]]) -> "Correction":
+        """From measured and predicted seconds."""
+        known = {key: pair for key, pair in totals.items() if all(pair)}
+        measured, predicted = (sum(pair[side] for pair in known.values()) for side in (0, 1))
+        ratios = {key: pair[0] / pair[1] for key, pair in known.items()}
+        return Correction(ratios, measured / predicted if known else 1.0)
+
+    def __getitem__(self, signature: int) -> float:
+        return self.ratios.get(signature, self.overall)
+
+    def distance(self, other: "Correction", totals: Mapping[int, tuple[float, float]]) -> float:
+        """The share of the measured time on which the two disagree."""
+        apart = sum(abs(self[key] - other[key]) * pair[1] for key, pair in totals.items())
+        return apart / (sum(pair[0] for pair in totals.values()) or 1.0)
+
+
+@dataclass(frozen=True)
+class Timings:
+    """All that a schedule takes from a clock. A segment that is not among them is given `scale`
+    times what its kernels take when timed alone."""
+
+    links: Links
+    segments: Mapping[int, float]  # seconds, by signature
+    scale: float
+
+    def corrected(self, correction: Correction) -> "Timings":
+        segments = {key: seconds * correction[key] for key, seconds in self.segments.items()}
+        return Timings(self.links, segments, self.scale * correction.overall)
+
+
 class CostModel:
     """With a `device`, `calibrate` times kernels on it. Without, it does nothing."""
 
     def __init__(self, hardware: Hardware, device: torch.device | None = None) -> None:
         self.hardware = hardware
-        self.profile: dict[Hashable, float] = {}  # whole segments, as timed in a step
+        self.is_profiled = False
+        self._segments: dict[int, float] = {}  # each keeps its first estimate, until corrected
+        self._scale = 1.0
         self._device = device
         self._measured: dict[Hashable, float] = {}
         # Measured and predicted totals, for kernels with and without FLOPs.
         self._totals = {True: [0.0, 0.0], False: [0.0, 0.0]}
 
     @property
+    def timings(self) -> Timings:
+        return Timings(self.hardware.links, dict(self._segments), self._scale)
+
+    @timings.setter
+    def timings(self, timings: Timings) -> None:
+        self.hardware = replace(self.hardware, links=timings.links)
+        self._segments, self._scale = dict(timings.segments), timings.scale
+        self.is_profiled = timings.scale != 1.0
+
+    @property
     def basis(self) -> str:
+        if self.is_profiled:
+            return "a measured profile of segments and links"
         if self._device is None:
             return f"formulas with assumed rates for {self.hardware.name}"
-        if self.profile:
-            return f"a measured profile of segments and links on {self._device.type}"
         return f"formulas corrected by timing kernels and links on {self._device.type}"
 
     def kernel_seconds(self, node: Node) -> float:
@@ -43,8 +94,10 @@ class CostModel:
         measured, predicted = self._totals[flops(node) > 0]
         return self._formula_seconds(node) * (measured / predicted if predicted else 1.0)
 
-    def segment_seconds(self, signature: Hashable, nodes: Iterable[Node]) -> float:
-        return self.profile.get(signature) or sum(map(self.kernel_seconds, nodes))
+    def segment_seconds(self, signature: int, nodes: Iterable[Node]) -> float:
+        if signature not in self._segments:
+            self._segments[signature] = self._scale * sum(map(self.kernel_seconds, nodes))
+        return self._segments[signature]
 
     def calibrate(self, nodes: Iterable[Node]) -> None:
         """Time the distinct kernels that matter most, for a second or two."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from optimus_fx.errors import PlanError
-from optimus_fx.files.tables import FORMAT_VERSION, Table, folded, read_file
+from optimus_fx.files.tables import FORMAT_VERSION, Table, folded, read_file, write_file
 from optimus_fx.plan import CHOICES, Parallel, Plan
 
 JOB_TABLES = ("cluster", "llm", "encoders", "batch", "plan")
@@ -96,20 +96,13 @@ _READERS: dict[str, Any] = {
 
 
 def write_plan(plan: Plan, path: Path) -> None:
-    """A write that fails leaves the previous file whole."""
     lines = [f"version = {FORMAT_VERSION}", "", "[plan]"]
     for key, value in vars(plan).items():
         if key in ("memory_limit", "encoder_cache") and value:
             value = f"{value >> 30} GiB" if value % 2**30 == 0 else f"{value} B"
         if value is not None or key in ("llm", "encoder", "chunks"):
             lines.append(f"{key} = {_toml(value)}")
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text("\n".join(lines) + "\n", encoding="utf-8")
-        partial.replace(path)
-    except OSError as cause:
-        partial.unlink(missing_ok=True)
-        raise PlanError(f"{path} cannot be written: {cause.strerror}.") from None
+    write_file(path, "\n".join(lines))
 
 
 def _toml(value: object) -> str:

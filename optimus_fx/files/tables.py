@@ -4,11 +4,12 @@ import codecs
 import math
 import re
 import tomllib
+import uuid
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from optimus_fx.errors import OptimusError, suggest
+from optimus_fx.errors import OptimusError, PlanError, suggest
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -172,3 +173,14 @@ def _number(value: object, units: Units) -> float | None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
     return value if isinstance(value, int) or math.isfinite(value) else None
+
+
+def write_file(path: Path, text: str) -> None:
+    """A write that fails leaves the previous file whole. Several ranks may write at once."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        partial.write_text(text + "\n", encoding="utf-8")
+        partial.replace(path)
+    except OSError as cause:
+        partial.unlink(missing_ok=True)
+        raise PlanError(f"{path} cannot be written: {cause.strerror}.") from None

@@ -7,9 +7,10 @@ needs one all-reduce in each direction, as in Megatron-LM. Another linear layer 
 features, as a LoRA adapter does; then its input features are divided too.
 """
 
+import contextlib
 import heapq
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch.fx import Node
@@ -46,17 +47,23 @@ class Blocks:
     count: int = 0
     whole: dict[str, str] = field(default_factory=dict)
 
+    def add(self, walk: "_Walk") -> None:
+        self.summed |= walk.summed
+        for node, shard in walk.needed.items():
+            if is_source(node, "parameter"):
+                self.shards.setdefault(source(node).name, shard)
+
 
 def find_blocks(flow: Dataflow, nodes: Collection[Node], tp: int, plan_field: str) -> Blocks:
     """The blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the heads."""
     blocks = Blocks()
-    claimed: set[Node] = set()
+    claimed = _shard_vocabulary(flow, nodes, tp, blocks) if tp > 1 else set()
     for last in sorted(nodes, key=flow.position.__getitem__, reverse=True) if tp > 1 else ():
         if last in claimed or not flow.is_linear(last):
             continue
-        walk = _Walk(flow, last, claimed)
+        walk = _Walk(flow, {last}, claimed)
         try:
-            walk.run(tp)
+            walk.from_linear(last, tp)
         except Unshardable as reason:
             attention = _attention_before(flow, last)
             if attention is not None:
@@ -65,36 +72,66 @@ def find_blocks(flow: Dataflow, nodes: Collection[Node], tp: int, plan_field: st
             continue
         claimed.update(walk.needed, walk.ends)
         blocks.count += 1
-        blocks.summed |= walk.summed
-        for node, shard in walk.needed.items():
-            if is_source(node, "parameter"):
-                blocks.shards.setdefault(source(node).name, shard)
+        blocks.add(walk)
     return blocks
 
 
+def _shard_vocabulary(
+    flow: Dataflow, nodes: Collection[Node], tp: int, blocks: Blocks
+) -> set[Node]:
+    """Each head whose logits only a loss reads, and the token embedding. Returns their nodes."""
+    claimed: set[Node] = set()
+    ends = [node for node in nodes if calls(node, aten._log_softmax.default)]
+    readers = {*ends, *(node for node in nodes if calls(node, aten.logsumexp.default))}
+    for end in ends:
+        if not any(calls(n, aten.nll_loss_forward.default) for n in _with_views(end)):
+            continue
+        walk = _Walk(flow, set(readers), ())
+        logits, dim = arguments(end)[:2]
+        with contextlib.suppress(Unshardable):
+            walk.run({logits: Shard.even(dim % len(shape(end)), shape(end)[dim], tp)})
+            blocks.add(walk)
+            claimed.update(walk.needed)
+    if flow.embedding is not None and flow.embedding in nodes:
+        table = arguments(flow.embedding)[0]
+        is_only_looked_up = all(calls(user, aten.embedding.default) for user in table.users)
+        if is_source(table, "parameter") and is_only_looked_up and shape(table)[0] % tp == 0:
+            blocks.shards[source(table).name] = Shard.even(0, shape(table)[0], tp)
+    return claimed
+
+
+def _with_views(node: Node) -> Iterator[Node]:
+    """Its readers, and those of its views."""
+    for user in node.users:
+        yield from _with_views(user) if is_view(user) else [user]
+
+
 class _Walk:
-    def __init__(self, flow: Dataflow, last: Node, claimed: Collection[Node]) -> None:
+    def __init__(self, flow: Dataflow, ends: set[Node], claimed: Collection[Node]) -> None:
         self.needed: dict[Node, Shard] = {}
         self.summed: set[str] = set()
-        self.ends = {last}  # with what leads to the other linear layers that end the block
+        self.ends = ends  # with what leads to the other linear layers that end the block
         self._flow = flow
-        self._last = last
         self._claimed = claimed
         self._pending: list[tuple[int, Node]] = []
 
-    def run(self, tp: int) -> None:
-        features, weight = arguments(self._last)[-2:]
+    def from_linear(self, last: Node, tp: int) -> None:
+        features, weight = arguments(last)[-2:]
         width = shape(weight)[0]
-        self._need(features, Shard.even(1, width, tp))
-        self._need(weight, Shard.even(0, width, tp))
+        self.run({features: Shard.even(1, width, tp), weight: Shard.even(0, width, tp)})
+        inside = (node for node in self.needed if node in self._flow.anchored)
+        if all(is_view(node) or self._flow.is_linear(node) for node in inside):
+            raise Unshardable("it is one factorised linear layer")
+
+    def run(self, starts: Mapping[Node, Shard]) -> None:
+        for node, shard in starts.items():
+            self._need(node, shard)
         while self._pending:
             _, node = heapq.heappop(self._pending)  # after all its users
             self._visit(node)
         inside = [node for node in self.needed if node in self._flow.anchored]
         if not any(map(self._flow.is_linear, inside)):
             raise Unshardable("no linear layer makes its input")
-        if all(is_view(node) or self._flow.is_linear(node) for node in inside):
-            raise Unshardable("it is one factorised linear layer")
 
     def _need(self, node: Node, shard: Shard) -> None:
         if not self._flow.weights_behind(node) and node not in self._flow.anchored:
@@ -196,7 +233,7 @@ def _refuse_if_others_fit(
     fitting = [1]
     for candidate in range(2, _LARGEST_SUGGESTION + 1):
         try:
-            _Walk(flow, last, ()).run(candidate)
+            _Walk(flow, {last}, ()).from_linear(last, candidate)
         except Unshardable:
             continue
         fitting.append(candidate)

@@ -4,30 +4,30 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-import torch
-
+from optimus_fx.graphs import Weight
 from optimus_fx.partitioner.layout import Bucket, Layout
 from optimus_fx.schedule.work import LLM, MAX_BUCKETS, Home
 
 _MIN_BYTES = 2 << 20
 
 
-def make_buckets(layout: Layout, kinds: Mapping[str, tuple[torch.dtype, bool]]) -> Iterator[Bucket]:
-    """`kinds` has each new parameter's type and whether it trains, in the order of first use."""
+def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Bucket]:
+    """`weights` are the new parameters, in the order of first use."""
     alike = defaultdict(list)
-    for name, (dtype, trainable) in kinds.items():
+    for name, (_, dtype, master, trains) in weights.items():
         placement = layout.parameters[name]
-        alike[placement.homes, placement.summed, dtype, trainable].append(name)
-    for (homes, summed, dtype, _), names in alike.items():
+        alike[placement.homes, placement.summed, dtype, master, trains].append(name)
+    for (homes, summed, dtype, master, _), names in alike.items():
         part, stage = min(homes, key=lambda home: (home[0] == LLM, home))
         ranks = _ranks_of(layout, homes)
         lanes = 1 if summed else layout.parts[part].grid.tp
         sizes = {n: math.prod(layout.parameters[n].local_shape) * dtype.itemsize for n in names}
         for members in _cut(sizes):
             nbytes = sum(sizes[name] for name in members)
+            master_bytes = nbytes // dtype.itemsize * master.itemsize
             for lane in range(lanes):
                 holders = tuple(rank for rank in ranks if rank % lanes == lane)
-                yield Bucket(part, stage, holders, lane, tuple(members), nbytes)
+                yield Bucket(part, stage, holders, lane, tuple(members), nbytes, master_bytes)
 
 
 def _ranks_of(layout: Layout, homes: frozenset[Home]) -> list[int]:

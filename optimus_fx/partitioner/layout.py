@@ -47,7 +47,8 @@ class Bucket:
     ranks: tuple[int, ...]
     tp_rank: int
     names: tuple[str, ...]
-    nbytes: int
+    nbytes: int  # as computed with
+    master_bytes: int  # as optimized, and as its gradient is summed
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Layout:
     world_size: int
     llm: Grid
     recompute: str = "none"
+    sequence_parallel: bool = False
     parts: Mapping[str, Part] = field(default_factory=dict)
     parameters: Mapping[str, Placement] = field(default_factory=dict)
     buckets: tuple[Bucket, ...] = ()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import Site, ancestors, is_source, shape, source, value
+from optimus_fx.graphs import Site, ancestors, is_source, source
 from optimus_fx.partitioner.blocks import Blocks, find_blocks
 from optimus_fx.partitioner.buckets import make_buckets
 from optimus_fx.partitioner.layout import Layout, Part, Placement
@@ -19,7 +19,7 @@ from optimus_fx.schedule.work import LLM, Grid, Home
 
 def covers(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> bool:
     has_parts = all(name in layout.parts for name in part_of.values())
-    return has_parts and all(name in layout.parameters for name in _parameters(flow))
+    return has_parts and all(name in layout.parameters for name in _in_order_of_use(flow))
 
 
 def extend(
@@ -38,23 +38,21 @@ def extend(
         grid = parts[name].grid if name in parts else layout.llm if name == LLM else grids[name]
         nodes = [node for node, part in part_of.items() if part == name]
         found = blocks[name] = find_blocks(flow, nodes, grid.tp, plan_field(name))
+        if layout.sequence_parallel and grid.tp > 1:
+            found.summed.update(flow.trace.weights)  # a rank may see only some of the tokens
         if name not in parts:
             layers = cut_stages(flow, part_of, name, grid, layout.llm, seconds)
             parts[name] = Part(grid, layers, found.count, found.whole)
 
-    nodes_of = _parameters(flow)
+    weights = flow.trace.weights
     placements = {
-        name: _placement(name, shape(nodes_of[name]), homes, blocks)
+        name: _placement(name, tuple(weights[name].shape), homes, blocks)
         for name, homes in _homes(assign_sites(flow, part_of, parts)).items()
         if name not in layout.parameters
     }
     layout = replace(layout, parts=parts, parameters={**layout.parameters, **placements})
-    kinds = {
-        name: (value(nodes_of[name]).dtype, name in flow.trace.trainable)
-        for name in _in_order_of_use(flow)
-        if name in placements
-    }
-    return replace(layout, buckets=(*layout.buckets, *make_buckets(layout, kinds)))
+    new = {name: weights[name] for name in _in_order_of_use(flow) if name in placements}
+    return replace(layout, buckets=(*layout.buckets, *make_buckets(layout, new)))
 
 
 def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[Node, Site]:
@@ -69,11 +67,6 @@ def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[
                 "set it to [] to train the whole model as the LLM."
             )
     return sites
-
-
-def _parameters(flow: Dataflow) -> dict[str, Node]:
-    placeholders = flow.trace.graph.find_nodes(op="placeholder")
-    return {source(n).name: n for n in placeholders if is_source(n, "parameter", "gradient")}
 
 
 def _in_order_of_use(flow: Dataflow) -> list[str]:

@@ -1,6 +1,7 @@
 """How a tensor is divided among tensor-parallel ranks, and how that survives a reshape."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,11 +31,23 @@ class Shard:
             raise Unshardable(f"its width, {size}, is not a multiple of {ranks}")
         return Shard(dim, b"".join(bytes([rank]) * (size // ranks) for rank in range(ranks)))
 
+    @property
+    def is_even(self) -> bool:
+        """Whether each rank has one run of indices, in the order of the ranks."""
+        return self.owners == bytes(sorted(self.owners))
+
     def local_shape(self, sizes: Sequence[int]) -> list[int]:
         return [self.owners.count(0) if dim == self.dim else size for dim, size in enumerate(sizes)]
 
-    def indices(self, rank: int) -> list[int]:
-        return [index for index, owner in enumerate(self.owners) if owner == rank]
+    def spans(self) -> list[list[tuple[int, int]]]:
+        """For each rank, the start and length of each run of its indices."""
+        spans: list[list[tuple[int, int]]] = [[] for _ in range(max(self.owners) + 1)]
+        start = 0
+        for owner, run in itertools.groupby(self.owners):
+            length = len(list(run))
+            spans[owner].append((start, length))
+            start += length
+        return spans
 
     def local_offset(self, index: int, ranks: int) -> int:
         """Where an index falls in the local tensor. Ranks share one graph, so they must agree."""

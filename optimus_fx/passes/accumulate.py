@@ -23,9 +23,10 @@ def accumulate_in_place(graph: Graph) -> None:
         if not _is_private(share, node):
             continue
         base = share.args[0]
-        if calls(share, aten.mm.default):
+        is_alike = value(share).dtype == value(total).dtype  # `addmm_` takes only one type
+        if is_alike and calls(share, aten.mm.default):
             node.target, node.args = aten.addmm_.default, (total, *share.args)
-        elif calls(share, aten.permute.default) and calls(base, aten.mm.default):
+        elif is_alike and calls(share, aten.permute.default) and calls(base, aten.mm.default):
             if _is_private(base, node):
                 right, left = (_transposed(operand, node) for operand in base.args)
                 node.target, node.args = aten.addmm_.default, (total, left, right)
@@ -57,4 +58,6 @@ def _rows(lookup: Node, reader: Node) -> tuple[Node, Node]:
             column = emit(graph, reader, aten.reshape.default, rows, [count, 1])
             is_padding = emit(graph, reader, aten.eq.Scalar, column, padding)
             added = emit(graph, reader, aten.masked_fill.Scalar, added, is_padding, 0)
+        if value(added).dtype != (dtype := value(reader).dtype):
+            added = emit(graph, reader, aten._to_copy.default, added, dtype=dtype)
     return rows, added

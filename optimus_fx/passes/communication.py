@@ -9,6 +9,8 @@ from typing import Protocol
 import torch
 from torch.fx.node import has_side_effect
 
+from optimus_fx.schedule.work import Collective
+
 Tensor = torch.Tensor
 Ranks = tuple[int, ...]
 Pending = Callable[[], Tensor]
@@ -17,6 +19,12 @@ Pending = Callable[[], Tensor]
 class Transport(Protocol):
     def all_reduce(self, tensor: Tensor, ranks: Ranks) -> Pending:
         """Sums in place."""
+
+    def gather_shards(self, shard: Tensor, ranks: Ranks) -> Pending:
+        """Stacks those of all the tensor-parallel `ranks`."""
+
+    def scatter_sum(self, stacked: Tensor, ranks: Ranks) -> Pending:
+        """Gives each of the tensor-parallel `ranks` the sum of its item."""
 
     def all_gather(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Each rank has its own equal piece of `flat`, and gets the others in place."""
@@ -36,9 +44,36 @@ def all_reduce(partial: Tensor) -> Tensor:
     raise TypeError("all_reduce marks a place in a graph, and cannot be called")
 
 
+def all_gather(shard: Tensor) -> Tensor:
+    """Marks a `Transport.gather_shards`."""
+    raise TypeError("all_gather marks a place in a graph, and cannot be called")
+
+
+def reduce_scatter(stacked: Tensor) -> Tensor:
+    """Marks a `Transport.scatter_sum`."""
+    raise TypeError("reduce_scatter marks a place in a graph, and cannot be called")
+
+
+COLLECTIVES: dict[object, Collective] = {
+    all_reduce: "all-reduce",
+    all_gather: "tp-all-gather",
+    reduce_scatter: "tp-reduce-scatter",
+}
+
+
 @has_side_effect
 def start_all_reduce(transport: Transport, tensor: Tensor, ranks: Ranks) -> Pending:
     return transport.all_reduce(tensor.contiguous(), ranks)
+
+
+@has_side_effect
+def start_gather_shards(transport: Transport, shard: Tensor, ranks: Ranks) -> Pending:
+    return transport.gather_shards(shard.contiguous(), ranks)
+
+
+@has_side_effect
+def start_scatter_sum(transport: Transport, stacked: Tensor, ranks: Ranks) -> Pending:
+    return transport.scatter_sum(stacked.contiguous(), ranks)
 
 
 @has_side_effect

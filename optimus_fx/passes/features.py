@@ -18,7 +18,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
-from optimus_fx.passes.shard import TP_RANK
+from optimus_fx.passes.conversions import TP_RANK
 
 KEPT = Source("scalar", "kept_features")  # a dict, for each microbatch
 

@@ -1,5 +1,6 @@
 """Writes one rank's whole step as an `fx.GraphModule`, in the order of a verified program."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,14 +13,19 @@ from optimus_fx.graphs import kernel_name, shape, source, value
 from optimus_fx.lengths import LENGTH, size_lines, sizes_at
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes import communication
+from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.segment import Segment
-from optimus_fx.passes.shard import TP_RANK
 from optimus_fx.passes.slices import sliced
 from optimus_fx.passes.tape import Tape
 from optimus_fx.schedule.program import Program, Task
 from optimus_fx.triton_kernels import devices
 
 _OF_THE_MODEL = ("parameter", "gradient", "buffer")
+_START_OF_COLLECTIVE = {
+    "all-reduce": communication.start_all_reduce,
+    "tp-all-gather": communication.start_gather_shards,
+    "tp-reduce-scatter": communication.start_scatter_sum,
+}
 
 
 class Context(NamedTuple):
@@ -47,6 +53,13 @@ def interleave_on_tape(program: Program, context: Context) -> Tape:
     modules: dict[str, torch.nn.Module] = {}
     tape = Tape(modules)
     _Writer(tape, modules, context).write(program)
+    return tape
+
+
+def communications_on_tape(program: Program, context: Context) -> Tape:
+    """It starts and waits as the graph does, with zeros for all that segments would compute."""
+    tape = Tape({})
+    _Drainer(tape, {}, context).write(program)
     return tape
 
 
@@ -136,9 +149,9 @@ class _Writer:
     def start(self, task: Task) -> Node:
         ranks = tuple(self._first_rank + rank for rank in task.ranks)
         call: tuple[Any, ...]
-        if task.kind == "all-reduce":
-            partial = self._input(self._segment(task).inputs[0], task)
-            call = communication.start_all_reduce, partial, ranks
+        if task.kind in _START_OF_COLLECTIVE:
+            operand = self._input(self._segment(task).inputs[0], task)
+            call = _START_OF_COLLECTIVE[task.kind], operand, ranks
         elif task.kind == "all-gather":
             flat = self._item(self._state, "bucket", task.index)
             call = communication.start_all_gather, flat, self._layout.in_all_replicas(task.ranks)
@@ -151,7 +164,8 @@ class _Writer:
             call = communication.start_send, sent, ranks[1], channel(task)
         else:
             dtype = value(self._cargo(task)).dtype
-            call = communication.start_receive, self._sizes(task), dtype, ranks[0], channel(task)
+            sizes = self._sizes(self._cargo(task), task)
+            call = communication.start_receive, sizes, dtype, ranks[0], channel(task)
         name = node_name("start", task)
         self._pending[task] = self.graph.call_function(
             call[0], (self._transport, *call[1:]), name=name
@@ -161,7 +175,7 @@ class _Writer:
     def wait(self, task: Task) -> Node:
         start = self._pending.pop(task)
         node = self.graph.call_function(communication.wait, (start,), name=node_name("wait", task))
-        if task.kind == "all-reduce":
+        if task.kind in _START_OF_COLLECTIVE:
             self._define(task, self._segment(task).outputs[0], node)
         elif task.kind == "reduce-scatter":
             self.reduced[task.index] = node
@@ -176,10 +190,10 @@ class _Writer:
     def _cargo(self, send: Task) -> Node:
         return next(node for node in self._segment(send).outputs if node.name == send.value)
 
-    def _sizes(self, send: Task) -> Node | tuple[int, ...]:
-        if not (lines := size_lines(self._cargo(send))):
-            return shape(self._cargo(send))
-        length = self._item(self._microbatches, send.microbatch, LENGTH.kind, LENGTH.name)
+    def _sizes(self, node: Node, task: Task) -> Node | tuple[int, ...]:
+        if not (lines := size_lines(node)):
+            return shape(node)
+        length = self._item(self._microbatches, task.microbatch, LENGTH.kind, LENGTH.name)
         return self.graph.call_function(sizes_at, (lines, length))
 
     def _tp_rank(self, task: Task) -> int:
@@ -206,3 +220,15 @@ class _Writer:
                 self._items[node, key] = self.graph.call_function(operator.getitem, (node, key))
             node = self._items[node, key]
         return node
+
+
+class _Drainer(_Writer):
+    def write(self, program: Program) -> None:
+        for verb, task in program.actions[self._rank - self._first_rank]:
+            if verb != "run":
+                getattr(self, verb)(task)
+        self.graph.output(())
+
+    def _input(self, node: Node, task: Task) -> Node:
+        zeros = functools.partial(torch.zeros, dtype=value(node).dtype, device=self._device)
+        return self.graph.call_function(zeros, (self._sizes(node, task),))

@@ -7,13 +7,13 @@ from torch.fx import Graph, Node
 
 from optimus_fx.cost.kernels import flops, nbytes
 from optimus_fx.graphs import ancestors, aten, calls, is_view, operations, site, value
-from optimus_fx.passes.communication import all_reduce
-from optimus_fx.passes.shard import on_first_rank
+from optimus_fx.passes.communication import COLLECTIVES, all_reduce
+from optimus_fx.passes.conversions import on_first_rank
 
 
 def recompute(graph: Graph, mode: str) -> None:
     """Needs sites. "full" keeps only what enters a layer. "selective" also keeps the results of
-    products with weights, of attention and of all-reduces, and repeats the cheap rest.
+    products with weights, of attention and of collectives, and repeats the cheap rest.
 
     A copy has its original's position, so a random kernel draws the same numbers again.
     """
@@ -69,7 +69,7 @@ def _stays_in_layer(node: Node) -> bool:
 def _is_cheap(node: Node) -> bool:
     """Unfused attention's scores count: they are many times the size of what makes them."""
     if is_view(node) or not flops(node):
-        return not calls(node, all_reduce)
+        return not calls(node, *COLLECTIVES)
     is_batched = calls(node, aten.bmm.default, aten.baddbmm.default)
     return is_batched and nbytes(value(node)) > sum(nbytes(value(n)) for n in node.all_input_nodes)
 

@@ -34,10 +34,10 @@ from optimus_fx.graphs import (
 )
 from optimus_fx.lengths import LENGTH, argument_lines, follow_length, size_lines
 from optimus_fx.partitioner.layout import Layout
-from optimus_fx.passes.communication import all_reduce
+from optimus_fx.passes.communication import COLLECTIVES
+from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.fuse import fuse
-from optimus_fx.passes.shard import TP_RANK
-from optimus_fx.schedule.work import LLM, Phase
+from optimus_fx.schedule.work import LLM, Collective, Phase
 from optimus_fx.torch_private import mark_impure
 
 SEED = Source("scalar", "seed")
@@ -46,7 +46,7 @@ _MODULES: weakref.WeakValueDictionary[object, GraphModule] = weakref.WeakValueDi
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Consecutive nodes of one stage and phase, or a single all-reduce."""
+    """Consecutive nodes of one stage and phase, or a single collective."""
 
     phase: Phase
     nodes: tuple[Node, ...]
@@ -59,8 +59,8 @@ class Segment:
         return site(self.nodes[-1])
 
     @property
-    def is_all_reduce(self) -> bool:
-        return calls(self.nodes[0], all_reduce)
+    def collective(self) -> Collective | None:
+        return COLLECTIVES.get(self.nodes[0].target)
 
     @functools.cached_property
     def has_heavy_triton(self) -> bool:
@@ -83,9 +83,9 @@ class Segment:
     @functools.cached_property
     def signature(self) -> int:
         """Equal, across processes too, for segments with the same kernels and shapes."""
-        kernels = [(kernel_name(n), getattr(value(n), "shape", None)) for n in self.nodes]
-        sizes = [getattr(value(node), "shape", None) for node in self.inputs]
-        return zlib.crc32(repr((kernels, sizes)).encode())
+        values = (value(node) for node in (*self.inputs, *self.nodes))
+        kinds = [(item.shape, item.dtype) for item in values if torch.is_tensor(item)]
+        return zlib.crc32(repr((list(map(kernel_name, self.nodes)), kinds)).encode())
 
     @functools.cached_property
     def follows_length(self) -> bool:
@@ -131,7 +131,7 @@ def reseed(device: torch.device, *stream: int) -> None:
 
 
 def cut_segments(graph: Graph, layout: Layout) -> tuple[Segment, ...]:
-    """Producers come first. The LLM is cut at all-reduces, or else between layers. Encoders and
+    """Producers come first. The LLM is cut at collectives, or else between layers. Encoders and
     weight gradients, which fill bubbles, are also cut after each heavy kernel."""
     deferrable = _weight_gradient_nodes(graph)
     passes = defaultdict(list)
@@ -157,7 +157,7 @@ def _weight_gradient_nodes(graph: Graph) -> set[Node]:
     """Backward nodes that serve a single parameter's gradient, so that nothing waits for them."""
     serves: dict[Node, Node] = {}
     for node in reversed(operations(graph)):
-        if not site(node).backward or calls(node, all_reduce):
+        if not site(node).backward or calls(node, *COLLECTIVES):
             continue
         if is_accumulation(node):
             serves[node] = node.all_input_nodes[0]
@@ -175,7 +175,7 @@ def _runs(nodes: list[Node], deferrable: set[Node], by_layer: bool) -> Iterator[
         if node in deferrable:
             deferred.append(node)
             continue
-        is_collective = calls(node, all_reduce)
+        is_collective = calls(node, *COLLECTIVES)
         is_new_layer = (
             by_layer and current and site(node).layer not in (None, site(current[-1]).layer)
         )

@@ -6,6 +6,8 @@ from typing import Any
 
 from optimus_fx.torch_private import tree_leaves, tree_map_only
 
+Around = Callable[[Any, Callable[..., Any], list[Any]], Any]
+
 
 class Call:
     __slots__ = "args", "meta", "result", "target"
@@ -42,12 +44,18 @@ class Tape:
         reads = ((item, call) for call in self._calls for item in call.args if type(item) is Call)
         self._last_reads = dict(reads) | dict.fromkeys(tree_leaves(results))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, around: Around | None = None) -> Any:
+        """Given `around`, that makes each call that has an action."""
         for placeholder, item in zip(self._inputs, inputs, strict=True):
             placeholder.result = item
         try:
             for call in self._calls:
-                call.result = call.target(*[x.result if type(x) is Call else x for x in call.args])
+                args = [x.result if type(x) is Call else x for x in call.args]
+                if around and call.meta:
+                    call.result = around(call.meta["action"], call.target, args)
+                else:
+                    call.result = call.target(*args)
+                args.clear()
                 for item in (call, *call.args):  # free what nothing else will read
                     if type(item) is Call and self._last_reads.get(item, call) is call:
                         item.result = None

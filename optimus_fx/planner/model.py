@@ -87,7 +87,9 @@ class ModelSubject:
     def _extended(self, candidate: Candidate, analyses: Sequence[Analysis] = ()) -> Layout:
         layout = self._layout
         if analyses or not layout.parts:
-            layout = Layout(layout.world_size, candidate.llm, candidate.recompute)
+            layout = Layout(
+                layout.world_size, candidate.llm, candidate.recompute, self._plan.sequence_parallel
+            )
         for one in analyses or self.analyses:
             layout = extend(
                 layout, one.flow, one.part_of, candidate.grids, self._costs.kernel_seconds
@@ -151,19 +153,22 @@ def _load(
 ) -> Load:
     own = [operations[index] for index in indices]
     names = frozenset().union(*(operation.weights for operation in own))
-    sizes = {
-        name: math.prod(layout.parameters[name].local_shape) * analysis.itemsizes[name]
-        for name in names
-    }
-    trained = sum(size for name, size in sizes.items() if name in analysis.trace.trainable)
+    held = gathered = reduced = masters = 0
+    for name in names:
+        _, dtype, master, trains = analysis.trace.weights[name]
+        count = math.prod(layout.parameters[name].local_shape)
+        held += count * dtype.itemsize
+        gathered += count * dtype.itemsize * trains
+        reduced += count * master.itemsize * trains
+        masters += count * master.itemsize * (master != dtype)
     forward = {index for index in indices if operations[index].phase == "F"}
     later = (one for one in operations[max(forward, default=0) + 1 :] if one.phase == "F")
     taken = (sum(item.nbytes for item in one.inputs if item.producer in forward) for one in later)
     return Load.of(
         zip(indices, own, strict=True),
         output=next(filter(None, taken), 0),
-        gathered=trained,
-        reduced=trained,
-        resident=sum(sizes.values()) + trained,
-        optimizer=OPTIMIZER_COPIES * trained,
+        gathered=gathered,
+        reduced=reduced,
+        resident=held + reduced,
+        optimizer=OPTIMIZER_COPIES * reduced + masters,
     )

@@ -9,7 +9,7 @@ from torch.fx import Node
 from optimus_fx.compiler import CompiledStep
 from optimus_fx.cost.kernels import flops
 from optimus_fx.graphs import NOT_LOWERED, calls, is_triton, is_view, kernel_name
-from optimus_fx.passes.communication import all_reduce
+from optimus_fx.passes.communication import COLLECTIVES
 from optimus_fx.schedule.work import LLM
 
 _NAMES_SHOWN = 4
@@ -45,7 +45,7 @@ def kernels_table(parts: Mapping[str, Sequence[Node]], otherwise: str = "") -> s
         default = "the LLM is left to ATen" if part == LLM else otherwise or _NO_RULE
         groups = defaultdict(list)
         for node in nodes:
-            if not is_view(node) and not calls(node, all_reduce):
+            if not is_view(node) and not calls(node, *COLLECTIVES):
                 reason = "" if is_triton(node) else node.meta.get(NOT_LOWERED, default)
                 groups[kernel_name(node) if flops(node) or not reason else "", reason].append(node)
         total = sum(map(flops, nodes)) or 1

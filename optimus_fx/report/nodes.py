@@ -1,6 +1,7 @@
 """The graph node by node: as traced, and as one rank runs it."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Sequence
 
 from tabulate import tabulate
 
@@ -8,6 +9,7 @@ from optimus_fx.compiler import CompiledStep
 from optimus_fx.graphs import kernel_name, operations, origin, site, value
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.passes.place import place
+from optimus_fx.report.measured import predicted_times
 from optimus_fx.schedule.bubbles import Bubble, find_bubbles, overlaps
 from optimus_fx.schedule.program import Task
 
@@ -42,26 +44,28 @@ def before_table(
 
 
 def after_table(
-    step: CompiledStep, rank: int, parts: Collection[str], microbatch: int | None
+    step: CompiledStep,
+    rank: int,
+    parts: Collection[str],
+    microbatch: int | None,
+    measured: Sequence[float] = (),
 ) -> str:
     """A start shows the communication's own time; a wait, how long the rank idles in it."""
-    program, local = step.program, rank % step.layout.llm.size
+    local = rank % step.layout.llm.size
     bubbles = find_bubbles(step.timeline, local // step.layout.llm.tp)
-    rows, clock = [], 0.0
-    for node in step.graph_module(rank).graph.nodes:
-        if "action" not in node.meta:
-            continue
+    nodes = (node for node in step.graph_module(rank).graph.nodes if "action" in node.meta)
+    rows = []
+    for index, (node, own) in enumerate(zip(nodes, predicted_times(step, rank), strict=True)):
         verb, task = node.meta["action"]
-        start, end = program.times[task]
-        if verb == "wait":
-            start, end = clock, max(clock, end)
-        clock = clock if verb == "start" else end
+        start, end = step.program.times[task] if verb == "start" else own
         if task.part in parts and microbatch in (None, task.microbatch):
             what = _kernels(step, task) if verb == "run" else _collective(verb, task, local, rank)
             where = task.part, task.stage, task.phase, task.microbatch
-            times = 1e3 * start, 1e3 * (end - start)
+            spans = [(start, end), *itertools.pairwise(measured[index : index + 2])]
+            times = [1e3 * time for first, last in spans for time in (first, last - first)]
             rows.append((node.name, *where, what, *times, _fills(task, bubbles, start, end)))
-    return tabulate(rows, (*_HEADERS, "fills"), floatfmt=".3f")
+    beside = ("measured start", "measured ms") if measured else ()
+    return tabulate(rows, (*_HEADERS, *beside, "fills"), floatfmt=".3f")
 
 
 def _kernels(step: CompiledStep, task: Task) -> str:

@@ -4,27 +4,26 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from optimus_fx.report.spans import COMPUTE, row_name, spans
-from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.report.spans import COMPUTE, Chart
 
 
-def write_trace(timelines: Mapping[str, Timeline], path: Path) -> None:
+def write_trace(charts: Mapping[str, Chart], path: Path) -> None:
     """Each row of each timeline is a process, with a thread for compute and for each link."""
     with path.open("w", encoding="utf-8") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
-        for index, event in enumerate(_events(timelines)):
+        for index, event in enumerate(_events(charts)):
             file.write(("," if index else "") + "\n" + json.dumps(event))
         file.write("\n]}\n")
 
 
-def _events(timelines: Mapping[str, Timeline]) -> Iterator[dict[str, object]]:
+def _events(charts: Mapping[str, Chart]) -> Iterator[dict[str, object]]:
     first = 1
     threads: dict[tuple[int, str], int] = {}
-    for title, timeline in timelines.items():
-        for row in range(len(timeline.rows)):
-            name = f"{title}, {row_name(timeline, row)}"
+    for title, chart in charts.items():
+        for row, row_name in enumerate(chart.rows):
+            name = f"{title}, {row_name}"
             yield {"ph": "M", "name": "process_name", "pid": first + row, "args": {"name": name}}
-        for span in sorted(spans(timeline), key=lambda span: span.track != COMPUTE):
+        for span in sorted(chart.spans, key=lambda span: span.track != COMPUTE):
             process = first + span.row
             is_new = (process, span.track) not in threads
             where = {
@@ -38,4 +37,4 @@ def _events(timelines: Mapping[str, Timeline]) -> Iterator[dict[str, object]]:
             times = {"ts": start / 1e3, "dur": max(end - start - 1, 0) / 1e3}
             described = {"name": span.name, "cat": span.category, "args": {"kernels": span.detail}}
             yield {"ph": "X", **where, **times, **described}
-        first += len(timeline.rows)
+        first += len(chart.rows)

@@ -1,4 +1,4 @@
-"""Draws timelines one above the other, on one time axis."""
+"""Draws charts one above the other, on one time axis."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,8 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from optimus_fx.report import spans as names
-from optimus_fx.report.spans import row_name, spans
-from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.report.spans import Chart
 
 # From Okabe and Ito's palette, which readers with any colour vision can tell apart.
 _COLOURS = {
@@ -30,18 +29,20 @@ _INCHES_A_ROW = 0.42
 _MOST_INCHES = 40
 
 
-def write_picture(timelines: Mapping[str, Timeline], path: Path) -> None:
-    """`timelines` are by title. The file's suffix chooses the format."""
-    rows = sum(len(timeline.rows) for timeline in timelines.values())
-    height = min(1.0 + 0.4 * len(timelines) + _INCHES_A_ROW * rows, _MOST_INCHES)
+def write_picture(charts: Mapping[str, Chart], path: Path) -> None:
+    """`charts` are by title. The file's suffix chooses the format."""
+    rows = sum(len(chart.rows) for chart in charts.values())
+    height = min(1.0 + 0.4 * len(charts) + _INCHES_A_ROW * rows, _MOST_INCHES)
     figure = Figure(figsize=(12, height), layout="constrained")
-    panels = figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0]
+    panels = figure.subplots(len(charts), sharex=True, squeeze=False)[:, 0]
     shown: set[str] = set()
-    for axes, (title, timeline) in zip(panels, timelines.items(), strict=True):
-        shown |= _draw(axes, timeline)
-        axes.set_title(f"{title}: {timeline.seconds * 1e3:,.1f} ms", loc="left", fontsize=11)
-    panels[-1].set_xlim(0, 1.005e3 * max(timeline.seconds for timeline in timelines.values()))
-    panels[-1].set_xlabel("milliseconds (simulated); white is idle")
+    for axes, (title, chart) in zip(panels, charts.items(), strict=True):
+        shown |= _draw(axes, chart)
+        axes.set_title(f"{title}: {chart.seconds * 1e3:,.1f} ms", loc="left", fontsize=11)
+    panels[-1].set_xlim(0, 1.005e3 * max(chart.seconds for chart in charts.values()))
+    panels[-1].set_xlabel(
+        f"milliseconds{'' if 'measured' in charts else ' (simulated)'}; white is idle"
+    )
     handles = [Patch(color=c, label=_LEGEND.get(k, k)) for k, c in _COLOURS.items() if k in shown]
     figure.legend(
         handles=handles, loc="outside upper center", ncols=len(handles), frameon=False, fontsize=9
@@ -49,9 +50,9 @@ def write_picture(timelines: Mapping[str, Timeline], path: Path) -> None:
     figure.savefig(path, dpi=150)
 
 
-def _draw(axes: Axes, timeline: Timeline) -> set[str]:
+def _draw(axes: Axes, chart: Chart) -> set[str]:
     bars = defaultdict(list)
-    for span in spans(timeline):
+    for span in chart.spans:
         if span.track in _TRACKS:
             bar = 1e3 * span.start, 1e3 * (span.end - span.start)
             bars[span.row, span.track, span.category].append(bar)
@@ -59,9 +60,9 @@ def _draw(axes: Axes, timeline: Timeline) -> set[str]:
         offset, height = _TRACKS[track]
         style: dict[str, Any] = {"facecolors": _COLOURS[category], "linewidth": 0, "snap": False}
         axes.broken_barh(own, (row + offset, height), rasterized=len(own) > 500, **style)
-    count = len(timeline.rows)
-    axes.axvline(1e3 * timeline.seconds, color="black", linewidth=0.8)
-    axes.set_yticks(range(count), [row_name(timeline, row) for row in range(count)], fontsize=9)
+    count = len(chart.rows)
+    axes.axvline(1e3 * chart.seconds, color="black", linewidth=0.8)
+    axes.set_yticks(range(count), chart.rows, fontsize=9)
     axes.set_ylim(count - 0.5, -0.5)
     axes.spines[["top", "right"]].set_visible(False)
     return {category for _, _, category in bars}

@@ -1,6 +1,6 @@
 """A timeline as named spans of time, which the trace and the picture both show."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from optimus_fx.schedule.passes import COLLECTIVE, SEND, WEIGHT_GRADIENT
@@ -9,6 +9,7 @@ from optimus_fx.schedule.timeline import Event, Timeline
 LLM_FORWARD, LLM_BACKWARD, LLM_WEIGHTS = "LLM forward", "LLM backward", "LLM weight gradients"
 ENCODER_FORWARD, ENCODER_BACKWARD = "encoder forward", "encoder backward"
 COMPUTE, TENSOR_LINK, DATA_LINK = "compute", "TP link", "DP link"
+WAITS = "waits"
 
 
 class Span(NamedTuple):
@@ -23,7 +24,24 @@ class Span(NamedTuple):
     detail: str = ""
 
 
-def spans(timeline: Timeline) -> Iterator[Span]:
+class Chart(NamedTuple):
+    rows: Sequence[str]
+    spans: Sequence[Span]
+    seconds: float
+
+
+def chart_of(timeline: Timeline) -> Chart:
+    rows = [_row_name(timeline, row) for row in range(len(timeline.rows))]
+    return Chart(rows, list(_spans(timeline)), timeline.seconds)
+
+
+def compute_category(is_llm: bool, phase: str | None) -> str:
+    if is_llm:
+        return {"F": LLM_FORWARD, "B": LLM_BACKWARD, "W": LLM_WEIGHTS}[str(phase)]
+    return ENCODER_FORWARD if phase == "F" else ENCODER_BACKWARD
+
+
+def _spans(timeline: Timeline) -> Iterator[Span]:
     for event in timeline.events:
         if event.end > event.start:
             yield _span(timeline, event)
@@ -32,7 +50,7 @@ def spans(timeline: Timeline) -> Iterator[Span]:
         yield from (Span(row, DATA_LINK, "DP", name, start, end) for row in transfer.rows)
 
 
-def row_name(timeline: Timeline, row: int) -> str:
+def _row_name(timeline: Timeline, row: int) -> str:
     tp = timeline.work.llm.tp
     return f"rank {row}" if tp == 1 else f"ranks {row * tp}-{(row + 1) * tp - 1}"
 
@@ -49,8 +67,6 @@ def _span(timeline: Timeline, event: Event) -> Span:
         track, category = TENSOR_LINK, "TP"
     elif kind == SEND:
         track, category = "LLM sends" if stream.is_llm else "encoder sends", "PP"
-    elif stream.is_llm:
-        track, category = COMPUTE, {"F": LLM_FORWARD, "B": LLM_BACKWARD, "W": LLM_WEIGHTS}[phase]
     else:
-        track, category = COMPUTE, ENCODER_BACKWARD if backward else ENCODER_FORWARD
+        track, category = COMPUTE, compute_category(stream.is_llm, phase)
     return Span(stream.row, track, category, name, event.start, event.end, detail)

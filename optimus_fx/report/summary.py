@@ -1,11 +1,11 @@
 """One screen: who holds what, and how far each kind of bubble is filled."""
 
 import math
-from collections.abc import Sequence
 
 from tabulate import tabulate
 
 from optimus_fx.compiler import CompiledStep
+from optimus_fx.errors import shortened, spans_of
 from optimus_fx.report.bubbles import bubble_table, schedule_name
 from optimus_fx.report.kernels import lowered_share, nodes_of
 from optimus_fx.schedule.bound import lower_bound
@@ -35,7 +35,7 @@ def _parts(step: CompiledStep) -> str:
     rows = []
     for name in (*layout.encoders, LLM):
         grid = layout.parts[name].grid
-        shares = _shortened(list(map(str, step.timeline.shares(name))), "+")
+        shares = shortened(list(map(str, step.timeline.shares(name))), "+")
         share = lowered_share(nodes_of(step, name))
         kernels = f"Triton, {share:.1%} of FLOPs" if share else "ATen"
         degrees = layout.world_size // grid.size, grid.pp, grid.tp
@@ -55,7 +55,7 @@ def _stages(step: CompiledStep, rank: int | None) -> str:
             layers = [index for index, at in enumerate(part.layers.values()) if at == stage]
             held = (p for p in layout.parameters.values() if (name, stage) in p.homes)
             weights = sum(math.prod(placement.local_shape) for placement in held)
-            own.append((name, stage, _spans(ranks), _spans(layers) or "none", f"{weights:,}"))
+            own.append((name, stage, spans_of(ranks), spans_of(layers) or "none", f"{weights:,}"))
         rows += own if len(own) <= _MAX_STAGES else [*own[:3], (name, *["..."] * 4), *own[-3:]]
     where = "ranks" if layout.replicas == 1 else "ranks (replica 0)"
     headers = ("part", "stage", where, "layers", "weights a rank")
@@ -81,16 +81,3 @@ def _notes(step: CompiledStep) -> str:
             )
             break
     return "\n".join(notes)
-
-
-def _spans(numbers: Sequence[int]) -> str:
-    """`0-3,8-11`."""
-    starts = [number for number in numbers if number - 1 not in numbers]
-    ends = [number for number in numbers if number + 1 not in numbers]
-    return _shortened(
-        [f"{a}-{b}" if b > a else f"{a}" for a, b in zip(starts, ends, strict=True)], ","
-    )
-
-
-def _shortened(words: list[str], separator: str) -> str:
-    return separator.join(words if len(words) <= 8 else [*words[:3], "...", *words[-2:]])

@@ -3,9 +3,10 @@
 from tabulate import tabulate
 
 from optimus_fx.compiler import CompiledStep
-from optimus_fx.errors import suggest
+from optimus_fx.errors import spans_of, suggest
 from optimus_fx.graphs import is_within
 from optimus_fx.report.kernels import kernels_view
+from optimus_fx.report.measured import Measured, profile_summary
 from optimus_fx.report.nodes import after_table, before_table
 from optimus_fx.report.summary import summary
 
@@ -19,6 +20,7 @@ def table(
     view: str | None,
     part: str | None,
     microbatch: int | None,
+    measured: Measured | None = None,
 ) -> str:
     is_filtered = part is not None or microbatch is not None
     view = view or ("after" if is_filtered else "summary")
@@ -26,16 +28,23 @@ def table(
         raise ValueError(f"view must be one of {VIEWS}, not {view!r}.{suggest(view, VIEWS)}")
     check_index("rank", rank, step.layout.world_size)
     check_index("microbatch", microbatch, len(step.segments))
+    if measured and rank is not None and rank not in measured.times:
+        raise ValueError(
+            f"This rank's profile has ranks {spans_of(list(measured.times))}, its replica."
+        )
     if view in ("summary", "traces"):
         if is_filtered:
             raise ValueError(f"part and microbatch filter the other views, not the {view}.")
-        return summary(step, rank) if view == "summary" else _traces(step)
+        if view == "traces":
+            return _traces(step)
+        return profile_summary(measured, rank) if measured else summary(step, rank)
     parts = _parts(step, part)
     if view == "kernels":
         return kernels_view(step, parts, microbatch)
     if view == "before":
         return before_table(step, rank, parts, microbatch or 0)
-    return after_table(step, own_rank if rank is None else rank, parts, microbatch)
+    rank = own_rank if rank is None else rank
+    return after_table(step, rank, parts, microbatch, measured.times[rank] if measured else ())
 
 
 def check_index(name: str, index: int | None, count: int) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from optimus_fx.errors import suggest
 from optimus_fx.report.perfetto import write_trace
+from optimus_fx.report.spans import Chart, chart_of
 from optimus_fx.schedule.search import Request, schedule
 from optimus_fx.schedule.timeline import Timeline
 
@@ -29,11 +30,15 @@ def before_and_after(timeline: Timeline, fill: str) -> dict[str, Timeline]:
 
 
 def export(timelines: Mapping[str, Timeline], path: Path) -> None:
+    export_charts({title: chart_of(timeline) for title, timeline in timelines.items()}, path)
+
+
+def export_charts(charts: Mapping[str, Chart], path: Path) -> None:
     """The suffix chooses between a Perfetto trace and a picture."""
     check_path(path)
     if path.suffix.lower() == ".json":
-        write_trace(timelines, path)
+        write_trace(charts, path)
     else:
         from optimus_fx.report.picture import write_picture  # matplotlib is slow to import
 
-        write_picture(timelines, path)
+        write_picture(charts, path)

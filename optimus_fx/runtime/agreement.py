@@ -17,7 +17,6 @@ from optimus_fx.plan import divisors
 class Report:
     """The `bytes` hold one flag for each parameter, or for `training`, each module."""
 
-    backward: bool
     trainable: bytes
     training: bytes
     checksums: list[dict[str, int]]
@@ -28,10 +27,10 @@ class Report:
     seed: int
     is_compiled: bool
     has_stale_features: bool
+    is_profiled: bool
 
 
 _MUST_AGREE = {
-    "backward": "one called step and the other evaluate",
     "trainable": "they have different parameters frozen",
     "training": "they have different modules in training mode",
 }

@@ -2,10 +2,11 @@
 
 import functools
 import sys
+import time
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,61 +16,56 @@ from optimus_fx.batch import Microbatch
 from optimus_fx.capture.cache import Found, TraceCache
 from optimus_fx.capture.trace import Trace
 from optimus_fx.compiler import CompiledStep
-from optimus_fx.cost.hardware import assumed
-from optimus_fx.cost.model import CostModel
-from optimus_fx.lengths import LENGTH
+from optimus_fx.cost.hardware import Links, assumed
+from optimus_fx.cost.model import Correction, CostModel, Timings
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import covers
-from optimus_fx.passes.features import KEPT
 from optimus_fx.passes.segment import Segment
-from optimus_fx.plan import NO_PLAN, Plan
+from optimus_fx.plan import NO_PLAN, Parallel, Plan, is_reproducible
 from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
-from optimus_fx.runtime.agreement import Report, check_reports, loss_scalars, replica_sizes
+from optimus_fx.report.measured import Measured
+from optimus_fx.runtime.agreement import Report, check_reports, replica_sizes
+from optimus_fx.runtime.execution import Executor, Prepared
 from optimus_fx.runtime.features import FeatureCache, Lookup
+from optimus_fx.runtime.learning import Learner, Sample
 from optimus_fx.runtime.links import measure_links
 from optimus_fx.runtime.lowerings import Lowerings, Variant, rounded_up
 from optimus_fx.runtime.parameters import ParameterStore
-from optimus_fx.runtime.profile import time_segments
+from optimus_fx.runtime.probes import LinkProbe
+from optimus_fx.runtime.profiling import gather_measurements
 from optimus_fx.runtime.programs import Programs, StepKey
 from optimus_fx.runtime.rehearsal import Rehearsal
+from optimus_fx.runtime.relay import Relay
+from optimus_fx.runtime.stopwatch import Stopwatch, Totals, summed, totals_of
 from optimus_fx.runtime.world import World
 from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.schedule.search import retime
-from optimus_fx.torch_private import tree_map_only
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A step that all ranks have agreed to run."""
-
-    step: CompiledStep
-    module: Callable[..., Any]
-    microbatches: list[Microbatch]
-    lengths: list[int | None]  # of those whose trace is for any length
-    lookups: list[Lookup]
-    reports: list[Report]  # one for each replica
-    backward: bool
+from optimus_fx.storage.chunks import Stored
+from optimus_fx.torch_private import is_profiler_running, tree_map_only
 
 
 class Engine:
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
-        self.model = model
-        self.world = world
-        self.store = ParameterStore(model, world)
+        self.model, self.world, self.given_plan = model, world, plan
+        self.store = ParameterStore(model, world, plan.dtype)
         self.features = FeatureCache(plan.encoder_cache) if plan.encoder_cache else None
+        hardware = assumed(world.device.type, world.size, 1, 1)
+        self.costs = CostModel(hardware, None if is_reproducible() else world.device)
+        self.learner = Learner(world)
         self.steps_run = 0
+        self.measured: Measured | None = None
         self._plan = plan
-        self._traces = TraceCache(model, world.device)
-        self._costs = CostModel(assumed(world.device.type, world.size, 1, 1), world.device)
-        self._synced: frozenset[int] = frozenset()
-        self._lowerings = Lowerings(plan, empty_layout(plan, world.size), self._costs, world.device)
+        self._executor, self._probe = Executor(model, self.store, world), LinkProbe(world)
+        self._traces = TraceCache(model, world.device, plan.dtype)
+        self._lowerings = Lowerings(plan, empty_layout(plan, world.size), self.costs, world.device)
         self._analyse = self._lowerings.analysis
-        self._programs = Programs(plan, world, self._lowerings, self._costs, self._traces)
+        self._programs = Programs(plan, world, self._lowerings, self.costs, self._traces)
         self._covered: weakref.WeakSet[Trace] = weakref.WeakSet()
         self._rehearsed: weakref.WeakKeyDictionary[Segment, set[int | None]] = (
             weakref.WeakKeyDictionary()
         )
-        self._is_promised = False
+        self._is_promised = self._has_trained = False
+        self._knows_links = is_reproducible()
         self._form_replicas()
 
     @property
@@ -80,6 +76,40 @@ class Engine:
     def layout(self, layout: Layout) -> None:
         self._lowerings.layout = layout
 
+    def state(self) -> dict[str, tuple[str | None, torch.Tensor]]:
+        """The tensors of the model's state dict, each with its name if it is a parameter."""
+        names = {id(parameter): name for name, parameter in self.store.parameters.items()}
+        items = self.model.state_dict(keep_vars=True).items()
+        return {key: (names.get(id(item)), item) for key, item in items if torch.is_tensor(item)}
+
+    def use_timings(self, timings: Timings) -> None:
+        """Each program is scheduled again when it is next used."""
+        self.costs.timings, self._knows_links = timings, True
+        self._lowerings.clear_costs()
+        self._programs.clear()
+        self.learner.forget()
+
+    def can_take(self, layout: Layout) -> bool:
+        """After a step, an optimizer may have state in the shapes of this layout's pieces."""
+        is_free = not self._is_promised or layout.llm.size == self.layout.llm.size
+        return bool(layout.parts) and (layout == self.layout or (is_free and not self._has_trained))
+
+    def take(self, layout: Layout, timings: Timings, weights: Mapping[str, Stored]) -> None:
+        """Collective. Goes on with an earlier run's layout and times."""
+        self.use_timings(timings)
+        if layout == self.layout:
+            return
+        if self.given_plan.llm is None:
+            llm = Parallel(pp=layout.llm.pp, tp=layout.llm.tp)
+            self._plan = self._programs.plan = replace(
+                self._plan, llm=llm, recompute=layout.recompute
+            )
+        self.store.unplace(weights)
+        self._lowerings.clear()
+        self._covered.clear()
+        self._adopt(layout)
+        self._form_replicas()
+
     def promise_replica_size(self) -> int:
         """Once the user has sharded data by it, the planner may not choose another."""
         self._is_promised = True
@@ -88,7 +118,7 @@ class Engine:
     def _form_replicas(self) -> None:
         world, size = self.world, self.layout.llm.size
         replicas = [tuple(range(first, first + size)) for first in range(0, world.size, size)]
-        self._replica = replicas[world.rank // size]
+        self.replica = replicas[world.rank // size]
         world.make_groups("host", replicas)
 
     def _choose_llm(self, microbatches: list[Microbatch], reports: Sequence[Report]) -> None:
@@ -116,12 +146,15 @@ class Engine:
         self.layout = empty_layout(self._plan, world.size)
         self._form_replicas()
 
-    def prepare(self, cut: Callable[[], list[Microbatch]], backward: bool) -> Prepared:
+    def prepare(
+        self, cut: Callable[[], list[Microbatch]], backward: bool, profile: bool = False
+    ) -> Prepared:
         """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks."""
         microbatches: list[Microbatch] = []
         found: list[Found] = []
         lookups: list[Lookup] = []
         variants: list[Variant] = []
+        ready: list[float] = []
 
         def report() -> Report:
             microbatches.extend(cut())
@@ -130,12 +163,15 @@ class Engine:
             for microbatch, (trace, _, length) in zip(microbatches, found, strict=True):
                 lookups.append(self._look_up(trace, microbatch))
                 variants.append(Variant(trace, lookups[-1].hits, rounded_up(length)))
-            return self._report(microbatches, found, (tuple(variants), backward))
+            own = self._report(microbatches, found, (tuple(variants), backward), profile)
+            ready.append(time.perf_counter())
+            return own
 
         reports = self.world.agree(report)
+        waited = time.perf_counter() - ready[0]
         if self.features and any(report.has_stale_features for report in reports):
             self.features.clear()
-            return self.prepare(lambda: microbatches, backward)
+            return self.prepare(lambda: microbatches, backward, profile)
         if self._plan.llm is None:
             self._choose_llm(microbatches, reports)
         check_reports(reports, self.layout.llm.size)
@@ -143,15 +179,22 @@ class Engine:
         is_new = self._update_synced() or not all(report.is_compiled for report in reports)
         if is_new:
             self._extend_layout([one.trace for one in found])
-            self._update_synced()
             with collector_paused():
-                compiled = self._programs.compile(key, self._replica, self._synced)
+                compiled = self._programs.compile(key, self.replica, self.store.synced)
         else:
             compiled = self._programs.find(key)
         if compiled is None:
-            return self.prepare(lambda: microbatches, backward)
-        lengths, of_replicas = [one.length for one in found], reports[:: len(self._replica)]
-        prepared = Prepared(*compiled, microbatches, lengths, lookups, of_replicas, backward)
+            return self.prepare(lambda: microbatches, backward, profile)
+        prepared = Prepared(
+            *compiled,
+            microbatches=microbatches,
+            lengths=[one.length for one in found],
+            lookups=lookups,
+            reports=reports[:: len(self.replica)],
+            backward=backward,
+            is_profiled=any(report.is_profiled for report in reports),
+            waited=0.0 if is_new else waited,
+        )
         if is_new and self.world.device.type == "cuda" and self.world.size > 1:
             self.world.agree(lambda: self._rehearse_new_kernels(prepared))
         return prepared
@@ -163,18 +206,32 @@ class Engine:
 
     def run(self, prepared: Prepared) -> torch.Tensor:
         """Collective. Returns the loss of all replicas' microbatches."""
-        world, reports = self.world, prepared.reports
-        flats, gradients = self.store.zero_gradients(self._synced if prepared.backward else ())
-        losses, reduced, kept = self._call(prepared, world, flats, gradients)
-        self._cache_features(prepared.lookups, kept)
+        world, reports, relay = self.world, prepared.reports, Relay(self.world, prepared.step)
+        learns = prepared.backward and self.learner.is_due(self.steps_run)
+        is_timed = learns or prepared.is_profiled or is_profiler_running()
+        stopwatch = Stopwatch(world.device) if is_timed else None
+        results = relay.run(
+            lambda: self._executor.run(prepared, relay, self.steps_run, stopwatch),
+            lambda: self._executor.drain(prepared, relay),
+        )
+        self._cache_features(prepared.lookups, results.kept)
+        total = sum(results.losses, torch.zeros((), dtype=torch.float64, device=world.device))
+        mean = world.sum(total) / sum(len(report.labels) for report in reports)
+        if stopwatch and prepared.is_profiled:
+            self.measured = gather_measurements(world, prepared, stopwatch.times(), self._probe)
+        if stopwatch and learns:
+            self._learn(prepared.step, stopwatch.times())
         if prepared.backward:
             names = list(self.store.parameters)
             reached = {name for i, name in enumerate(names) if any(r.gradients[i] for r in reports)}
-            self.store.add_gradients(flats | reduced, reached)
-            self.steps_run += 1
-        total = sum(losses, torch.zeros((), dtype=torch.float64, device=world.device))
-        mean = world.sum(total) / sum(len(report.labels) for report in reports)
+            self.store.add_gradients(results.gradients, reached)
+            self.steps_run, self._has_trained = self.steps_run + 1, True
         return mean.to(reports[0].loss_dtype)
+
+    def _learn(self, step: CompiledStep, times: Sequence[float]) -> None:
+        sample = Sample(totals_of(step, self.world.rank, times), times[-1] - times[0])
+        if lesson := self.learner.learn(self.steps_run, sample, step, self.replica):
+            self.use_timings(replace(self.costs.timings.corrected(lesson[0]), links=lesson[1]))
 
     def _cache_features(self, lookups: list[Lookup], kept: list[dict[str, torch.Tensor]]) -> None:
         """Collective, in a replica."""
@@ -182,83 +239,50 @@ class Engine:
             return
         if any(lookup.hits != set(lookup.keys) for lookup in lookups):
             own = tree_map_only(torch.Tensor, torch.Tensor.cpu, kept)
-            of_ranks = self.world.exchange(own, self._replica)
+            of_ranks = self.world.exchange(own, self.replica)
             kept = [dict(ChainMap(*of_microbatch)) for of_microbatch in zip(*of_ranks, strict=True)]
         self.features.update(lookups, kept)
 
-    def _call(self, prepared: Prepared, transport: Any, flats: Any, gradients: Any) -> Any:
-        device, reports = self.world.device, prepared.reports
-        state = {
-            "parameter": self.store.weights,
-            "gradient": gradients,
-            "buffer": dict(self.model.named_buffers()),
-            "bucket": self.store.flats,
-            "bucket_gradient": flats,
-        }
-        scalars = {
-            name: torch.full((), number, dtype=torch.float64, device=device)
-            for name, number in loss_scalars(reports).items()
-        }
-        stream = reports[0].seed, self.steps_run, self._replica[0] // len(self._replica)
-        kept: list[dict[str, torch.Tensor]] = [{} for _ in prepared.microbatches]
-        inputs = []
-        for index, microbatch in enumerate(prepared.microbatches):
-            tensors = {**microbatch.tensors, **prepared.lookups[index].features}
-            own = {LENGTH.name: prepared.lengths[index], KEPT.name: kept[index]}
-            inputs.append(
-                {
-                    "batch": {name: t.to(device, non_blocking=True) for name, t in tensors.items()},
-                    "constant": prepared.step.analyses[index].trace.constants,
-                    "scalar": {**scalars, **own, "seed": hash((*stream, index))},
-                }
-            )
-        gpus = [device] if device.type == "cuda" else []
-        with (
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-            torch.random.fork_rng(gpus),
-        ):
-            return *prepared.module(transport, state, inputs), kept
-
-    def rehearse(self, prepared: Prepared) -> None:
+    def rehearse(self, prepared: Prepared, stopwatch: Stopwatch | None = None) -> None:
         """Run the graph once with no communication, and keep nothing."""
-        totals = self.store.zero_gradients(self._synced if prepared.backward else ())
-        self._call(prepared, Rehearsal(self.world.device), *totals)
+        self._executor.run(prepared, Rehearsal(self.world.device), self.steps_run, stopwatch)
 
     def _rehearse_new_kernels(self, prepared: Prepared) -> None:
         """A kernel's first load can block behind a receive that is waiting."""
         step, is_needed = prepared.step, False
-        for verb, task in step.program.actions[self.world.rank - self._replica[0]]:
+        for verb, task in step.actions(self.world.rank):
             if verb == "run" and task.microbatch is not None:
-                segment = step.segments[task.microbatch][task.index]
                 length = rounded_up(prepared.lengths[task.microbatch])
-                lengths = self._rehearsed.setdefault(segment, set())
+                lengths = self._rehearsed.setdefault(step.segment(task), set())
                 is_needed |= length not in lengths
                 lengths.add(length)
         if is_needed:
             self.rehearse(prepared)
 
     def calibrate(self, prepared: Prepared) -> None:
-        """Collective. Profiles a rehearsal. Each program is scheduled again when next used."""
-        timeline = prepared.step.timeline
-        whole = retime(timeline.work, replace(timeline.choice, slices=False))
+        """Collective. Times a rehearsal, whose kernels are whole and meet no communication."""
+        world, timeline = self.world, prepared.step.timeline
+        links = Links(*(replace(link, slowdown=0.0) for link in vars(timeline.work.links).values()))
+        whole = retime(replace(timeline.work, links=links), replace(timeline.choice, slices=False))
         step = replace(prepared.step, timeline=whole)
-        module = step.graph_module(self.world.rank)
-        rehearse = functools.partial(self.rehearse, replace(prepared, module=module))
-        self.world.exchange(None, self.world.everyone)  # all start together, as in a step
-        profiles = self.world.agree(lambda: time_segments(step, module, rehearse))
-        # Ranks wait for each other, so the slowest one's times are those that count.
-        for signature in set().union(*profiles):
-            self._costs.profile[signature] = max(own.get(signature, 0.0) for own in profiles)
-        self._lowerings.clear_costs()
-        self._programs.clear()
 
-    def _report(self, microbatches: list[Microbatch], found: list[Found], key: StepKey) -> Report:
+        def measure() -> Totals:
+            stopwatch = Stopwatch(world.device)
+            self.rehearse(replace(prepared, step=step), stopwatch)
+            return totals_of(step, world.rank, stopwatch.times())
+
+        world.exchange(None, world.everyone)  # all start together, as in a step
+        totals = world.agree(measure)
+        correction = Correction.of(summed(totals[rank] for rank in self.replica))
+        self.use_timings(self.costs.timings.corrected(correction))
+
+    def _report(
+        self, microbatches: list[Microbatch], found: list[Found], key: StepKey, profile: bool
+    ) -> Report:
         parameters, traces = self.store.parameters, [one.trace for one in found]
         reached = frozenset().union(*(trace.gradients for trace in traces))
-        may_share_batch = len(self._replica) > 1 or self._plan.llm is None
+        may_share_batch = len(self.replica) > 1 or self._plan.llm is None
         return Report(
-            backward=key[1],
             trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
             training=bytes(module.training for module in self.model.modules()),
             checksums=[m.checksums() for m in microbatches] if may_share_batch else [],
@@ -268,23 +292,24 @@ class Engine:
             loss_dtype=traces[0].loss_dtype,
             seed=torch.initial_seed(),
             is_compiled=self._programs.find(key) is not None,
-            has_stale_features=self._has_stale_features(),
+            has_stale_features=self._note_frozen_weights(),
+            is_profiled=profile,
         )
 
-    def _has_stale_features(self) -> bool:
+    def _note_frozen_weights(self) -> bool:
+        """Returns whether cached features are stale."""
         if self.features is None:
             return False
         frozen = [item for item in self.store.parameters.values() if not item.requires_grad]
-        return self.features.is_stale([*frozen, *self.model.buffers()], self.store.assignments)
+        return self.features.note_weights([*frozen, *self.model.buffers()], self.store.assignments)
 
     def _update_synced(self) -> bool:
-        """A bucket is synced from the time that any of it trains. Says whether one joined."""
-        trainable = {name for name, item in self.store.parameters.items() if item.requires_grad}
-        synced = self._synced | self.layout.buckets_with(trainable)
-        has_grown, self._synced = synced != self._synced, synced
-        if has_grown:
+        """Says whether a bucket has begun to train."""
+        before = self.store.synced
+        self.store.update_synced(self.layout)
+        if self.store.synced != before:
             self._programs.clear()
-        return has_grown
+        return self.store.synced != before
 
     def _extend_layout(self, traces: Sequence[Trace]) -> None:
         """One rank plans for all, as often as some replica uses something that has no place."""
@@ -299,18 +324,28 @@ class Engine:
             if world.rank != planner:
                 return None
             analyses = [self._analyse(trace) for trace in traces]
-            return plan_layout(self.layout, analyses, self._plan, self._costs, world.device)
+            return plan_layout(self.layout, analyses, self._plan, self.costs, world.device)
 
         while any(sizes := world.agree(uncovered_size)):
-            if not self.layout.parts:
-                if self.layout.llm.size > 1:
-                    world.make_channels()
-                links = measure_links(world, self.layout, self._costs.hardware.links)
-                self._costs.hardware = replace(self._costs.hardware, links=links)
+            if not self._knows_links:
+                self._make_channels(self.layout)
+                links = measure_links(world, self.layout, self.costs.hardware.links)
+                self.costs.hardware = replace(self.costs.hardware, links=links)
+                self._knows_links = True
             planner = sizes.index(max(sizes))
-            self.layout = world.agree(functools.partial(plan, planner))[planner]
-            world.make_groups("tensor", self.layout.tensor_groups())
-            world.make_groups("data", map(self.layout.holders, self.layout.buckets))
-            self.store.adopt(self.layout)
-            self._has_stale_features()  # so that cutting the weights into pieces is no change
+            self._adopt(world.agree(functools.partial(plan, planner))[planner])
         self._covered.update(traces)
+
+    def _make_channels(self, layout: Layout) -> None:
+        if layout.llm.size > 1:
+            self.world.make_channels()
+
+    def _adopt(self, layout: Layout) -> None:
+        """Collective."""
+        self._make_channels(layout)
+        self.world.make_groups("tensor", layout.tensor_groups())
+        self.world.make_groups("data", map(layout.holders, layout.buckets))
+        self.layout = layout
+        self._programs.clear()
+        self.world.agree(lambda: self.store.adopt(layout))
+        self._note_frozen_weights()  # so that cutting the weights into pieces is no change

@@ -40,18 +40,25 @@ class FeatureCache:
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()
         self._weights: object = None
 
+    @property
+    def hit_rate(self) -> float:
+        return self.items_served / max(self.items_asked, 1)
+
     def __str__(self) -> str:
         if not self.items_asked:
             return (
                 "The encoder cache is unused: no encoder that is frozen, with no dropout, has run."
             )
         return (
-            f"Encoder cache: {self.items_served / self.items_asked:.0%} of {self.items_asked:,} "
+            f"Encoder cache: {self.hit_rate:.0%} of {self.items_asked:,} "
             f"inputs were hits. It holds {in_bytes(self.nbytes)} of {in_bytes(self.capacity)}."
         )
 
-    def is_stale(self, frozen: Sequence[Tensor], assignments: int) -> bool:
-        """A change through `.data` leaves no version, so some elements of each are compared too."""
+    def note_weights(self, frozen: Sequence[Tensor], assignments: int) -> bool:
+        """Returns whether entries are stale.
+
+        A change through `.data` leaves no version, so some elements of each are compared too.
+        """
         samples = defaultdict(list)
         for tensor in frozen:
             stride = max(tensor.numel() // _SAMPLES, 1) | 1  # odd, so that it crosses the columns

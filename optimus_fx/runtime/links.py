@@ -1,4 +1,4 @@
-"""Measures the real links, once, with all ranks using them at the same time."""
+"""Measures the real links, with all ranks using them at the same time."""
 
 import math
 import statistics
@@ -37,25 +37,33 @@ def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
         links = replace(links, tensor=tensor, pipeline=tensor)
     if layout.llm.pp > 1:
         stage = world.rank % layout.llm.size // tp
-        peer = {0: world.rank + tp, 1: world.rank - tp}.get(stage)
+        first = world.rank - stage * tp
 
-        def there_and_back(flat: torch.Tensor) -> None:
-            if peer is not None and stage == 0:
-                world.send(flat, peer, "llm")()
-            if peer is not None:
-                world.receive(flat.shape, flat.dtype, peer, "llm")()
-            if peer is not None and stage == 1:
-                world.send(flat, peer, "llm")()
+        def use(flat: torch.Tensor) -> None:
+            there_and_back(world, (first, first + tp), flat)
 
-        both_ways = _fit(world, there_and_back, 2, takes_part=peer is not None)
+        both_ways = _fit(world, use, 2, takes_part=stage < 2)
         links = replace(links, pipeline=replace(both_ways, latency=both_ways.latency / 2))
     return links
+
+
+def there_and_back(world: World, pair: tuple[int, int], flat: torch.Tensor) -> None:
+    for sender, receiver in (pair, pair[::-1]):
+        with world.watchdog.waiting(pair):
+            if world.rank == sender:
+                world.send(flat, receiver, "llm")()
+            elif world.rank == receiver:
+                world.receive(flat.shape, flat.dtype, sender, "llm")()
+
+
+def large_message(world: World) -> torch.Tensor:
+    return _buffer(world, _LARGE_BYTES[world.device.type])
 
 
 def _fit_collective(world: World, start: Callable[[torch.Tensor], Pending], passes: float) -> Link:
     """Its slowdown is what it adds to the time of matrix products that outlast it."""
     link = _fit(world, lambda flat: start(flat)(), passes)
-    flat, size = _buffer(world, _LARGE_BYTES[world.device.type]), _MATRIX_SIZE[world.device.type]
+    flat, size = large_message(world), _MATRIX_SIZE[world.device.type]
     matrix = torch.ones(size, size, device=world.device)
     seconds = passes * flat.nbytes / link.bandwidth
     products = math.ceil(1.5 * seconds / time_call(lambda: matrix @ matrix, world.device))

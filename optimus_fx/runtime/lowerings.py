@@ -34,6 +34,14 @@ class Variant(NamedTuple):
     length: int | None  # what it is costed at, if the trace is for any length
 
 
+class NotLowered(Exception):
+    """Why a trace for any length turned out not to lower as one."""
+
+    def __init__(self, reason: str, trace: Trace) -> None:
+        super().__init__(reason)
+        self.trace = trace
+
+
 def rounded_up(length: int | None) -> int | None:
     """By at most a quarter, so that costs recur and memory is never underestimated."""
     if length is None:
@@ -112,5 +120,5 @@ class Lowerings:
         try:
             segments, *others = lower_at_lengths(self.analysis(trace), *context, cached)
         except NotGeneral as reason:
-            raise NotGeneral(str(reason), trace) from None
+            raise NotLowered(str(reason), trace) from None
         return Lowered(segments, others, trace.any_length.lengths if trace.any_length else ())

@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from optimus_fx.errors import PlanError
 from optimus_fx.runtime.elementwise import is_elementwise
 from optimus_fx.runtime.parameters import ParameterStore
+from optimus_fx.storage.chunks import InMemory, Stored
 
 logger = logging.getLogger("optimus_fx")
 
@@ -52,15 +53,30 @@ def names_in(optimizer: Optimizer, store: ParameterStore) -> dict[str, torch.Ten
 
 
 def shard_state(optimizer: Optimizer, store: ParameterStore) -> None:
-    """Cut down state that was made or loaded while its parameter was still whole."""
+    """Cut down state that was made or loaded while its parameter was still whole, or unread."""
     for name, parameter in store.parameters.items():
-        state = optimizer.state.get(parameter, {})
+        state = optimizer.state.get(parameter, {}) if name not in store.unread else {}
         for key, item in state.items():
-            if is_per_element(key, item) and item.shape == store.shapes[name]:
-                piece = item if item.shape == parameter.shape else store.piece_of(name, item)
+            if isinstance(item, Stored):
+                piece = store.piece_of(name, item)
+                state[key] = piece.to(parameter.dtype) if piece.is_floating_point() else piece
+            elif is_per_element(key, item) and item.shape == store.shapes[name]:
+                piece = (
+                    item if item.shape == parameter.shape else store.piece_of(name, InMemory(item))
+                )
                 state[key] = piece.to(parameter.device)
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
+            state = optimizer.state.get(parameter, {})
+            if torch.is_tensor(state.get("step")) and state["step"].device != parameter.device:
+                state["step"] = state["step"].to(parameter.device)
 
 
 def is_per_element(key: str, item: object) -> bool:
     """The named ones are counters, which a scalar parameter's state would otherwise resemble."""
-    return torch.is_tensor(item) and key not in ("step", "mu_product", "eta", "mu")
+    return isinstance(item, torch.Tensor | Stored) and key not in (
+        "step",
+        "mu_product",
+        "eta",
+        "mu",
+    )

@@ -1,112 +1,138 @@
 """Keeps this rank's share of the weights, behind the model's own `Parameter` objects.
 
-Until a trace uses it, a parameter is whole on every rank. Once placed, its `.data` is only the
-piece that this rank optimizes (empty if none), so an optimizer built earlier follows along.
+Until a trace uses it, a parameter is whole on every rank, or *unread*: still in a file. Once
+placed, its `.data` is only the piece that this rank optimizes (empty if none), so an optimizer
+built earlier follows along. With `Plan.dtype`, that is a master copy of what graphs read.
 """
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from optimus_fx.errors import CaptureError
-from optimus_fx.partitioner.layout import Bucket, Layout, Placement
+from optimus_fx.capture.precision import weight_of
+from optimus_fx.errors import CaptureError, PlanError
+from optimus_fx.partitioner.layout import Bucket, Layout
+from optimus_fx.runtime.slots import Slot
 from optimus_fx.runtime.world import World
+from optimus_fx.storage.chunks import Chunk, InMemory, Stored
+from optimus_fx.storage.meta import replace_data
+from optimus_fx.torch_private import version_of
 
 Tensor = torch.Tensor
-IS_PIECE = "is_optimus_piece"  # an attribute of sharded parameters
+IS_PIECE = "is_optimus_piece"  # an attribute of sharded and unread parameters
 _ALIGNMENT = 64  # elements; GPU matrix kernels want aligned weights
 
 
-@dataclass(frozen=True)
-class _Slot:
-    """A parameter's tensor-parallel shard, at `offset` in a bucket that this rank holds.
-
-    `owned` are the shard's flat elements that this rank optimizes; None means all, in shape.
-    """
-
-    bucket: int
-    offset: int
-    placement: Placement
-    tp_rank: int
-    owned: slice | None
-
-    def within(self, flat: Tensor) -> Tensor:
-        sizes = self.placement.local_shape
-        return flat[self.offset : self.offset + math.prod(sizes)].view(sizes)
-
-    def own(self, shard: Tensor) -> Tensor:
-        return shard if self.owned is None else shard.reshape(-1)[self.owned]
-
-    def shard_of(self, whole: Tensor) -> Tensor:
-        shard = self.placement.shard
-        if shard is None:
-            return whole
-        return whole.index_select(shard.dim, self.indices(whole.device))
-
-    def indices(self, device: torch.device) -> Tensor:
-        assert self.placement.shard is not None
-        return torch.tensor(self.placement.shard.indices(self.tp_rank), device=device)
-
-    @property
-    def is_repeat(self) -> bool:
-        """Whether the first tensor-parallel rank optimizes these same elements."""
-        return self.tp_rank > 0 and self.placement.shard is None
-
-
 class ParameterStore:
-    def __init__(self, model: nn.Module, world: World) -> None:
+    def __init__(self, model: nn.Module, world: World, dtype: torch.dtype | None) -> None:
         self.parameters = dict(model.named_parameters())
         self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        self.placed: set[str] = set()
+        self.unread: dict[str, Stored] = {}
+        self.assignments = 0  # counts changes that a frozen parameter's version does not show
+        self._world, self._dtype = world, dtype
+        self._unread_versions: dict[str, tuple[int, int]] = {}
+        self._pieces: dict[str, Tensor] = {}  # of all that are placed
+        self._slots: dict[str, Slot] = {}
+        self._masters: dict[int, tuple[Tensor, Tensor]] = {}  # a bucket's piece, and its copy
         self.flats: dict[int, Tensor] = {}
         self.weights: dict[str, Tensor] = {}
-        self._world = world
-        self._slots: dict[str, _Slot] = {}
-        self._pieces: dict[str, Tensor] = {}
-        self._piece_starts: dict[int, int] = {}
-        self.assignments = 0  # counts changes that a frozen parameter's version does not show
+        self.synced: frozenset[int] = frozenset()  # the buckets that each step gathers
+
+    def is_placed(self, name: str) -> bool:
+        return name in self._pieces
+
+    def holds(self, name: str) -> bool:
+        return name in self._slots or not self.is_placed(name)
+
+    def read_later(self, name: str, stored: Stored) -> None:
+        """The parameter keeps its shape, but has no memory."""
+        parameter = self.parameters[name]
+        nothing = math.nan if parameter.is_floating_point() else 0
+        blank = torch.full((), nothing, dtype=parameter.dtype, device="cpu")
+        parameter.grad = None
+        replace_data(parameter, blank.expand(self.shapes[name]))
+        vars(parameter)[IS_PIECE] = True
+        self.unread[name] = stored
+        self._unread_versions[name] = version_of(parameter), parameter.data_ptr()
+
+    def unplace(self, values: Mapping[str, Stored]) -> None:
+        """Give up the layout, so that another can be adopted. `values` has every parameter's."""
+        for name in self._pieces:
+            self.read_later(name, values[name])
+        for placed in (self._pieces, self._slots, self._masters, self.flats, self.weights):
+            placed.clear()
+        self.synced = frozenset()
+
+    def update_synced(self, layout: Layout) -> None:
+        """A bucket is synced from the time that any of it trains."""
+        trainable = {name for name, item in self.parameters.items() if item.requires_grad}
+        self.synced |= layout.buckets_with(trainable)
 
     def adopt(self, layout: Layout) -> None:
         """Shard the parameters that `layout` places for the first time."""
-        new = [name for name in layout.parameters if name not in self.placed]
+        self.update_synced(layout)
         for index, bucket in enumerate(layout.buckets):
-            if bucket.names[0] not in self.placed and self._world.rank in layout.holders(bucket):
-                self._fill(index, bucket, layout)
-        for name in new:
-            parameter, slot = self.parameters[name], self._slots.get(name)
-            parameter.grad = None
-            nothing = parameter.new_empty(0, device=self._world.device)
-            parameter.data = self._pieces[name] = slot.own(self.weights[name]) if slot else nothing
-            vars(parameter)[IS_PIECE] = self._world.size > 1
-        self.placed.update(new)
+            if not self.is_placed(bucket.names[0]) and self._world.rank in layout.holders(bucket):
+                self._allocate(index, bucket, layout)
+                for name in bucket.names:
+                    self._read(name, self._source(name))
+                    self._place(name)
+        for name in layout.parameters:
+            if not self.is_placed(name):
+                self._place(name)
+        for name, stored in list(self.unread.items()):
+            if not stored.is_lasting:
+                parameter = self.parameters[name]
+                parameter.data = self.unread.pop(name).whole().to(parameter.dtype)
 
-    def _fill(self, index: int, bucket: Bucket, layout: Layout) -> None:
-        holders = layout.holders(bucket)
+    def _allocate(self, index: int, bucket: Bucket, layout: Layout) -> None:
+        holders, first = layout.holders(bucket), self.parameters[bucket.names[0]]
         sizes = [math.prod(layout.parameters[name].local_shape) for name in bucket.names]
         total = sum(_round_up(size, _ALIGNMENT) for size in sizes)
         piece = _round_up(total, len(holders) * _ALIGNMENT) // len(holders)
-        start = self._piece_starts[index] = piece * holders.index(self._world.rank)
-        dtype = self.parameters[bucket.names[0]].dtype
-        self.flats[index] = torch.zeros(
-            piece * len(holders), dtype=dtype, device=self._world.device
-        )
+        start = piece * holders.index(self._world.rank)
+        dtype = weight_of(first, first.shape, self._dtype).dtype
+        flat = torch.zeros(piece * len(holders), dtype=dtype, device=self._world.device)
+        self.flats[index] = flat
+        self._masters[index] = (own := flat[start : start + piece]).to(first.dtype), own
         offset = 0
         for name, size in zip(bucket.names, sizes, strict=True):
-            first, last = (min(max(edge - offset, 0), size) for edge in (start, start + piece))
-            owned = slice(first, last) if len(holders) > 1 else None
-            slot = _Slot(index, offset, layout.parameters[name], bucket.tp_rank, owned)
-            self._slots[name] = slot
-            self.weights[name] = slot.within(self.flats[index])
-            self.weights[name].copy_(slot.shard_of(self.parameters[name].detach()))
+            edges = (min(max(edge - offset, 0), size) for edge in (start, start + piece))
+            owned = range(*edges) if len(holders) > 1 else None
+            placement, at = layout.parameters[name], max(offset - start, 0)
+            self._slots[name] = Slot(index, offset, placement, bucket.tp_rank, owned, at)
+            self.weights[name] = self._slots[name].shard_in(flat)
             offset += _round_up(size, _ALIGNMENT)
 
+    def _source(self, name: str) -> Stored:
+        return self.unread.get(name) or InMemory(self.parameters[name])
+
+    def _read(self, name: str, stored: Stored) -> None:
+        """The next step gathers the rest of a synced bucket."""
+        slot = self._slots[name]
+        stored.fill(slot.chunks_of_piece(slot.piece_in(self._masters[slot.bucket][0])))
+        if slot.bucket not in self.synced and slot.owned is not None:
+            stored.fill(slot.chunks_of_shard(self.weights[name]))
+
+    def _place(self, name: str) -> None:
+        parameter, slot = self.parameters[name], self._slots.get(name)
+        nothing = parameter.new_empty(0, device=self._world.device)
+        parameter.grad = None
+        self._pieces[name] = slot.piece_in(self._masters[slot.bucket][0]) if slot else nothing
+        parameter.data = self._pieces[name]
+        vars(parameter)[IS_PIECE] = self._world.size > 1
+        self.unread.pop(name, None)
+
     def relink(self) -> None:
-        """Take in the values of parameters whose `.data` was replaced, not updated in place."""
-        for name, own in self._pieces.items():
-            parameter = self.parameters[name]
+        """Take in what the user has done to the parameters, other than update them in place."""
+        for name, parameter in self.parameters.items():
+            if name in self.unread:
+                self._check_untouched(name)
+            if self._dtype is not None:
+                self._widen(name)
+            own = self._pieces.get(name, parameter)
             if (parameter.data_ptr(), parameter.dtype) == (own.data_ptr(), own.dtype):
                 continue
             if (parameter.shape, parameter.dtype) != (own.shape, own.dtype):
@@ -117,25 +143,53 @@ class ParameterStore:
             parameter.data = own.copy_(parameter.detach())
             self.assignments += not parameter.requires_grad
 
-    def zero_gradients(
-        self, buckets: Collection[int]
-    ) -> tuple[dict[int, Tensor], dict[str, Tensor]]:
+    def _check_untouched(self, name: str) -> None:
+        parameter = self.parameters[name]
+        is_same = self._unread_versions[name] == (version_of(parameter), parameter.data_ptr())
+        is_blank = not parameter.is_floating_point() or parameter[(0,) * parameter.dim()].isnan()
+        if not (is_same and is_blank):
+            raise CaptureError(
+                f"{name} was changed before it was read from its file, which happens at the first "
+                "trace. Pass compile an `example`, and change it afterwards."
+            )
+
+    def _widen(self, name: str) -> None:
+        parameter = self.parameters[name]
+        master = weight_of(parameter, self.shapes[name], self._dtype).master
+        if master == parameter.dtype:
+            return
+        if self.is_placed(name):
+            raise PlanError(
+                f"{name} was frozen when it was sharded, so it has no {master} master to train. "
+                f"Cast it to {master} before compile."
+            )
+        if name in self.unread:
+            parameter.data = torch.empty(0, dtype=master, device="cpu")
+            self.read_later(name, self.unread[name])
+        else:
+            parameter.grad, parameter.data = None, parameter.detach().to(master)
+
+    def publish_masters(self) -> None:
+        """Rounds them into the weights that graphs read."""
+        for master, copy in self._masters.values():
+            if master is not copy:
+                copy.copy_(master)
+
+    def zero_total(self, bucket: int) -> Tensor:
+        return torch.zeros_like(self.flats[bucket], dtype=self._masters[bucket][0].dtype)
+
+    def zero_gradients(self) -> tuple[dict[int, Tensor], dict[str, Tensor]]:
         """A step's totals, by bucket and by name. `.grad` changes only once the step is over."""
-        flats = {i: torch.zeros_like(flat) for i, flat in self.flats.items() if i in buckets}
+        flats = {index: self.zero_total(index) for index in self.flats if index in self.synced}
         slots = {name: slot for name, slot in self._slots.items() if slot.bucket in flats}
-        return flats, {name: slot.within(flats[slot.bucket]) for name, slot in slots.items()}
+        return flats, {name: slot.shard_in(flats[slot.bucket]) for name, slot in slots.items()}
 
     def add_gradients(self, pieces: Mapping[int, Tensor], names: Collection[str]) -> None:
         """`pieces` are this rank's pieces of the summed buckets."""
         for name, slot in self._slots.items():
             if name not in names:
                 continue
-            parameter, piece = self.parameters[name], pieces[slot.bucket]
-            if slot.owned is None:
-                gradient = slot.within(piece)
-            else:
-                first = max(slot.offset - self._piece_starts[slot.bucket], 0)
-                gradient = piece[first : first + parameter.numel()]
+            parameter, gradient = self.parameters[name], slot.piece_in(pieces[slot.bucket])
             if parameter.grad is None:
                 parameter.grad = gradient
             else:
@@ -157,36 +211,50 @@ class ParameterStore:
         nn.utils.clip_grads_with_norm_(self.parameters.values(), max_norm, norm)
         return norm.to(torch.get_default_dtype())
 
-    def holds(self, name: str) -> bool:
-        return name in self._slots or name not in self.placed
-
-    def assign(self, name: str, whole: Tensor) -> None:
+    def assign(self, name: str, stored: Stored) -> None:
         """Set a parameter from its whole value."""
         self.assignments += 1
         if name in self._slots:
-            self.weights[name].copy_(self._slots[name].shard_of(whole))
-        elif name not in self.placed:
-            self.parameters[name].detach().copy_(whole)
+            self._read(name, stored)
+        elif name in self.unread:
+            self.read_later(name, stored)
+        elif not self.is_placed(name):
+            stored.fill([Chunk.all_of(self.parameters[name].detach())])
 
-    def piece_of(self, name: str, whole: Tensor) -> Tensor:
+    def piece_of(self, name: str, stored: Stored) -> Tensor:
         """This rank's piece of anything that has a parameter's whole shape."""
-        if name not in self._slots:
-            return whole.new_empty(0) if name in self.placed else whole
-        return self._slots[name].own(self._slots[name].shard_of(whole)).clone()
+        device = self.parameters[name].device
+        if not self.is_placed(name):
+            return stored.whole().to(device)
+        piece = torch.empty(self._pieces[name].shape, dtype=stored.dtype, device=device)
+        if name in self._slots:
+            stored.fill(self._slots[name].chunks_of_piece(piece))
+        return piece
 
-    def gather(self, name: str, piece: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """Collective. The inverse of `piece_of`, on the CPU."""
-        whole = torch.zeros(self.shapes[name], dtype=dtype, device=self._world.device)
-        slot = self._slots.get(name)
-        if piece is not None and name not in self.placed and self._world.rank == 0:
-            whole.copy_(piece)
-        elif piece is not None and slot is not None and not slot.is_repeat:
-            shard = slot.placement.shard
-            local = whole if shard is None else whole.new_zeros(slot.placement.local_shape)
-            slot.own(local).copy_(piece)
-            if shard is not None:
-                whole.index_copy_(shard.dim, slot.indices(whole.device), local)
-        return self._world.sum(whole).cpu()
+    def own_chunks(self, name: str, piece: Tensor | Stored | None = None) -> list[Chunk]:
+        """Of a parameter, or of a `piece` like it. Each element is in one rank's chunks."""
+        if piece is None:
+            piece = self.unread.get(name, self.parameters[name])
+        if self.is_placed(name):
+            slot = self._slots.get(name)
+            assert isinstance(piece, Tensor)
+            return slot.chunks_of_piece(piece.detach()) if slot and not slot.is_repeat else []
+        if sum(name.encode()) % self._world.size != self._world.rank:
+            return []
+        return [Chunk.all_of(piece.whole() if isinstance(piece, Stored) else piece.detach())]
+
+    def gather(self, name: str) -> Tensor:
+        """Collective. The whole parameter, on the CPU."""
+
+        def own_part() -> None:
+            dtype, device = self.parameters[name].dtype, self._world.device
+            whole.append(torch.zeros(self.shapes[name], dtype=dtype, device=device))
+            for chunk in self.own_chunks(name):
+                whole[0][chunk.slices] = chunk.values
+
+        whole: list[Tensor] = []
+        self._world.agree(own_part)
+        return self._world.sum(whole[0]).cpu()
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -4,6 +4,7 @@ With varied data nearly every step is new. So after the first few, one is compil
 takes the last search's choice with its own shares, and a tape in place of a graph.
 """
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,17 +14,17 @@ from optimus_fx.capture.cache import TraceCache
 from optimus_fx.compiler import CompiledStep
 from optimus_fx.cost.hardware import capacity
 from optimus_fx.cost.model import CostModel
-from optimus_fx.lengths import NotGeneral
 from optimus_fx.passes.interleave import channel
-from optimus_fx.plan import Plan
+from optimus_fx.plan import Plan, is_reproducible
 from optimus_fx.planner.ranking import request_of
 from optimus_fx.runtime.agreement import check_graphs
-from optimus_fx.runtime.lowerings import Costs, Lowered, Lowerings, Variant
+from optimus_fx.runtime.lowerings import Costs, Lowered, Lowerings, NotLowered, Variant
 from optimus_fx.runtime.world import World
 from optimus_fx.schedule.filling import Choice
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule
 from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.schedule.work import Work
 from optimus_fx.workload import work_of
 
 StepKey = tuple[tuple[Variant, ...], bool]  # the microbatches, and whether it has a backward
@@ -38,9 +39,7 @@ Compiled = tuple[CompiledStep, Callable[..., Any]]
 
 @dataclass
 class _Known:
-    compiled: Compiled | None = (
-        None  # a hurried one is not kept, which spares the garbage collector
-    )
+    compiled: Compiled | None = None  # not a hurried one, which spares the garbage collector
     hurried_runs: int = 0
 
 
@@ -78,8 +77,12 @@ class Programs:
         is_new, is_hurried = self._share_costs(key, lowered, replica)
         request = request_of(self.plan, capacity(world.device))
         may_recompute_more = self._may_recompute and lowerings.layout.recompute in _MORE_RECOMPUTE
-        operations = [x.operations(one.length) for x, one in zip(lowered, variants, strict=True)]
-        work = work_of(operations, lowerings.layout, self._costs, synced, backward)
+
+        @functools.cache
+        def work() -> Work:
+            operations = [x.operations(v.length) for x, v in zip(lowered, variants, strict=True)]
+            return work_of(operations, lowerings.layout, self._costs, synced, backward)
+
         timelines: list[Timeline] = []
 
         def choose() -> tuple[Choice | None, int]:
@@ -87,7 +90,7 @@ class Programs:
             if not is_new or not (is_first or is_hurried):
                 return None, 0
             like = self._searched[backward] if is_hurried else None
-            timelines.append(schedule(work, request, 0.0 if is_hurried else 1.0, like))
+            timelines.append(schedule(work(), request, 0.0 if is_hurried else 1.0, like))
             if not may_recompute_more:
                 check_memory(timelines[0], self.plan.memory_limit)
             return timelines[0].choice, timelines[0].excess(request.memory_limit)
@@ -103,7 +106,7 @@ class Programs:
 
         def write() -> None:
             if is_new:
-                timeline = timelines[0] if choices[world.rank] == choice else retime(work, choice)
+                timeline = timelines[0] if choices[world.rank] == choice else retime(work(), choice)
                 written[0] = self._write(key, lowered, timeline, is_hurried)
 
         world.agree(write)
@@ -119,8 +122,8 @@ class Programs:
         def fingerprints() -> list[int] | None:
             try:
                 return [own.fingerprint for own in self._lowerings.lowered(variants)]
-            except NotGeneral as failure:
-                self._traces.reject(failure.args[1], failure.args[0])
+            except NotLowered as failure:
+                self._traces.reject(failure.trace, str(failure))
                 return None
 
         while None not in (of_ranks := self._world.agree(fingerprints)):
@@ -137,7 +140,11 @@ class Programs:
         """Collective. Returns whether the replica must compile the step, and if in a hurry."""
         world, distinct = self._world, list(dict.fromkeys(lowered))
         runs = self._known.get(key, _Known()).hurried_runs
-        may_hurry = self._searches >= _UNHURRIED > runs and key[1] in self._searched
+        may_hurry = (
+            self._searches >= _UNHURRIED > runs
+            and key[1] in self._searched
+            and not is_reproducible()
+        )
         own = self.find(key) is None, may_hurry, [not one.costs for one in distinct]
         of_ranks = world.exchange(own, world.everyone)
         are_new, may_all_hurry, lacking = zip(*(of_ranks[rank] for rank in replica), strict=True)

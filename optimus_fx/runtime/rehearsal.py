@@ -20,6 +20,12 @@ class Rehearsal:
 
     all_gather = reduce_scatter = all_reduce
 
+    def gather_shards(self, shard: torch.Tensor, ranks: Ranks) -> Pending:
+        return lambda: torch.stack([shard] * len(ranks))
+
+    def scatter_sum(self, stacked: torch.Tensor, ranks: Ranks) -> Pending:
+        return lambda: stacked[0]
+
     def send(self, tensor: torch.Tensor, to: int, channel: str) -> Pending:
         return lambda: tensor
 

@@ -1,34 +1,54 @@
 """The ranks of a run, on c10d: NCCL on CUDA, gloo on a CPU."""
 
-import atexit
-import functools
-import os
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from optimus_fx.errors import OptimusError, PlanError
+from optimus_fx.errors import OptimusError, RankError, spans_of
 from optimus_fx.passes.communication import Pending, Ranks
+from optimus_fx.runtime.watchdog import Watchdog
 
 Tensor = torch.Tensor
 Result = TypeVar("Result")
 Route = tuple[int, int, str]  # sender, receiver and channel
 
 CHANNELS = ("llm", "encoder")
+TIMEOUT_SECONDS = 1800.0
 
 
 class World:
     """A `Transport`, and the host-side exchanges by which ranks agree."""
 
-    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, board: dist.Store) -> None:
         self.rank = rank
         self.size = size
         self.device = device
         self.everyone = tuple(range(size))
+        self.board = board  # it works from any thread, and needs no other rank to take part
+        self.watchdog = Watchdog(rank, board)
+        self.failures_handled = 0
+        self._timeout = timedelta(seconds=TIMEOUT_SECONDS)
         self._groups: dict[tuple[str, Ranks], Any] = {}
         self._connected: set[Route] = set()
+
+    @contextlib.contextmanager
+    def collective(self, call: str, timeout: float) -> Iterator[None]:
+        """Around each public call that all ranks must make. It must begin with an exchange."""
+        if timedelta(seconds=timeout) != self._timeout:
+            self._timeout = timedelta(seconds=timeout)
+            for (_, ranks), group in self._groups.items():
+                if group is not None and self.rank in ranks:
+                    group.set_timeout(self._timeout)
+        self.watchdog.call = call
+        try:
+            yield
+        finally:
+            self.watchdog.call = ""
 
     def agree(self, compute: Callable[[], Result]) -> list[Result]:
         """Every rank's result. If any rank raises, all do, so none is left waiting."""
@@ -37,7 +57,7 @@ class World:
             outcome = None, compute()
         except Exception as error:
             failure = error
-            kind = type(error) if isinstance(error, OptimusError) else RuntimeError
+            kind = type(error) if isinstance(error, OptimusError) else RankError
             outcome = kind, f"{error}" if kind is type(error) else repr(error)  # type: ignore[assignment]
         outcomes = self.exchange(outcome, self.everyone)
         if failure is not None:
@@ -50,6 +70,15 @@ class World:
     def exchange(self, item: Any, ranks: Ranks) -> list[Any]:
         if len(ranks) == 1:
             return [item]
+        with self.watchdog.waiting(ranks):
+            calls, items = zip(
+                *self._gather_objects((self.watchdog.call, item), ranks), strict=True
+            )
+        if len(set(calls)) > 1:
+            raise RankError(_different_calls(dict(zip(ranks, calls, strict=True))))
+        return list(items)
+
+    def _gather_objects(self, item: Any, ranks: Ranks) -> list[Any]:
         items = [None] * len(ranks)
         dist.all_gather_object(items, item, self._groups["host", ranks])
         return items
@@ -59,7 +88,7 @@ class World:
         for ranks in groups:
             if len(ranks) > 1 and (purpose, ranks) not in self._groups:
                 backend = "gloo" if purpose == "host" or self.device.type == "cpu" else "nccl"
-                group = self._groups[purpose, ranks] = dist.new_group(ranks, backend=backend)
+                group = self._groups[purpose, ranks] = dist.new_group(ranks, self._timeout, backend)
                 if backend == "nccl" and self.rank in ranks:
                     dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
@@ -91,12 +120,20 @@ class World:
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=self._groups["data", self.everyone])
+            with self.watchdog.waiting(self.everyone):
+                dist.all_reduce(tensor, group=self._groups["data", self.everyone])
         return tensor
 
     def all_reduce(self, tensor: Tensor, ranks: Ranks) -> Pending:
         group = self._groups["tensor", ranks]
         return _pending(dist.all_reduce(tensor, group=group, async_op=True), tensor)
+
+    def gather_shards(self, shard: Tensor, ranks: Ranks) -> Pending:
+        stacked, group = shard.new_empty(len(ranks), *shard.shape), self._groups["tensor", ranks]
+        return _pending(dist.all_gather(list(stacked), shard, group, async_op=True), stacked, shard)
+
+    def scatter_sum(self, stacked: Tensor, ranks: Ranks) -> Pending:
+        return self._scatter_sum(stacked, self._groups["tensor", ranks])
 
     def all_gather(self, flat: Tensor, ranks: Ranks) -> Pending:
         pieces, group = list(flat.chunk(len(ranks))), self._groups["data", ranks]
@@ -104,17 +141,18 @@ class World:
         return _pending(dist.all_gather(pieces, own, group, async_op=True), flat)
 
     def reduce_scatter(self, flat: Tensor, ranks: Ranks) -> Pending:
-        group = self._groups["data", ranks]
+        return self._scatter_sum(flat.view(len(ranks), -1), self._groups["data", ranks])
+
+    def _scatter_sum(self, stacked: Tensor, group: Any) -> Pending:
         if self.device.type == "cuda":
-            own = flat.new_empty(len(flat) // len(ranks))
-            pieces = list(flat.chunk(len(ranks)))
-            return _pending(dist.reduce_scatter(own, pieces, group=group, async_op=True), own, flat)
+            own = torch.empty_like(stacked[0])
+            work = dist.reduce_scatter(own, list(stacked), group=group, async_op=True)
+            return _pending(work, own, stacked)
         # gloo's own reduce-scatter moves as many bytes as an all-reduce; this moves half.
-        received = torch.empty_like(flat)
-        arrive = _pending(
-            dist.all_to_all_single(received, flat, group=group, async_op=True), received, flat
-        )
-        return lambda: arrive().view(len(ranks), -1).sum(0)
+        received = torch.empty_like(stacked)
+        work = dist.all_to_all_single(received, stacked, group=group, async_op=True)
+        arrive = _pending(work, received, stacked)
+        return lambda: arrive().sum(0)
 
     def send(self, tensor: Tensor, to: int, channel: str) -> Pending:
         return _pending(dist.isend(tensor, to, self._channel(self.rank, to, channel)), tensor)
@@ -141,40 +179,12 @@ def _pending(work: Any, *buffers: Tensor) -> Pending:
     return wait
 
 
-def join() -> World:
-    """This process's world: torchrun's, a process group that exists, or itself alone."""
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-        atexit.register(_leave)
-    if dist.is_initialized():
-        return _world_of(dist.group.WORLD)
-    is_cuda = torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if is_cuda else torch.device("cpu")
-    return World(0, 1, device)
-
-
-@functools.lru_cache(maxsize=1)
-def _world_of(default_group: object) -> World:
-    """Models compiled one after another share their process groups."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available() and dist.get_backend() != "gloo":
-        ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-        if ranks > gpus:
-            raise PlanError(
-                f"This host has {ranks} ranks and {gpus} GPUs, and ranks cannot share one. Launch "
-                f"{gpus} ranks a host, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
-            )
-        device = torch.device(
-            "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-        )
-        torch.cuda.set_device(device)
-    world = World(dist.get_rank(), dist.get_world_size(), device)
-    world.make_groups("host", [world.everyone])
-    world.make_groups("data", [world.everyone])
-    return world
-
-
-def _leave() -> None:
-    _world_of.cache_clear()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _different_calls(calls: dict[int, str]) -> str:
+    alike = defaultdict(list)
+    for rank, call in calls.items():
+        alike[call].append(rank)
+    words = [
+        f"rank{'s' * (len(ranks) > 1)} {spans_of(ranks)} called {call}"
+        for call, ranks in alike.items()
+    ]
+    return f"Ranks disagree: {', and '.join(words)}. These are collective: call each on every rank."

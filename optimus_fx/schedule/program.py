@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from optimus_fx.schedule.work import LLM, Phase
+from optimus_fx.schedule.work import LLM, Collective, Phase
 
-Kind = Literal["compute", "all-reduce", "send", "all-gather", "reduce-scatter"]
+Kind = Literal["compute", "send", "all-gather", "reduce-scatter"] | Collective
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)

@@ -93,7 +93,7 @@ class _Projector:
             done_by = self._done_by[microbatch, index]
             if step.kind == COLLECTIVE:
                 everything = tuple(dict.fromkeys(itertools.chain(*needs.values())))
-                task = self._timed(event, Task("all-reduce", *where, ranks, everything))
+                task = self._timed(event, Task(operation.collective, *where, ranks, everything))
                 self._start_collective(task)
                 done_by.update(dict.fromkeys(ranks, task))
                 continue

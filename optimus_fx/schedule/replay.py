@@ -16,18 +16,25 @@ def seconds_with_noise(timeline: Timeline, noise: float, seed: int = 0) -> float
     generator, grids = random.Random(seed), timeline.work.grids
 
     def factor(event: Event) -> float:
-        if event.stream.is_llm:
+        if event.stream.is_llm or not event.is_compute:
             return 1.0
         ranks = grids[event.stream.key.part].tp * len(event.stream.microbatches)
         largest_draw = generator.random() ** (1 / ranks)
         return 1 + noise * (2 * largest_draw - 1)
 
-    return _Replay(timeline).seconds(factor)
+    return seconds_with(timeline, factor)
+
+
+def seconds_with(
+    timeline: Timeline, factor: Callable[[Event], float], of_syncs: float = 1.0
+) -> float:
+    """If each event takes its `factor` times as long, and each DP collective `of_syncs` times."""
+    return _Replay(timeline, of_syncs).seconds(factor)
 
 
 class _Replay:
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
+    def __init__(self, timeline: Timeline, of_syncs: float) -> None:
+        self._timeline, self._of_syncs = timeline, of_syncs
         links, rows = timeline.work.links, timeline.work.llm.pp
         self._links = [RowLinks(links.tensor.slowdown, links.data.slowdown) for _ in range(rows)]
         self._clocks = [0.0] * rows
@@ -55,7 +62,10 @@ class _Replay:
         _, rows, seconds = sync.transfer
         if reduction is not None:
             self._latest_sync = max(self._latest_sync, self._written[reduction])
-        end = max(self._latest_sync, *(self._links[row].data for row in rows)) + seconds
+        end = (
+            max(self._latest_sync, *(self._links[row].data for row in rows))
+            + seconds * self._of_syncs
+        )
         for row in rows:
             self._links[row].data = end
         self._end = max(self._end, end)
@@ -63,15 +73,19 @@ class _Replay:
     def _event(self, event: Event, factor: Callable[[Event], float]) -> float:
         stream, step = event.stream, event.step
         links, origin = self._links[stream.row], id(stream.ends)  # shared with deferred steps
-        waits = self._arrivals[stream], self._collectives[origin, step.after], step.not_before
+        waits = (
+            self._arrivals[stream],
+            self._collectives[origin, step.after],
+            step.not_before * self._of_syncs,
+        )
         now = max(self._clocks[stream.row], *waits, 0.0 if stream.is_llm else self._gathered)
         if step.kind == COLLECTIVE:
             now = now if stream.is_llm else max(now, links.tensor)
-            end = links.tensor = max(now, links.tensor) + step.seconds
+            end = links.tensor = max(now, links.tensor) + step.seconds * factor(event)
             self._collectives[origin, event.position] = end
         elif step.kind == SEND:
             seconds, receivers = stream.sends[event.position]
-            end = links.send_end(stream.is_llm, now, seconds)
+            end = links.send_end(stream.is_llm, now, seconds * factor(event))
             for receiver in receivers:
                 self._arrivals[receiver] = max(self._arrivals[receiver], end)
         else:

@@ -16,6 +16,9 @@ Home = tuple[str, int]  # a part and one of its stages
 # Forward, backward, and the part of backward that only computes weight gradients.
 Phase = Literal["F", "B", "W"]
 
+# Those among tensor-parallel ranks.
+Collective = Literal["all-reduce", "tp-all-gather", "tp-reduce-scatter"]
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -82,6 +85,7 @@ class Operation:
     scratch: int = 0
     slicing: Slicing = field(default_factory=Slicing)
     label: str = ""
+    collective: Collective = "all-reduce"  # which, if it is one
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,48 @@
+"""A step profile's file: the times of segments and links, as JSON."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from optimus_fx.cost.hardware import Link, Links
+from optimus_fx.cost.model import Timings
+from optimus_fx.errors import PlanError
+from optimus_fx.files.tables import write_file
+
+FORMAT_VERSION = 1
+
+
+def write_timings(timings: Timings, path: Path) -> None:
+    content = {"version": FORMAT_VERSION, **dataclasses.asdict(timings)}
+    write_file(path, json.dumps(content, indent=1))
+
+
+def read_timings(path: Path) -> Timings:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] != FORMAT_VERSION:
+            raise PlanError(
+                f"{path} has format version {content['version']!r}. Upgrade optimus_fx."
+            )
+        links = {
+            name: Link(
+                _number(own["latency"]), _number(own["bandwidth"], 1), _number(own["slowdown"])
+            )
+            for name, own in content["links"].items()
+        }
+        segments = {int(key): _number(seconds) for key, seconds in content["segments"].items()}
+        return Timings(Links(**links), segments, _number(content["scale"], 1e-6))
+    except PlanError:
+        raise
+    except OSError as cause:
+        raise PlanError(f"{path} cannot be read: {cause.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as cause:
+        raise PlanError(f"{path} is not a file that Profile.save wrote: {cause!r}") from None
+
+
+def _number(item: Any, least: float = 0.0) -> float:
+    if not least <= item < math.inf:
+        raise ValueError(f"{item} is out of range")
+    return float(item)

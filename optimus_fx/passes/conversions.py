@@ -1,0 +1,152 @@
+"""What each tensor-parallel rank holds of a tensor, and the nodes that change that.
+
+A tensor is whole, a shard, or a partial sum. With sequence parallelism a partial sum is
+reduce-scattered, and the resulting shard of its tokens is called *scattered*.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch.fx import Graph, Node
+
+from optimus_fx.graphs import Source, add_source, aten, blank, calls, emit, shape, site, value
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.partitioner.sharding import Shard
+from optimus_fx.passes.communication import all_gather, all_reduce, reduce_scatter
+
+Tensor = torch.Tensor
+State = Shard | Literal["whole", "partial"]
+Spans = Sequence[Sequence[tuple[int, int]]]  # for each rank, the starts and lengths that it owns
+
+TP_RANK = Source("scalar", "tp_rank")
+_REPEATED_AFTER_GATHER = aten.reshape.default, aten.permute.default, aten._to_copy.default
+
+
+def take_shard(whole: Tensor, dim: int, spans: Spans, tp_rank: int) -> Tensor:
+    pieces = [whole.narrow(dim, start, length) for start, length in spans[tp_rank]]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+
+
+def pad_shard(local: Tensor, dim: int, spans: Spans, tp_rank: int) -> Tensor:
+    """The whole tensor with zeros for the other ranks' shards: a partial sum."""
+    sizes = list(local.shape)
+    sizes[dim] *= len(spans)
+    padded = local.new_zeros(sizes)
+    pieces = local.split([length for _, length in spans[tp_rank]], dim)
+    for (start, length), piece in zip(spans[tp_rank], pieces, strict=True):
+        padded.narrow(dim, start, length).copy_(piece)
+    return padded
+
+
+def on_first_rank(whole: Tensor, tp_rank: int) -> Tensor:
+    return whole if tp_rank == 0 else torch.zeros_like(whole)
+
+
+def stack_shards(whole: Tensor, dim: int, spans: Spans) -> Tensor:
+    return torch.stack([take_shard(whole, dim, spans, rank) for rank in range(len(spans))])
+
+
+def join_shards(stacked: Tensor, dim: int, spans: Spans) -> Tensor:
+    pieces: dict[int, Tensor] = {}
+    for local, own in zip(stacked, spans, strict=True):
+        starts, lengths = zip(*own, strict=True)
+        pieces.update(zip(starts, local.split(lengths, dim), strict=True))
+    return torch.cat([pieces[start] for start in sorted(pieces)], dim)
+
+
+class Conversions:
+    """Each adds its nodes at the graph's insertion point. Their values have whole shapes."""
+
+    def __init__(self, graph: Graph, layout: Layout) -> None:
+        self.states: dict[Node, Any] = {}  # a list of states for a node with several outputs
+        self.scattered: set[Node] = set()
+        self._graph, self._layout = graph, layout
+        self._reduced: dict[Node, Node] = {}
+        self._gathered: dict[object, Node] = {}
+
+    def state(self, node: Node) -> Any:
+        return self.states.get(node, "whole")
+
+    def tp(self, node: Node) -> int:
+        return self._layout.parts[site(node).part].grid.tp
+
+    def emit(self, like: Node, state: State, target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = emit(self._graph, like, target, *args, **kwargs)
+        self.states[node] = state
+        return node
+
+    def tp_rank(self) -> Node:
+        return add_source(self._graph, TP_RANK, blank((), torch.int64))
+
+    def whole(self, item: Node, reader: Node) -> Node:
+        state = self.state(item)
+        if state == "whole" or isinstance(state, list):
+            return item
+        if item.op == "placeholder":  # a weight has no site of its own
+            return self._gather(item, reader)
+        if item in self.scattered:
+            return self._gather_tokens(item, reader)
+        if item not in self._reduced and state == "partial":
+            self._reduced[item] = emit(self._graph, item, all_reduce, item, val=value(item))
+        elif item not in self._reduced:
+            self._reduced[item] = self._gather(item, item)
+        return self.whole(self._reduced[item], reader)
+
+    def partial(self, item: Node, like: Node) -> Node:
+        state = self.state(item)
+        if state == "partial":
+            return item
+        target, *args = (
+            (on_first_rank,) if state == "whole" else (pad_shard, state.dim, state.spans())
+        )
+        return self.emit(like, "partial", target, item, *args, self.tp_rank(), val=value(item))
+
+    def sharded(self, item: Node, wanted: Shard, like: Node) -> Node:
+        if self.state(item) == wanted:
+            return item
+        args = self.whole(item, like), wanted.dim, wanted.spans(), self.tp_rank()
+        return self.emit(like, wanted, take_shard, *args, val=value(item))
+
+    def scatter(self, partial: Node, wanted: Shard) -> Node:
+        """Or what an earlier reader has made of it."""
+        if partial not in self._reduced:
+            sizes = [self.tp(partial), *wanted.local_shape(shape(partial))]
+            call: Any = aten.reshape.default, partial, sizes
+            if not _lies_in_rank_order(wanted, shape(partial)):
+                call = stack_shards, partial, wanted.dim, wanted.spans()
+            stacked = emit(self._graph, partial, *call, val=blank(sizes, value(partial).dtype))
+            dense = blank(shape(partial), value(partial).dtype)
+            self._reduced[partial] = self.emit(partial, wanted, reduce_scatter, stacked, val=dense)
+            self.scattered.add(self._reduced[partial])
+        return self._reduced[partial]
+
+    def _gather(self, item: Node, like: Node) -> Node:
+        state, dtype = self.state(item), value(item).dtype
+        sizes = [max(state.owners) + 1, *state.local_shape(shape(item))]
+        stacked = emit(self._graph, like, all_gather, item, val=blank(sizes, dtype))
+        call: Any = aten.reshape.default, stacked, list(shape(item))
+        if not _lies_in_rank_order(state, shape(item)):
+            call = join_shards, stacked, state.dim, state.spans()
+        return emit(self._graph, like, *call, val=blank(shape(item), dtype))
+
+    def _gather_tokens(self, item: Node, reader: Node) -> Node:
+        """Views of one tensor share its all-gather, as q, k and v do. Backward gathers again, as in
+        Megatron-LM, so that only the shard is kept; a layer that is recomputed does so anyway."""
+        like = reader if site(reader).part == site(item).part else item
+        key = item, site(like).home, site(like).backward and self._layout.recompute != "full"
+        if key not in self._gathered:
+            base, *rest = item.args
+            if calls(item, *_REPEATED_AFTER_GATHER) and base in self.scattered:
+                assert isinstance(base, Node)
+                call: Any = item.target, self._gather_tokens(base, like), *rest
+                options: Any = {"val": value(item), **item.kwargs}
+                self._gathered[key] = emit(self._graph, like, *call, **options)
+            else:
+                self._gathered[key] = self._gather(item, like)
+        return self._gathered[key]
+
+
+def _lies_in_rank_order(shard: Shard, sizes: Sequence[int]) -> bool:
+    return math.prod(sizes[: shard.dim]) == 1 and shard.is_even

@@ -1,0 +1,155 @@
+"""Runs an embedding and a cross-entropy on shards of the vocabulary, as Megatron-LM does.
+
+No rank holds all the logits: the ranks exchange three numbers for each token.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from optimus_fx.graphs import aten, blank, is_accumulation, named, shape, value
+from optimus_fx.partitioner.sharding import Shard
+from optimus_fx.passes.conversions import Conversions
+
+Tensor = torch.Tensor
+
+_ELSEWHERE = -1
+_MEAN = 1  # ATen's number for that reduction
+
+
+def own_indices(
+    indices: Tensor, count: int, ranks: int, skipped: int | None, tp_rank: int
+) -> Tensor:
+    """Into this rank's `count` rows. One that no rank has stays out of range, and so an error."""
+    owner = indices.div(count, rounding_mode="floor")
+    other = torch.where((owner >= 0) & (owner < ranks), _ELSEWHERE, count)
+    own = torch.where(owner == tp_rank, indices - tp_rank * count, other)
+    return own if skipped is None else own.masked_fill(indices == skipped, _ELSEWHERE)
+
+
+def on_vocabulary_shards(node: Node, ranks: Conversions) -> Node | None:
+    """What takes the node's place, if it is one of these operations and reads such a shard."""
+    rule = _RULES.get(node.target)
+    return None if rule is None else rule(node, ranks)
+
+
+def _even_along(dim: int, item: Node, ranks: Conversions) -> Shard | None:
+    state = ranks.state(item)
+    is_along = isinstance(state, Shard) and state.dim == dim % len(shape(item))
+    return state if is_along and state.is_even and item not in ranks.scattered else None
+
+
+def _localised(
+    node: Node, indices: Node, shard: Shard, skipped: int | None, ranks: Conversions
+) -> Node:
+    sizes = shard.owners.count(0), ranks.tp(node)
+    args = ranks.whole(indices, node), *sizes, skipped, ranks.tp_rank()
+    return ranks.emit(node, "whole", own_indices, *args, val=blank(shape(indices), torch.int64))
+
+
+def _zeroed_elsewhere(node: Node, rows: Node, indices: Node, ranks: Conversions) -> Node:
+    column = ranks.emit(node, "whole", aten.reshape.default, indices, [*shape(indices), 1])
+    is_elsewhere = ranks.emit(node, "whole", aten.eq.Scalar, column, _ELSEWHERE)
+    return ranks.emit(node, "partial", aten.masked_fill.Scalar, rows, is_elsewhere, 0)
+
+
+def _embedding(node: Node, ranks: Conversions) -> Node | None:
+    given = named(node)
+    if not (shard := _even_along(0, given["weight"], ranks)):
+        return None
+    indices = _localised(node, given["indices"], shard, None, ranks)
+    valid = ranks.emit(node, "whole", aten.clamp_min.default, indices, 0)
+    rows = ranks.emit(node, "whole", aten.embedding.default, given["weight"], valid)
+    return _zeroed_elsewhere(node, rows, indices, ranks)
+
+
+def _embedding_backward(node: Node, ranks: Conversions) -> Node | None:
+    given, (reader, *others) = named(node), node.users
+    if others or given["scale_grad_by_freq"] or not is_accumulation(reader):
+        return None
+    if not (shard := _even_along(0, reader.all_input_nodes[0], ranks)):
+        return None
+    padding = given["padding_idx"] if given["padding_idx"] >= 0 else None
+    indices = _localised(node, given["indices"], shard, padding, ranks)
+    rows = _zeroed_elsewhere(node, ranks.whole(given["grad_output"], node), indices, ranks)
+    valid = ranks.emit(node, "whole", aten.clamp_min.default, indices, 0)
+    args = rows, valid, shard.owners.count(0), -1, False
+    return ranks.emit(node, shard, node.target, *args, val=value(node))
+
+
+def _widened(node: Node, item: Node, ranks: Conversions) -> Node:
+    return _cast(node, item, torch.promote_types(value(item).dtype, torch.float32), ranks)
+
+
+def _cast(node: Node, item: Node, dtype: torch.dtype, ranks: Conversions) -> Node:
+    if value(item).dtype == dtype:
+        return item
+    return ranks.emit(node, ranks.state(item), aten._to_copy.default, item, dtype=dtype)
+
+
+def _log_of_sum(node: Node, logits: Node, ranks: Conversions) -> Node:
+    """Of the exponentials along the sharded dimension, which it keeps."""
+    dim, tp = ranks.state(logits).dim, ranks.tp(node)
+    sizes = [tp if index == dim else size for index, size in enumerate(shape(logits))]
+    call = aten.logsumexp.default, logits, [dim], True
+    own = ranks.emit(node, Shard.even(dim, tp, tp), *call, val=blank(sizes, value(logits).dtype))
+    return ranks.emit(node, "whole", aten.logsumexp.default, ranks.whole(own, node), [dim], True)
+
+
+def _logsumexp(node: Node, ranks: Conversions) -> Node | None:
+    given = named(node)
+    if len(given["dim"]) != 1 or not _even_along(given["dim"][0], given["self"], ranks):
+        return None
+    total = _log_of_sum(node, _widened(node, given["self"], ranks), ranks)
+    total = ranks.emit(node, "whole", aten.reshape.default, total, list(shape(node)))
+    return _cast(node, total, value(node).dtype, ranks)
+
+
+def _log_softmax(node: Node, ranks: Conversions) -> Node | None:
+    given = named(node)
+    if not (shard := _even_along(given["dim"], given["self"], ranks)):
+        return None
+    logits = _widened(node, given["self"], ranks)
+    result = ranks.emit(node, shard, aten.sub.Tensor, logits, _log_of_sum(node, logits, ranks))
+    return _cast(node, result, value(node).dtype, ranks)
+
+
+def _log_softmax_backward(node: Node, ranks: Conversions) -> Node | None:
+    given = named(node)
+    if not (shard := _even_along(given["dim"], given["output"], ranks)):
+        return None
+    gradient = _widened(node, ranks.sharded(given["grad_output"], shard, node), ranks)
+    total = ranks.emit(node, "partial", aten.sum.dim_IntList, gradient, [shard.dim], True)
+    chances = ranks.emit(node, shard, aten.exp.default, _widened(node, given["output"], ranks))
+    args = gradient, chances, ranks.whole(total, node)
+    result = ranks.emit(node, shard, aten.addcmul.default, *args, value=-1)
+    return _cast(node, result, value(node).dtype, ranks)
+
+
+def _likelihood(node: Node, ranks: Conversions) -> Node | None:
+    """Forward and backward. Capture has spelt a mean as a sum over a count."""
+    given = named(node)
+    shard = _even_along(-1, given["self"], ranks)
+    if not shard or given["reduction"] == _MEAN:
+        return None
+    given["target"] = _localised(node, given["target"], shard, given["ignore_index"], ranks)
+    given["ignore_index"] = _ELSEWHERE
+    if given["weight"] is not None:
+        given["weight"] = ranks.sharded(given["weight"], Shard(0, shard.owners), node)
+    state: Any = ["partial", "whole"]
+    if "grad_output" in given:
+        state, given["grad_output"] = shard, ranks.whole(given["grad_output"], node)
+    return ranks.emit(node, state, node.target, *given.values(), val=value(node))
+
+
+_RULES: dict[Any, Callable[[Node, Conversions], Node | None]] = {
+    aten.embedding.default: _embedding,
+    aten.embedding_dense_backward.default: _embedding_backward,
+    aten.logsumexp.default: _logsumexp,
+    aten._log_softmax.default: _log_softmax,
+    aten._log_softmax_backward_data.default: _log_softmax_backward,
+    aten.nll_loss_forward.default: _likelihood,
+    aten.nll_loss_backward.default: _likelihood,
+}

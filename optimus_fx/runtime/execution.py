@@ -1,0 +1,116 @@
+"""Calls a step's graph on this rank's weights and microbatches."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from optimus_fx.batch import Microbatch
+from optimus_fx.compiler import CompiledStep
+from optimus_fx.lengths import LENGTH
+from optimus_fx.passes.features import KEPT
+from optimus_fx.runtime.agreement import Report, loss_scalars
+from optimus_fx.runtime.features import Lookup
+from optimus_fx.runtime.parameters import ParameterStore
+from optimus_fx.runtime.stopwatch import Stopwatch
+from optimus_fx.runtime.world import World
+
+Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A step that all ranks have agreed to run."""
+
+    step: CompiledStep
+    module: Callable[..., Any]
+    microbatches: list[Microbatch]
+    lengths: list[int | None]  # of those whose trace is for any length
+    lookups: list[Lookup]
+    reports: list[Report]  # one for each replica
+    backward: bool
+    is_profiled: bool
+    waited: float  # seconds, for the last rank to bring its batch
+
+
+class Results(NamedTuple):
+    losses: list[Tensor]
+    gradients: dict[int, Tensor]  # this rank's piece of each bucket
+    kept: list[dict[str, Tensor]]  # the features that each microbatch computed
+
+
+class Executor:
+    def __init__(self, model: nn.Module, store: ParameterStore, world: World) -> None:
+        self._model, self._store, self._world = model, store, world
+
+    def run(
+        self, prepared: Prepared, transport: Any, steps_run: int, stopwatch: Stopwatch | None
+    ) -> Results:
+        store = self._store
+        store.publish_masters()
+        flats, gradients = store.zero_gradients() if prepared.backward else ({}, {})
+        state = {
+            "parameter": store.weights,
+            "gradient": gradients,
+            "buffer": dict(self._model.named_buffers()),
+            "bucket": store.flats,
+            "bucket_gradient": flats,
+        }
+        kept: list[dict[str, Tensor]] = [{} for _ in prepared.microbatches]
+        inputs = transport, state, list(self._inputs(prepared, steps_run, kept))
+        with self._isolated():
+            if stopwatch is None:
+                losses, reduced = prepared.module(*inputs)
+            else:
+                tape = prepared.step.tape(self._world.rank)
+                stopwatch.mark()
+                losses, reduced = tape(*inputs, around=stopwatch)
+        return Results(losses, flats | reduced, kept)
+
+    def drain(self, prepared: Prepared, transport: Any) -> None:
+        """Makes all the step's communications, and nothing else."""
+        state = {"bucket": self._store.flats, "bucket_gradient": _Zeros(self._store)}
+        inputs = [{LENGTH.kind: {LENGTH.name: length}} for length in prepared.lengths]
+        prepared.step.communications(self._world.rank)(transport, state, inputs)
+
+    def _inputs(
+        self, prepared: Prepared, steps_run: int, kept: list[dict[str, Tensor]]
+    ) -> Iterator[dict[str, Any]]:
+        device, reports = self._world.device, prepared.reports
+        scalars = {
+            name: torch.full((), number, dtype=torch.float64, device=device)
+            for name, number in loss_scalars(reports).items()
+        }
+        stream = reports[0].seed, steps_run, self._world.rank // prepared.step.layout.llm.size
+        for index, microbatch in enumerate(prepared.microbatches):
+            tensors = {**microbatch.tensors, **prepared.lookups[index].features}
+            own = {LENGTH.name: prepared.lengths[index], KEPT.name: kept[index]}
+            yield {
+                "batch": {name: t.to(device, non_blocking=True) for name, t in tensors.items()},
+                "constant": prepared.step.analyses[index].trace.constants,
+                "scalar": {**scalars, **own, "seed": hash((*stream, index))},
+            }
+
+    @contextlib.contextmanager
+    def _isolated(self) -> Iterator[None]:
+        device = self._world.device
+        gpus = [device] if device.type == "cuda" else []
+        with (
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng(gpus),
+        ):
+            yield
+
+
+class _Zeros:
+    """Made one at a time, since the step may have failed for want of memory."""
+
+    def __init__(self, store: ParameterStore) -> None:
+        self._store = store
+
+    def __getitem__(self, bucket: int) -> Tensor:
+        return self._store.zero_total(bucket)

@@ -1,0 +1,77 @@
+"""Joins the other ranks of a launch."""
+
+import atexit
+import functools
+import logging
+import os
+import threading
+import uuid
+
+import torch
+import torch.distributed as dist
+
+from optimus_fx.errors import PlanError
+from optimus_fx.runtime.watchdog import WARNING_SECONDS
+from optimus_fx.runtime.world import World
+
+logger = logging.getLogger("optimus_fx")
+
+_LATE = "This rank still waits for the others to call compile, which is collective."
+
+
+def join() -> World:
+    """This process's world: torchrun's, a process group that exists, or itself alone."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) <= 1:
+        is_cuda = torch.cuda.is_available()
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if is_cuda else torch.device("cpu")
+        )
+        return World(0, 1, device, dist.HashStore())
+    reminder = threading.Timer(WARNING_SECONDS, logger.warning, [_LATE])
+    reminder.start()
+    try:
+        if not dist.is_initialized():
+            _start_process_group()
+        return _world_of(dist.group.WORLD)
+    finally:
+        reminder.cancel()
+
+
+def _start_process_group() -> None:
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    atexit.register(_leave)
+
+
+@functools.lru_cache(maxsize=1)
+def _world_of(default_group: dist.ProcessGroup) -> World:
+    """Models compiled one after another share their process groups."""
+    device, host = _device(), dist.new_group(backend="gloo")
+    name = [uuid.uuid4().hex]  # the store can outlive a launch
+    dist.broadcast_object_list(name, 0, host)
+    board = dist.PrefixStore(name[0], default_group.get_group_store())
+    world = World(dist.get_rank(), dist.get_world_size(), device, board)
+    world.make_groups("host", [world.everyone])
+    world.make_groups("data", [world.everyone])
+    world.watchdog.start()
+    atexit.register(world.watchdog.stop)
+    return world
+
+
+def _device() -> torch.device:
+    if not torch.cuda.is_available() or dist.get_backend() == "gloo":
+        return torch.device("cpu")
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if ranks > gpus:
+        raise PlanError(
+            f"This host has {ranks} ranks and {gpus} GPUs, and ranks cannot share one. Launch "
+            f"{gpus} ranks a host, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    torch.cuda.set_device(device)
+    return device
+
+
+def _leave() -> None:
+    _world_of.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

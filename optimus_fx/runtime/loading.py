@@ -1,0 +1,100 @@
+"""Reads a checkpoint under any plan. Nothing changes until the ranks have checked all of it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from optimus_fx.errors import CheckpointError
+from optimus_fx.runtime import saving
+from optimus_fx.runtime.decisions import follow_decisions
+from optimus_fx.runtime.engine import Engine
+from optimus_fx.runtime.optimizer_state import check_optimizer, restore_optimizer
+from optimus_fx.runtime.randomness import set_random_state
+from optimus_fx.storage.chunks import Chunk, Stored
+from optimus_fx.storage.folders import Folder, current_folder, failing_as
+
+
+def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
+    """Collective. Returns `extra`."""
+    world, store, state = engine.world, engine.store, engine.state()
+    message = f"Cannot read a checkpoint from {path}"
+    header: dict[str, Any] = {}
+    tensors: dict[str, Stored] = {}
+
+    def check() -> str:
+        store.relink()
+        with failing_as(message):
+            folder = Folder(current_folder(path))
+            folder.check(world.rank, world.size)
+            tensors.update(folder.tensors())
+        return folder.path.name
+
+    def check_fit() -> None:
+        with failing_as(message):
+            header.update(saving.decode(_bytes(tensors["header"])))
+        if header["version"] > saving.FORMAT_VERSION:
+            version = header["version"]
+            raise CheckpointError(f"{path} has format version {version}. Upgrade optimus_fx.")
+        if header["version"] > 1 and not Folder(current_folder(path)).has_checksums:
+            raise CheckpointError(f"{path} is incomplete: its checksums are missing.")
+        shapes = {key: store.shapes[n] if n else item.shape for key, (n, item) in state.items()}
+        _check_model(path, shapes, tensors)
+        if optimizer is not None:
+            check_optimizer(path, optimizer, header.get("optimizer"))
+
+    if len(set(world.agree(check))) > 1:
+        raise CheckpointError(f"Ranks see different checkpoints at {path}. Use one shared folder.")
+    world.agree(check_fit)
+    weights = {name: tensors[f"model.{key}"] for key, (name, _) in state.items() if name}
+
+    def decisions_of(rank: int) -> bytes | None:
+        return _bytes(tensors[key]) if (key := f"decisions.{rank}") in tensors else None
+
+    def restore() -> None:
+        for name, stored in weights.items():
+            store.assign(name, stored)
+        for key, (name_of_parameter, tensor) in state.items():
+            if name_of_parameter is None:
+                tensors[f"model.{key}"].fill([Chunk.all_of(tensor.detach())])
+
+    world.agree(restore)
+    follow_decisions(engine, decisions_of, weights)
+
+    def restore_the_rest() -> None:
+        if optimizer is not None:
+            restore_optimizer(optimizer, store, header["optimizer"], tensors)
+        if (key := f"random.{_predecessor(engine, header)}") in tensors:
+            set_random_state(saving.decode(_bytes(tensors[key])), world.device)
+        engine.steps_run = header["steps"]
+
+    world.agree(restore_the_rest)
+    return header["extra"]
+
+
+def _predecessor(engine: Engine, header: Mapping[str, Any]) -> int:
+    """The saved rank whose random state this one takes. A replica's ranks must draw alike if the
+    user shuffles with it, and two replicas must not, unless they did before."""
+    rank, size = engine.world.rank, engine.layout.llm.size
+    if header["version"] < 2 or header["is_random_state_shared"]:
+        return 0
+    if (header["ranks"], header["replica_size"]) == (engine.world.size, size):
+        return rank
+    return rank // size * header["replica_size"]
+
+
+def _bytes(stored: Stored) -> bytes:
+    return stored.whole().numpy().tobytes()
+
+
+def _check_model(path: Path, shapes: Mapping[str, Any], tensors: Mapping[str, Stored]) -> None:
+    saved = {
+        k.removeprefix("model."): t.shape for k, t in tensors.items() if k.startswith("model.")
+    }
+    for key in {**shapes, **saved}:
+        if shapes.get(key) != saved.get(key):
+            raise CheckpointError(
+                f"{path} is another model's checkpoint: {key} is {saved.get(key, 'missing')} "
+                f"there, and {shapes.get(key, 'missing')} here."
+            )

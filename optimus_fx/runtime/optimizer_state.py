@@ -1,0 +1,122 @@
+"""An optimizer's state by parameter name, as a checkpoint holds it."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from optimus_fx.errors import CheckpointError
+from optimus_fx.runtime.optimizers import is_per_element, names_in, shard_state
+from optimus_fx.runtime.parameters import ParameterStore
+from optimus_fx.runtime.world import World
+from optimus_fx.storage.chunks import Stored
+
+logger = logging.getLogger("optimus_fx")
+
+
+def per_element_state(
+    optimizer: Optimizer, store: ParameterStore
+) -> Iterator[tuple[str, str, torch.Tensor | Stored]]:
+    return (item for item in _state(optimizer, store) if is_per_element(*item[1:]))
+
+
+def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World) -> dict[str, Any]:
+    """Collective. All but the values of the per-element state."""
+
+    def own() -> tuple[dict[Any, Any], set[tuple[str, str]]]:
+        shard_state(optimizer, store)
+        counters = {
+            (name, key): item.cpu() if torch.is_tensor(item) else item
+            for name, key, item in _state(optimizer, store)
+            if not is_per_element(key, item) and store.holds(name)
+        }
+        return counters, {item[:2] for item in per_element_state(optimizer, store)}
+
+    counters, per_element = zip(*world.agree(own), strict=True)
+    return {
+        "type": type(optimizer).__name__,
+        "groups": _groups(optimizer, store),
+        "counters": {key: item for of_rank in counters for key, item in of_rank.items()},
+        "per_element": sorted(set().union(*per_element)),
+    }
+
+
+def check_optimizer(path: Path, optimizer: Optimizer, saved: Mapping[str, Any] | None) -> None:
+    if saved is None:
+        raise CheckpointError(f"{path} was saved without an optimizer. Load it without one.")
+    if type(optimizer).__name__ != saved["type"]:
+        raise CheckpointError(
+            f"{path} holds the state of a {saved['type']}, not of a {type(optimizer).__name__}. "
+            "Build the optimizer as it was, or load without it."
+        )
+
+
+def restore_optimizer(
+    optimizer: Optimizer,
+    store: ParameterStore,
+    saved: Mapping[str, Any],
+    tensors: Mapping[str, Stored],
+) -> None:
+    """A parameter that the saved optimizer did not train starts afresh."""
+    members = (item for group in optimizer.param_groups for item in group["params"])
+    position = {id(parameter): index for index, parameter in enumerate(members)}
+    index_of = {name: position[id(item)] for name, item in names_in(optimizer, store).items()}
+    known = {name for name, _ in (*saved["counters"], *saved["per_element"])}
+    # An optimizer such as Adagrad makes its state in its constructor alone.
+    fresh = _state(optimizer, store) if type(optimizer) is torch.optim.Adagrad else ()
+    items = {(name, key): item for name, key, item in fresh if name not in known}
+    state: dict[int, dict[str, Any]] = {}
+    for (name, key), item in (items | saved["counters"]).items():
+        if name in index_of:
+            state.setdefault(index_of[name], {})[key] = item
+    groups = [
+        {**settings, "params": [position[id(parameter)] for parameter in group["params"]]}
+        for settings, group in zip(
+            _settings(optimizer, store, saved), optimizer.param_groups, strict=True
+        )
+    ]
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    for name, key in saved["per_element"]:
+        if name in index_of:
+            optimizer.state[store.parameters[name]][key] = tensors[f"optimizer.{name}.{key}"]
+    shard_state(optimizer, store)
+
+
+def _state(optimizer: Optimizer, store: ParameterStore) -> Iterator[tuple[str, str, Any]]:
+    for name, parameter in names_in(optimizer, store).items():
+        yield from ((name, key, item) for key, item in optimizer.state.get(parameter, {}).items())
+
+
+def _groups(optimizer: Optimizer, store: ParameterStore) -> list[dict[str, Any]]:
+    names = {id(parameter): name for name, parameter in store.parameters.items()}
+    return [
+        {**group, "params": [names[id(item)] for item in group["params"] if id(item) in names]}
+        for group in optimizer.param_groups
+    ]
+
+
+def _settings(
+    optimizer: Optimizer, store: ParameterStore, saved: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """A group takes those of the saved one with the same members, of those that both optimize."""
+    own, theirs = _groups(optimizer, store), saved["groups"]
+    if [set(group["params"]) for group in own] == [set(group["params"]) for group in theirs]:
+        yield from theirs
+        return
+    shared = set.intersection(*({n for g in side for n in g["params"]} for side in (own, theirs)))
+    by_members = {frozenset(shared.intersection(group["params"])): group for group in theirs}
+    for index, group in enumerate(own):
+        members = frozenset(shared.intersection(group["params"]))
+        if members and members in by_members:
+            kept = {key: group[key] for key in ("param_names",) if key in group}
+            yield {
+                key: item for key, item in by_members[members].items() if key != "param_names"
+            } | kept
+        else:
+            logger.warning(
+                "Parameter group %d is not in the checkpoint, so it keeps its settings.", index
+            )
+            yield group

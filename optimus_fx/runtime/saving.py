@@ -1,0 +1,176 @@
+"""Writes a checkpoint from all ranks, at once or in the background. docs/checkpoints.md gives the
+format. No rank waits for another while it writes: the last to finish commits."""
+
+import io
+import logging
+import pickle
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from optimus_fx.errors import CheckpointError
+from optimus_fx.runtime.decisions import decisions_of
+from optimus_fx.runtime.engine import Engine
+from optimus_fx.runtime.optimizer_state import describe_optimizer, per_element_state
+from optimus_fx.runtime.randomness import random_state
+from optimus_fx.runtime.world import World
+from optimus_fx.storage import folders
+from optimus_fx.storage.chunks import Chunk
+from optimus_fx.storage.folders import Entry, failing_as
+
+logger = logging.getLogger("optimus_fx")
+
+FORMAT_VERSION = 2
+
+
+class Save:
+    """Collective. In the `background`, it first copies this rank's share to host memory."""
+
+    def __init__(
+        self, engine: Engine, path: Path, optimizer: Optimizer | None, extra: Any, background: bool
+    ) -> None:
+        world = self._world = engine.world
+        self._message = f"Cannot write a checkpoint to {path}"
+        self._error: CheckpointError | None = None
+        self._thread: threading.Thread | None = None
+        random = encode(random_state(world.device))
+        header = _header(engine, optimizer, extra, random)
+        entries: list[Iterable[Entry]] = []
+
+        def begin() -> Path | None:
+            engine.store.relink()
+            own = _entries(engine, optimizer, header, random)
+            with failing_as(self._message):
+                entries.append(list(map(_copied, own)) if background else own)
+                return None if world.rank else folders.new_folder(path.absolute())
+
+        arguments = world.agree(begin)[0], entries.pop()
+        if background:
+            self._thread = threading.Thread(target=self._write, args=arguments)
+            self._thread.start()
+        else:
+            self._write(*arguments)  # type: ignore[arg-type]
+
+    def finish(self) -> None:
+        """Collective."""
+
+        def outcome() -> None:
+            if self._thread is not None:
+                self._thread.join()
+            if self._error is not None:
+                raise self._error
+
+        self._world.agree(outcome)
+
+    def _write(self, folder: Path, entries: Iterable[Entry]) -> None:
+        world, written = self._world, None
+        try:
+            with failing_as(self._message):
+                try:
+                    written = folders.write(folder, entries, world.rank, world.size)
+                finally:
+                    _commit_if_last(world, folder, written)
+        except CheckpointError as error:
+            self._error = error
+            if self._thread is not None:
+                logger.error("%s", error)
+
+
+def _commit_if_last(world: World, folder: Path, written: folders.Written | None) -> None:
+    keys = [f"{folder.name} {rank}" for rank in world.everyone]
+    world.board.set(keys[world.rank], pickle.dumps(written))  # type: ignore[arg-type]
+    if world.board.add(folder.name, 1) < world.size:
+        return
+    try:
+        of_ranks = [pickle.loads(world.board.get(key)) for key in keys]
+        if None not in of_ranks:
+            folders.commit(folder, of_ranks)
+    finally:
+        folders.discard(folder)
+        for key in (*keys, folder.name):
+            world.board.delete_key(key)
+
+
+def _header(
+    engine: Engine, optimizer: Optimizer | None, extra: Any, random: bytes
+) -> dict[str, Any]:
+    """Collective."""
+    world = engine.world
+    own = optimizer is not None, zlib.crc32(random)
+    has_optimizer, checksums = zip(*world.exchange(own, world.everyone), strict=True)
+    for rank in world.everyone:
+        if has_optimizer[rank] != has_optimizer[0]:
+            raise CheckpointError(f"Only one of ranks 0 and {rank} passed save an optimizer.")
+    return {
+        "version": FORMAT_VERSION,
+        "steps": engine.steps_run,
+        "extra": extra,
+        "ranks": world.size,
+        "replica_size": engine.layout.llm.size,
+        "is_random_state_shared": len(set(checksums)) == 1,
+        **(
+            {}
+            if optimizer is None
+            else {"optimizer": describe_optimizer(optimizer, engine.store, world)}
+        ),
+    }
+
+
+def _entries(
+    engine: Engine, optimizer: Optimizer | None, header: dict[str, Any], random: bytes
+) -> Iterator[Entry]:
+    """What must not wait, such as a check of `extra`, is done before it returns."""
+    world, store = engine.world, engine.store
+    blobs = {f"random.{world.rank}": random}
+    if world.rank == engine.replica[0]:
+        blobs[f"decisions.{world.rank}"] = decisions_of(engine)
+    if world.rank == 0:
+        try:
+            decode(blobs.setdefault("header", encode(header)))
+        except Exception as error:
+            raise CheckpointError(
+                "`extra` may hold tensors, numbers, strings and None, in lists, tuples and dicts."
+            ) from error
+
+    def generate() -> Iterator[Entry]:
+        for key, data in blobs.items():
+            yield _whole(key, torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        for key, (name, tensor) in engine.state().items():
+            if name is not None:
+                yield from (
+                    Entry(f"model.{key}", store.shapes[name], c) for c in store.own_chunks(name)
+                )
+            elif world.rank == 0:
+                yield _whole(f"model.{key}", tensor.detach())
+        for name, key, item in per_element_state(optimizer, store) if optimizer else ():
+            for chunk in store.own_chunks(name, item):
+                yield Entry(f"optimizer.{name}.{key}", store.shapes[name], chunk)
+
+    return generate()
+
+
+def _whole(key: str, tensor: torch.Tensor) -> Entry:
+    return Entry(key, tensor.shape, Chunk.all_of(tensor))
+
+
+def _copied(entry: Entry) -> Entry:
+    return entry._replace(chunk=Chunk(entry.chunk.offsets, entry.chunk.values.to("cpu", copy=True)))
+
+
+def encode(item: Any) -> bytes:
+    encoded = io.BytesIO()
+    torch.save(item, encoded)
+    return encoded.getvalue()
+
+
+def decode(data: bytes) -> Any:
+    return torch.load(
+        io.BytesIO(data),
+        map_location=None if torch.cuda.is_available() else "cpu",
+        weights_only=True,
+    )

@@ -1,0 +1,70 @@
+"""What `compile` does before the first trace: ranks agree on the model, and get its weights."""
+
+from torch import nn
+
+from optimus_fx.compiler import check_triton
+from optimus_fx.errors import PlanError
+from optimus_fx.plan import Plan, check_fit, is_reproducible
+from optimus_fx.runtime.parameters import IS_PIECE, ParameterStore
+from optimus_fx.runtime.world import World
+from optimus_fx.storage.chunks import Stored
+from optimus_fx.storage.meta import replace_data, values_of_buffers
+from optimus_fx.storage.pretrained import Weights, find_weights
+
+
+def check_agreement(model: nn.Module, plan: Plan, world: World) -> None:
+    """Collective."""
+
+    def describe() -> dict[str, object]:
+        check_fit(plan, model, world.size)
+        check_triton(plan)
+        described: dict[str, object] = {f"Plan.{key}": item for key, item in vars(plan).items()}
+        described["torch.use_deterministic_algorithms"] = is_reproducible()
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if getattr(tensor, IS_PIECE, False):
+                raise PlanError(
+                    f"{name} was sharded by an earlier compile. Build the model again, and give "
+                    "it that one's full_state_dict()."
+                )
+            described[name] = tuple(tensor.shape), tensor.dtype
+        for path, module in model.named_modules():
+            described[path or "The model"] = f"{type(module).__name__}({module.extra_repr()})"
+        return described
+
+    _check_same(world.agree(describe))
+
+
+def take_weights(
+    model: nn.Module, store: ParameterStore, world: World, weights: Weights | None
+) -> None:
+    """Collective. Those in files are read once they are placed. The others become rank 0's."""
+    found: dict[str, Stored] = {}
+    values = {}
+
+    def find() -> dict[str, object]:
+        found.update({} if weights is None else find_weights(model, weights))
+        values.update(values_of_buffers(model, found))
+        return dict.fromkeys(found, "in `weights`")
+
+    _check_same(world.agree(find))
+    for name, buffer in model.named_buffers():
+        replace_data(buffer, values.get(name, buffer.data).to(world.device))
+        world.broadcast(buffer.detach())
+    for name, parameter in store.parameters.items():
+        if name in found:
+            store.read_later(name, found[name])
+        else:
+            world.broadcast(parameter.detach())
+    store.relink()
+
+
+def _check_same(of_ranks: list[dict[str, object]]) -> None:
+    first, *others = of_ranks
+    for rank, other in enumerate(others, start=1):
+        for key in first | other:
+            if first.get(key) != other.get(key):
+                raise PlanError(
+                    f"{key} is {first.get(key, 'missing')} on rank 0 and "
+                    f"{other.get(key, 'missing')} on rank {rank}. Compile the same model and plan "
+                    "on every rank."
+                )

@@ -1,0 +1,81 @@
+"""All that optimus_fx asks of transformers and the hub. Neither is needed for any other model."""
+
+import copy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.errors import CheckpointError
+from optimus_fx.graphs import is_within
+
+
+def is_pretrained_model(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers")
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def download(name: str, patterns: list[str]) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise FileNotFoundError("it is no folder, and a hub name needs huggingface_hub") from None
+    return Path(snapshot_download(name, allow_patterns=patterns))
+
+
+def renamer(model: Any) -> Callable[[str], str]:
+    """From a file's key to the model's. Many published files have names of older releases."""
+    if not is_pretrained_model(model):
+        return str
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules: Any = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    own = model.state_dict()
+
+    def rename(key: str) -> str:
+        name, is_converted = loading.rename_source_key(
+            key, renamings, converters, model.base_model_prefix, own
+        )
+        if is_converted and key not in own:
+            raise CheckpointError(
+                f"transformers has to split, join or reorder {key} to make {name}. Load the model "
+                "once, and write it with save_pretrained(folder, save_original_format=False)."
+            )
+        return key if is_converted else name
+
+    return rename
+
+
+def compute_buffer(model: nn.Module, name: str) -> torch.Tensor | None:
+    """The value of a buffer that files leave out, such as a rotary table, if the model knows it."""
+    path, _, leaf = name.rpartition(".")
+    around = (own for at, own in model.named_modules() if is_within(path, at))
+    owners: list[Any] = list(filter(is_pretrained_model, around))
+    if not owners:
+        return None
+    results = []
+    for fill in (0, 1):  # they differ if nothing sets it
+        twin = copy.deepcopy(model.get_submodule(path)).to("meta")
+        twin.register_buffer(leaf, torch.full_like(twin.get_buffer(leaf), fill, device="cpu"))
+        with torch.no_grad(), torch.random.fork_rng([]):
+            owners[-1]._init_weights(twin)
+        results.append(twin.get_buffer(leaf))
+    return results[0] if torch.equal(*results) else None
+
+
+def write_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
+    if not is_pretrained_model(model):
+        return
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], dtype
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        part.dtype = dtype
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)

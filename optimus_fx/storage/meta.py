@@ -1,0 +1,49 @@
+"""Gives a model that was built on the meta device what it needs to be traced."""
+
+import logging
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from optimus_fx.errors import PlanError
+from optimus_fx.storage.chunks import Stored
+from optimus_fx.storage.hugging_face import compute_buffer
+
+logger = logging.getLogger("optimus_fx")
+
+
+def values_of_buffers(model: nn.Module, found: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
+    """Of those that files have, or that have none yet. It refuses a model that would lack any
+    value, and changes nothing."""
+    lacking = {name: item for name, item in model.named_parameters() if name not in found}
+    for name in (name for name, item in lacking.items() if item.is_meta):
+        remedy = "Pass compile `weights`, a safetensors folder or a hub name, or use explain."
+        if found:
+            remedy = "`weights` does not have it. Build a new module off that device."
+        raise PlanError(f"{name} is on the meta device. {remedy}")
+    if found and lacking:
+        first = next(iter(lacking))
+        logger.warning("%d parameters, such as %s, are not in `weights`.", len(lacking), first)
+    values, persistent = {}, model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in found:
+            values[name] = found[name].whole()
+        elif buffer.is_meta:
+            if name in persistent or (value := compute_buffer(model, name)) is None:
+                raise PlanError(
+                    f"The buffer {name} is on the meta device, and no file has its value. Build "
+                    "it on the CPU, as accelerate.init_empty_weights() does."
+                )
+            values[name] = value
+    return values
+
+
+def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """The object stays, so that ties and optimizers do."""
+    if not tensor.is_meta:
+        tensor.data = data
+        return
+    other = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+    vars(other).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, other)

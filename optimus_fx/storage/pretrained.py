@@ -1,0 +1,90 @@
+"""Finds a model's weights in safetensors files, without reading them."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from optimus_fx.errors import CheckpointError, PlanError, suggest
+from optimus_fx.storage import hugging_face
+from optimus_fx.storage.chunks import Chunk, Stored
+from optimus_fx.storage.folders import failing_as
+
+Location = str | os.PathLike[str]
+Weights = Location | Mapping[str, Location]  # for the model, or by module path
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+
+
+class Pretrained(Stored):
+    def __init__(self, file: Path, key: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self.file, self._key, self.shape, self.dtype = file, key, torch.Size(shape), dtype
+
+    def fill(self, chunks: Sequence[Chunk]) -> None:
+        # Opened anew each time: an open file's pages would count as this process's memory.
+        with failing_as(f"Cannot read {self.file}"), safe_open(self.file, "pt") as file:
+            for chunk in chunks:
+                chunk.values.copy_(file.get_slice(self._key)[chunk.slices or ...])
+
+
+def find_weights(model: nn.Module, weights: Weights) -> dict[str, Pretrained]:
+    """By the names of the model's parameters and buffers. Files need not have them all."""
+    names = {id(item): name for name, item in (*model.named_parameters(), *model.named_buffers())}
+    modules = dict(model.named_modules())
+    found: dict[str, Pretrained] = {}
+    for path, location in (weights if isinstance(weights, Mapping) else {"": weights}).items():
+        if path not in modules:
+            raise PlanError(f"weights names {path!r}, which is no module.{suggest(path, modules)}")
+        own = modules[path].state_dict(keep_vars=True)
+        with failing_as(f"Cannot read weights from {location}"):
+            listed = _listed(_files(location), own, modules[path])
+        if not listed:
+            raise CheckpointError(f"{location} has none of the weights of {path or 'the model'}.")
+        for key, (file, stored_key, shape) in listed.items():
+            if torch.Size(shape) != own[key].shape:
+                raise CheckpointError(
+                    f"{location} holds another model: {stored_key} has shape {tuple(shape)} "
+                    f"there, and {tuple(own[key].shape)} here."
+                )
+            found[names[id(own[key])]] = Pretrained(file, stored_key, shape, own[key].dtype)
+    return found
+
+
+def _listed(
+    files: Sequence[Path], own: Mapping[str, torch.Tensor], module: nn.Module
+) -> dict[str, tuple[Path, str, list[int]]]:
+    listed, rename = {}, hugging_face.renamer(module)
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for key in sorted(file.keys()):
+                if (name := rename(key)) in own or (name := key) in own:
+                    _check_not_quantised(key, file.get_slice(key).get_dtype(), own[name])
+                    listed[name] = path.absolute(), key, file.get_slice(key).get_shape()
+    return listed
+
+
+def _check_not_quantised(key: str, kind: str, target: torch.Tensor) -> None:
+    is_narrow = kind.startswith(("I", "U", "F8", "F6", "F4"))
+    if is_narrow and target.is_floating_point() and target.element_size() > 1:
+        raise ValueError(f"{key} is quantised to {kind}. Use the model's unquantised weights.")
+
+
+def _files(location: Location) -> list[Path]:
+    path = Path(location)
+    if path.is_file():
+        return [path]
+    is_name = isinstance(location, str) and location.count("/") < 2 and location[:1].isalnum()
+    if is_name and not path.exists():
+        path = hugging_face.download(str(location), [INDEX, SINGLE, "model-*.safetensors"])
+    if (path / SINGLE).exists():
+        return [path / SINGLE]
+    if (path / INDEX).exists():
+        names = json.loads((path / INDEX).read_text())["weight_map"].values()
+        return [path / name for name in sorted(set(names))]
+    if not (files := sorted(path.glob("*.safetensors"))):
+        raise FileNotFoundError("there is no such folder, or it has no .safetensors file")
+    return files

@@ -1,0 +1,107 @@
+"""A rank that fails, or makes another call. `torchrun_cases.py` has the real timeouts."""
+
+import logging
+import time
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import Plain, plain_microbatch, steps_of
+from parity import assert_same_training, on_ranks, train_compiled, train_eager
+from threads import run_ranks
+
+from optimus_fx import CompiledModel, Parallel, Plan, PlanError, RankError
+from optimus_fx.runtime import watchdog
+from optimus_fx.torch_private import TorchDispatchMode
+
+pytestmark = pytest.mark.usefixtures("shared_traces")
+STEPS = steps_of(plain_microbatch, 4)
+
+
+class RunningOutOfMemory(TorchDispatchMode):
+    """At a matrix product, on the thread that enters it."""
+
+    def __init__(self, products):
+        super().__init__()
+        self._left = products
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self._left -= "mm" in op.name()
+        if self._left == 0:
+            self._left -= 1
+            raise torch.OutOfMemoryError("made up")
+        return op(*args, **(kwargs or {}))
+
+
+@settings(max_examples=6)
+@given(
+    st.sampled_from([Parallel(2, 2, 1), Parallel(1, 2, 2)]), st.integers(0, 3), st.integers(1, 24)
+)
+def test_a_failure_in_mid_step_ends_it_on_all_ranks_and_training_can_go_on(llm, culprit, products):
+    def run(compiled):
+        is_culprit = compiled._engine.world.rank == culprit
+        batch = STEPS[0][compiled.dp_rank :: compiled.dp_size]
+        compiled.step(batch)
+        before = [item.grad.clone() for item in compiled.parameters() if item.grad is not None]
+        expected = pytest.raises(
+            RankError, match=f"Rank {culprit} failed.*OutOfMemoryError: made up"
+        )
+        with (
+            pytest.raises(torch.OutOfMemoryError) if is_culprit else expected,
+            RunningOutOfMemory(products if is_culprit else -1),
+        ):
+            compiled.step(batch)
+        after = [item.grad for item in compiled.parameters() if item.grad is not None]
+        torch.testing.assert_close(after, before, rtol=0, atol=0)
+        compiled._engine.model.zero_grad()
+        return train_compiled(compiled, STEPS)
+
+    actual = on_ranks(Plain(), Plan(llm=llm, sequence_parallel=True), run)[0]
+    assert_same_training(actual, train_eager(Plain(), STEPS))
+
+
+@pytest.mark.parametrize("call", ["save", "load", "export", "full_state_dict", "clip_grad_norm_"])
+def test_a_call_on_rank_0_alone_says_so(call, tmp_path):
+    def run(compiled):
+        argument = {"full_state_dict": (), "clip_grad_norm_": (1.0,)}.get(call, (tmp_path,))
+        with pytest.raises(RankError, match=f"rank 0 called {call}, and ranks 1-2 called step"):
+            compiled.step(STEPS[0]) if compiled.dp_rank else getattr(compiled, call)(*argument)
+
+    on_ranks(Plain(), Plan(), run, size=3)
+
+
+def test_replicas_that_built_different_models_are_told_how():
+    def run(world):
+        with pytest.raises(PlanError, match=r"mlp.2 is Dropout\(p=0.0.* and Dropout\(p=0.5"):
+            CompiledModel(Plain(dropout=world.rank / 2), Plan(), world, None)
+
+    run_ranks(2, run)
+
+
+def test_a_stream_that_waits_too_long_is_reported_with_its_node(monkeypatch):
+    class Event:
+        def __init__(self, is_over):
+            self.query = lambda: is_over
+
+    monkeypatch.setattr(watchdog, "WARNING_SECONDS", 0.3)
+    monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.2)
+    warnings, board = [], torch.distributed.HashStore()
+    monkeypatch.setattr(
+        logging.getLogger("optimus_fx"),
+        "warning",
+        lambda _, text: warnings.append(text),
+    )
+    first, _ = dogs = [watchdog.Watchdog(rank, board) for rank in range(2)]
+    first.wait_on_device((0, 1), "wait_one", Event(True))
+    first.wait_on_device((0, 1, 2), "wait_two", Event(False))
+    for dog in dogs:
+        dog.start()
+    deadline = time.monotonic() + 60
+    while not warnings and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for dog in dogs:
+        dog.stop()
+    assert "in wait_two, for ranks 1-2" in warnings[0]
+    assert "Rank 1: not in a call, at " + __file__ in warnings[0]
+    assert "Rank 2: no answer" in warnings[0]
