@@ -1,10 +1,13 @@
 """Trains a small LLaVA to name scikit-learn's handwritten digits, with no download.
 
 torchrun --nproc-per-node 2 examples/digits.py
+
+With --checkpoint, it saves as it goes and resumes by itself, as under `torchrun --max-restarts 3`.
 """
 
 import argparse
 import os
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -47,7 +50,10 @@ def collate(images: torch.Tensor, digits: torch.Tensor) -> dict[str, torch.Tenso
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
-    steps = parser.parse_args().steps
+    parser.add_argument("--checkpoint", type=Path, help="a folder")
+    parser.add_argument("--save-every", type=int, default=50, help="steps")
+    options = parser.parse_args()
+    steps, checkpoint = options.steps, options.checkpoint
     ranks, is_first = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK", "0") == "0"
 
     torch.manual_seed(0)  # every rank draws the same batches
@@ -60,8 +66,13 @@ def main() -> None:
     compiled = optimus_fx.compile(small_llava(), plan)
     optimizer = torch.optim.AdamW(compiled.parameters(), lr=3e-3, fused=True)
     decay = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
-    progress = trange(steps, desc="training", disable=not is_first)
-    for _ in progress:
+    done = 0
+    if checkpoint and (checkpoint / "current").exists():
+        saved = compiled.load(checkpoint, optimizer)  # and the generator that draws the batches
+        done = saved["steps"]
+        decay.load_state_dict(saved["decay"])
+    progress = trange(done, steps, desc="training", disable=not is_first)
+    for step in progress:
         rows = training[torch.randperm(len(training))[:BATCH_SIZE]]
         rows = rows[compiled.dp_rank :: compiled.dp_size]
         loss = compiled.step(collate(images[rows], digits[rows]))
@@ -70,6 +81,10 @@ def main() -> None:
         optimizer.zero_grad()
         decay.step()
         progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        if checkpoint and (step + 1) % options.save_every == 0:
+            extra = {"steps": step + 1, "decay": decay.state_dict()}
+            compiled.save(checkpoint, optimizer, extra, background=True)
+    compiled.wait_for_save()
 
     weights = compiled.full_state_dict()
     if is_first:

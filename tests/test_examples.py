@@ -14,10 +14,6 @@ def losses_in(output):
     return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
 
 
-def smolvlm_losses(ranks, *arguments):
-    return losses_in(torchrun.run(ranks, "examples/smolvlm.py", *arguments, timeout=3600))
-
-
 @pytest.mark.pretrained
 def test_three_joined_models_have_eagers_losses_with_their_encoders_cached():
     eager = losses_in(torchrun.run(None, "examples/see_and_hear.py", "--eager"))
@@ -28,8 +24,14 @@ def test_three_joined_models_have_eagers_losses_with_their_encoders_cached():
 
 
 @pytest.mark.pretrained
-def test_smolvlm_has_eagers_first_five_losses():
-    eager = smolvlm_losses(None, "--eager")
+def test_smolvlm_has_eagers_first_five_losses_and_generates_from_its_export(tmp_path):
+    def run(ranks, *arguments):
+        return torchrun.run(ranks, "examples/smolvlm.py", "--output", tmp_path, *arguments)
+
+    eager = losses_in(run(None, "--eager"))
     assert len(eager) == 5
-    assert smolvlm_losses(2, "--pp", 2) == pytest.approx(eager, rel=1e-4)
-    assert smolvlm_losses(3, "--tp", 3) == pytest.approx(eager, rel=1e-4)
+    saving = "--checkpoint", tmp_path / "run", "--save-every", 3
+    output = run(2, "--pp", 2, *saving)
+    assert losses_in(output) == pytest.approx(eager, rel=1e-4)
+    assert output.partition("and answers:")[2].strip()
+    assert losses_in(run(3, "--tp", 3, *saving)) == pytest.approx(eager[3:], rel=1e-4)

@@ -1,10 +1,12 @@
 """A rank that fails, or makes another call. `torchrun_cases.py` has the real timeouts."""
 
+import itertools
 import logging
 import time
 
 import pytest
 import torch
+from faults import BeforeProducts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Plain, plain_microbatch, steps_of
@@ -13,25 +15,19 @@ from threads import run_ranks
 
 from optimus_fx import CompiledModel, Parallel, Plan, PlanError, RankError
 from optimus_fx.runtime import watchdog
-from optimus_fx.torch_private import TorchDispatchMode
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 STEPS = steps_of(plain_microbatch, 4)
 
 
-class RunningOutOfMemory(TorchDispatchMode):
-    """At a matrix product, on the thread that enters it."""
+def out_of_memory_at(product):
+    products = itertools.count(1)
 
-    def __init__(self, products):
-        super().__init__()
-        self._left = products
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self._left -= "mm" in op.name()
-        if self._left == 0:
-            self._left -= 1
+    def allocate():
+        if next(products) == product:
             raise torch.OutOfMemoryError("made up")
-        return op(*args, **(kwargs or {}))
+
+    return BeforeProducts(allocate)
 
 
 @settings(max_examples=6)
@@ -49,7 +45,7 @@ def test_a_failure_in_mid_step_ends_it_on_all_ranks_and_training_can_go_on(llm, 
         )
         with (
             pytest.raises(torch.OutOfMemoryError) if is_culprit else expected,
-            RunningOutOfMemory(products if is_culprit else -1),
+            out_of_memory_at(products if is_culprit else -1),
         ):
             compiled.step(batch)
         after = [item.grad for item in compiled.parameters() if item.grad is not None]

@@ -121,7 +121,10 @@ def test_deterministic_algorithms_keep_every_clock_out_of_the_schedule(monkeypat
 
 
 class SimulatedClock:
-    """Each LLM segment truly takes 10 ms, and each of the two encoders' 10 ms, give or take 20%."""
+    """Each kernel truly takes a millisecond, give or take 20%, but the last layer's take three.
+
+    The scheduler starts out with `error` times that for the LLM.
+    """
 
     def __init__(self, monkeypatch, error):
         self._noise = random.Random(0)
@@ -145,9 +148,9 @@ class SimulatedClock:
     def _with_true_times(self, learn):
         def wrapped(own, step, _):
             durations = (
-                self.truth(step.segment(task).nodes)
-                * self._noise.uniform(0.8, 1.2)
-                * (verb == "run")
+                self.truth(step.segment(task).nodes) * self._noise.uniform(0.8, 1.2)
+                if verb == "run"
+                else 0.0
                 for verb, task in step.actions(own.world.rank)
             )
             learn(own, step, list(itertools.accumulate(durations, initial=0.0)))

@@ -8,10 +8,14 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def run(ranks, script, *arguments, timeout=1200):
+def run(ranks, script, *arguments, timeout=1200, restarts=0):
     """Its output. With no `ranks`, it runs under plain `python`."""
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher += [
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        f"--max-restarts={restarts}",
+    ]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = str(ROOT / "benchmarks")
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

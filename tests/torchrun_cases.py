@@ -2,18 +2,21 @@
 
 import copy
 import os
+import re
 import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from faults import BeforeProducts
 from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
 from parity import assert_same_training, train_compiled, train_eager
 from peak_memory import peak_bytes
 
 import optimus_fx
-from optimus_fx import BatchError, CaptureError, Parallel, Plan, PlanError
+from optimus_fx import BatchError, CaptureError, Parallel, Plan, PlanError, RankError
+from optimus_fx.runtime.world import World
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -83,7 +86,8 @@ def resumes_under_another_plan():
             optimizer.step()
             optimizer.zero_grad()
             if index == 0:
-                compiled.save(path, optimizer, {"step": 1})
+                compiled.save(path, optimizer, {"step": 1}, background=True)
+        compiled.wait_for_save()
         losses.append(loss)
     torch.testing.assert_close(*losses)
 
@@ -134,6 +138,75 @@ def refuses_on_every_rank():
     refused(CaptureError, "no loss", pipeline, unlabelled, llava(layers=2))
 
 
+def ends_a_failed_step_quickly_on_every_rank():
+    def fail_or_dawdle():
+        if RANK == 3:
+            raise torch.OutOfMemoryError("made up")
+        time.sleep(0.1)
+
+    steps = steps_of(plain_microbatch, 4)
+    compiled = optimus_fx.compile(Plain(), Plan(llm=Parallel(dp=2, tp=2), sequence_parallel=True))
+    compiled.step(long := steps[0] * 8)
+    compiled._engine.model.zero_grad()
+    start = time.perf_counter()
+    with pytest.raises(RuntimeError, match="made up"), BeforeProducts(fail_or_dawdle):
+        compiled.step(long)
+    assert time.perf_counter() - start < 60  # the other replica's whole step takes minutes
+    assert_same_training(train_compiled(compiled, steps), train_eager(Plain(), steps), RANK)
+
+
+def names_a_slow_rank_and_a_slow_link():
+    def stragglers():
+        compiled.step(batch, profile=True)
+        return [straggler.ranks for straggler in compiled.profile.stragglers]
+
+    def slow_send(world, tensor, to, channel):
+        time.sleep(tensor.nbytes / 4e6 * ({RANK, to} == {2, 3}))
+        return send(world, tensor, to, channel)
+
+    batch, send = steps_of(plain_microbatch, 2)[0], World.send
+    compiled = optimus_fx.compile(Plain(), Plan(llm=Parallel(dp=2, pp=2)), example=batch)
+    with (
+        BeforeProducts(lambda: time.sleep(0.03 * (RANK == 1))),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(World, "send", slow_send)
+        found = stragglers()
+    assert found[0] == (1,) and next(ranks for ranks in found if len(ranks) == 2) == (2, 3)
+    assert "The link between ranks 2 and 3" in repr(compiled.profile)
+
+
+def until_the_others_have_reported(ranks):
+    while len(list(Path(sys.argv[1]).glob("timeout on rank *"))) < ranks:
+        time.sleep(0.1)
+
+
+def reports_where_each_rank_waits():
+    """It breaks the process groups, so it comes last."""
+    compiled = optimus_fx.compile(Plain(), Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel()))
+    compiled.step(batch := [plain_microbatch(0)])
+    compiled._timeout = 5
+    hang = BeforeProducts(lambda: RANK == 3 and until_the_others_have_reported(3))
+    with pytest.raises(RankError) as caught, hang:
+        compiled.step(batch)
+    if RANK != 3:
+        assert re.search(r"in wait_\w+_(llm|sight)_[FB]0_\d+, for rank", str(caught.value))
+    if RANK == 2:
+        assert f"Rank 3: busy in step at {__file__}" in str(caught.value)
+
+
+def reports_a_call_that_the_others_never_make():
+    """It breaks the process groups, so it comes last."""
+    compiled = optimus_fx.compile(Plain())
+    compiled._timeout = 3
+    if RANK:
+        until_the_others_have_reported(1)
+        return
+    message = "called save, which is collective, and rank 1 did not.*not in a call, at .*_cases.py"
+    with pytest.raises(RankError, match=message):
+        compiled.save(Path(sys.argv[1]) / "alone")
+
+
 CASES = {
     2: {
         "pipeline": lambda: matches_eager(Plan(llm=Parallel(pp=2)), tied_llava),
@@ -151,10 +224,11 @@ CASES = {
         "broadcast": takes_rank_zeros_weights,
         "resume": resumes_under_another_plan,
         "refusals": refuses_on_every_rank,
+        "timeout": reports_a_call_that_the_others_never_make,
     },
     4: {
         "pipeline and tensor": lambda: matches_eager(
-            Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(dp=4))
+            Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(dp=4), sequence_parallel=True)
         ),
         "data and pipeline": lambda: matches_eager(
             Plan(llm=Parallel(dp=2, pp=2), fill="coarse"), tied_llava, microbatches=5
@@ -164,6 +238,9 @@ CASES = {
         "data and tensor": lambda: plain_matches_eager(
             Plan(llm=Parallel(dp=2, tp=2), encoder=Parallel(tp=2), fill="none")
         ),
+        "failure": ends_a_failed_step_quickly_on_every_rank,
+        "stragglers": names_a_slow_rank_and_a_slow_link,
+        "timeout": reports_where_each_rank_waits,
     },
     8: {
         "the paper's layout": lambda: matches_eager(
@@ -178,5 +255,7 @@ CASES = {
 
 if __name__ == "__main__":
     for name, case in CASES[int(os.environ["WORLD_SIZE"])].items():
+        if sys.argv[2:] and name not in sys.argv[2:]:
+            continue
         case()
         (Path(sys.argv[1]) / f"{name} on rank {RANK}").touch()
