@@ -8,8 +8,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from compare import WARM_UP_ROUNDS, alternate, speedup
-from mixed_data import llava_microbatch
+from mixed_data import SKEWED, llava_microbatch
+from timing import WARM_UP_ROUNDS, alternate, speedup
 from workload import llava, make_batch, make_optimizer, microbatches_of
 
 import optimus_fx
@@ -17,7 +17,6 @@ from optimus_fx import Parallel, Plan
 from optimus_fx.schedule import search, shares
 
 PLAN = Plan(llm=Parallel(pp=2), encoder=Parallel())
-SKEWED = 4, 1, 4, 1, 1, 1  # images in each microbatch
 
 
 def stepper(compiled, batches):
@@ -78,7 +77,7 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     steps = cases[options.case](options.rounds)
-    seconds = alternate(steps, options.rounds)
+    seconds = alternate(steps, options.rounds).seconds
     if dist.get_rank() == 0:
         for name, own in seconds.items():
             print(f"{name}: {statistics.median(own):.2f} s")

@@ -1,132 +1,115 @@
-"""Times optimus_fx and its peers in alternating training steps, on two ranks.
+"""Times optimus_fx and its peers in alternating training steps.
 
 Run it through `make bench`, which also limits the CPUs' link for the tensor-parallel case.
-`make gpu-check` runs it on two GPUs, with a larger model.
+`make gpu-check` runs it on two GPUs, with a larger model. `one-rank` needs no torchrun.
 """
 
 import argparse
-import math
+import gc
 import os
-import statistics
 import time
-from collections.abc import Callable
 
+import ranks
 import torch
 import torch.distributed as dist
-from megatron_peer import megatron_step
-from pipelining_peer import pipelining_step
-from tabulate import tabulate
-from workload import DEVICE, ON_GPU, Batch, encoder_share, llava, make_batch, make_optimizer
+from cases import CASES, FILLS, FLOOR, LAYOUTS, PEERS, ours
+from contender import Contender
+from peers.data_parallel import own_share
+from results import Results, tables
+from timing import Tuning, alternate
+from workload import DEVICE, ON_GPU, Workload, encoder_share, make_optimizer
 
 import optimus_fx
-from optimus_fx import Parallel, Plan
-
-Step = Callable[[], float]
-
-FILLS = ("none", "coarse", "fine", "full")
-WARM_UP_ROUNDS = 2
-LOSS_TOLERANCE = 3e-2 if ON_GPU else 1e-4  # a GPU trains in bfloat16
-# What is faster, than what, and by how much at least. "peer" is the fastest peer.
-TARGETS = {
-    "pp": [("fill=full", "peer", 1.15)],
-    "tp": [("fill=full", "peer", 1.2), ("fill=fine", "fill=none", 1.08)],
-}
+from optimus_fx import Plan
 
 
-def peers(case: str, batch: Batch) -> dict[str, Step]:
-    if case == "pp":
-        return {
-            f"pipelining 1F1B, {n}+{8 - n} layers": pipelining_step(batch, n) for n in (2, 3, 4)
-        }
-    return {
-        "Megatron TP": megatron_step(batch, shard_encoder=True),
-        "Megatron TP, encoder replicated": megatron_step(batch, shard_encoder=False),
-    }
+def product(
+    workload: Workload, layout: str, fill: str
+) -> tuple[Contender, optimus_fx.CompiledModel]:
+    share = own_share(workload.microbatches) if layout == "DP=2" else workload.microbatches
+    batch = [{name: own.cpu() for name, own in one.items()} for one in share]  # for its guards
+    plan = Plan(llm=LAYOUTS[layout], microbatches=len(batch), fill=fill)
+    compiled = optimus_fx.compile(workload.model(), plan)
+    optimizer = make_optimizer(compiled.parameters(), workload.learning_rate)
+    label = ours(layout, fill)
+    return Contender(label, lambda: compiled.step(batch), optimizer, compiled.parameters), compiled
 
 
-def product_step(compiled: optimus_fx.CompiledModel, batch: Batch) -> Step:
-    optimizer = make_optimizer(compiled.parameters())
-    batch = {name: tensor.cpu() for name, tensor in batch.items()}  # its guards read it there
-
-    def step() -> float:
-        loss = compiled.step(batch)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return step
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
 
 
-def alternate(steps: dict[str, Step], rounds: int) -> dict[str, list[float]]:
-    """Seconds of each step. All train from the same weights, so their losses must stay equal."""
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(WARM_UP_ROUNDS + rounds):
-        losses = {}
-        for name, step in steps.items():
-            dist.barrier()
-            start = time.perf_counter()
-            losses[name] = step()
-            dist.barrier()
-            seconds[name].append(time.perf_counter() - start)
-        if dist.get_rank() == 1 and not _are_equal(list(losses.values())):
-            raise SystemExit(f"The losses differ: {losses}")
-    return {name: own[WARM_UP_ROUNDS:] for name, own in seconds.items()}
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("case", choices=CASES)
+    add("--rounds", type=_count, default=9)
+    add("--microbatches", type=_count)
+    add("--fills", nargs="+", choices=FILLS, help="for the case's first layout")
+    add("--peers", nargs="*", choices=PEERS, help="in place of the case's own")
+    add("--layouts", nargs="+", choices=LAYOUTS, help="some of the case's own")
+    add("--splits", type=_count, default=3, help="stage splits to time for each schedule")
+    add("--tuning-rounds", type=_count, default=2, help="steps to time for each of those")
+    add("--no-memory", action="store_true", help="skip the step that measures peak memory")
+    add("--tables", action="store_true", help="print each schedule's summary")
+    options = parser.parse_args()
 
-
-def _are_equal(losses: list[float]) -> bool:
-    return all(math.isclose(loss, losses[0], rel_tol=LOSS_TOLERANCE) for loss in losses)
-
-
-def speedup(seconds: dict[str, list[float]], fast: str, slow: str) -> tuple[float, str]:
-    """The median of the rounds' ratios, and that with their range as text."""
-    ratios = [theirs / own for own, theirs in zip(seconds[fast], seconds[slow], strict=True)]
-    median = statistics.median(ratios)
-    return median, f"{median:.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-
-
-def report(case: str, seconds: dict[str, list[float]]) -> None:
-    medians = {name: statistics.median(own) for name, own in seconds.items()}
-    peer = min((name for name in seconds if not name.startswith("fill=")), key=medians.get)
-    rows = [(name, medians[name], speedup(seconds, name, peer)[1]) for name in seconds]
-    print(tabulate(rows, (f"{case.upper()}=2", "seconds", "against the best peer"), floatfmt=".2f"))
-    for fast, slow, target in TARGETS[case]:
-        slow = peer if slow == "peer" else slow
-        if fast not in seconds or slow not in seconds:
-            continue
-        ratio, text = speedup(seconds, fast, slow)
-        verdict = "met" if ratio >= target else "MISSED"
-        print(f"{fast} against {slow}: {text}; target {target}x {verdict}")
+    case = CASES[options.case]
+    for name in ("microbatches", "fills", "peers", "layouts"):
+        if getattr(options, name) is None:
+            setattr(options, name, getattr(case, name))
+    if int(os.environ.get("WORLD_SIZE", 1)) != case.ranks:
+        parser.error(f"{options.case} needs `torchrun --nproc-per-node {case.ranks}`")
+    if unknown := set(options.layouts) - set(case.layouts):
+        parser.error(f"{options.case} has the layouts {case.layouts}, and not {unknown}")
+    dealt = {FLOOR, "ddp", "fsdp", "fsdp-reshard", "DP=2"} & {*options.peers, *options.layouts}
+    if dealt and options.microbatches % case.ranks:
+        parser.error(f"{', '.join(sorted(dealt))}: the number of microbatches must be even")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=TARGETS)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--microbatches", type=int, default=4)
-    parser.add_argument("--fills", nargs="+", choices=FILLS, default=FILLS)
-    parser.add_argument("--tables", action="store_true", help="print each schedule's summary")
-    options = parser.parse_args()
-
+    options, start = parse(), time.monotonic()
+    case = CASES[options.case]
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     torch.set_num_threads(1)
     if ON_GPU:
         torch.cuda.set_device(DEVICE)
-    dist.init_process_group("nccl" if ON_GPU else "gloo")
-    share, batch = encoder_share(), make_batch(options.microbatches)
-    llm = Parallel(**{options.case: 2})
-    compiled = {
-        f"fill={fill}": optimus_fx.compile(
-            llava(), Plan(llm=llm, microbatches=options.microbatches, fill=fill)
+    if case.ranks > 1:
+        dist.init_process_group("nccl" if ON_GPU else "gloo")
+    workload = case.workload(options.microbatches)
+    ranks.say(
+        f"\n{case.title}, {' and '.join(options.layouts)}: {options.microbatches} microbatches, "
+        f"{options.rounds} rounds, {os.cpu_count()} cores."
+    )
+    if options.case in ("pp", "tp"):
+        ranks.say(f"The encoder is {encoder_share():.0%} of an eager step.")
+
+    tuning = Tuning(options.splits, options.tuning_rounds)
+    contenders = {name: peer for name in options.peers if (peer := PEERS[name](workload, tuning))}
+    compiled = []
+    for layout in options.layouts:
+        for fill in options.fills if layout == case.layouts[0] else ["full"]:
+            contenders[ours(layout, fill)], model = product(workload, layout, fill)
+            compiled.append(model)
+    gc.collect()  # of the settings that lost, before it can fall in a timed step
+
+    steps = {name: own.step for name, own in contenders.items()}
+    seconds, difference = alternate(steps, options.rounds, drifting=[FLOOR])
+    weighed = {} if ON_GPU or options.no_memory else contenders
+    peaks = {name: own.peak_bytes() for name, own in weighed.items()}
+    labels = {name: own.label for name, own in contenders.items()}
+    if ranks.rank() == 0:
+        for model in compiled if options.tables else ():
+            print(f"\n{model.table()}")
+        print(f"\n{tables(case, Results(labels, seconds, peaks))}\n")
+        print(
+            f"The losses agree within {difference:.0e}. It took {time.monotonic() - start:.0f} s."
         )
-        for fill in options.fills
-    }
-    steps = peers(options.case, batch) | {k: product_step(c, batch) for k, c in compiled.items()}
-    seconds = alternate(steps, options.rounds)
-    if dist.get_rank() == 0:
-        for model in compiled.values() if options.tables else ():
-            print(model.table(), end="\n\n")
-        print(f"\n{os.cpu_count()} cores. The encoder is {share:.0%} of an eager step.")
-        report(options.case, seconds)
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -8,12 +8,13 @@ from torch.nn.utils.rnn import pad_sequence
 from workload import IMAGE_TOKEN, IMAGE_TOKENS, PATCH, SAMPLES, SIDE, Batch, llava
 
 PIXELS = SIDE * PATCH
+SKEWED = 4, 1, 4, 1, 1, 1  # images in each microbatch
 _CONTROL_TOKENS = 4  # at the vocabulary's end, so that random text has none
 
 
 def _text(rng: random.Random, image_tokens: list[list[int]], most_words: int) -> Batch:
     """Takes each sample's images' numbers of tokens. It pads to the longest, as collators do."""
-    rows = []
+    rows, most_words = [], max(most_words, 32)  # the smoke size asks for too few
     for counts in image_tokens:
         words = rng.choices(range(3, IMAGE_TOKEN - _CONTROL_TOKENS), k=rng.randint(16, most_words))
         images = [token for count in counts for token in (*[IMAGE_TOKEN] * count, 2)]

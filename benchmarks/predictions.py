@@ -9,7 +9,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from compare import FILLS, TARGETS
+from cases import FILLS
 from peak_memory import peak_bytes
 from tabulate import tabulate
 from workload import Batch, llava, make_batch, make_optimizer
@@ -48,7 +48,7 @@ def compare(plan: Plan, batch: Batch, rounds: int) -> tuple:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=TARGETS)
+    parser.add_argument("case", choices=("pp", "tp"))
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)

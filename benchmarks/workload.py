@@ -1,6 +1,8 @@
 """The LLaVA and the batch that every benchmark trains."""
 
 import os
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import transformers as hf
@@ -13,14 +15,22 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 
 # The LLM's width, the heads, the samples of a microbatch, and the patches along an image's side.
 SIZES = {"cpu": (256, 4, 2, 16), "gpu": (2048, 16, 8, 16), "smoke": (32, 2, 2, 2)}
-WIDTH, HEADS, SAMPLES, SIDE = SIZES[os.environ.get("BENCHMARK_SIZE", "gpu" if ON_GPU else "cpu")]
+SIZE = os.environ.get("BENCHMARK_SIZE", "gpu" if ON_GPU else "cpu")
+WIDTH, HEADS, SAMPLES, SIDE = SIZES[SIZE]
 VOCABULARY = 1024
 IMAGE_TOKEN = VOCABULARY - 1
 IMAGE_TOKENS = SIDE**2
 TOKENS = 2 * IMAGE_TOKENS
 PATCH = 14
+LEARNING_RATE = 1e-4
 
 Batch = dict[str, torch.Tensor]
+
+
+class Workload(NamedTuple):
+    model: Callable[[], torch.nn.Module]  # a new one at each call, with the same weights
+    microbatches: list[Batch]
+    learning_rate: float = LEARNING_RATE
 
 
 def llava() -> hf.LlavaForConditionalGeneration:
@@ -72,8 +82,8 @@ def microbatches_of(batch: Batch) -> list[Batch]:
     return [dict(zip(batch, pieces, strict=True)) for pieces in zip(*columns, strict=True)]
 
 
-def make_optimizer(parameters) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(parameters, lr=1e-4, fused=True)
+def make_optimizer(parameters, learning_rate: float = LEARNING_RATE) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr=learning_rate, fused=True)
 
 
 def encoder_share() -> float:

@@ -4,14 +4,21 @@ It has Megatron's tuning too: fused qkv and gate-up weights, the backward all-re
 the weight gradient, and weight gradients accumulated in place.
 """
 
-from collections.abc import Callable
+import itertools
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from contender import Contender, accumulate
+from timing import Tuning, fastest
 from torch import nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-from workload import Batch, llava, make_optimizer, microbatches_of
+from workload import Batch, Workload, make_optimizer
+
+from peers.vocabulary import ShardedEmbedding, sharded_causal_loss
+
+# Megatron-LM shards both. The embedding saves no arithmetic for its all-reduce, so try without.
+VOCABULARY_SHARDS = (), ("head",), ("head", "embedding")
 
 
 class _Product(torch.autograd.Function):
@@ -98,25 +105,39 @@ class GatedMlp(nn.Module):
         return self.down(F.silu(gate) * up)
 
 
-def megatron_step(batch: Batch, shard_encoder: bool) -> Callable[[], float]:
-    """Without `shard_encoder`, each rank runs the whole encoder, which a slow link may favour."""
-    model = llava()
+def megatron(workload: Workload, sharded: tuple[str, ...]) -> Contender:
+    """`sharded` names what is cut beside the LLM's layers. A slow link may favour less."""
+    model, count = workload.model(), len(workload.microbatches)
     for layer in model.model.language_model.layers:
         layer.self_attn = Attention(layer.self_attn, layer.self_attn.o_proj)
         layer.mlp = GatedMlp(layer.mlp)
-    for layer in model.model.vision_tower.encoder.layers if shard_encoder else ():
+    for layer in model.model.vision_tower.encoder.layers if "encoder" in sharded else ():
         layer.self_attn = Attention(layer.self_attn, layer.self_attn.out_proj)
         layer.mlp.fc1, layer.mlp.fc2 = Column(layer.mlp.fc1), Row(layer.mlp.fc2)
-    optimizer, microbatches = make_optimizer(model.parameters()), microbatches_of(batch)
+    if "embedding" in sharded:
+        whole = model.get_input_embeddings().weight
+        model.set_input_embeddings(ShardedEmbedding(_own(whole, 0).clone()))
+    if "head" in sharded:
+        model.lm_head = Column(model.lm_head)
 
-    def step() -> float:
-        total = 0.0
-        for microbatch in microbatches:
-            loss = model(**microbatch).loss / len(microbatches)
-            loss.backward()
-            total += loss.item()
-        optimizer.step()
-        optimizer.zero_grad()
-        return total
+    def loss(microbatch: Batch) -> torch.Tensor:
+        if "head" not in sharded:
+            return model(**microbatch).loss
+        inputs = {name: tensor for name, tensor in microbatch.items() if name != "labels"}
+        return sharded_causal_loss(model(**inputs).logits, microbatch["labels"])
 
-    return step
+    return Contender(
+        f"Megatron TP of {', '.join(('layers', *sharded))}",
+        lambda: accumulate(loss(one) / count for one in workload.microbatches),
+        make_optimizer(model.parameters(), workload.learning_rate),
+        model.parameters,
+    )
+
+
+def best_megatron(workload: Workload, tuning: Tuning) -> Contender:
+    """Microbatches run one after another, so one is enough to tune on."""
+    short = workload._replace(microbatches=workload.microbatches[:1])
+    choices = itertools.product([(), ("encoder",)], VOCABULARY_SHARDS)
+    settings = [encoder + vocabulary for encoder, vocabulary in choices]
+    best = fastest(lambda sharded: megatron(short, sharded), settings, 2 * tuning.rounds)
+    return megatron(workload, best)

@@ -1,0 +1,81 @@
+"""The tables of one case: times, targets and memory."""
+
+import statistics
+from typing import NamedTuple
+
+from cases import FLOOR, MEMORY_AIM, PEERS, Case, ours
+from tabulate import tabulate
+from timing import Seconds, speedup
+
+
+class Results(NamedTuple):
+    labels: dict[str, str]
+    seconds: Seconds
+    peak_bytes: dict[str, int]
+
+    def median(self, name: str) -> float:
+        return statistics.median(self.seconds[name])
+
+    def peers(self) -> list[str]:
+        """The floor trains no model, so it is not one."""
+        return [name for name in self.seconds if name in PEERS and name != FLOOR]
+
+
+def _verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def _table(rows: list[tuple], headers: tuple[str, ...]) -> str:
+    return tabulate(rows, headers, disable_numparse=True) if rows else ""
+
+
+def times(results: Results) -> str:
+    best = min(results.peers() or results.seconds, key=results.median)
+    rows = [
+        (
+            results.labels[name],
+            f"{results.median(name):.2f} ({min(own):.2f}-{max(own):.2f})",
+            speedup(results.seconds, name, best)[1],
+            f"{results.peak_bytes[name] / 2**20:.0f}" if results.peak_bytes else "",
+        )
+        for name, own in results.seconds.items()
+    ]
+    against = "against the best peer" if results.peers() else "against the fastest"
+    return _table(rows, ("", "seconds", against, "peak MiB" if results.peak_bytes else ""))
+
+
+def targets(case: Case, results: Results) -> str:
+    rows = []
+    for title, against, at_least, at_most, fill in case.comparisons:
+        own, others = ours(case.layouts[0], fill), [n for n in against if n in results.seconds]
+        if own not in results.seconds or not others:
+            continue
+        other = min(others, key=results.median)
+        ratio, text = speedup(results.seconds, *((other, own) if at_most else (own, other)))
+        target = ""
+        if at_least:
+            target = f"at least {at_least:.2f}x: {_verdict(ratio >= at_least)}"
+        if at_most:
+            target = f"at most {at_most:.2f}x: {_verdict(ratio <= at_most)}"
+        rows.append((title, own, results.labels[other], text, target))
+    return _table(rows, ("", "ours", "against", "ratio", "target"))
+
+
+def memory(case: Case, results: Results) -> str:
+    peaks = results.peak_bytes
+    plans = [name for name in map(ours, case.layouts) if name in peaks]
+
+    def cell(own: str, peer: str) -> str:
+        ratio = peaks[own] / peaks[peer]
+        return f"{ratio:.2f}x: {_verdict(ratio <= MEMORY_AIM)}"
+
+    rows = [(results.labels[peer], *(cell(own, peer) for own in plans)) for peer in results.peers()]
+    return _table(
+        rows if plans else [], (f"Our peak memory, at most {MEMORY_AIM}x that of", *plans)
+    )
+
+
+def tables(case: Case, results: Results) -> str:
+    return "\n\n".join(
+        filter(None, (times(results), targets(case, results), memory(case, results)))
+    )
