@@ -27,8 +27,17 @@ lint: $(READY)
 bench bench-data bench-predictions: export MALLOC_TRIM_THRESHOLD_ := 8000000000
 bench bench-data bench-predictions: export MALLOC_MMAP_MAX_ := 0
 bench: $(READY)
-	$(TWO_RANKS) benchmarks/compare.py pp
-	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp
+	$(TWO_RANKS) benchmarks/compare.py pp $(ARGS)
+	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp $(ARGS)
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python benchmarks/compare.py one-rank $(ARGS)
+	$(TWO_RANKS) benchmarks/compare.py pp --microbatches 8 --fills none full --rounds 5 $(ARGS)
+	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp --microbatches 8 \
+		--fills none full --peers megatron --rounds 5 $(ARGS)
+	for case in dp frozen two-encoders skewed; do \
+		$(TWO_RANKS) benchmarks/compare.py $$case --rounds 5 $(ARGS) || exit; \
+	done
+	$(TWO_RANKS) benchmarks/compare.py smolvlm --rounds 3 $(ARGS)
+	$(TWO_RANKS) benchmarks/compare.py smolvlm --rounds 3 --peers ddp --layouts PP=2 $(ARGS)
 
 bench-data: $(READY)
 	$(TWO_RANKS) benchmarks/batch_aware.py skew
