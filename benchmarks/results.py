@@ -36,12 +36,13 @@ def times(results: Results) -> str:
             results.labels[name],
             f"{results.median(name):.2f} ({min(own):.2f}-{max(own):.2f})",
             speedup(results.seconds, name, best)[1],
-            f"{results.peak_bytes[name] / 2**20:.0f}" if results.peak_bytes else "",
+            f"{results.peak_bytes.get(name, 0) / 2**20:.0f}",
         )
         for name, own in results.seconds.items()
     ]
     against = "against the best peer" if results.peers() else "against the fastest"
-    return _table(rows, ("", "seconds", against, "peak MiB" if results.peak_bytes else ""))
+    columns = 4 if results.peak_bytes else 3
+    return _table([row[:columns] for row in rows], ("", "seconds", against, "peak MiB")[:columns])
 
 
 def targets(case: Case, results: Results) -> str:
