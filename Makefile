@@ -1,19 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+SUITE = pytest --numprocesses 2 --dist worksteal $(ARGS)
 LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
 # Two CPU ranks that talk over loopback alone, on any machine.
 TWO_RANKS := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) \
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
 	--local-addr 127.0.0.1
 
-.PHONY: demo test test-pretrained lint bench bench-data bench-predictions bench-planner paper gpu-check
+.PHONY: demo test test-oldest test-newest test-pretrained lint
+.PHONY: bench bench-data bench-predictions bench-planner paper gpu-check
 
 demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/$(SUITE)
+
+test-oldest test-newest: test-%: .venv-%/ready
+	.venv-$*/bin/$(SUITE)
 
 test-pretrained: $(READY)
 	$(BIN)/pytest -m pretrained
@@ -61,9 +66,10 @@ paper: $(READY)
 gpu-check:
 	PYTHONPATH=.:tests:benchmarks:$$PYTHONPATH $(PYTHON) -u -m gpu_check $(ARGS)
 
-$(READY): pyproject.toml constraints.txt
+# Each environment has the constraints file with the same suffix.
+$(READY) .venv-oldest/ready .venv-newest/ready: .venv%/ready: constraints%.txt pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed" if sys.version_info < (3, 11) else 0)'
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt torch
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --constraint $< torch
+	$(@D)/bin/pip install --constraint $< --editable '.[dev]'
 	touch $@
