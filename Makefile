@@ -8,7 +8,7 @@ TWO_RANKS := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LO
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
 	--local-addr 127.0.0.1
 
-.PHONY: demo test test-oldest test-newest test-pretrained lint
+.PHONY: demo test test-oldest test-newest test-install test-pretrained lint
 .PHONY: bench bench-data bench-predictions bench-planner paper gpu-check
 
 demo: $(READY)
@@ -19,6 +19,9 @@ test: $(READY)
 
 test-oldest test-newest: test-%: .venv-%/ready
 	.venv-$*/bin/$(SUITE)
+
+test-install: $(READY)
+	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
 
 test-pretrained: $(READY)
 	$(BIN)/pytest -m pretrained

@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def run(ranks, script, *arguments, timeout=1200, restarts=0):
+def run(ranks, script, *arguments, timeout=1200, restarts=0, python=sys.executable, cwd=None):
     """Its output. With no `ranks`, it runs under plain `python`."""
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     launcher += [
@@ -19,9 +19,9 @@ def run(ranks, script, *arguments, timeout=1200, restarts=0):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = str(ROOT / "benchmarks")
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, *(launcher if ranks else []), ROOT / script, *map(str, arguments)]
+    command = [python, *(launcher if ranks else []), ROOT / script, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment, **pipes) as process:
+    with subprocess.Popen(command, env=environment, cwd=cwd, **pipes) as process:
         try:
             output, errors = process.communicate(timeout=timeout)
         finally:
