@@ -30,7 +30,9 @@ Fuses = Callable[[Node, Node], bool]  # whether an add may join this norm
 
 _INVERSE_RMS = ("rsqrt", ("add", ("mean", ("pow", "x", 2), "dims", True), "eps"))
 _RMS_SLOPE = ("mul", ("mul", ("sum", ("mul", "grad", "x"), "dims", True), -0.5), ("pow", "rstd", 3))
-_RMS_CORRECTION = ("mul", ("div", ("expand", _RMS_SLOPE), "width"), ("mul", "x", 2.0))
+# The backward of a mean expands and then divides, or in newer PyTorch divides and then expands.
+_MEAN_BACKWARDS = ("div", ("expand", _RMS_SLOPE), "width"), ("expand", ("div", _RMS_SLOPE, "width"))
+_RMS_CORRECTIONS = [("mul", spread, ("mul", "x", 2.0)) for spread in _MEAN_BACKWARDS]
 
 
 def rules(keeps_layers_apart: bool) -> Iterator[Callable[[Rewrite, Node], None]]:
@@ -152,7 +154,8 @@ def _written_out(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
 
 def _written_out_backward(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
     """Autograd adds two terms to x's gradient: `grad * rstd`, and a correction through the mean."""
-    found = match(node, ("add", "rest", _RMS_CORRECTION))
+    matches = (match(node, ("add", "rest", correction)) for correction in _RMS_CORRECTIONS)
+    found = next(filter(None, matches), None)
     if not found or not _is_rowwise(found) or not are_alike(node, found["x"], found["grad"]):
         return
     x, rstd, direct = found["x"], found["rstd"], ("mul", "grad", "rstd")
