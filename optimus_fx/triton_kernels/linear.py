@@ -65,7 +65,9 @@ def product_kernel(  # type: ignore[no-untyped-def]
         if EPILOGUE == "add":
             total += extra
         elif EPILOGUE == "slope":
-            total = times_slope(total, extra, ACTIVATION)
+            # Rounded first, as in eager. Unrounded, Triton 3.9 runs out of registers on sm_80.
+            gradient = total.to(left[0].dtype.element_ty).to(tl.float32)
+            total = times_slope(gradient, extra, ACTIVATION)
         rounded = total.to(left[0].dtype.element_ty)  # the activation takes what backward will see
         if output is not None:
             tl.store(_at(output, rows, columns), rounded, inside)
