@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from optimus_fx.triton_kernels import devices
-from optimus_fx.triton_kernels.launch import Kernel
+from optimus_fx.triton_kernels.launch import GPU_OPTIONS, Kernel
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # the most for one block
 
@@ -33,7 +33,8 @@ def building(capability, every_config=False):
     driver.get_current_device.return_value = capability  # JITFunction keeps builds by device
 
     def build(kernel, like, programs, *args, **options):
-        builds.append(_inspect(kernel.compiled.warmup(*args, grid=(programs,), **options)))
+        built = kernel.compiled.warmup(*args, grid=(programs,), **options, **GPU_OPTIONS)
+        builds.append(_inspect(built))
 
     def build_each(kernel, like, programs, *args, configs, problem, updates=None, **options):
         for config in configs if every_config else configs[:1]:

@@ -21,6 +21,9 @@ MAX = tl.standard._elementwise_max
 
 EVERYTHING = slice(None)
 
+# Triton 3.9 warns that it will stop fusing multiplies with adds unless it is asked to.
+GPU_OPTIONS = {"enable_fp_fusion": True}
+
 
 class Kernel:
     """In place of `triton.jit`, for kernels and for the functions that they call."""
@@ -59,7 +62,7 @@ class Kernel:
             return
         if like.is_cuda:
             with torch.cuda.device(like.device):
-                self.compiled[programs,](*args, **options)
+                self.compiled[programs,](*args, **options, **GPU_OPTIONS)
         elif like.dtype == torch.bfloat16:
             raise TypeError("Triton's interpreter is wrong in bfloat16. Use float32 or float16.")
         else:
