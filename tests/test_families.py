@@ -84,10 +84,16 @@ class DenselyRouted(Routed):
         return x + share * torch.where(expert == 0, self.mlp(x), F.silu(x))
 
 
+def mixtral(experts):
+    model = llava(hf.MixtralConfig, layers=2, num_local_experts=4)
+    model.model.language_model.set_experts_implementation(experts)
+    return model
+
+
 @pytest.mark.parametrize(
     ("build", "make"),
     [
-        (lambda: llava(hf.MixtralConfig, layers=1, num_local_experts=4), microbatch),
+        (lambda: mixtral("eager"), microbatch),
         (lambda: Plain(block=Routed), plain_microbatch),
     ],
 )
@@ -99,3 +105,24 @@ def test_routing_that_decides_shapes_is_refused_by_name(build, make):
 @pytest.mark.parametrize("plan", PLANS)
 def test_routing_with_fixed_shapes_matches_eager(plan):
     check_plan(Plain(block=DenselyRouted), PLANS[plan], steps_of(plain_microbatch, 2))
+
+
+def traces_grouped_products_in_float32():
+    """Older PyTorch infers their shapes in bfloat16 alone."""
+    rows, weights = torch.empty(8, 8, device="meta"), torch.empty(2, 8, 8, device="meta")
+    try:
+        F.grouped_mm(rows, weights, offs=torch.empty(2, dtype=torch.int32, device="meta"))
+    except RuntimeError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_grouped_experts_match_eager_where_pytorch_can_trace_them(plan):
+    """A grouped product takes each expert's share as a tensor, so its shapes are fixed."""
+    model = mixtral("grouped_mm")
+    if traces_grouped_products_in_float32():
+        check_plan(model, PLANS[plan], steps_of(microbatch, 2))
+    else:
+        with pytest.raises(CaptureError, match="mixture of experts"):
+            check_plan(model, PLANS[plan], steps_of(microbatch, 2))
