@@ -3,13 +3,14 @@ BIN := .venv/bin
 READY := .venv/ready
 SUITE = pytest --numprocesses 2 --dist worksteal $(ARGS)
 LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
-# Two CPU ranks that talk over loopback alone, on any machine.
-TWO_RANKS := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) \
-	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
-	--local-addr 127.0.0.1
+# CPU ranks that talk over loopback alone, on any machine.
+TORCHRUN := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) \
+	$(BIN)/torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
+TWO_RANKS := $(TORCHRUN) --nproc-per-node 2
 
-.PHONY: demo test test-oldest test-newest test-install test-pretrained lint
-.PHONY: bench bench-data bench-predictions bench-planner paper gpu-check
+.PHONY: demo test test-oldest test-newest test-install test-two-hosts test-pretrained lint
+.PHONY: bench bench-data bench-predictions bench-learning bench-memory bench-host
+.PHONY: bench-planner paper gpu-check
 
 demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
@@ -23,6 +24,9 @@ test-oldest test-newest: test-%: .venv-%/ready
 test-install: $(READY)
 	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
 
+test-two-hosts: $(READY)
+	$(BIN)/pytest -m two_hosts tests/test_restarts.py
+
 test-pretrained: $(READY)
 	$(BIN)/pytest -m pretrained
 
@@ -32,8 +36,8 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # glibc keeps freed memory, as a GPU's allocator does, so no contender is timed on page faults.
-bench bench-data bench-predictions: export MALLOC_TRIM_THRESHOLD_ := 8000000000
-bench bench-data bench-predictions: export MALLOC_MMAP_MAX_ := 0
+bench bench-data bench-predictions bench-learning: export MALLOC_TRIM_THRESHOLD_ := 8000000000
+bench bench-data bench-predictions bench-learning: export MALLOC_MMAP_MAX_ := 0
 bench: $(READY)
 	$(TWO_RANKS) benchmarks/compare.py pp $(ARGS)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp $(ARGS)
@@ -57,6 +61,24 @@ bench-data: $(READY)
 bench-predictions: $(READY)
 	$(TWO_RANKS) benchmarks/predictions.py pp
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/predictions.py tp
+
+bench-learning: $(READY)
+	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/learning.py $(ARGS)
+
+bench-memory: $(READY)
+	set -e; folder=$$(mktemp -d); trap 'rm -r $$folder' EXIT; \
+	for size in large small; do $(BIN)/python benchmarks/long_run.py $$size $$folder --prepare; done; \
+	for ranks in 1 2 4; do \
+		$(TORCHRUN) --nproc-per-node $$ranks benchmarks/long_run.py large $$folder; \
+		$(TORCHRUN) --nproc-per-node $$ranks benchmarks/long_run.py small $$folder --steps 500; \
+	done
+
+bench-host: $(READY)
+	$(TWO_RANKS) benchmarks/host_overhead.py
+	$(TWO_RANKS) benchmarks/startup.py smolvlm --microbatches 2
+	$(TWO_RANKS) benchmarks/startup.py narrow --layers 4 --microbatches 8
+	$(TWO_RANKS) benchmarks/startup.py narrow --layers 40 --microbatches 8
+	$(TWO_RANKS) benchmarks/startup.py narrow --layers 4 --microbatches 80
 
 bench-planner: $(READY)
 	$(BIN)/python benchmarks/planner.py

@@ -32,6 +32,7 @@ from optimus_fx.passes.place import place
 from optimus_fx.passes.recompute import recompute
 from optimus_fx.passes.segment import Segment, cut_segments
 from optimus_fx.passes.shard import shard
+from optimus_fx.passes.simplify import simplify
 from optimus_fx.passes.tape import Tape
 from optimus_fx.plan import Plan, is_reproducible
 from optimus_fx.planner.candidates import Candidate
@@ -199,6 +200,7 @@ def _lowered_graph(
         from optimus_fx.passes.lowering.lower import lower_to_triton
 
         lower_to_triton(graph, device, objection, keeps_layers_apart=layout.recompute == "full")
+    simplify(graph)
     recompute(graph, layout.recompute)
     return graph
 

@@ -188,6 +188,5 @@ def test_the_scheduler_recovers_from_a_wrong_estimate_and_leaves_a_right_one(mon
     right, still_right, switches = outcome(error=1)
     assert (still_right, switches) == (right, 0)
     wrong, learnt, switches = outcome(error=0.5)
-    print(right, wrong, learnt)
     assert switches == 1 and wrong > 1.05 * right
     assert learnt - right < 0.25 * (wrong - right)

@@ -37,6 +37,7 @@ from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.communication import COLLECTIVES
 from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.fuse import fuse
+from optimus_fx.passes.reuse import overwritable, overwrite
 from optimus_fx.schedule.work import LLM, Collective, Phase
 from optimus_fx.torch_private import mark_impure
 
@@ -78,7 +79,12 @@ class Segment:
             for node in self.nodes
         ]
         notes = [(restorers(node), argument_lines(node)) for node in self.nodes]
-        return repr((len(self.inputs), lines, notes, [index[node] for node in self.outputs]))
+        outputs = [index[node] for node in self.outputs]
+        return repr((len(self.inputs), lines, notes, outputs, self._overwritable))
+
+    @functools.cached_property
+    def _overwritable(self) -> list[int | None]:
+        return overwritable(self.nodes)
 
     @functools.cached_property
     def signature(self) -> int:
@@ -104,12 +110,14 @@ class Segment:
         for node, placeholder in copies.items():
             placeholder.meta["val"] = value(node)
         scalars = {source(n): copies[n] for n in self.inputs if n.op == "placeholder"}
-        for node in self.nodes:
+        for node, place in zip(self.nodes, self._overwritable, strict=True):
             if (stream := _stream(node)) is not None:
                 position, is_sharded = stream
                 tp_rank = scalars[TP_RANK] if is_sharded else 0
                 graph.call_function(reseed, (device, scalars[SEED], position, tp_rank))
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            if place is not None and not inductor:
+                overwrite(copies[node], place)
         graph.output(tuple(copies[node] for node in self.outputs))
         restore_layouts(graph)
         if LENGTH in scalars:

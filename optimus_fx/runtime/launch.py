@@ -5,17 +5,19 @@ import functools
 import logging
 import os
 import threading
+import time
 import uuid
 
 import torch
 import torch.distributed as dist
 
-from optimus_fx.errors import PlanError
+from optimus_fx.errors import PlanError, RankError, spans_of
 from optimus_fx.runtime.watchdog import WARNING_SECONDS
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.world import TIMEOUT_SECONDS, World
 
 logger = logging.getLogger("optimus_fx")
 
+_POLL_SECONDS = 0.05
 _LATE = "This rank still waits for the others to call compile, which is collective."
 
 
@@ -38,8 +40,31 @@ def join() -> World:
 
 
 def _start_process_group() -> None:
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    store, rank, size = next(dist.rendezvous("env://"))
+    fresh = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+    dist.init_process_group(backend, store=fresh, rank=rank, world_size=size)
     atexit.register(_leave)
+
+
+def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """torchrun's store outlives a restart, so a rank could read a dead one's address from it. Hosts
+    count restarts differently, so rank 0 makes up a name, and answers each rank's own greeting."""
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"greeting {rank}", own)
+        name = store.get(f"answer {own}").decode()
+        store.set(f"{name} heard {rank}", "")
+        return name
+    waiting, deadline = list(range(1, size)), time.monotonic() + TIMEOUT_SECONDS
+    while waiting := [other for other in waiting if not store.check([f"{own} heard {other}"])]:
+        if time.monotonic() > deadline:
+            raise RankError(f"Ranks {spans_of(waiting)} did not call compile, which is collective.")
+        for key in (f"greeting {other}" for other in waiting):
+            if store.check([key]):
+                store.set(f"answer {store.get(key).decode()}", own)
+        time.sleep(_POLL_SECONDS)
+    return own
 
 
 @functools.lru_cache(maxsize=1)

@@ -155,25 +155,28 @@ class World:
         return lambda: arrive().sum(0)
 
     def send(self, tensor: Tensor, to: int, channel: str) -> Pending:
-        return _pending(dist.isend(tensor, to, self._channel(self.rank, to, channel)), tensor)
+        return self._message(dist.isend(tensor, to, self._channel(self.rank, to, channel)), tensor)
 
     def receive(
         self, sizes: Sequence[int], dtype: torch.dtype, sender: int, channel: str
     ) -> Pending:
         tensor = torch.empty(sizes, dtype=dtype, device=self.device)
-        return _pending(
-            dist.irecv(tensor, sender, self._channel(sender, self.rank, channel)), tensor
-        )
+        work = dist.irecv(tensor, sender, self._channel(sender, self.rank, channel))
+        return self._message(work, tensor)
+
+    def _message(self, work: Any, tensor: Tensor) -> Pending:
+        """gloo's messages keep their group's first timeout. Given one, NCCL's block the host."""
+        return _pending(work, tensor, timeout=self._timeout if self.device.type == "cpu" else None)
 
     def _channel(self, sender: int, receiver: int, channel: str) -> Any:
         return self._groups[f"{channel} {'up' if sender < receiver else 'down'}", self.everyone]
 
 
-def _pending(work: Any, *buffers: Tensor) -> Pending:
+def _pending(work: Any, *buffers: Tensor, timeout: timedelta | None = None) -> Pending:
     """Keeps the buffers alive until the wait, which returns the first."""
 
     def wait() -> Tensor:
-        work.wait()
+        work.wait(*filter(None, [timeout]))
         return buffers[0]
 
     return wait

@@ -1,0 +1,155 @@
+"""Rewrites chains of light kernels as fewer that compute the same, up to rounding.
+
+Autograd spells a norm's or a rotary embedding's backward in many passes over memory. Inductor would
+fuse those, but it does not run on a CPU by default, nor on segments for any length.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeGuard
+
+from torch.fx import Graph, Node
+
+from optimus_fx.graphs import (
+    arguments,
+    aten,
+    calls,
+    emit,
+    operations,
+    remove_dead_nodes,
+    shape,
+    site,
+    value,
+)
+
+_ADD, _MUL = aten.add.Tensor, aten.mul.Tensor
+_SCALINGS = _MUL, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
+
+
+def simplify(graph: Graph) -> None:
+    """Needs sites. A rule reads only what its pattern read, and never merges two sites."""
+    for rule in _RULES:
+        for node in operations(graph):
+            if node.users and not node.kwargs and _is_float(node):
+                with graph.inserting_before(node):
+                    if (replacement := rule(node)) is not None:
+                        node.replace_all_uses_with(replacement)
+        remove_dead_nodes(graph)
+
+
+def _is_float(node: Node) -> bool:
+    """Of one type, so that nothing is promoted."""
+    dtype, *others = {getattr(value(item), "dtype", None) for item in (node, *node.all_input_nodes)}
+    return not others and dtype is not None and dtype.is_floating_point
+
+
+def _is_step(item: Any, reader: Node, *targets: object) -> TypeGuard[Node]:
+    """Whether `item` is such a call, made for `reader` alone."""
+    if not calls(item, *targets) or item.kwargs or len(item.users) > 1:
+        return False
+    return site(item) == site(reader) and _is_float(item)
+
+
+def _factor(item: Any) -> float | None:
+    """If it multiplies or divides by a plain number."""
+    if not calls(item, *_SCALINGS) or type(item.args[1]) not in (int, float) or not item.args[1]:
+        return None
+    return item.args[1] if calls(item, _MUL, aten.mul.Scalar) else 1 / item.args[1]
+
+
+def _call(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    return emit(like.graph, like, target, *args, val=value(like), **kwargs)
+
+
+def _both_ways(node: Node) -> list[tuple[Any, Any]]:
+    first, second = arguments(node)
+    return [(first, second), (second, first)]
+
+
+def _sigmoid_gate(node: Node) -> Node | None:
+    """`x * sigmoid(k * x)` is `silu(k * x) / k`, whose backward is one kernel on one tensor."""
+    for x, gate in _both_ways(node) if calls(node, _MUL) else ():
+        if not calls(gate, aten.sigmoid.default) or site(gate) != site(node):
+            continue
+        scaled = gate.args[0]
+        if not calls(scaled, _MUL) or scaled.args[0] is not x or not (k := _factor(scaled)):
+            continue
+        if not 1 <= k <= 2 or (backward := _gate_backward(node, x, gate, k)) is None:
+            continue
+        result = _call(node, aten.div.Tensor, _call(node, aten.silu.default, scaled), k)
+        for total, gradient in backward:
+            with node.graph.inserting_before(total):
+                total.replace_all_uses_with(
+                    _call(total, aten.silu_backward.default, gradient, scaled)
+                )
+        return result
+    return None
+
+
+def _gate_backward(product: Node, x: Node, gate: Node, k: float) -> list[tuple[Node, Node]] | None:
+    """The sum `g * gate + k * sigmoid_backward(g * x, gate)` and its `g`, if there is a backward.
+    None if anything else reads the gate."""
+    readers = [user for user in gate.users if user is not product]
+    if not readers:
+        return []
+    if len(readers) != 2:
+        return None
+    direct, slope = sorted(readers, key=lambda user: not calls(user, _MUL))
+    if not calls(direct, _MUL) or direct.args[1] is not gate or len(direct.users) != 1:
+        return None
+    total, gradient = next(iter(direct.users)), arguments(direct)[0]
+    if not calls(total, _ADD) or total.kwargs or site(total).home != site(product).home:
+        return None
+    through = next((other for own, other in _both_ways(total) if own is direct), None)
+    is_match = (
+        _is_step(through, total, _MUL)
+        and through.args == (slope, k)
+        and _is_step(slope, total, aten.sigmoid_backward.default)
+        and _is_step(inner := slope.args[0], total, _MUL)
+        and inner.args == (gradient, x)
+        and shape(gradient) == shape(x)
+    )
+    return [(total, gradient)] if is_match else None
+
+
+def _halves(node: Node) -> Node | None:
+    """The gradients of two slices that make a whole are joined, not padded and added."""
+    if not calls(node, _ADD) or not all(
+        _is_step(x, node, aten.slice_backward.default) for x in node.args
+    ):
+        return None
+    first, second = sorted((arguments(item) for item in arguments(node)), key=lambda own: own[3])
+    sizes, dim = list(shape(node)), first[2]
+    edges = (sizes, dim, 0, second[3], 1), (sizes, dim, first[4], sizes[dim], 1)
+    if tuple((list(own[1]), *own[2:]) for own in (first, second)) != edges:
+        return None
+    return _call(node, aten.cat.default, [first[0], second[0]], dim)
+
+
+def _scale_before_expanding(node: Node) -> Node | None:
+    if _factor(node) is None or not _is_step(base := node.args[0], node, aten.expand.default):
+        return None
+    small = arguments(base)[0]
+    scaled = emit(node.graph, node, node.target, small, node.args[1], val=value(small))  # type: ignore[arg-type]
+    return emit(node.graph, node, aten.expand.default, scaled, list(shape(node)))
+
+
+def _multiply_add(node: Node) -> Node | None:
+    """`a + b * c`, where `c` may itself be scaled by a number."""
+    for addend, product in _both_ways(node) if calls(node, _ADD) else ():
+        if not isinstance(addend, Node) or not _is_step(product, node, _MUL):
+            continue
+        if not all(isinstance(item, Node) for item in product.args):
+            continue
+        for one, other in _both_ways(product):
+            if _is_step(other, node, _MUL, aten.mul.Scalar) and (k := _factor(other)):
+                return _call(node, aten.addcmul.default, addend, one, other.args[0], value=k)
+        return _call(node, aten.addcmul.default, addend, *product.args)
+    return None
+
+
+_RULES: tuple[Callable[[Node], Node | None], ...] = (
+    _sigmoid_gate,
+    _halves,
+    _scale_before_expanding,
+    _multiply_add,
+)
