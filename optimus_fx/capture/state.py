@@ -17,6 +17,7 @@ from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import hook_handles
 
 _VALUES = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device)
+_COMMONEST = frozenset((type(None), bool, int, str))  # quicker to tell than a `Number`
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _DEPTH = 3
 _MAX_MEMBERS = 1000  # a larger container, such as a vocabulary, is known by identity and length
@@ -36,8 +37,10 @@ def python_state(model: nn.Module) -> dict[str, object]:
     described: dict[int, object] = {}  # many modules share one config
 
     def describe(item: Any, depth: int) -> object:
+        if type(item) in _COMMONEST:
+            return item if type(item) is bool else repr(item)
         if isinstance(item, _VALUES):
-            return item if isinstance(item, bool) else repr(item)  # NaN equals itself as text
+            return repr(item)  # NaN equals itself as text
         if torch.is_tensor(item) or callable(item) or depth == _DEPTH:
             return _Identity(id(item), item)
         if hasattr(item, "tobytes"):  # an array

@@ -34,6 +34,7 @@ from optimus_fx.graphs import (
 )
 from optimus_fx.lengths import LENGTH, argument_lines, follow_length, size_lines
 from optimus_fx.partitioner.layout import Layout
+from optimus_fx.passes.bindings import bind
 from optimus_fx.passes.communication import COLLECTIVES
 from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.fuse import fuse
@@ -122,6 +123,8 @@ class Segment:
         restore_layouts(graph)
         if LENGTH in scalars:
             follow_length(graph, scalars[LENGTH])
+        if not inductor:
+            bind(graph)
         module = GraphModule(torch.nn.Module(), graph, "Segment")
         module = fuse(module) if inductor else module
         mark_impure(module)
