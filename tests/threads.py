@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 import torch
 
 from optimus_fx.runtime.world import World
+from optimus_fx.torch_private import FakeTensorMode
 
 
 class _Hub:
@@ -111,6 +112,10 @@ class ThreadWorld(World):
 
 def run_ranks(size, function):
     """`function(world)` on each rank. Returns the results, or raises the first failure."""
+    # With a CUDA build and no GPU, PyTorch 2.11 makes a global device guard that is freed with the
+    # first thread to enter this mode. That must not be a rank, or a later trace crashes.
+    with FakeTensorMode():
+        pass
     hub, results, failures = _Hub(size), [None] * size, []
 
     def run(rank):
