@@ -10,8 +10,8 @@ from optimus_fx.errors import OptimusError, PlanError
 from optimus_fx.files.jobs import read_job
 from optimus_fx.jobs.planning import SEARCHED, plan_job, settled
 from optimus_fx.jobs.simulation import SYSTEMS, Simulation, simulate
+from optimus_fx.planner.table import ranking_table
 from optimus_fx.report.jobs import job_summary
-from optimus_fx.report.ranking import ranking_table
 from optimus_fx.report.timelines import before_and_after, check_path, export
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.replay import seconds_with_noise

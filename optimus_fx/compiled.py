@@ -12,6 +12,8 @@ from torch.fx import GraphModule
 from torch.optim import Optimizer
 
 from optimus_fx.batch import LIST_ADVICE, Batch, from_example, split
+from optimus_fx.checkpoint import exporting, loading
+from optimus_fx.checkpoint.saving import Save
 from optimus_fx.compiler import CompiledStep
 from optimus_fx.cost.model import Timings
 from optimus_fx.errors import CaptureError, PlanError
@@ -20,13 +22,11 @@ from optimus_fx.files.timings import read_timings
 from optimus_fx.plan import NO_PLAN, Plan
 from optimus_fx.profile import Profile
 from optimus_fx.report.table import table
-from optimus_fx.runtime import exporting, loading
 from optimus_fx.runtime.engine import Engine
-from optimus_fx.runtime.launch import join
-from optimus_fx.runtime.optimizers import watch_optimizers
-from optimus_fx.runtime.saving import Save
+from optimus_fx.runtime.ranks.launch import join
+from optimus_fx.runtime.ranks.world import TIMEOUT_SECONDS, World
 from optimus_fx.runtime.start import check_agreement, take_weights
-from optimus_fx.runtime.world import TIMEOUT_SECONDS, World
+from optimus_fx.runtime.weights.optimizers import watch_optimizers
 from optimus_fx.storage.pretrained import Weights
 
 P = ParamSpec("P")
@@ -103,11 +103,11 @@ class CompiledModel:
     @property
     def dp_rank(self) -> int:
         """This rank's LLM replica. All ranks of a replica must pass the same batch."""
-        return self._engine.world.rank // self._engine.promise_replica_size()
+        return self._engine.world.rank // self._engine.placer.promise_replica_size()
 
     @property
     def dp_size(self) -> int:
-        return self._engine.world.size // self._engine.promise_replica_size()
+        return self._engine.world.size // self._engine.placer.promise_replica_size()
 
     @_collective
     def step(self, batch: Batch, *, profile: bool = False) -> torch.Tensor:

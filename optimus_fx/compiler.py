@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,7 +35,6 @@ from optimus_fx.passes.shard import shard
 from optimus_fx.passes.simplify import simplify
 from optimus_fx.passes.tape import Tape
 from optimus_fx.plan import Plan, is_reproducible
-from optimus_fx.planner.candidates import Candidate
 from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.schedule.program import Action, Program, Task
 from optimus_fx.schedule.project import project
@@ -87,16 +86,6 @@ class CompiledStep:
             program = project(self.timeline)
             verify(program)
         return program
-
-    @property
-    def settled_plan(self) -> Plan:
-        """With all that was left open as it was chosen."""
-        layout = self.layout
-        encoders = tuple((name, layout.parts[name].grid) for name in layout.encoders)
-        plan = Candidate(layout.llm, encoders, layout.recompute).settle(
-            self.plan, layout.world_size
-        )
-        return replace(plan, schedule=self.timeline.schedule)
 
     def graph_module(self, rank: int) -> GraphModule:
         return interleave(self.program, self._context(rank))

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from optimus_fx.compiler import CompiledStep, analyse, check_triton, lower
 from optimus_fx.cost.hardware import assumed, capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.plan import NO_PLAN, Parallel, Plan, check_fit, divisors, require_count
+from optimus_fx.planner.candidates import Candidate
 from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
 from optimus_fx.planner.ranking import request_of
 from optimus_fx.report.table import check_index, table
@@ -79,7 +81,11 @@ class Explanation:
     @property
     def plan(self) -> Plan:
         """With all that was left open as the planner chose it."""
-        return self._step.settled_plan
+        layout = self._step.layout
+        encoders = tuple((name, layout.parts[name].grid) for name in layout.encoders)
+        candidate = Candidate(layout.llm, encoders, layout.recompute)
+        plan = candidate.settle(self._step.plan, layout.world_size)
+        return replace(plan, schedule=self._step.timeline.schedule)
 
     def export_timeline(self, path: str | os.PathLike[str]) -> None:
         """The step before and after filling. A `path` that ends in .json gets a Perfetto trace;

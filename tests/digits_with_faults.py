@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from optimus_fx import CompiledModel
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
 from optimus_fx.storage import folders
 
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))

@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import optimus_fx
 from optimus_fx import CheckpointError, Parallel, Plan
+from optimus_fx.checkpoint import saving
 from optimus_fx.cost import model as cost_model
-from optimus_fx.runtime import saving
 from optimus_fx.storage import folders
 from optimus_fx.storage.chunks import chunks_of_run
 

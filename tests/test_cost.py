@@ -11,7 +11,7 @@ from optimus_fx.cost.hardware import CPU_CORE
 from optimus_fx.cost.kernels import flops
 from optimus_fx.graphs import is_matmul, operations
 from optimus_fx.planner.layouts import empty_layout
-from optimus_fx.runtime import links
+from optimus_fx.runtime.timing import links
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 

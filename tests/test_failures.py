@@ -14,7 +14,7 @@ from parity import assert_same_training, on_ranks, train_compiled, train_eager
 from threads import run_ranks
 
 from optimus_fx import CompiledModel, Parallel, Plan, PlanError, RankError
-from optimus_fx.runtime import watchdog
+from optimus_fx.runtime.ranks import watchdog
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 STEPS = steps_of(plain_microbatch, 4)

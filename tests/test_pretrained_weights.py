@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import optimus_fx
 from optimus_fx import CaptureError, CheckpointError, Parallel, Plan, PlanError
-from optimus_fx.runtime import exporting
+from optimus_fx.checkpoint import exporting
 from optimus_fx.storage.pretrained import Pretrained
 
 pytestmark = pytest.mark.usefixtures("shared_traces")

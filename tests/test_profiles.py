@@ -14,8 +14,9 @@ import optimus_fx
 from optimus_fx import Parallel, Plan, PlanError
 from optimus_fx.cost import model as cost_model
 from optimus_fx.report.stragglers import LinkRate, RankTimes, find_stragglers
-from optimus_fx.runtime import engine, learning
-from optimus_fx.runtime.stopwatch import Stopwatch
+from optimus_fx.runtime import engine, placing
+from optimus_fx.runtime.timing import learning
+from optimus_fx.runtime.timing.stopwatch import Stopwatch
 from optimus_fx.schedule.replay import seconds_with
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
@@ -97,7 +98,7 @@ def test_a_saved_profile_gives_a_new_run_its_costs(tmp_path, monkeypatch):
         return on_ranks(Plain(), plan, run, example=STEPS[0], profile=path)[0]
 
     on_ranks(Plain(), plan, save)
-    monkeypatch.delattr(engine, "measure_links")
+    monkeypatch.delattr(placing, "measure_links")
     content = json.loads(path.read_text())
     path.write_text(json.dumps(content | {"segments": dict.fromkeys(content["segments"], 1.0)}))
     assert predicted() > 20
@@ -109,7 +110,7 @@ def test_a_saved_profile_gives_a_new_run_its_costs(tmp_path, monkeypatch):
 
 def test_deterministic_algorithms_keep_every_clock_out_of_the_schedule(monkeypatch):
     monkeypatch.delattr(cost_model, "time_kernel")
-    monkeypatch.delattr(engine, "measure_links")
+    monkeypatch.delattr(placing, "measure_links")
     monkeypatch.delattr(Stopwatch, "mark")
     torch.use_deterministic_algorithms(True)
     try:
@@ -137,7 +138,7 @@ class SimulatedClock:
 
         monkeypatch.setattr(cost_model.CostModel, "segment_seconds", believed)
         monkeypatch.setattr(engine.Engine, "_learn", self._with_true_times(engine.Engine._learn))
-        for module in (engine, learning):
+        for module in (placing, learning):
             monkeypatch.setattr(module, "measure_links", lambda world, layout, links: links)
 
     @staticmethod

@@ -16,7 +16,7 @@ from torch import nn
 import optimus_fx
 from optimus_fx import CaptureError, Plan, PlanError, explain
 from optimus_fx.graphs import is_accumulation, source
-from optimus_fx.runtime import optimizers
+from optimus_fx.runtime.weights import optimizers
 
 pytestmark = pytest.mark.usefixtures("shared_traces")
 

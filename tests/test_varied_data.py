@@ -7,6 +7,7 @@ import families
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from models import IMAGE_TOKEN, IMAGE_TOKENS, Block, Plain, llava, microbatch, plain_microbatch
 from parity import assert_step_matches, check_plan, on_ranks
 
@@ -86,7 +87,15 @@ def smolvlm_microbatch(seed, length):
 )
 def test_one_trace_serves_every_length(build, make, plan):
     steps = [[make(n, n) for n in own] for own in ((5, 9), (16, 32), (17,))]
-    assert served(check_plan(build(), plan, steps)[0])[2:] == ["any length"]
+    model = build()
+    serves = served(check_plan(model, plan, steps)[0])
+    assert set(serves[2:]) == {"any length"} and (len(serves) == 3 or counts_its_patches(model))
+
+
+def counts_its_patches(model):
+    """Before transformers 5.23, each new number of unpadded patches needs a trace."""
+    release = tuple(map(int, hf.__version__.split(".")[:2]))
+    return model.config.model_type in ("idefics3", "smolvlm") and release < (5, 23)
 
 
 @pytest.mark.parametrize("plan", PLANS)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 import torch
 
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
 from optimus_fx.torch_private import FakeTensorMode
 
 

@@ -16,7 +16,7 @@ from peak_memory import peak_bytes
 
 import optimus_fx
 from optimus_fx import BatchError, CaptureError, Parallel, Plan, PlanError, RankError
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
 
 RANK = int(os.environ.get("RANK", 0))
 

@@ -12,8 +12,8 @@ from gpu_check import rates
 from optimus_fx import Parallel, Plan
 from optimus_fx.cost.hardware import assumed
 from optimus_fx.planner.layouts import empty_layout
-from optimus_fx.runtime.launch import join
-from optimus_fx.runtime.links import measure_links
+from optimus_fx.runtime.ranks.launch import join
+from optimus_fx.runtime.timing.links import measure_links
 
 PLANS = [
     Plan(llm=Parallel(tp=2)),

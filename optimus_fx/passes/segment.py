@@ -7,6 +7,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -54,7 +55,7 @@ class Segment:
     nodes: tuple[Node, ...]
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    _modules: dict[object, GraphModule] = field(default_factory=dict, repr=False)
+    derived: dict[object, Any] = field(default_factory=dict, repr=False)  # its modules and slices
 
     @property
     def site(self) -> Site:
@@ -101,9 +102,9 @@ class Segment:
     def module(self, device: torch.device, inductor: bool) -> GraphModule:
         """Inductor leaves out a segment for any length, which it would compile for each."""
         key = self.code, device, inductor and not self.follows_length
-        if key not in self._modules:
-            self._modules[key] = _MODULES[key] = _MODULES.get(key) or self._new_module(*key[1:])
-        return self._modules[key]
+        if key not in self.derived:
+            self.derived[key] = _MODULES[key] = _MODULES.get(key) or self._new_module(*key[1:])
+        return self.derived[key]
 
     def _new_module(self, device: torch.device, inductor: bool) -> GraphModule:
         graph = Graph()

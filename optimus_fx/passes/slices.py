@@ -77,9 +77,9 @@ class Sliced:
 
 def sliced(segment: Segment) -> Sliced | None:
     """None unless the segment's one heavy kernel is a product of matrices or Triton's attention."""
-    if not hasattr(segment, "sliced"):
-        vars(segment)["sliced"] = _cut(segment)  # kept with it, so that its pieces' modules are
-    return vars(segment)["sliced"]
+    if _cut not in segment.derived:
+        segment.derived[_cut] = _cut(segment)  # kept with it, so that its pieces' modules are
+    return segment.derived[_cut]
 
 
 def _cut(segment: Segment) -> Sliced | None:

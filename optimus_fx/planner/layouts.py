@@ -16,7 +16,7 @@ from optimus_fx.plan import Parallel, Plan
 from optimus_fx.planner.candidates import Space, grid_of
 from optimus_fx.planner.model import ModelSubject
 from optimus_fx.planner.ranking import CLOSE_CALL, Ranker, request_of
-from optimus_fx.report.ranking import ranking_table
+from optimus_fx.planner.table import ranking_table
 from optimus_fx.schedule.search import schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Grid

@@ -1,1 +1,1 @@
-"""What needs live ranks: process groups, sharded parameters, the step and checkpoints."""
+"""What needs live ranks: the step, and all that it runs on."""

@@ -1,13 +1,10 @@
 """Runs steps on live ranks: agrees on what to run, compiles it if new, and calls the graph."""
 
-import functools
-import sys
 import time
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,34 +16,32 @@ from optimus_fx.compiler import CompiledStep
 from optimus_fx.cost.hardware import Links, assumed
 from optimus_fx.cost.model import Correction, CostModel, Timings
 from optimus_fx.partitioner.layout import Layout
-from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.segment import Segment
-from optimus_fx.plan import NO_PLAN, Parallel, Plan, is_reproducible
-from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
+from optimus_fx.plan import Plan, is_reproducible
+from optimus_fx.planner.layouts import empty_layout
 from optimus_fx.report.measured import Measured
-from optimus_fx.runtime.agreement import Report, check_reports, replica_sizes
 from optimus_fx.runtime.execution import Executor, Prepared
 from optimus_fx.runtime.features import FeatureCache, Lookup
-from optimus_fx.runtime.learning import Learner, Sample
-from optimus_fx.runtime.links import measure_links
 from optimus_fx.runtime.lowerings import Lowerings, Variant, rounded_up
-from optimus_fx.runtime.parameters import ParameterStore
-from optimus_fx.runtime.probes import LinkProbe
-from optimus_fx.runtime.profiling import gather_measurements
+from optimus_fx.runtime.placing import Placer
 from optimus_fx.runtime.programs import Programs, StepKey
-from optimus_fx.runtime.rehearsal import Rehearsal
-from optimus_fx.runtime.relay import Relay
-from optimus_fx.runtime.stopwatch import Stopwatch, Totals, summed, totals_of
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.agreement import Report, check_reports
+from optimus_fx.runtime.ranks.rehearsal import Rehearsal
+from optimus_fx.runtime.ranks.relay import Relay
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.timing.learning import Learner, Sample
+from optimus_fx.runtime.timing.probes import LinkProbe
+from optimus_fx.runtime.timing.profiling import gather_measurements
+from optimus_fx.runtime.timing.stopwatch import Stopwatch, Totals, summed, totals_of
+from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.schedule.search import retime
-from optimus_fx.storage.chunks import Stored
 from optimus_fx.torch_private import is_profiler_running, tree_map_only
 
 
 class Engine:
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
-        self.model, self.world, self.given_plan = model, world, plan
+        self.model, self.world = model, world
         self.store = ParameterStore(model, world, plan.dtype)
         self.features = FeatureCache(plan.encoder_cache) if plan.encoder_cache else None
         hardware = assumed(world.device.type, world.size, 1, 1)
@@ -54,27 +49,21 @@ class Engine:
         self.learner = Learner(world)
         self.steps_run = 0
         self.measured: Measured | None = None
-        self._plan = plan
         self._executor, self._probe = Executor(model, self.store, world), LinkProbe(world)
         self._traces = TraceCache(model, world.device, plan.dtype)
         self._lowerings = Lowerings(plan, empty_layout(plan, world.size), self.costs, world.device)
         self._analyse = self._lowerings.analysis
         self._programs = Programs(plan, world, self._lowerings, self.costs, self._traces)
-        self._covered: weakref.WeakSet[Trace] = weakref.WeakSet()
+        self.placer = Placer(
+            world, self.store, self.costs, self._traces, self._lowerings, self._programs
+        )
         self._rehearsed: weakref.WeakKeyDictionary[Segment, set[int | None]] = (
             weakref.WeakKeyDictionary()
         )
-        self._is_promised = self._has_trained = False
-        self._knows_links = is_reproducible()
-        self._form_replicas()
 
     @property
     def layout(self) -> Layout:
         return self._lowerings.layout
-
-    @layout.setter
-    def layout(self, layout: Layout) -> None:
-        self._lowerings.layout = layout
 
     def state(self) -> dict[str, tuple[str | None, torch.Tensor]]:
         """The tensors of the model's state dict, each with its name if it is a parameter."""
@@ -84,67 +73,10 @@ class Engine:
 
     def use_timings(self, timings: Timings) -> None:
         """Each program is scheduled again when it is next used."""
-        self.costs.timings, self._knows_links = timings, True
+        self.costs.timings, self.placer.knows_links = timings, True
         self._lowerings.clear_costs()
         self._programs.clear()
         self.learner.forget()
-
-    def can_take(self, layout: Layout) -> bool:
-        """After a step, an optimizer may have state in the shapes of this layout's pieces."""
-        is_free = not self._is_promised or layout.llm.size == self.layout.llm.size
-        return bool(layout.parts) and (layout == self.layout or (is_free and not self._has_trained))
-
-    def take(self, layout: Layout, timings: Timings, weights: Mapping[str, Stored]) -> None:
-        """Collective. Goes on with an earlier run's layout and times."""
-        self.use_timings(timings)
-        if layout == self.layout:
-            return
-        if self.given_plan.llm is None:
-            llm = Parallel(pp=layout.llm.pp, tp=layout.llm.tp)
-            self._plan = self._programs.plan = replace(
-                self._plan, llm=llm, recompute=layout.recompute
-            )
-        self.store.unplace(weights)
-        self._lowerings.clear()
-        self._covered.clear()
-        self._adopt(layout)
-        self._form_replicas()
-
-    def promise_replica_size(self) -> int:
-        """Once the user has sharded data by it, the planner may not choose another."""
-        self._is_promised = True
-        return self.layout.llm.size
-
-    def _form_replicas(self) -> None:
-        world, size = self.world, self.layout.llm.size
-        replicas = [tuple(range(first, first + size)) for first in range(0, world.size, size)]
-        self.replica = replicas[world.rank // size]
-        world.make_groups("host", replicas)
-
-    def _choose_llm(self, microbatches: list[Microbatch], reports: Sequence[Report]) -> None:
-        """Collective. Only ranks that were given the same batch can form a replica."""
-        world = self.world
-        is_promised = any(world.exchange(self._is_promised, world.everyone))
-        sizes = [1] if is_promised else replica_sizes(reports)
-
-        def choose() -> Any:
-            if world.rank:
-                return None
-            # It plans for training, even if the first call is to evaluate.
-            trains = any(parameter.requires_grad for parameter in self.store.parameters.values())
-            found = self._traces.find(microbatches, backward=trains)
-            analyses = [self._analyse(one.trace) for one in found]
-            prefers_replicas = self._plan is NO_PLAN
-            return choose_llm(
-                world.size, analyses, self._plan, world.device, sizes, prefers_replicas
-            )
-
-        self._plan, ranking = world.agree(choose)[0]
-        self._programs.plan, self._programs.ranking = self._plan, ranking
-        if ranking and not world.rank:
-            print(ranking, file=sys.stderr)
-        self.layout = empty_layout(self._plan, world.size)
-        self._form_replicas()
 
     def prepare(
         self, cut: Callable[[], list[Microbatch]], backward: bool, profile: bool = False
@@ -172,15 +104,16 @@ class Engine:
         if self.features and any(report.has_stale_features for report in reports):
             self.features.clear()
             return self.prepare(lambda: microbatches, backward, profile)
-        if self._plan.llm is None:
-            self._choose_llm(microbatches, reports)
+        if self.placer.plan.llm is None:
+            self.placer.choose_llm(microbatches, reports)
         check_reports(reports, self.layout.llm.size)
         key = tuple(variants), backward
-        is_new = self._update_synced() or not all(report.is_compiled for report in reports)
+        is_new = self.placer.update_synced() or not all(report.is_compiled for report in reports)
         if is_new:
-            self._extend_layout([one.trace for one in found])
+            self.placer.extend([one.trace for one in found])
+            self._note_frozen_weights()  # so that cutting the weights into pieces is no change
             with collector_paused():
-                compiled = self._programs.compile(key, self.replica, self.store.synced)
+                compiled = self._programs.compile(key, self.placer.replica, self.store.synced)
         else:
             compiled = self._programs.find(key)
         if compiled is None:
@@ -190,7 +123,7 @@ class Engine:
             microbatches=microbatches,
             lengths=[one.length for one in found],
             lookups=lookups,
-            reports=reports[:: len(self.replica)],
+            reports=reports[:: len(self.placer.replica)],
             backward=backward,
             is_profiled=any(report.is_profiled for report in reports),
             waited=0.0 if is_new else waited,
@@ -225,12 +158,12 @@ class Engine:
             names = list(self.store.parameters)
             reached = {name for i, name in enumerate(names) if any(r.gradients[i] for r in reports)}
             self.store.add_gradients(results.gradients, reached)
-            self.steps_run, self._has_trained = self.steps_run + 1, True
+            self.steps_run, self.placer.has_trained = self.steps_run + 1, True
         return mean.to(reports[0].loss_dtype)
 
     def _learn(self, step: CompiledStep, times: Sequence[float]) -> None:
         sample = Sample(totals_of(step, self.world.rank, times), times[-1] - times[0])
-        if lesson := self.learner.learn(self.steps_run, sample, step, self.replica):
+        if lesson := self.learner.learn(self.steps_run, sample, step, self.placer.replica):
             self.use_timings(replace(self.costs.timings.corrected(lesson[0]), links=lesson[1]))
 
     def _cache_features(self, lookups: list[Lookup], kept: list[dict[str, torch.Tensor]]) -> None:
@@ -239,7 +172,7 @@ class Engine:
             return
         if any(lookup.hits != set(lookup.keys) for lookup in lookups):
             own = tree_map_only(torch.Tensor, torch.Tensor.cpu, kept)
-            of_ranks = self.world.exchange(own, self.replica)
+            of_ranks = self.world.exchange(own, self.placer.replica)
             kept = [dict(ChainMap(*of_microbatch)) for of_microbatch in zip(*of_ranks, strict=True)]
         self.features.update(lookups, kept)
 
@@ -273,7 +206,7 @@ class Engine:
 
         world.exchange(None, world.everyone)  # all start together, as in a step
         totals = world.agree(measure)
-        correction = Correction.of(summed(totals[rank] for rank in self.replica))
+        correction = Correction.of(summed(totals[rank] for rank in self.placer.replica))
         self.use_timings(self.costs.timings.corrected(correction))
 
     def _report(
@@ -281,7 +214,7 @@ class Engine:
     ) -> Report:
         parameters, traces = self.store.parameters, [one.trace for one in found]
         reached = frozenset().union(*(trace.gradients for trace in traces))
-        may_share_batch = len(self.replica) > 1 or self._plan.llm is None
+        may_share_batch = len(self.placer.replica) > 1 or self.placer.plan.llm is None
         return Report(
             trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
             training=bytes(module.training for module in self.model.modules()),
@@ -302,50 +235,3 @@ class Engine:
             return False
         frozen = [item for item in self.store.parameters.values() if not item.requires_grad]
         return self.features.note_weights([*frozen, *self.model.buffers()], self.store.assignments)
-
-    def _update_synced(self) -> bool:
-        """Says whether a bucket has begun to train."""
-        before = self.store.synced
-        self.store.update_synced(self.layout)
-        if self.store.synced != before:
-            self._programs.clear()
-        return self.store.synced != before
-
-    def _extend_layout(self, traces: Sequence[Trace]) -> None:
-        """One rank plans for all, as often as some replica uses something that has no place."""
-        world = self.world
-
-        def uncovered_size() -> int:
-            analyses = [self._analyse(trace) for trace in traces if trace not in self._covered]
-            uncovered = (one for one in analyses if not covers(self.layout, one.flow, one.part_of))
-            return max((len(one.part_of) for one in uncovered), default=0)
-
-        def plan(planner: int) -> Any:
-            if world.rank != planner:
-                return None
-            analyses = [self._analyse(trace) for trace in traces]
-            return plan_layout(self.layout, analyses, self._plan, self.costs, world.device)
-
-        while any(sizes := world.agree(uncovered_size)):
-            if not self._knows_links:
-                self._make_channels(self.layout)
-                links = measure_links(world, self.layout, self.costs.hardware.links)
-                self.costs.hardware = replace(self.costs.hardware, links=links)
-                self._knows_links = True
-            planner = sizes.index(max(sizes))
-            self._adopt(world.agree(functools.partial(plan, planner))[planner])
-        self._covered.update(traces)
-
-    def _make_channels(self, layout: Layout) -> None:
-        if layout.llm.size > 1:
-            self.world.make_channels()
-
-    def _adopt(self, layout: Layout) -> None:
-        """Collective."""
-        self._make_channels(layout)
-        self.world.make_groups("tensor", layout.tensor_groups())
-        self.world.make_groups("data", map(layout.holders, layout.buckets))
-        self.layout = layout
-        self._programs.clear()
-        self.world.agree(lambda: self.store.adopt(layout))
-        self._note_frozen_weights()  # so that cutting the weights into pieces is no change

@@ -12,11 +12,11 @@ from optimus_fx.batch import Microbatch
 from optimus_fx.compiler import CompiledStep
 from optimus_fx.lengths import LENGTH
 from optimus_fx.passes.features import KEPT
-from optimus_fx.runtime.agreement import Report, loss_scalars
 from optimus_fx.runtime.features import Lookup
-from optimus_fx.runtime.parameters import ParameterStore
-from optimus_fx.runtime.stopwatch import Stopwatch
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.agreement import Report, loss_scalars
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.timing.stopwatch import Stopwatch
+from optimus_fx.runtime.weights.parameters import ParameterStore
 
 Tensor = torch.Tensor
 

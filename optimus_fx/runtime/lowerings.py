@@ -16,7 +16,7 @@ from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.passes.segment import Segment
 from optimus_fx.plan import Plan
-from optimus_fx.runtime.agreement import fingerprint
+from optimus_fx.runtime.ranks.agreement import fingerprint
 from optimus_fx.schedule.work import Operation
 from optimus_fx.workload import operations_at, operations_of
 

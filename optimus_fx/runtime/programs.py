@@ -17,9 +17,9 @@ from optimus_fx.cost.model import CostModel
 from optimus_fx.passes.interleave import channel
 from optimus_fx.plan import Plan, is_reproducible
 from optimus_fx.planner.ranking import request_of
-from optimus_fx.runtime.agreement import check_graphs
 from optimus_fx.runtime.lowerings import Costs, Lowered, Lowerings, NotLowered, Variant
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.agreement import check_graphs
+from optimus_fx.runtime.ranks.world import World
 from optimus_fx.schedule.filling import Choice
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule

@@ -5,8 +5,8 @@ from torch import nn
 from optimus_fx.compiler import check_triton
 from optimus_fx.errors import PlanError
 from optimus_fx.plan import Plan, check_fit, is_reproducible
-from optimus_fx.runtime.parameters import IS_PIECE, ParameterStore
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.weights.parameters import IS_PIECE, ParameterStore
 from optimus_fx.storage.chunks import Stored
 from optimus_fx.storage.meta import replace_data, values_of_buffers
 from optimus_fx.storage.pretrained import Weights, find_weights

@@ -16,7 +16,7 @@ from optimus_fx.compiler import CompiledStep
 from optimus_fx.errors import RankError
 from optimus_fx.passes.communication import Pending
 from optimus_fx.passes.interleave import node_name
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
 from optimus_fx.schedule.program import Task
 
 

@@ -15,9 +15,9 @@ from optimus_fx.lengths import on_parabola
 from optimus_fx.report.measured import Measured
 from optimus_fx.report.stragglers import RankTimes
 from optimus_fx.runtime.execution import Prepared
-from optimus_fx.runtime.probes import LinkProbe
-from optimus_fx.runtime.stopwatch import summed, totals_of
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.timing.probes import LinkProbe
+from optimus_fx.runtime.timing.stopwatch import summed, totals_of
 
 _MATRIX_SIZE = {"cpu": 768, "cuda": 8192}
 

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from optimus_fx.errors import PlanError
-from optimus_fx.runtime.elementwise import is_elementwise
-from optimus_fx.runtime.parameters import ParameterStore
+from optimus_fx.runtime.weights.elementwise import is_elementwise
+from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.storage.chunks import InMemory, Stored
 
 logger = logging.getLogger("optimus_fx")

@@ -46,16 +46,17 @@ def follow_decisions(
         first = read(0)
         own = first and read(world.rank - world.rank % first[0].llm.size)
         found.extend([own] if own else [])
-        return own is not None and engine.can_take(own[0])
+        return own is not None and engine.placer.can_take(own[0])
 
     if all(world.agree(can_follow)):
         layout, timings = found[0]
-        engine.take(layout, timings, weights)
+        engine.use_timings(timings)
+        engine.placer.take(layout, weights)
 
 
 def _premises(engine: Engine) -> bytes:
     fields = [[field.name for field in dataclasses.fields(kind)] for kind in _CLASSES]
     kinds = [(item.dtype, item.requires_grad) for item in engine.store.parameters.values()]
     return repr(
-        (engine.given_plan, engine.world.size, engine.world.device.type, fields, kinds)
+        (engine.placer.given_plan, engine.world.size, engine.world.device.type, fields, kinds)
     ).encode()

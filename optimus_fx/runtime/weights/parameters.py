@@ -14,8 +14,8 @@ from torch import nn
 from optimus_fx.capture.precision import weight_of
 from optimus_fx.errors import CaptureError, PlanError
 from optimus_fx.partitioner.layout import Bucket, Layout
-from optimus_fx.runtime.slots import Slot
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.weights.slots import Slot
 from optimus_fx.storage.chunks import Chunk, InMemory, Stored
 from optimus_fx.storage.meta import replace_data
 from optimus_fx.torch_private import version_of

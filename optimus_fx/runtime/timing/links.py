@@ -11,7 +11,7 @@ from optimus_fx.cost.hardware import Link, Links
 from optimus_fx.cost.measure import time_call, time_runs
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.communication import Pending
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
 
 _SMALL_BYTES = 1024
 _LARGE_BYTES = {"cpu": 2 << 20, "cuda": 64 << 20}

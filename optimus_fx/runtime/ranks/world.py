@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from optimus_fx.errors import OptimusError, RankError, spans_of
 from optimus_fx.passes.communication import Pending, Ranks
-from optimus_fx.runtime.watchdog import Watchdog
+from optimus_fx.runtime.ranks.watchdog import Watchdog
 
 Tensor = torch.Tensor
 Result = TypeVar("Result")

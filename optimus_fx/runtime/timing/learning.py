@@ -16,9 +16,9 @@ from optimus_fx.cost.hardware import Links, capacity
 from optimus_fx.cost.model import Correction
 from optimus_fx.plan import is_reproducible
 from optimus_fx.planner.ranking import request_of
-from optimus_fx.runtime.links import measure_links
-from optimus_fx.runtime.stopwatch import Totals, summed
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.timing.links import measure_links
+from optimus_fx.runtime.timing.stopwatch import Totals, summed
 from optimus_fx.schedule.passes import COLLECTIVE, SEND
 from optimus_fx.schedule.replay import seconds_with
 from optimus_fx.schedule.search import schedule

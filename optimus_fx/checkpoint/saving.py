@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from optimus_fx.checkpoint.decisions import decisions_of
+from optimus_fx.checkpoint.optimizer_state import describe_optimizer, per_element_state
+from optimus_fx.checkpoint.randomness import random_state
 from optimus_fx.errors import CheckpointError
-from optimus_fx.runtime.decisions import decisions_of
 from optimus_fx.runtime.engine import Engine
-from optimus_fx.runtime.optimizer_state import describe_optimizer, per_element_state
-from optimus_fx.runtime.randomness import random_state
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
 from optimus_fx.storage import folders
 from optimus_fx.storage.chunks import Chunk
 from optimus_fx.storage.folders import Entry, failing_as
@@ -127,7 +127,7 @@ def _entries(
     """What must not wait, such as a check of `extra`, is done before it returns."""
     world, store = engine.world, engine.store
     blobs = {f"random.{world.rank}": random}
-    if world.rank == engine.replica[0]:
+    if world.rank == engine.placer.replica[0]:
         blobs[f"decisions.{world.rank}"] = decisions_of(engine)
     if world.rank == 0:
         try:

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from optimus_fx.checkpoint import saving
+from optimus_fx.checkpoint.decisions import follow_decisions
+from optimus_fx.checkpoint.optimizer_state import check_optimizer, restore_optimizer
+from optimus_fx.checkpoint.randomness import set_random_state
 from optimus_fx.errors import CheckpointError
-from optimus_fx.runtime import saving
-from optimus_fx.runtime.decisions import follow_decisions
 from optimus_fx.runtime.engine import Engine
-from optimus_fx.runtime.optimizer_state import check_optimizer, restore_optimizer
-from optimus_fx.runtime.randomness import set_random_state
 from optimus_fx.storage.chunks import Chunk, Stored
 from optimus_fx.storage.folders import Folder, current_folder, failing_as
 

@@ -9,9 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from optimus_fx.errors import CheckpointError
-from optimus_fx.runtime.optimizers import is_per_element, names_in, shard_state
-from optimus_fx.runtime.parameters import ParameterStore
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.weights.optimizers import is_per_element, names_in, shard_state
+from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.storage.chunks import Stored
 
 logger = logging.getLogger("optimus_fx")

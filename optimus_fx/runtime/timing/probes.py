@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from optimus_fx.compiler import CompiledStep
 from optimus_fx.cost.measure import time_runs
 from optimus_fx.report.stragglers import LinkRate
-from optimus_fx.runtime.links import large_message, there_and_back
-from optimus_fx.runtime.world import World
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.timing.links import large_message, there_and_back
 
 Pair = tuple[int, int]
 

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from optimus_fx.errors import PlanError, RankError, spans_of
-from optimus_fx.runtime.watchdog import WARNING_SECONDS
-from optimus_fx.runtime.world import TIMEOUT_SECONDS, World
+from optimus_fx.runtime.ranks.watchdog import WARNING_SECONDS
+from optimus_fx.runtime.ranks.world import TIMEOUT_SECONDS, World
 
 logger = logging.getLogger("optimus_fx")
 

@@ -1,0 +1,1 @@
+"""What a live run measures, and what the scheduler learns from it."""

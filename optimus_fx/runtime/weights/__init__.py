@@ -1,0 +1,1 @@
+"""This rank's pieces of the parameters, and the optimizers that see them."""
