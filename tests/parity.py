@@ -25,9 +25,9 @@ def eager_step(model, microbatches, weight=label_count):
     return sum(losses).detach()
 
 
-def sgd(parameters):
+def sgd(parameters, lr=0.5):
     """Weight decay moves a parameter whose gradient is zero, but not one that has none."""
-    return torch.optim.SGD(parameters, lr=0.5, momentum=0.9, weight_decay=0.01)
+    return torch.optim.SGD(parameters, lr=lr, momentum=0.9, weight_decay=0.01)
 
 
 def adamw(parameters):

@@ -168,8 +168,8 @@ def test_a_plan_that_does_not_fit_says_what_would(plan, ranks, message):
         (lambda: Plan(encoder_modules="vision"), "list of paths"),
         (lambda: Plan(schedule="1f1b", chunks=2), "needs schedule='interleaved'"),
         (lambda: Plan(memory_limit="80GB"), "Plan.memory_limit must be a whole number"),
-        (lambda: explain(Plain(), Plan(sequence_parallel=True), {}), "not implemented"),
-        (lambda: explain(Plain(), Plan(dtype=torch.bfloat16), {}), "not implemented"),
+        (lambda: explain(Plain(), Plan(sequence_parallel="no"), {}), "True or False"),
+        (lambda: explain(Plain(), Plan(dtype="bf16"), {}), "Plan.dtype must be one of"),
     ],
 )
 def test_a_malformed_plan_is_refused_at_once(make, message):

@@ -70,7 +70,7 @@ def test_the_summary_fits_a_screen(explanation):
     assert [row["ranks (replica 0)"] for row in rows(stages)] == ["0-3", "0-1", "2-3"]
     by_kind = {row["bubbles, mean a rank"]: row for row in rows(bubbles)}
     assert {"TP", "PP warm-up", "PP cool-down", "DP all-gather"} <= set(by_kind)
-    assert float(by_kind["TP"]["count"]) == 8 * 2 * 4
+    assert float(by_kind["TP"]["count"]) == 8 * (2 * 4 + 2.5)  # the vocabulary's five, on two rows
     assert 0 < int(by_kind["TP"]["filled"].rstrip("%")) <= 100
 
 

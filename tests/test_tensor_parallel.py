@@ -78,6 +78,11 @@ def test_sequence_parallelism_has_megatrons_collectives_and_keeps_less(samples):
     assert compiled.explanation.peak_memory_bytes < explain(model, plan, steps[0]).peak_memory_bytes
 
 
+def test_a_layer_norm_of_a_whole_input_gets_a_scattered_gradient():
+    plan = Plan(llm=Parallel(tp=4), encoder=Parallel(), sequence_parallel=True)
+    check_plan(Plain(), plan, steps_of(plain_microbatch, 1, length=9))
+
+
 def test_tokens_that_do_not_divide_are_all_reduced():
     steps = steps_of(microbatch, 1, images=False, samples=1, length=11)
     plan = Plan(llm=Parallel(tp=2), sequence_parallel=True)

@@ -24,6 +24,7 @@ class _Hub:
 
     def wait_until(self, is_done):
         self.waiting[threading.get_ident()] = is_done
+        generator_state = torch.get_rng_state()  # each process would have its own
         while not is_done():
             stuck = sum(not check() for check in self.waiting.values())
             self.deadlocked |= stuck == self.running
@@ -32,6 +33,7 @@ class _Hub:
                 raise TimeoutError("deadlock: every rank is blocked")
             self.turn.wait_for(lambda: is_done() or self.deadlocked or self._all_stuck())
         del self.waiting[threading.get_ident()]
+        torch.set_rng_state(generator_state)
 
     def _all_stuck(self):
         return sum(not check() for check in self.waiting.values()) == self.running
@@ -117,9 +119,11 @@ def run_ranks(size, function):
     with FakeTensorMode():
         pass
     hub, results, failures = _Hub(size), [None] * size, []
+    generator_state = torch.get_rng_state()
 
     def run(rank):
         with hub.turn:
+            torch.set_rng_state(generator_state)
             try:
                 results[rank] = function(ThreadWorld(rank, size, hub))
             except BaseException as error:

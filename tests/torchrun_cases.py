@@ -1,6 +1,7 @@
 """The cases that `test_torchrun.py` runs: one launch serves all those of its world size."""
 
 import copy
+import functools
 import os
 import re
 import sys
@@ -11,7 +12,7 @@ import pytest
 import torch
 from faults import BeforeProducts
 from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
-from parity import assert_same_training, train_compiled, train_eager
+from parity import assert_same_training, sgd, train_compiled, train_eager
 from peak_memory import peak_bytes
 
 import optimus_fx
@@ -25,7 +26,10 @@ def matches_eager(plan, build=llava, make=microbatch, microbatches=4):
     steps = steps_of(make, microbatches, steps=3)
     compiled = optimus_fx.compile(build(), plan)
     as_one_batch = [[concatenated(step)] for step in steps]
-    assert_same_training(train_compiled(compiled, steps), train_eager(build(), as_one_batch), RANK)
+    # At the usual rate, three steps amplify eager's own rounding past the tolerance.
+    gently = functools.partial(sgd, lr=0.2)
+    expected = train_eager(build(), as_one_batch, optimize=gently)
+    assert_same_training(train_compiled(compiled, steps, gently), expected, RANK)
 
 
 def plain_matches_eager(plan):

@@ -1,9 +1,12 @@
 """Under torchrun: training equals eager over NCCL. It adds the link's rates to the profile."""
 
+import contextlib
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
+from faults import BeforeProducts
 from models import llava, microbatch, steps_of
 from parity import train_compiled, train_eager
 
@@ -19,10 +22,34 @@ PLANS = [
     Plan(llm=Parallel(tp=2)),
     Plan(llm=Parallel(pp=2)),
     Plan(llm=Parallel(dp=2)),
+    Plan(llm=Parallel(tp=2), sequence_parallel=True),
     Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2), kernels="triton"),
     Plan(llm=Parallel(pp=2), chunks=2, kernels="triton"),
     Plan(llm=Parallel(pp=2), schedule="zero-bubble", recompute="full"),
 ]
+
+
+def check_a_long_run(rank: int, steps: list, checkpoint: Path) -> None:
+    """In bfloat16: a step that fails on one rank, a profile, and a save in the background."""
+
+    def fail() -> None:
+        if rank == 1:
+            raise torch.OutOfMemoryError("made up")
+
+    plan = Plan(llm=Parallel(tp=2), dtype=torch.bfloat16, sequence_parallel=True)
+    compiled = optimus_fx.compile(llava(), plan)
+    optimizer = torch.optim.AdamW(compiled.parameters(), fused=True)
+    train_compiled(compiled, steps[:1], lambda _: optimizer)
+    compiled.save(checkpoint, optimizer, background=True)
+    with contextlib.suppress(RuntimeError), BeforeProducts(fail):
+        compiled.step(steps[1])
+    expected = train_compiled(compiled, steps[1:], lambda _: optimizer)
+    compiled.load(checkpoint, optimizer)
+    actual = train_compiled(compiled, steps[1:], lambda _: optimizer)
+    torch.testing.assert_close(actual[0], expected[0], rtol=1e-2, atol=0)
+    compiled.step(steps[0], profile=True)
+    if rank == 0:
+        print(compiled.profile)
 
 
 def main() -> None:
@@ -35,6 +62,10 @@ def main() -> None:
         if world.rank == 0:
             torch.testing.assert_close(actual[1], dict(weights), rtol=1e-3, atol=2e-5)
             print(f"Equal to eager: {plan.llm}, {plan.schedule}, kernels={plan.kernels!r}.")
+
+    if world.device.type == "cuda":
+        with tempfile.TemporaryDirectory() as own:
+            check_a_long_run(world.rank, steps, Path(world.exchange(own, world.everyone)[0]))
 
     guess = assumed(world.device.type, world.size, 1, 2).links
     link = measure_links(world, empty_layout(PLANS[0], world.size), guess).tensor

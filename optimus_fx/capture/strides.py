@@ -29,7 +29,7 @@ _TRACED = "traced_layouts"
 _REINTERPRETING_VIEWS = torch.ops.aten.view_as_complex.default, torch.ops.aten.view.dtype
 _TAKE_ANY_LAYOUT = {
     *("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"),
-    *("native_layer_norm", "native_layer_norm_backward", "embedding", "embedding_dense_backward"),
+    *("native_layer_norm", "embedding", "embedding_dense_backward"),
     *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
     *("nll_loss_forward", "nll_loss_backward", "sum", "mean", "all", "any", "cumsum"),
     *("gelu_backward", "silu_backward", "slice_backward", "select_backward", "constant_pad_nd"),
@@ -39,7 +39,6 @@ _TAKE_ANY_LAYOUT = {
 
 
 class _Layout(NamedTuple):
-    sizes: tuple[int, ...]
     order: tuple[int, ...]  # its dimensions in memory, the outermost first
     is_dense: bool
     has_dense_rows: bool
@@ -67,7 +66,7 @@ def restorers(node: Node) -> list[tuple[Any, ...] | None]:
     def restorer(item: Node, traced: _Layout | None) -> tuple[Any, ...] | None:
         if traced is None:
             return None
-        if traced.is_dense and shape(item) == traced.sizes and not is_attention(node):
+        if traced.is_dense and len(shape(item)) == len(traced.order) and not is_attention(node):
             return in_order, traced.order
         return (with_dense_rows,) if traced.has_dense_rows else None
 
@@ -102,7 +101,7 @@ def _layout(tensor: object) -> _Layout | None:
         return None
     order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     is_dense = tensor.permute(order).is_contiguous()
-    return _Layout(tuple(tensor.shape), order, is_dense, tensor.stride(-1) == 1)
+    return _Layout(order, is_dense, tensor.stride(-1) == 1)
 
 
 def _restore(node: Node, calls: list[tuple[Any, ...] | None]) -> None:

@@ -26,7 +26,7 @@ _REPEATED_AFTER_GATHER = aten.reshape.default, aten.permute.default, aten._to_co
 
 def take_shard(whole: Tensor, dim: int, spans: Spans, tp_rank: int) -> Tensor:
     pieces = [whole.narrow(dim, start, length) for start, length in spans[tp_rank]]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+    return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim)
 
 
 def pad_shard(local: Tensor, dim: int, spans: Spans, tp_rank: int) -> Tensor:
@@ -45,7 +45,8 @@ def on_first_rank(whole: Tensor, tp_rank: int) -> Tensor:
 
 
 def stack_shards(whole: Tensor, dim: int, spans: Spans) -> Tensor:
-    return torch.stack([take_shard(whole, dim, spans, rank) for rank in range(len(spans))])
+    shards = ([whole.narrow(dim, start, length) for start, length in own] for own in spans)
+    return torch.stack([own[0] if len(own) == 1 else torch.cat(own, dim) for own in shards])
 
 
 def join_shards(stacked: Tensor, dim: int, spans: Spans) -> Tensor:

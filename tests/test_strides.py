@@ -1,0 +1,42 @@
+"""The operators that passes may hand any layout really take any."""
+
+import pytest
+import torch
+from models import Plain, llava, microbatch, plain_microbatch
+from parity import loss_of
+
+from optimus_fx.capture.strides import _TAKE_ANY_LAYOUT
+from optimus_fx.torch_private import TorchDispatchMode, tree_map_only
+
+
+def with_gaps(tensor):
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0]
+
+
+def reversed_in_memory(tensor):
+    order = list(range(tensor.dim()))[::-1]
+    return tensor.permute(order).contiguous().permute(order)
+
+
+class Scrambling(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.tried = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        expected, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        for scramble in (with_gaps, reversed_in_memory) if name in _TAKE_ANY_LAYOUT else ():
+            actual = op(*tree_map_only(torch.Tensor, scramble, args), **(kwargs or {}))
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, msg=name)
+            self.tried.add(name)
+        return expected
+
+
+@pytest.mark.parametrize(
+    ("build", "make"), [(llava, microbatch), (lambda: Plain(style="softmax"), plain_microbatch)]
+)
+def test_trusted_operators_take_any_layout(build, make):
+    model, batch = build(), make(0)
+    with Scrambling() as mode:
+        loss_of(model(**batch)).backward()
+    assert len(mode.tried) > 12
