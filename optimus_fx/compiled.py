@@ -51,8 +51,12 @@ def compile(
     Given `weights`, a safetensors folder or a hub name, `model` may be on the meta device.
     `profile` is a file from `Profile.save`. A rank waits `timeout` seconds for another.
     """
+    if not isinstance(timeout, int | float) or not 0 < timeout < _LONGEST_TIMEOUT:
+        raise PlanError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
     options: Any = {"weights": weights, "profile": profile, "timeout": timeout}
-    return CompiledModel(model, NO_PLAN if plan is None else plan, join(), example, **options)
+    return CompiledModel(
+        model, NO_PLAN if plan is None else plan, join(timeout), example, **options
+    )
 
 
 def _collective(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
@@ -79,8 +83,6 @@ class CompiledModel:
         profile: str | os.PathLike[str] | None = None,
         timeout: float = TIMEOUT_SECONDS,
     ) -> None:
-        if not isinstance(timeout, int | float) or not 0 < timeout < _LONGEST_TIMEOUT:
-            raise PlanError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         self._plan, self._timeout = plan, timeout
         self._latest: tuple[CompiledStep, object] | None = None
         self._save: Save | None = None

@@ -132,6 +132,47 @@ def test_random_generators_resume(tmp_path):
     assert draws() == expected
 
 
+def test_more_ranks_go_on_sharing_a_generator_that_all_shared(tmp_path):
+    def save(compiled):
+        random.seed(compiled.dp_rank)
+        torch.set_rng_state(state)
+        compiled.save(tmp_path)
+
+    def resume(compiled):
+        torch.manual_seed(compiled.dp_rank)
+        compiled.load(tmp_path)
+        return torch.get_rng_state()
+
+    state = torch.Generator().manual_seed(5).get_state()
+    on_ranks(Plain(), Plan(), save, size=2)
+    assert all(torch.equal(own, state) for own in on_ranks(Plain(), Plan(), resume, size=3))
+
+
+def test_state_of_other_shapes_and_numpy_rates_resume(tmp_path):
+    def optimize(parameters):
+        return torch.optim.Adafactor(parameters, lr=numpy.float64(0.01))
+
+    expected = on_ranks(Plain(), Plan(), first_step(tmp_path, optimize))[0]
+    assert_same_training(on_ranks(Plain(), Plan(), the_rest(tmp_path, optimize))[0], expected)
+
+
+def test_a_save_survives_a_pointer_that_cannot_be_read_back(tmp_path, monkeypatch):
+    def stale(*_, **__):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    def sync_or_fail(path):
+        if path == tmp_path:  # the pointer has just moved
+            patch.setattr(Path, "read_text", stale)
+            stale()
+
+    compiled = optimus_fx.compile(Plain())
+    compiled.save(tmp_path, extra="first")
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="Stale"):
+        patch.setattr(folders, "_sync", sync_or_fail)
+        compiled.save(tmp_path, extra="second")
+    assert compiled.load(tmp_path) == "second"
+
+
 def test_pytorchs_own_tools_read_it_under_the_models_names(tmp_path):
     def run(compiled):
         state = train_compiled(compiled, STEPS[:1])[1]
@@ -219,6 +260,10 @@ def test_a_checkpoint_of_something_else_is_refused(tmp_path, monkeypatch):
     compiled.save(tmp_path)
     with pytest.raises(CheckpointError, match="another model's"):
         optimus_fx.compile(Plain(("sound",))).load(tmp_path)
+    tied = Plain()
+    tied.head.weight = tied.words.weight
+    with pytest.raises(CheckpointError, match=r"tied to words\.weight only here"):
+        optimus_fx.compile(tied).load(tmp_path)
     with pytest.raises(CheckpointError, match="without an optimizer"):
         compiled.load(tmp_path, adamw(compiled.parameters()))
     compiled.save(tmp_path, adamw(compiled.parameters()))

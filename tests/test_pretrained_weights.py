@@ -45,7 +45,9 @@ def test_a_meta_model_reads_its_shards_trains_and_is_exported(tmp_path, monkeypa
     monkeypatch.setattr(Pretrained, "fill", counting)
     monkeypatch.setattr(exporting, "_LEAST_FILE_BYTES", 1)
     actual = on_ranks(empty, Plan(llm=Parallel(pp=2, tp=2)), train, weights=tmp_path / "in")[0]
-    assert min(counts) < 1.15 * model.num_parameters()  # all four ranks together
+    assert (
+        min(counts) < 1.25 * model.num_parameters()
+    )  # all four ranks, with the dead layer on each
     assert_same_training(actual, train_eager(model, steps))
 
     exported, notes = hf.AutoModelForImageTextToText.from_pretrained(
@@ -65,6 +67,8 @@ def test_parts_come_from_several_files_and_a_new_one_keeps_its_values(tmp_path):
     weights = {path: tmp_path / f"{path}.safetensors" for path in ("senses.sight", "blocks")}
     for path, file in weights.items():
         save_file(model.get_submodule(path).state_dict(), file)
+    weights[""] = tmp_path / "outranked.safetensors"
+    save_file({"blocks.0.out.bias": torch.ones(16)}, weights[""])
     actual = on_ranks(empty, Plan(), lambda c: train_compiled(c, steps), size=2, weights=weights)
     assert_same_training(actual[0], train_eager(model, steps))
 
@@ -80,6 +84,9 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
     refused(CheckpointError, "another model: head.bias", state | {"head.bias": torch.ones(3)})
     refused(CheckpointError, "quantised", state | {"head.bias": torch.ones(20, dtype=torch.int8)})
     refused(PlanError, "`weights` does not have it", {"head.bias": state["head.bias"]})
+    tied = on_meta(Plain)
+    tied.head.weight = tied.words.weight
+    refused(CheckpointError, "is not tied there", state, tied)
     with_table = on_meta(Plain)
     with_table.register_buffer("table", torch.ones(3, device="meta"), persistent=False)
     refused(PlanError, "buffer table is on the meta device", state, with_table)
@@ -97,4 +104,12 @@ def test_a_change_to_an_unread_weight_is_not_lost_in_silence(tmp_path):
         compiled.export(tmp_path)
     model.head.bias.data.zero_()
     with pytest.raises(CaptureError, match=r"head\.bias was changed before it was read"):
+        compiled.step(plain_microbatch(0))
+
+
+def test_a_file_that_changes_before_it_is_read_is_refused(tmp_path):
+    save_file(state := Plain().state_dict(), file := tmp_path / "model.safetensors")
+    compiled = optimus_fx.compile(on_meta(Plain), weights=tmp_path)
+    save_file(state, file, {"from": "another run"})
+    with pytest.raises(CheckpointError, match="has changed since compile"):
         compiled.step(plain_microbatch(0))

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from models import llava, microbatch
 from parity import assert_step_matches
@@ -30,6 +30,8 @@ BINARY = {
     "rotate": lambda a, b: torch.cat([-a[:, 2:], a[:, :2]], 1),
     "overlap": lambda a, b: torch.cat([a[:, :3], a[:, 2:]], 1)[:, 1:],
     "norm": lambda a, b: a * (a.pow(2).mean(-1, keepdim=True) + 1).rsqrt(),
+    "unmarked view": lambda a, b: (c := a * 0.5).unsafe_chunk(1)[0] * (c + b).tanh(),
+    "huge mask": lambda a, b: a + 9 * b * (torch.zeros_like(a) * torch.finfo(a.dtype).min),
     "wider": lambda a, b: (a.float() * 0.5).double().detach() + b,
 }
 
@@ -57,6 +59,7 @@ LINES = st.tuples(
 
 
 @settings(max_examples=40)
+@example([(name, 0, 1, True) for name in BINARY], "none")
 @given(st.lists(LINES, min_size=3, max_size=8), st.sampled_from(["none", "full"]))
 def test_any_program_of_light_kernels_matches_eager(lines, recompute):
     model, batch = Program(lines), {"x": torch.randn(4, 4, dtype=torch.float64)}

@@ -61,7 +61,10 @@ def export(engine: Engine, folder: Path) -> None:
         staging.append(Path(tempfile.mkdtemp(prefix=".export-", dir=folder)))
 
     def write(file: str, tensors: dict[str, torch.Tensor]) -> None:
-        save_file(tensors, staging[0] / file, {"format": "pt"})
+        (path := staging[0] / file).touch()
+        mode = path.stat().st_mode  # safetensors would leave it for its owner alone
+        save_file(tensors, path, {"format": "pt"})
+        path.chmod(mode)
 
     world.agree(store.relink)
     try:
@@ -73,7 +76,8 @@ def export(engine: Engine, folder: Path) -> None:
                 whole = store.gather(name) if name else tensor.detach().cpu().contiguous().clone()
                 tensors.update({} if world.rank else {key: whole})
             on_first_rank(write, file, tensors)
-        on_first_rank(lambda: _finish(engine, files, staging[0]))
+        on_first_rank(lambda: _describe(engine, files, staging[0]))
+        on_first_rank(lambda: _move_in(staging.pop()))  # from here on, it is the only whole export
     finally:
         for own in staging:
             shutil.rmtree(own, ignore_errors=True)
@@ -106,7 +110,7 @@ def _files(engine: Engine) -> dict[str, list[str]]:
     return {f"model-{i:05}-of-{len(groups):05}.safetensors": own for i, own in enumerate(groups, 1)}
 
 
-def _finish(engine: Engine, files: dict[str, list[str]], staging: Path) -> None:
+def _describe(engine: Engine, files: dict[str, list[str]], staging: Path) -> None:
     sizes, state = _sizes(engine), engine.state()
     if SINGLE not in files:
         weight_map = {key: file for file, keys in files.items() for key in keys}
@@ -114,9 +118,13 @@ def _finish(engine: Engine, files: dict[str, list[str]], staging: Path) -> None:
         (staging / INDEX).write_text(json.dumps(index, indent=2))
     dtypes = Counter(state[key][1].dtype for key in sizes if state[key][0])
     write_configs(engine.model, staging, max(dtypes, key=lambda dtype: dtype.itemsize))
-    # With the index gone first and back last, no mix of two exports can be loaded.
+
+
+def _move_in(staging: Path) -> None:
+    """With the index gone first and back last, no mix of two exports can be loaded."""
     folder = staging.parent
     for old in (folder / INDEX, folder / SINGLE, *folder.glob("model-*-of-*.safetensors")):
         old.unlink(missing_ok=True)
     for file in sorted(staging.iterdir(), key=lambda file: file.name in (INDEX, SINGLE)):
         file.replace(folder / file.name)
+    staging.rmdir()

@@ -41,6 +41,13 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
             raise CheckpointError(f"{path} is incomplete: its checksums are missing.")
         shapes = {key: store.shapes[n] if n else item.shape for key, (n, item) in state.items()}
         _check_model(path, shapes, tensors)
+        firsts: dict[str, Stored] = {}
+        for key, (name, _) in state.items() if world.rank == 0 else ():
+            stored = tensors[f"model.{key}"]
+            if name and not stored.equals(firsts.setdefault(name, stored)):
+                raise CheckpointError(
+                    f"{path} is another model's checkpoint: {key} is tied to {name} only here."
+                )
         if optimizer is not None:
             check_optimizer(path, optimizer, header.get("optimizer"))
 
@@ -65,23 +72,31 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
     def restore_the_rest() -> None:
         if optimizer is not None:
             restore_optimizer(optimizer, store, header["optimizer"], tensors)
-        if (key := f"random.{_predecessor(engine, header)}") in tensors:
-            set_random_state(saving.decode(_bytes(tensors[key])), world.device)
+        set_random_state(_random_state(engine, header, tensors), world.device)
         engine.steps_run = header["steps"]
 
     world.agree(restore_the_rest)
     return header["extra"]
 
 
-def _predecessor(engine: Engine, header: Mapping[str, Any]) -> int:
-    """The saved rank whose random state this one takes. A replica's ranks must draw alike if the
-    user shuffles with it, and two replicas must not, unless they did before."""
+def _random_state(
+    engine: Engine, header: Mapping[str, Any], tensors: Mapping[str, Stored]
+) -> dict[str, Any]:
+    """Ranks that drew alike must go on doing so, since the user may shuffle with that generator.
+    Any other comes from the same rank, or else from the saved replica with this one's number."""
+    if header["version"] < 2:
+        return {}
+
+    def of_rank(rank: int) -> dict[str, Any]:
+        return saving.decode(_bytes(tensors[f"random.{rank}"])) if rank < header["ranks"] else {}
+
     rank, size = engine.world.rank, engine.layout.llm.size
-    if header["version"] < 2 or header["is_random_state_shared"]:
-        return 0
-    if (header["ranks"], header["replica_size"]) == (engine.world.size, size):
-        return rank
-    return rank // size * header["replica_size"]
+    if (header["ranks"], header["replica_size"]) != (engine.world.size, size):
+        rank = rank // size * header["replica_size"]
+    shared = {
+        name: state for name, state in of_rank(0).items() if name in header["shared_generators"]
+    }
+    return of_rank(rank) | shared
 
 
 def _bytes(stored: Stored) -> bytes:

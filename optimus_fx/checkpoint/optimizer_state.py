@@ -20,7 +20,7 @@ logger = logging.getLogger("optimus_fx")
 def per_element_state(
     optimizer: Optimizer, store: ParameterStore
 ) -> Iterator[tuple[str, str, torch.Tensor | Stored]]:
-    return (item for item in _state(optimizer, store) if is_per_element(*item[1:]))
+    return (item for item in _state(optimizer, store) if is_per_element(store, *item))
 
 
 def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World
         counters = {
             (name, key): item.cpu() if torch.is_tensor(item) else item
             for name, key, item in _state(optimizer, store)
-            if not is_per_element(key, item) and store.holds(name)
+            if not is_per_element(store, name, key, item) and store.holds(name)
         }
         return counters, {item[:2] for item in per_element_state(optimizer, store)}
 
@@ -68,7 +68,9 @@ def restore_optimizer(
     # An optimizer such as Adagrad makes its state in its constructor alone.
     fresh = _state(optimizer, store) if type(optimizer) is torch.optim.Adagrad else ()
     items = {(name, key): item for name, key, item in fresh if name not in known}
-    state: dict[int, dict[str, Any]] = {}
+    foreign = position.keys() - map(id, store.parameters.values())  # they keep what they have
+    outside = (parameter for parameter in optimizer.state if id(parameter) in foreign)
+    state = {position[id(parameter)]: optimizer.state[parameter] for parameter in outside}
     for (name, key), item in (items | saved["counters"]).items():
         if name in index_of:
             state.setdefault(index_of[name], {})[key] = item

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch.optim import Optimizer
 
@@ -38,7 +39,7 @@ class Save:
         self._message = f"Cannot write a checkpoint to {path}"
         self._error: CheckpointError | None = None
         self._thread: threading.Thread | None = None
-        random = encode(random_state(world.device))
+        random = random_state(world.device)
         header = _header(engine, optimizer, extra, random)
         entries: list[Iterable[Entry]] = []
 
@@ -86,22 +87,25 @@ def _commit_if_last(world: World, folder: Path, written: folders.Written | None)
     world.board.set(keys[world.rank], pickle.dumps(written))  # type: ignore[arg-type]
     if world.board.add(folder.name, 1) < world.size:
         return
+    is_committed = False
     try:
         of_ranks = [pickle.loads(world.board.get(key)) for key in keys]
         if None not in of_ranks:
             folders.commit(folder, of_ranks)
+            is_committed = True
     finally:
-        folders.discard(folder)
+        if not is_committed:
+            folders.discard(folder)
         for key in (*keys, folder.name):
             world.board.delete_key(key)
 
 
 def _header(
-    engine: Engine, optimizer: Optimizer | None, extra: Any, random: bytes
+    engine: Engine, optimizer: Optimizer | None, extra: Any, random: dict[str, Any]
 ) -> dict[str, Any]:
     """Collective."""
     world = engine.world
-    own = optimizer is not None, zlib.crc32(random)
+    own = optimizer is not None, {name: zlib.crc32(encode(state)) for name, state in random.items()}
     has_optimizer, checksums = zip(*world.exchange(own, world.everyone), strict=True)
     for rank in world.everyone:
         if has_optimizer[rank] != has_optimizer[0]:
@@ -112,7 +116,11 @@ def _header(
         "extra": extra,
         "ranks": world.size,
         "replica_size": engine.layout.llm.size,
-        "is_random_state_shared": len(set(checksums)) == 1,
+        "shared_generators": [
+            name
+            for name, first in checksums[0].items()
+            if all(own.get(name) == first for own in checksums)
+        ],
         **(
             {}
             if optimizer is None
@@ -122,11 +130,11 @@ def _header(
 
 
 def _entries(
-    engine: Engine, optimizer: Optimizer | None, header: dict[str, Any], random: bytes
+    engine: Engine, optimizer: Optimizer | None, header: dict[str, Any], random: dict[str, Any]
 ) -> Iterator[Entry]:
     """What must not wait, such as a check of `extra`, is done before it returns."""
     world, store = engine.world, engine.store
-    blobs = {f"random.{world.rank}": random}
+    blobs = {f"random.{world.rank}": encode(random)}
     if world.rank == engine.placer.replica[0]:
         blobs[f"decisions.{world.rank}"] = decisions_of(engine)
     if world.rank == 0:
@@ -134,7 +142,8 @@ def _entries(
             decode(blobs.setdefault("header", encode(header)))
         except Exception as error:
             raise CheckpointError(
-                "`extra` may hold tensors, numbers, strings and None, in lists, tuples and dicts."
+                "`extra` may hold tensors, numbers, strings and None, in lists, tuples and dicts. "
+                "So may the optimizer's groups and state."
             ) from error
 
     def generate() -> Iterator[Entry]:
@@ -164,13 +173,22 @@ def _copied(entry: Entry) -> Entry:
 
 def encode(item: Any) -> bytes:
     encoded = io.BytesIO()
-    torch.save(item, encoded)
+    torch.save(_without_numpy_scalars(item), encoded)
     return encoded.getvalue()
 
 
 def decode(data: bytes) -> Any:
-    return torch.load(
-        io.BytesIO(data),
-        map_location=None if torch.cuda.is_available() else "cpu",
-        weights_only=True,
-    )
+    def locate(storage: Any, saved_on: str) -> Any:
+        """On this rank's GPU, not on the one of the rank that saved it."""
+        return storage.cuda() if saved_on != "cpu" and torch.cuda.is_available() else storage
+
+    return torch.load(io.BytesIO(data), map_location=locate, weights_only=True)
+
+
+def _without_numpy_scalars(item: Any) -> Any:
+    """An LR schedule that is written with numpy leaves them in the optimizer."""
+    if type(item) is dict:
+        return {key: _without_numpy_scalars(member) for key, member in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(map(_without_numpy_scalars, item))
+    return item.item() if isinstance(item, numpy.generic) else item

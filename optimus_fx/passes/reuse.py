@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from optimus_fx.graphs import aten, calls, is_view, shape, site, value
+from optimus_fx.graphs import aten, calls, is_view, kernel_name, shape, site, value
 from optimus_fx.torch_private import OpOverload
 
 _IN_PLACE: dict[Any, Any] = {
@@ -62,7 +62,9 @@ def _is_spent(operand: Any, reader: Node, earlier: Collection[Node]) -> bool:
                 continue
             if not _has_run(user, reader, earlier):
                 return False
-            aliases += [user] if is_view(user) else []
+            aliases += (
+                [user] if is_view(user) or "unsafe" in kernel_name(user) else []
+            )  # unmarked aliases
     return True
 
 

@@ -56,6 +56,11 @@ def _factor(item: Any) -> float | None:
     return item.args[1] if calls(item, _MUL, aten.mul.Scalar) else 1 / item.args[1]
 
 
+def _is_moderate(factor: float | None) -> bool:
+    """Whether it may be applied in another order. A mask's `finfo.min` would overflow."""
+    return factor is not None and 1 / 8 <= abs(factor) <= 8
+
+
 def _call(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     return emit(like.graph, like, target, *args, val=value(like), **kwargs)
 
@@ -141,7 +146,7 @@ def _multiply_add(node: Node) -> Node | None:
         if not all(isinstance(item, Node) for item in product.args):
             continue
         for one, other in _both_ways(product):
-            if _is_step(other, node, _MUL, aten.mul.Scalar) and (k := _factor(other)):
+            if _is_step(other, node, _MUL, aten.mul.Scalar) and _is_moderate(k := _factor(other)):
                 return _call(node, aten.addcmul.default, addend, one, other.args[0], value=k)
         return _call(node, aten.addcmul.default, addend, *product.args)
     return None

@@ -42,7 +42,7 @@ def take_weights(
     values = {}
 
     def find() -> dict[str, object]:
-        found.update({} if weights is None else find_weights(model, weights))
+        found.update({} if weights is None else find_weights(model, weights, world.rank == 0))
         values.update(values_of_buffers(model, found))
         return dict.fromkeys(found, "in `weights`")
 

@@ -36,10 +36,13 @@ class Stored(abc.ABC):
     @abc.abstractmethod
     def fill(self, chunks: Sequence[Chunk]) -> None: ...
 
-    def whole(self) -> Tensor:
-        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+    def whole(self, dtype: torch.dtype | None = None) -> Tensor:
+        whole = torch.empty(self.shape, dtype=dtype or self.dtype, device="cpu")
         self.fill([Chunk.all_of(whole)])
         return whole
+
+    def equals(self, other: "Stored") -> bool:
+        return self is other or torch.allclose(self.whole(), other.whole(self.dtype), 0, 0, True)
 
 
 class InMemory(Stored):

@@ -121,10 +121,11 @@ def commit(folder: Path, of_ranks: Sequence[Written]) -> None:
 
 
 def discard(folder: Path) -> None:
-    with contextlib.suppress(OSError, CheckpointError):
-        if current_folder(folder.parent) == folder:
-            return
-    shutil.rmtree(folder, ignore_errors=True)
+    """After a failed save, unless the pointer may have moved to it."""
+    pointer = folder.parent / _POINTER
+    with contextlib.suppress(OSError):
+        if _POINTER not in os.listdir(folder.parent) or folder.name not in pointer.read_text():
+            shutil.rmtree(folder)
 
 
 def unpickle(data: bytes, names: re.Pattern[str]) -> Any:

@@ -23,20 +23,32 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 class Pretrained(Stored):
     def __init__(self, file: Path, key: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         self.file, self._key, self.shape, self.dtype = file, key, torch.Size(shape), dtype
+        self._identity = _identity(file)
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
         # Opened anew each time: an open file's pages would count as this process's memory.
         with failing_as(f"Cannot read {self.file}"), safe_open(self.file, "pt") as file:
+            if _identity(self.file) != self._identity:
+                raise CheckpointError(f"{self.file} has changed since compile, before it was read.")
             for chunk in chunks:
                 chunk.values.copy_(file.get_slice(self._key)[chunk.slices or ...])
 
 
-def find_weights(model: nn.Module, weights: Weights) -> dict[str, Pretrained]:
-    """By the names of the model's parameters and buffers. Files need not have them all."""
+def _identity(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def find_weights(model: nn.Module, weights: Weights, checks_ties: bool) -> dict[str, Pretrained]:
+    """By the names of the model's parameters and buffers. Files need not have them all.
+
+    Those of an inner module outrank those of one around it.
+    """
     names = {id(item): name for name, item in (*model.named_parameters(), *model.named_buffers())}
     modules = dict(model.named_modules())
     found: dict[str, Pretrained] = {}
-    for path, location in (weights if isinstance(weights, Mapping) else {"": weights}).items():
+    locations = weights if isinstance(weights, Mapping) else {"": weights}
+    for path, location in sorted(locations.items(), key=lambda item: len(item[0])):
         if path not in modules:
             raise PlanError(f"weights names {path!r}, which is no module.{suggest(path, modules)}")
         own = modules[path].state_dict(keep_vars=True)
@@ -44,13 +56,21 @@ def find_weights(model: nn.Module, weights: Weights) -> dict[str, Pretrained]:
             listed = _listed(_files(location), own, modules[path])
         if not listed:
             raise CheckpointError(f"{location} has none of the weights of {path or 'the model'}.")
+        here: dict[str, Pretrained] = {}
         for key, (file, stored_key, shape) in listed.items():
             if torch.Size(shape) != own[key].shape:
                 raise CheckpointError(
                     f"{location} holds another model: {stored_key} has shape {tuple(shape)} "
                     f"there, and {tuple(own[key].shape)} here."
                 )
-            found[names[id(own[key])]] = Pretrained(file, stored_key, shape, own[key].dtype)
+            name, stored = names[id(own[key])], Pretrained(file, stored_key, shape, own[key].dtype)
+            if (
+                (first := here.setdefault(name, stored))
+                and checks_ties
+                and not first.equals(stored)
+            ):
+                raise CheckpointError(f"{location} holds another model: {key} is not tied there.")
+        found |= here
     return found
 
 

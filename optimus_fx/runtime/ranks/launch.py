@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import uuid
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ _POLL_SECONDS = 0.05
 _LATE = "This rank still waits for the others to call compile, which is collective."
 
 
-def join() -> World:
+def join(timeout: float = TIMEOUT_SECONDS) -> World:
     """This process's world: torchrun's, a process group that exists, or itself alone."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) <= 1:
         is_cuda = torch.cuda.is_available()
@@ -33,30 +34,34 @@ def join() -> World:
     reminder.start()
     try:
         if not dist.is_initialized():
-            _start_process_group()
+            _start_process_group(timeout)
         return _world_of(dist.group.WORLD)
     finally:
         reminder.cancel()
 
 
-def _start_process_group() -> None:
+def _start_process_group(timeout: float) -> None:
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     store, rank, size = next(dist.rendezvous("env://"))
-    fresh = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+    fresh = dist.PrefixStore(_name_of_attempt(store, rank, size, timeout), store)
     dist.init_process_group(backend, store=fresh, rank=rank, world_size=size)
     atexit.register(_leave)
 
 
-def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
+def _name_of_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> str:
     """torchrun's store outlives a restart, so a rank could read a dead one's address from it. Hosts
     count restarts differently, so rank 0 makes up a name, and answers each rank's own greeting."""
     own = uuid.uuid4().hex
     if rank:
         store.set(f"greeting {rank}", own)
+        try:
+            store.wait([f"answer {own}"], timedelta(seconds=timeout))
+        except RuntimeError as error:
+            raise RankError("Rank 0 did not call compile, which is collective.") from error
         name = store.get(f"answer {own}").decode()
         store.set(f"{name} heard {rank}", "")
         return name
-    waiting, deadline = list(range(1, size)), time.monotonic() + TIMEOUT_SECONDS
+    waiting, deadline = list(range(1, size)), time.monotonic() + timeout
     while waiting := [other for other in waiting if not store.check([f"{own} heard {other}"])]:
         if time.monotonic() > deadline:
             raise RankError(f"Ranks {spans_of(waiting)} did not call compile, which is collective.")

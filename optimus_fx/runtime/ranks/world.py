@@ -144,15 +144,15 @@ class World:
         return self._scatter_sum(flat.view(len(ranks), -1), self._groups["data", ranks])
 
     def _scatter_sum(self, stacked: Tensor, group: Any) -> Pending:
+        own = torch.empty_like(stacked[0])  # now, since an error in a wait counts as a lost rank
         if self.device.type == "cuda":
-            own = torch.empty_like(stacked[0])
             work = dist.reduce_scatter(own, list(stacked), group=group, async_op=True)
             return _pending(work, own, stacked)
         # gloo's own reduce-scatter moves as many bytes as an all-reduce; this moves half.
         received = torch.empty_like(stacked)
         work = dist.all_to_all_single(received, stacked, group=group, async_op=True)
         arrive = _pending(work, received, stacked)
-        return lambda: arrive().sum(0)
+        return lambda: torch.sum(arrive(), 0, out=own)
 
     def send(self, tensor: Tensor, to: int, channel: str) -> Pending:
         return self._message(dist.isend(tensor, to, self._channel(self.rank, to, channel)), tensor)

@@ -30,7 +30,7 @@ def gather_measurements(
     replica = tuple(range(world.rank // size * size, (world.rank // size + 1) * size))
     totals = totals_of(step, world.rank, times)
     work = [_work(*pair) for pair in zip(step.analyses, prepared.lengths, strict=True)]
-    peak, basis = _peak(world.device, _compute_type(step))
+    peak, basis = world.agree(lambda: _peak(world.device, _compute_type(step)))[world.rank]
     own = (
         RankTimes(totals, prepared.waited),
         times[-1],

@@ -60,7 +60,7 @@ def shard_state(optimizer: Optimizer, store: ParameterStore) -> None:
             if isinstance(item, Stored):
                 piece = store.piece_of(name, item)
                 state[key] = piece.to(parameter.dtype) if piece.is_floating_point() else piece
-            elif is_per_element(key, item) and item.shape == store.shapes[name]:
+            elif is_per_element(store, name, key, item) and item.shape == store.shapes[name]:
                 piece = (
                     item if item.shape == parameter.shape else store.piece_of(name, InMemory(item))
                 )
@@ -72,11 +72,8 @@ def shard_state(optimizer: Optimizer, store: ParameterStore) -> None:
                 state["step"] = state["step"].to(parameter.device)
 
 
-def is_per_element(key: str, item: object) -> bool:
+def is_per_element(store: ParameterStore, name: str, key: str, item: object) -> bool:
     """The named ones are counters, which a scalar parameter's state would otherwise resemble."""
-    return isinstance(item, torch.Tensor | Stored) and key not in (
-        "step",
-        "mu_product",
-        "eta",
-        "mu",
-    )
+    if not isinstance(item, torch.Tensor | Stored) or key in ("step", "mu_product", "eta", "mu"):
+        return False
+    return item.shape in (store.shapes[name], store.parameters[name].shape)

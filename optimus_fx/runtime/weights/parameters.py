@@ -22,6 +22,7 @@ from optimus_fx.torch_private import version_of
 
 Tensor = torch.Tensor
 IS_PIECE = "is_optimus_piece"  # an attribute of sharded and unread parameters
+_LEFTOVER_SHARE = 0.1
 _ALIGNMENT = 64  # elements; GPU matrix kernels want aligned weights
 
 
@@ -82,10 +83,18 @@ class ParameterStore:
         for name in layout.parameters:
             if not self.is_placed(name):
                 self._place(name)
+        self._read_leftovers()
+
+    def _read_leftovers(self) -> None:
+        """Dead code's, so that the run does not depend on their files. But not a whole encoder that
+        no batch has used yet: every rank would hold all of it."""
+        unread, total = (
+            sum(self.shapes[n].numel() for n in of) for of in (self.unread, self.shapes)
+        )
         for name, stored in list(self.unread.items()):
-            if not stored.is_lasting:
-                parameter = self.parameters[name]
-                parameter.data = self.unread.pop(name).whole().to(parameter.dtype)
+            if unread <= _LEFTOVER_SHARE * total or not stored.is_lasting:
+                self.parameters[name].data = stored.whole(self.parameters[name].dtype)
+                del self.unread[name]
 
     def _allocate(self, index: int, bucket: Bucket, layout: Layout) -> None:
         holders, first = layout.holders(bucket), self.parameters[bucket.names[0]]
@@ -241,7 +250,9 @@ class ParameterStore:
             return slot.chunks_of_piece(piece.detach()) if slot and not slot.is_repeat else []
         if sum(name.encode()) % self._world.size != self._world.rank:
             return []
-        return [Chunk.all_of(piece.whole() if isinstance(piece, Stored) else piece.detach())]
+        if isinstance(piece, Stored):
+            piece = piece.whole(self.parameters[name].dtype)
+        return [Chunk.all_of(piece.detach())]
 
     def gather(self, name: str) -> Tensor:
         """Collective. The whole parameter, on the CPU."""
