@@ -28,6 +28,7 @@ WARNING_SECONDS = 60.0
 _TICK_SECONDS = 1.0
 _ANSWER_TICKS = 3
 _MOST_NAMED = 6
+_FEW = 16
 _NEWS, _FAILURES = "news", "failures"  # counters in the store
 _LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
 _SILENT = "no answer, so dead or frozen"
@@ -149,6 +150,9 @@ class Watchdog:
         self._answer(math.inf if is_final else news)
         if is_final:
             self._stopped.set()
+        minute = f"roll calls {time.time() // 60}"
+        if len(ranks) > _FEW and self._board.add(minute, 1) > _FEW:
+            return {}  # if each rank of a large job asked all the others, the store would choke
         answers: dict[int, tuple[str | None, str]] = {}
         deadline = time.monotonic() + _ANSWER_TICKS * _TICK_SECONDS
         while len(answers) < len(ranks) and time.monotonic() < deadline:
