@@ -53,10 +53,8 @@ def compile(
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < _LONGEST_TIMEOUT:
         raise PlanError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-    options: Any = {"weights": weights, "profile": profile, "timeout": timeout}
-    return CompiledModel(
-        model, NO_PLAN if plan is None else plan, join(timeout), example, **options
-    )
+    plan = NO_PLAN if plan is None else plan
+    return CompiledModel(model, plan, join(timeout), example, weights, profile, timeout)
 
 
 def _collective(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:

@@ -110,6 +110,13 @@ def operations(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "call_function"]
 
 
+def after_results(node: Node) -> Node:
+    """The last of a kernel and the nodes that take its results, which must stay together."""
+    while calls(node.next, operator.getitem) or node.next.op == "placeholder":
+        node = node.next
+    return node
+
+
 def result(graph: Graph) -> Any:
     return graph.output_node().args[0]
 

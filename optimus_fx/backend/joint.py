@@ -14,6 +14,7 @@ from optimus_fx.graphs import (
     Site,
     Source,
     SourceKind,
+    after_results,
     ancestors,
     aten,
     calls,
@@ -146,9 +147,7 @@ def _assign_sites(
     inputs, nodes = graph.find_nodes(op="placeholder"), operations(graph)
     if not nodes:
         return
-    last = max((item for item in results if isinstance(item, Node)), default=nodes[0])
-    while calls(last.next, operator.getitem):
-        last = last.next
+    last = after_results(max((x for x in results if isinstance(x, Node)), default=nodes[0]))
     forward, backward = [n for n in nodes if n <= last], [n for n in nodes if n > last]
     of_llm, of_data = set(text), {node for node in inputs if is_source(node, "batch")}
     for node in forward:

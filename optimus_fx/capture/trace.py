@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +29,7 @@ from optimus_fx.graphs import (
     Source,
     Weight,
     add_source,
+    after_results,
     aten,
     blank,
     calls,
@@ -346,10 +346,7 @@ def _accumulate(graph: Graph, name: str, gradient: Node, dtype: torch.dtype) -> 
         if _is_plain_sum(share):
             shares += share.args  # type: ignore[arg-type]
             continue
-        position = share
-        while calls(position.next, operator.getitem) or position.next.op == "placeholder":
-            position = position.next
-        with graph.inserting_after(position):
+        with graph.inserting_after(after_results(share)):
             node = emit(graph, share, aten.add_.Tensor, total, share, val=value(total))
         node.meta = {"val": value(total), "origin": Origin(origin(share).module, backward=True)}
 

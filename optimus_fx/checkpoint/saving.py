@@ -110,7 +110,7 @@ def _header(
     for rank in world.everyone:
         if has_optimizer[rank] != has_optimizer[0]:
             raise CheckpointError(f"Only one of ranks 0 and {rank} passed save an optimizer.")
-    return {
+    header = {
         "version": FORMAT_VERSION,
         "steps": engine.steps_run,
         "extra": extra,
@@ -121,12 +121,10 @@ def _header(
             for name, first in checksums[0].items()
             if all(own.get(name) == first for own in checksums)
         ],
-        **(
-            {}
-            if optimizer is None
-            else {"optimizer": describe_optimizer(optimizer, engine.store, world)}
-        ),
     }
+    if optimizer is not None:
+        header["optimizer"] = describe_optimizer(optimizer, engine.store, world)
+    return header
 
 
 def _entries(

@@ -1,6 +1,5 @@
 """Has a placed graph hand out a frozen encoder's features, or take them in place of its work."""
 
-import operator
 from collections.abc import Sequence
 
 import torch
@@ -10,8 +9,8 @@ from torch.fx.node import has_side_effect
 from optimus_fx.graphs import (
     Source,
     add_source,
+    after_results,
     blank,
-    calls,
     emit,
     operations,
     remove_dead_nodes,
@@ -38,10 +37,7 @@ def keep_features(graph: Graph, part: str, positions: Sequence[int]) -> None:
     nothing = blank((), torch.int64)
     kept, tp_rank = (add_source(graph, item, nothing) for item in (KEPT, TP_RANK))
     for index, node in enumerate(_at(graph, positions)):
-        last = node
-        while calls(last.next, operator.getitem):  # a kernel's results stay together
-            last = last.next
-        with graph.inserting_after(last):
+        with graph.inserting_after(after_results(node)):
             name = feature_name(part, index)
             emit(graph, node, keep_feature, node, kept, name, tp_rank, val=nothing)
 

@@ -64,11 +64,8 @@ def find_weights(model: nn.Module, weights: Weights, checks_ties: bool) -> dict[
                     f"there, and {tuple(own[key].shape)} here."
                 )
             name, stored = names[id(own[key])], Pretrained(file, stored_key, shape, own[key].dtype)
-            if (
-                (first := here.setdefault(name, stored))
-                and checks_ties
-                and not first.equals(stored)
-            ):
+            first = here.setdefault(name, stored)
+            if checks_ties and not first.equals(stored):
                 raise CheckpointError(f"{location} holds another model: {key} is not tied there.")
         found |= here
     return found

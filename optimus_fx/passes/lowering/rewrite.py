@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from optimus_fx.graphs import ancestors, aten, calls, emit, shape, site, value
+from optimus_fx.graphs import after_results, ancestors, aten, calls, emit, shape, site, value
 
 DTYPES = {torch.float32, torch.float16, torch.bfloat16}  # those that the kernels take
 
@@ -25,9 +25,7 @@ class Rewrite:
     def call(self, like: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """A new node with the site of `like`, placed after that one and after its own inputs."""
         position = max([like, *(item for item in args if isinstance(item, Node))])
-        while calls(position.next, operator.getitem):
-            position = position.next
-        with like.graph.inserting_after(position):
+        with like.graph.inserting_after(after_results(position)):
             self.nodes.append(emit(like.graph, like, target, *args, **kwargs))
         return self.nodes[-1]
 
