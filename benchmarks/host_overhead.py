@@ -2,16 +2,22 @@
 
 The model has the 7B's layers, so its graphs make the same calls, on tiny tensors. The time is the
 main thread's CPU time. Guards and checksums read the batch, so they are timed at its real size.
+
+gloo reduces on threads that share the cores with the main one, which NCCL does not. So the step is
+also timed with PyTorch's fake backend for the tensor-parallel group, which takes the same calls.
 """
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import ranks
 import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers the backend
 from narrow import narrow_llava, narrow_microbatch
 from tabulate import tabulate
 
@@ -24,46 +30,61 @@ from optimus_fx.jobs.simulation import simulate
 
 JOB = read_job(Path(__file__).parent.parent / "examples" / "jobs" / "llava-7b.toml")
 LAYOUTS = {"DP=16": Parallel(), "DP=8, PP=2": Parallel(pp=2), "DP=8, TP=2": Parallel(tp=2)}
-SIDE, ROUNDS = 24, 5
+SIDE, ROUNDS = 24, 9
 
 
-def host_seconds(call: Callable[[], object]) -> float:
-    """The busiest rank's."""
-    seconds = []
+def host_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """The busiest rank's, over alternating calls."""
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(1 + ROUNDS):
-        start = time.thread_time()
-        call()
-        seconds.append(time.thread_time() - start)
-    return max(ranks.gather(statistics.median(seconds[1:])))
+        for name, call in calls.items():
+            start = time.thread_time()
+            call()
+            seconds[name].append(time.thread_time() - start)
+    return {name: max(ranks.gather(statistics.median(own[1:]))) for name, own in seconds.items()}
 
 
-def row(name: str, llm: Parallel) -> list[object]:
+def rows(name: str, llm: Parallel) -> Iterator[list[object]]:
     plan = Plan(llm=llm, encoder=Parallel(), chunks=1)
     count = JOB.batch * llm.pp * llm.tp // JOB.cluster.gpus
     torch.manual_seed(0)
     deep = optimus_fx.compile(narrow_llava(JOB.llm.layers, JOB.encoders["clip"].layers), plan)
-    tiny = [narrow_microbatch()] * count
-    deep._engine.learner.is_due = lambda _: False
-    graph = host_seconds(lambda: deep.step(tiny))
-    deep._engine.learner.is_due, deep._engine.learner.learn = lambda _: True, lambda *_: None
-    timed = host_seconds(lambda: deep.step(tiny))
-
     shallow = optimus_fx.compile(narrow_llava(2, 2, SIDE), plan)
+    tiny = [narrow_microbatch()] * count
     real = [narrow_microbatch(JOB.llm.tokens, SIDE) for _ in range(count)]
-    guards = host_seconds(lambda: shallow._engine.prepare(lambda: split(real, 1), True))
-    shares = []
-    for gpu in GPUS.values():
-        job = replace(JOB, cluster=replace(gpu, gpus=JOB.cluster.gpus))
-        step = simulate(job.with_plan(llm=llm, encoder=Parallel(), chunks=1)).timeline.seconds
-        shares.append(f"{(graph + guards) / step:.0%} of {step:.2f} s")
-    return [name, count, graph, guards, timed - graph, *shares]
+    world, learner = deep._engine.world, deep._engine.learner
+    learner.learn = lambda *_: None
+
+    def step(is_timed: bool = False, groups: dict | None = None) -> None:
+        learner.is_due = lambda _: is_timed
+        with mock.patch.dict(world._groups, groups or {}):
+            deep.step(tiny)
+
+    calls = {
+        name: step,
+        "timed": lambda: step(is_timed=True),
+        "guards": lambda: shallow._engine.prepare(lambda: split(real, 1), True),
+    }
+    if llm.tp > 1:
+        fake = {("tensor", world.everyone): dist.new_group(backend="fake")}
+        calls[f"{name}, fake backend"] = lambda: step(groups=fake)
+    graph = host_seconds(calls)
+    guards, timing = graph.pop("guards"), graph.pop("timed") - graph[name]
+    jobs = (replace(JOB, cluster=replace(gpu, gpus=JOB.cluster.gpus)) for gpu in GPUS.values())
+    steps = [
+        simulate(job.with_plan(llm=llm, encoder=Parallel(), chunks=1)).timeline.seconds
+        for job in jobs
+    ]
+    for label, seconds in graph.items():
+        shares = [f"{(seconds + guards) / step:.0%} of {step:.2f} s" for step in steps]
+        yield [label, count, seconds, guards, timing, *shares]
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    rows = [row(*item) for item in LAYOUTS.items()]
+    table = [row for item in LAYOUTS.items() for row in rows(*item)]
     headers = "", "microbatches", "graph s", "guards s", "more if timed", *GPUS
-    ranks.say(f"\nThe target is under 50%.\n{tabulate(rows, headers, floatfmt='.3f')}")
+    ranks.say(f"\nThe target is under 50%.\n{tabulate(table, headers, floatfmt='.3f')}")
 
 
 if __name__ == "__main__":
