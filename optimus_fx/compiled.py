@@ -25,7 +25,7 @@ from optimus_fx.report.table import table
 from optimus_fx.runtime.engine import Engine
 from optimus_fx.runtime.ranks.launch import join
 from optimus_fx.runtime.ranks.world import TIMEOUT_SECONDS, World
-from optimus_fx.runtime.start import check_agreement, take_weights
+from optimus_fx.runtime.start import check_agreement, take_weights, watch_state_dicts
 from optimus_fx.runtime.weights.optimizers import watch_optimizers
 from optimus_fx.storage.pretrained import Weights
 
@@ -92,6 +92,7 @@ class CompiledModel:
             self._engine = Engine(model, plan, world)
             take_weights(model, self._engine.store, world, weights)
             watch_optimizers(self._engine.store, world.size)
+            watch_state_dicts(model)
             if isinstance(timings, Timings):
                 self._engine.use_timings(timings)
             if example is not None:

@@ -268,7 +268,7 @@ def inner(self, x, _):
     ("model", "message"),
     [
         (Custom(inner, inner=Routing()), "module 'inner'.*computed from weights.*torch.where"),
-        (Custom(inner, inner=nn.Linear(5, 4)), "module 'inner'.*runs in eager mode"),
+        (Custom(inner, inner=nn.Linear(5, 4)), "module 'inner'.*If that fails too"),
         (Custom(inner, inner=nn.BatchNorm1d(4)), "module 'inner'.*eval mode"),
         (Custom(inner, inner=Halving(assigns=False)), "changes inner.level in place"),
         (Custom(inner, inner=Halving(assigns=True)), "the buffer inner.level"),

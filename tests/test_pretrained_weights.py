@@ -1,6 +1,7 @@
 """Models on the meta device, safetensors folders, and export."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -95,6 +96,34 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
     for path in (tmp_path, tmp_path / "nowhere"):
         with pytest.raises(CheckpointError, match="Cannot read weights"):
             optimus_fx.compile(on_meta(Plain), weights=path)
+
+
+def test_a_path_of_the_wrong_kind_is_told_where_it_belongs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=OSError("no repo")))
+    compiled = optimus_fx.compile(Plain())
+    compiled.save("run")
+    compiled.export("trained")
+    with pytest.raises(CheckpointError, match="which compile reads as `weights`"):
+        compiled.load("trained")
+    with pytest.raises(CheckpointError, match=r"which compiled\.load reads"):
+        optimus_fx.compile(Plain(), weights="run")
+    with pytest.raises(CheckpointError, match=r"traned does not exist, .* no repo"):
+        optimus_fx.compile(Plain(), weights="traned")
+
+
+def test_saving_a_sharded_model_by_itself_warns(tmp_path, recwarn):
+    def train(compiled):
+        compiled.step(plain_microbatch(0))
+        compiled.save(tmp_path / "run")
+        compiled.export(tmp_path / "trained")
+        return compiled._engine.model
+
+    on_ranks(Plain(), Plan(), train, size=1)[0].state_dict()
+    sharded = on_ranks(Plain(), Plan(), train, size=2)[0]
+    assert not [own for own in recwarn if "pieces" in str(own.message)]
+    with pytest.warns(UserWarning, match=r"Use compiled\.export"):
+        sharded.head.state_dict()
 
 
 def test_a_change_to_an_unread_weight_is_not_lost_in_silence(tmp_path):

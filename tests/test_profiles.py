@@ -84,6 +84,8 @@ def test_stragglers_are_judged_against_ranks_that_do_the_same():
     ranks[3], ranks[1] = RankTimes({2: (1.5, 1.0)}, 0.5), RankTimes(first, 0.0)
     found = find_stragglers(ranks, [*links, LinkRate((1, 2), 1e8, 1e9)], 3.0)
     assert [straggler.ranks for straggler in found] == [(3,), (1,), (1, 2)]
+    crossed = [RankTimes({1: (a, 1.0), 2: (b, 1.0)}, 0.0) for a, b in ((2.0, 1.0), (1.0, 1.8))]
+    assert find_stragglers(crossed, [], 3.0) == []
 
 
 def test_a_saved_profile_gives_a_new_run_its_costs(tmp_path, monkeypatch):

@@ -213,8 +213,9 @@ class _Step(nn.Module):
         except Exception as error:
             raise CaptureError(
                 f"Cannot trace {self._origins.location}: {type(error).__name__}: {error}\n"
-                "Check that model(**microbatch) runs in eager mode, and that this module uses "
-                "only torch operations on its tensors (no .numpy() or .data_ptr())."
+                "Try model(**microbatch) on a model that is not compiled. If that fails too, mend "
+                "the batch. If not, this module must use only torch operations on its tensors (no "
+                ".numpy() or .data_ptr())."
             ) from error
         finally:
             torch.clear_autocast_cache()

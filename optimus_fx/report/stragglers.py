@@ -67,10 +67,13 @@ def _slowness(ranks: Sequence[RankTimes]) -> list[float]:
     usual = {key: statistics.median_low(own) for key, own in ratios.items() if len(own) > 1}
     overall = [_ratio(own.totals, dict.fromkeys(own.totals, 1.0)) for own in ranks]
     typical = statistics.median_low([ratio for ratio in overall if ratio] or [1.0])
-    return [
+    slowness = [
         _ratio(own.totals, usual) or alone / typical
         for own, alone in zip(ranks, overall, strict=True)
     ]
+    # In noise each rank is the slower one on some segments.
+    middle = statistics.median_low([ratio for ratio in slowness if ratio] or [1.0])
+    return [ratio / middle for ratio in slowness]
 
 
 def _ratio(totals: Mapping[int, tuple[float, float]], usual: Mapping[int, float]) -> float:

@@ -1,5 +1,7 @@
 """What `compile` does before the first trace: ranks agree on the model, and get its weights."""
 
+import warnings
+
 from torch import nn
 
 from optimus_fx.compiler import check_triton
@@ -56,6 +58,23 @@ def take_weights(
         else:
             world.broadcast(parameter.detach())
     store.relink()
+
+
+def watch_state_dicts(model: nn.Module) -> None:
+    """`save_pretrained` and `torch.save` would write a rank's pieces as if they were the model."""
+    for module in model.modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            module.register_state_dict_pre_hook(_warn_of_pieces)
+
+
+def _warn_of_pieces(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    if not keep_vars and any(getattr(own, IS_PIECE, False) for own in module.parameters(False)):
+        warnings.warn(
+            "This model is compiled, so state_dict() and save_pretrained() give only this rank's "
+            "pieces of its weights, which make no model. Use compiled.export(folder), "
+            "compiled.save(path) or compiled.full_state_dict(), on every rank.",
+            stacklevel=1,  # from one place, so that it is shown once
+        )
 
 
 def _check_same(of_ranks: list[dict[str, object]]) -> None:

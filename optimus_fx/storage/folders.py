@@ -80,7 +80,13 @@ def new_folder(path: Path) -> Path:
     return folder
 
 
+def is_checkpoint(path: Path) -> bool:
+    return (path / _POINTER).exists()
+
+
 def current_folder(path: Path) -> Path:
+    if not is_checkpoint(path) and any(path.glob("*.safetensors")):
+        raise FileNotFoundError("it holds safetensors, which compile reads as `weights`")
     name = (path / _POINTER).read_text(errors="replace").strip()
     if not _FOLDER.fullmatch(name):
         raise CheckpointError(f"{path / _POINTER} is corrupt: it must name a folder beside it.")

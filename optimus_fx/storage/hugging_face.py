@@ -23,7 +23,11 @@ def download(name: str, patterns: list[str]) -> Path:
         from huggingface_hub import snapshot_download
     except ImportError:
         raise FileNotFoundError("it is no folder, and a hub name needs huggingface_hub") from None
-    return Path(snapshot_download(name, allow_patterns=patterns))
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:
+        message = f"{Path(name).absolute()} does not exist, and as a hub name it fails: {error}"
+        raise CheckpointError(f"Cannot read weights: {message}") from error
 
 
 def renamer(model: Any) -> Callable[[str], str]:

@@ -12,7 +12,7 @@ from torch import nn
 from optimus_fx.errors import CheckpointError, PlanError, suggest
 from optimus_fx.storage import hugging_face
 from optimus_fx.storage.chunks import Chunk, Stored
-from optimus_fx.storage.folders import failing_as
+from optimus_fx.storage.folders import failing_as, is_checkpoint
 
 Location = str | os.PathLike[str]
 Weights = Location | Mapping[str, Location]  # for the model, or by module path
@@ -103,5 +103,7 @@ def _files(location: Location) -> list[Path]:
         names = json.loads((path / INDEX).read_text())["weight_map"].values()
         return [path / name for name in sorted(set(names))]
     if not (files := sorted(path.glob("*.safetensors"))):
+        if is_checkpoint(path):
+            raise FileNotFoundError("it is a checkpoint, which compiled.load reads")
         raise FileNotFoundError("there is no such folder, or it has no .safetensors file")
     return files
