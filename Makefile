@@ -39,8 +39,8 @@ lint: $(READY)
 bench bench-data bench-predictions bench-learning: export MALLOC_TRIM_THRESHOLD_ := 8000000000
 bench bench-data bench-predictions bench-learning: export MALLOC_MMAP_MAX_ := 0
 bench: $(READY)
-	$(TWO_RANKS) benchmarks/compare.py pp $(ARGS)
-	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp $(ARGS)
+	$(TWO_RANKS) benchmarks/compare.py pp --rounds 13 $(ARGS)
+	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp --rounds 13 $(ARGS)
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python benchmarks/compare.py one-rank $(ARGS)
 	$(TWO_RANKS) benchmarks/compare.py pp --microbatches 8 --fills none full --rounds 5 $(ARGS)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp --microbatches 8 \

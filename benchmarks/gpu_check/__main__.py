@@ -52,7 +52,7 @@ def main() -> None:
         if not on_two_ranks("-m", "gpu_check.two_ranks", str(options.profile), smoke=smoke):
             failures.append("training on two ranks")
         compare = str(Path(__file__).parent.parent / "compare.py")
-        brief = ["--rounds=1", "--fills=full"] if smoke else []
+        brief = ["--rounds=1", "--fills=full", "--splits=1", "--tuning-rounds=1"] if smoke else []
         for case in ("pp", "tp"):
             if not on_two_ranks(compare, case, *brief, smoke=smoke):
                 failures.append(f"the {case} benchmark")

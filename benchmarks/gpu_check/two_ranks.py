@@ -63,9 +63,8 @@ def main() -> None:
             torch.testing.assert_close(actual[1], dict(weights), rtol=1e-3, atol=2e-5)
             print(f"Equal to eager: {plan.llm}, {plan.schedule}, kernels={plan.kernels!r}.")
 
-    if world.device.type == "cuda":
-        with tempfile.TemporaryDirectory() as own:
-            check_a_long_run(world.rank, steps, Path(world.exchange(own, world.everyone)[0]))
+    with tempfile.TemporaryDirectory() as own:
+        check_a_long_run(world.rank, steps, Path(world.exchange(own, world.everyone)[0]))
 
     guess = assumed(world.device.type, world.size, 1, 2).links
     link = measure_links(world, empty_layout(PLANS[0], world.size), guess).tensor

@@ -34,6 +34,12 @@ _KINDS = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD
 _costs: dict[object, list[Cost]] = {}  # by model, for all schedules
 
 
+class _Stage(pipelining.PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """In torch 2.11 the middle of a V greets its own rank, which gloo cannot do."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.peer != ranks.rank()]
+
+
 def _units(workload: Workload) -> list[Unit]:
     return units_of(workload.model(), workload.microbatches[0]["input_ids"].shape[1])
 
@@ -41,7 +47,7 @@ def _units(workload: Workload) -> list[Unit]:
 def _build(schedule: Schedule, modules: list[nn.Module], count: int) -> tuple[Any, list[Any]]:
     """PyTorch's schedule, and this rank's stages."""
     stages = [
-        pipelining.PipelineStage(module, index, len(modules), DEVICE)
+        _Stage(module, index, len(modules), DEVICE)
         for index, module in enumerate(modules)
         if schedule.owners[index] == ranks.rank()
     ]
