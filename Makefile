@@ -48,8 +48,6 @@ bench: $(READY)
 	for case in dp frozen two-encoders skewed; do \
 		$(TWO_RANKS) benchmarks/compare.py $$case --rounds 5 $(ARGS) || exit; \
 	done
-	$(TWO_RANKS) benchmarks/compare.py smolvlm --rounds 3 $(ARGS)
-	$(TWO_RANKS) benchmarks/compare.py smolvlm --rounds 3 --peers ddp --layouts PP=2 $(ARGS)
 
 bench-data: $(READY)
 	$(TWO_RANKS) benchmarks/batch_aware.py skew
