@@ -54,6 +54,7 @@ def rows(name: str, llm: Parallel) -> Iterator[list[object]]:
     real = [narrow_microbatch(JOB.llm.tokens, SIDE) for _ in range(count)]
     world, learner = deep._engine.world, deep._engine.learner
     learner.learn = lambda *_: None
+    deep.step(tiny)  # it makes the groups, which a patch would undo
 
     def step(is_timed: bool = False, groups: dict | None = None) -> None:
         learner.is_due = lambda _: is_timed
