@@ -101,3 +101,17 @@ def test_a_stream_that_waits_too_long_is_reported_with_its_node(monkeypatch):
     assert "in wait_two, for ranks 1-2" in warnings[0]
     assert "Rank 1: not in a call, at " + __file__ in warnings[0]
     assert "Rank 2: no answer" in warnings[0]
+
+
+def test_only_a_few_ranks_of_a_large_job_ask_all_the_others(monkeypatch):
+    monkeypatch.setattr(watchdog, "_ANSWER_TICKS", 0)
+    monkeypatch.setattr(watchdog.time, "time", lambda: 0.0)
+    board, reports = torch.distributed.HashStore(), []
+    for rank in range(40):
+        with (
+            pytest.raises(RankError, match=f"Rank {rank} gave up .* in wait_send") as caught,
+            watchdog.Watchdog(rank, board).waiting(range(40), "wait_send"),
+        ):
+            raise RuntimeError("timed out")
+        reports.append(str(caught.value))
+    assert sum("no answer" in report for report in reports) == 16
