@@ -1,8 +1,5 @@
 """What optimus_fx refuses. In a distributed run, every rank raises the same error."""
 
-import difflib
-from collections.abc import Iterable, Sequence
-
 
 class OptimusError(Exception):
     """Base of every refusal."""
@@ -34,24 +31,3 @@ class JobError(OptimusError, ValueError):
 
 class ScheduleError(OptimusError, RuntimeError):
     """The verifier rejected a program. This is a fault in optimus_fx."""
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or nothing."""
-    choices = list(choices)
-    close = [choice for choice in choices if choice.endswith(f".{word}")]
-    close = close or difflib.get_close_matches(word, choices, n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
-
-
-def spans_of(numbers: Sequence[int]) -> str:
-    """`0-3,8-11`."""
-    members = set(numbers)
-    starts = [number for number in sorted(members) if number - 1 not in members]
-    ends = [number for number in sorted(members) if number + 1 not in members]
-    words = [f"{a}-{b}" if b > a else f"{a}" for a, b in zip(starts, ends, strict=True)]
-    return shortened(words, ",")
-
-
-def shortened(words: list[str], separator: str) -> str:
-    return separator.join(words if len(words) <= 8 else [*words[:3], "...", *words[-2:]])

@@ -125,6 +125,11 @@ def has_tag(node: Node, tag: Any) -> bool:
     return isinstance(node.target, OpOverload) and tag in node.target.tags
 
 
+def is_backward(node: Node) -> bool:
+    """Needs sites."""
+    return node.op == "call_function" and site(node).backward
+
+
 def is_view(node: Node) -> bool:
     """Whether a node only describes its input anew, and moves no data."""
     is_alias = isinstance(node.target, OpOverload) and node.target.is_view

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from optimus_fx.errors import PlanError, suggest
+from optimus_fx.errors import PlanError
+from optimus_fx.words import suggest
 
 CHOICES = {
     "schedule": ("auto", "1f1b", "interleaved", "zero-bubble"),

@@ -12,12 +12,13 @@ from torch.fx import GraphModule, Node
 
 from optimus_fx.backend.joint import lower_joint
 from optimus_fx.compiler import check_triton, tries_kernels, uses_inductor
-from optimus_fx.errors import PlanError, suggest
+from optimus_fx.errors import PlanError
 from optimus_fx.graphs import SourceKind, ancestors, result
 from optimus_fx.passes.fuse import fuse
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.plan import Plan
 from optimus_fx.torch_private import DEPENDS_ON_VALUES, is_module_state, trace_with_autograd
+from optimus_fx.words import suggest
 
 logger = logging.getLogger("optimus_fx")
 

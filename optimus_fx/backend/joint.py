@@ -19,6 +19,7 @@ from optimus_fx.graphs import (
     aten,
     calls,
     emit,
+    is_backward,
     is_source,
     is_view,
     operations,
@@ -102,12 +103,8 @@ def _root(node: Node) -> Node:
     return _root(node.all_input_nodes[0]) if _is_alias(node) else node
 
 
-def _is_backward(node: Node) -> bool:
-    return node.op == "call_function" and site(node).backward
-
-
 def _backward_start(graph: Graph) -> Node:
-    return next(filter(_is_backward, graph.nodes), graph.output_node())
+    return next(filter(is_backward, graph.nodes), graph.output_node())
 
 
 def _exposed(graph: Graph) -> list[Node]:
@@ -116,8 +113,8 @@ def _exposed(graph: Graph) -> list[Node]:
 
 
 def _saved(graph: Graph) -> list[Node]:
-    others = (node for node in graph.nodes if not _is_backward(node))
-    return [node for node in others if any(map(_is_backward, node.users))]
+    others = (node for node in graph.nodes if not is_backward(node))
+    return [node for node in others if any(map(is_backward, node.users))]
 
 
 def _keep_copies(graph: Graph) -> None:
@@ -136,7 +133,7 @@ def _save_copies(graph: Graph, roots: set[Node]) -> None:
         if _root(node) in roots:
             with graph.inserting_before(start):
                 copy = emit(graph, start.prev, aten.clone.default, node)
-            node.replace_all_uses_with(copy, _is_backward)
+            node.replace_all_uses_with(copy, is_backward)
 
 
 def _assign_sites(

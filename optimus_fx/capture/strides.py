@@ -38,7 +38,7 @@ _TAKE_ANY_LAYOUT = {
 }
 
 
-class _Layout(NamedTuple):
+class _MemoryOrder(NamedTuple):
     order: tuple[int, ...]  # its dimensions in memory, the outermost first
     is_dense: bool
     has_dense_rows: bool
@@ -47,7 +47,7 @@ class _Layout(NamedTuple):
 def note_layouts(graph: Graph) -> None:
     """Call it while the graph is as traced."""
     for node in filter(_may_need_layout, operations(graph)):
-        node.meta[_TRACED] = node.target, [_layout(value(item)) for item in _operands(node)]
+        node.meta[_TRACED] = node.target, [_memory_order(value(item)) for item in _operands(node)]
 
 
 def restore_layouts(graph: Graph) -> None:
@@ -63,7 +63,7 @@ def restorers(node: Node) -> list[tuple[Any, ...] | None]:
     if target is not node.target:  # `emit` copies the note to other operators
         return []
 
-    def restorer(item: Node, traced: _Layout | None) -> tuple[Any, ...] | None:
+    def restorer(item: Node, traced: _MemoryOrder | None) -> tuple[Any, ...] | None:
         if traced is None:
             return None
         if traced.is_dense and len(shape(item)) == len(traced.order) and not is_attention(node):
@@ -96,12 +96,12 @@ def _operands(node: Node) -> list[Node]:
     return [item for item in tree_leaves((node.args, node.kwargs)) if isinstance(item, Node)]
 
 
-def _layout(tensor: object) -> _Layout | None:
+def _memory_order(tensor: object) -> _MemoryOrder | None:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.numel() < 2:
         return None
     order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     is_dense = tensor.permute(order).is_contiguous()
-    return _Layout(order, is_dense, tensor.stride(-1) == 1)
+    return _MemoryOrder(order, is_dense, tensor.stride(-1) == 1)
 
 
 def _restore(node: Node, calls: list[tuple[Any, ...] | None]) -> None:

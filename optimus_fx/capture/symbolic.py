@@ -14,7 +14,8 @@ from torch.fx import Graph
 
 from optimus_fx.batch import Dimension, Microbatch
 from optimus_fx.capture.modules import Outline
-from optimus_fx.capture.trace import AnyLength, Trace, capture, finish, is_symbolic, record
+from optimus_fx.capture.recording import record
+from optimus_fx.capture.trace import AnyLength, Trace, capture, finish, is_symbolic
 from optimus_fx.graphs import Weight, is_view, kernel_name, operations, origin, value
 from optimus_fx.lengths import NotGeneral
 from optimus_fx.torch_private import Symbol, tree_leaves

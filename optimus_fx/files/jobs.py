@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from optimus_fx.cost.hardware import GPUS, Cluster
-from optimus_fx.errors import JobError, PlanError, suggest
+from optimus_fx.errors import JobError, PlanError
 from optimus_fx.files import tables
 from optimus_fx.files.plans import JOB_TABLES, MAX_RANKS, PLAN_KEYS, plan_in
 from optimus_fx.files.tables import Table, folded, read_file
@@ -16,6 +16,7 @@ from optimus_fx.jobs import presets
 from optimus_fx.jobs.job import Job, Transformer
 from optimus_fx.plan import Plan, check_degrees
 from optimus_fx.schedule.work import LLM
+from optimus_fx.words import suggest
 
 MAX_ENCODERS = 16
 _LIMITS = {

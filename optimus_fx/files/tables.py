@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from optimus_fx.errors import OptimusError, PlanError, suggest
+from optimus_fx.errors import OptimusError, PlanError
+from optimus_fx.words import suggest
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20

@@ -60,6 +60,10 @@ class Job:
     def parts(self) -> dict[str, Transformer]:
         return {**self.encoders, LLM: self.llm}
 
+    @property
+    def memory_limit(self) -> int:
+        return self.plan.memory_limit or self.cluster.memory
+
     def with_plan(self, **changes: object) -> "Job":
         return replace(self, plan=replace(self.plan, **changes))  # type: ignore[arg-type]
 

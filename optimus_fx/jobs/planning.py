@@ -11,7 +11,14 @@ from optimus_fx.jobs.work import layer_load, optimus_work, part_layers
 from optimus_fx.plan import divisors
 from optimus_fx.planner.candidates import Candidate, Space, grid_of
 from optimus_fx.planner.loads import Layers, Sketch
-from optimus_fx.planner.ranking import Misfit, Ranker, Ranking, request_of
+from optimus_fx.planner.ranking import (
+    TOO_MANY_STAGES,
+    UNEVEN_HEADS,
+    Misfit,
+    Ranker,
+    Ranking,
+    request_of,
+)
 from optimus_fx.schedule.balance import check_layers
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Work
@@ -114,12 +121,12 @@ class JobSubject:
                 raise Misfit(
                     f"{key} has tp={grid.tp}, but {name!r} has {shape.heads} heads and "
                     f"{shape.kv_heads} key-value heads. Use tp in {fitting}.",
-                    "have a tp that does not divide the heads",
+                    UNEVEN_HEADS,
                 )
             try:
                 check_layers(key, name, grid, shape.layers)
             except PlanError as error:
-                raise Misfit(str(error), "have more stages than layers") from None
+                raise Misfit(str(error), TOO_MANY_STAGES) from None
         replicas = job.cluster.gpus // candidate.llm.size
         count, rest = divmod(job.batch, replicas * candidate.microbatch)
         if rest:

@@ -63,8 +63,7 @@ class Simulation:
             "peak_memory_bytes": timeline.fullest.peak,
             "peak_memory": timeline.fullest.at_peak,
             "peak_encoder_activation_bytes": max(row.encoder_peak for row in timeline.memory),
-            "fits": timeline.fullest.peak
-            <= (self.job.plan.memory_limit or self.job.cluster.memory),
+            "fits": timeline.fullest.peak <= self.job.memory_limit,
             "mfu": self.job.mfu(timeline.seconds),
             "scheduling_seconds": self.scheduling_seconds,
             "plan": {
@@ -102,7 +101,7 @@ def _as_optimus(job: Job) -> tuple[Candidate, Timeline]:
 
 
 def _merit(job: Job, timeline: Timeline) -> tuple[int, float]:
-    return timeline.excess(job.plan.memory_limit or job.cluster.memory), timeline.seconds
+    return timeline.excess(job.memory_limit), timeline.seconds
 
 
 def _best(job: Job) -> Candidate:

@@ -17,7 +17,7 @@ from optimus_fx.torch_private import OpOverload, compile_with_inductor, is_mutat
 
 logger = logging.getLogger("optimus_fx")
 
-Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
+_TensorKind = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 _MAX_COMPILED = 4096
 
@@ -90,12 +90,12 @@ class Fused(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         # Strides are known only now: a tensor from another rank or kernel has its own.
-        layouts = tuple((item.shape, item.stride(), item.dtype, item.device) for item in inputs)
-        return _compiled(self._code, layouts)(*inputs)
+        kinds = tuple((item.shape, item.stride(), item.dtype, item.device) for item in inputs)
+        return _compiled(self._code, kinds)(*inputs)
 
 
 @functools.lru_cache(maxsize=_MAX_COMPILED)
-def _compiled(code: _Code, layouts: tuple[Layout, ...]) -> Callable[..., Any]:
+def _compiled(code: _Code, kinds: tuple[_TensorKind, ...]) -> Callable[..., Any]:
     def module() -> GraphModule:
         graph = Graph()
         graph.output(graph.graph_copy(code.graph, {}))
@@ -103,7 +103,7 @@ def _compiled(code: _Code, layouts: tuple[Layout, ...]) -> Callable[..., Any]:
 
     examples = [
         torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-        for sizes, strides, dtype, device in layouts
+        for sizes, strides, dtype, device in kinds
     ]
     try:
         return compile_with_inductor(module(), examples)

@@ -62,9 +62,8 @@ def _is_spent(operand: Any, reader: Node, earlier: Collection[Node]) -> bool:
                 continue
             if not _has_run(user, reader, earlier):
                 return False
-            aliases += (
-                [user] if is_view(user) or "unsafe" in kernel_name(user) else []
-            )  # unmarked aliases
+            if is_view(user) or "unsafe" in kernel_name(user):  # the latter are unmarked views
+                aliases.append(user)
     return True
 
 

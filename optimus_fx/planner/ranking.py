@@ -15,12 +15,14 @@ from optimus_fx.plan import Plan
 from optimus_fx.planner.candidates import Candidate, Space
 from optimus_fx.planner.estimate import Estimate, estimate
 from optimus_fx.planner.loads import Sketch
-from optimus_fx.schedule.memory import in_bytes
 from optimus_fx.schedule.search import Request, schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Work
+from optimus_fx.words import in_bytes
 
 TOO_LARGE = "need more memory than the limit, even with no filling"
+TOO_MANY_STAGES = "have more stages than layers"
+UNEVEN_HEADS = "have a tp that does not divide the heads"
 SLOWER = "are slower, by estimate or by a first schedule"
 CLOSE_CALL = 0.1  # an estimate that is no further behind the best may yet win
 _SURELY_FITS = 0.85

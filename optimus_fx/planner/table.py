@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.planner.ranking import Ranking
-from optimus_fx.schedule.memory import in_bytes
+from optimus_fx.words import in_bytes
 
 
 def ranking_table(

@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from optimus_fx.jobs.simulation import Simulation
 from optimus_fx.report.bubbles import bubble_table, schedule_name
-from optimus_fx.schedule.memory import in_bytes
+from optimus_fx.words import in_bytes
 
 
 def job_summary(simulation: Simulation, figures: dict[str, Any]) -> str:

@@ -5,12 +5,11 @@ import math
 from tabulate import tabulate
 
 from optimus_fx.compiler import CompiledStep
-from optimus_fx.errors import shortened, spans_of
 from optimus_fx.report.bubbles import bubble_table, schedule_name
 from optimus_fx.report.kernels import lowered_share, nodes_of
 from optimus_fx.schedule.bound import lower_bound
-from optimus_fx.schedule.memory import in_bytes
 from optimus_fx.schedule.work import LLM
+from optimus_fx.words import in_bytes, shortened, spans_of
 
 _MAX_STAGES = 8
 

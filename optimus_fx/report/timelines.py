@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from optimus_fx.errors import suggest
 from optimus_fx.report.perfetto import write_trace
 from optimus_fx.report.spans import Chart, chart_of
 from optimus_fx.schedule.search import Request, schedule
 from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.words import suggest
 
 _SUFFIXES = (".json", ".png", ".svg", ".pdf")
 

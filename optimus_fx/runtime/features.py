@@ -14,8 +14,8 @@ from optimus_fx.cost.kernels import nbytes
 from optimus_fx.graphs import shape
 from optimus_fx.partitioner.frozen import Frozen, content_digest
 from optimus_fx.passes.features import feature_name
-from optimus_fx.schedule.memory import in_bytes
 from optimus_fx.torch_private import version_of
+from optimus_fx.words import in_bytes
 
 Tensor = torch.Tensor
 Entry = tuple[Tensor, ...]  # one item's share of each feature, flat

@@ -2,11 +2,7 @@
 
 from optimus_fx.errors import PlanError
 from optimus_fx.schedule.timeline import Timeline
-
-
-def in_bytes(size: float) -> str:
-    unit, bits = ("GiB", 30) if size >= 2**30 else ("MiB", 20) if size >= 2**20 else ("KiB", 10)
-    return f"{size / 2**bits:,.1f} {unit}"
+from optimus_fx.words import in_bytes
 
 
 def check_memory(timeline: Timeline, limit: int | None, called: str = "memory_limit") -> None:

@@ -9,10 +9,11 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from optimus_fx.errors import CheckpointError, PlanError, suggest
+from optimus_fx.errors import CheckpointError, PlanError
 from optimus_fx.storage import hugging_face
 from optimus_fx.storage.chunks import Chunk, Stored
 from optimus_fx.storage.folders import failing_as, is_checkpoint
+from optimus_fx.words import suggest
 
 Location = str | os.PathLike[str]
 Weights = Location | Mapping[str, Location]  # for the model, or by module path

@@ -7,6 +7,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from optimus_fx.cost.measure import time_call
+from optimus_fx.plan import is_reproducible
 
 Config = Mapping[str, int]
 
@@ -27,7 +28,7 @@ def fastest(
         except OutOfResources:
             if not seconds and config is configs[-1]:
                 raise
-        if seconds and torch.are_deterministic_algorithms_enabled():
+        if seconds and is_reproducible():
             break
     if updates is not None and before is not None:
         updates.copy_(before)

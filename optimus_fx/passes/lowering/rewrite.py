@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from optimus_fx.graphs import after_results, ancestors, aten, calls, emit, shape, site, value
+from optimus_fx.graphs import (
+    after_results,
+    ancestors,
+    aten,
+    calls,
+    emit,
+    is_backward,
+    shape,
+    site,
+    value,
+)
 
 DTYPES = {torch.float32, torch.float16, torch.bfloat16}  # those that the kernels take
 
@@ -72,7 +82,7 @@ class Rewrite:
             raise Declined("it spans pipeline stages")
         reads = [(item, node) for node in self.nodes for item in node.all_input_nodes]
         reads += [(new, node) for node, new in self.replacements.items()]
-        if any(_is_backward(item) and not _is_backward(reader) for item, reader in reads):
+        if any(is_backward(item) and not is_backward(reader) for item, reader in reads):
             raise Declined("it spans forward and backward")
         for node, new in self.replacements.items():
             if any(user < new and user not in old for user in node.users):
@@ -112,7 +122,3 @@ def are_alike(first: Any, *others: Any) -> bool:
     if not all(isinstance(node, Node) and torch.is_tensor(value(node)) for node in nodes):
         return False
     return len({(shape(node), value(node).dtype) for node in nodes}) == 1
-
-
-def _is_backward(node: Node) -> bool:
-    return node.op == "call_function" and site(node).backward

@@ -12,9 +12,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from optimus_fx.errors import PlanError, RankError, spans_of
+from optimus_fx.errors import PlanError, RankError
 from optimus_fx.runtime.ranks.watchdog import WARNING_SECONDS
 from optimus_fx.runtime.ranks.world import TIMEOUT_SECONDS, World
+from optimus_fx.words import spans_of
 
 logger = logging.getLogger("optimus_fx")
 

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from optimus_fx.errors import RankError, spans_of
+from optimus_fx.errors import RankError
+from optimus_fx.words import named_ranks
 
 logger = logging.getLogger("optimus_fx")
 
@@ -164,5 +165,4 @@ class Watchdog:
         return {rank: answers.get(rank, (None, _SILENT)) for rank in ranks}
 
     def _others(self, ranks: Sequence[int]) -> str:
-        others = [rank for rank in ranks if rank != self._rank]
-        return f"rank{'s' * (len(others) > 1)} {spans_of(others)}"
+        return named_ranks([rank for rank in ranks if rank != self._rank])

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from optimus_fx.errors import OptimusError, RankError, spans_of
+from optimus_fx.errors import OptimusError, RankError
 from optimus_fx.passes.communication import Pending, Ranks
 from optimus_fx.runtime.ranks.watchdog import Watchdog
+from optimus_fx.words import named_ranks
 
 Tensor = torch.Tensor
 Result = TypeVar("Result")
@@ -186,8 +187,5 @@ def _different_calls(calls: dict[int, str]) -> str:
     alike = defaultdict(list)
     for rank, call in calls.items():
         alike[call].append(rank)
-    words = [
-        f"rank{'s' * (len(ranks) > 1)} {spans_of(ranks)} called {call}"
-        for call, ranks in alike.items()
-    ]
+    words = [f"{named_ranks(ranks)} called {call}" for call, ranks in alike.items()]
     return f"Ranks disagree: {', and '.join(words)}. These are collective: call each on every rank."
