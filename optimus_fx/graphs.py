@@ -166,7 +166,7 @@ def kernel_name(node: Node) -> str:
         return target.overloadpacket.__name__
     if isinstance(target, str):
         return node.op
-    is_launcher = ".triton_kernels." in str(target.__module__)
+    is_launcher = ".triton_kernels." in str(getattr(target, "__module__", ""))
     return f"triton.{target.__name__}" if is_launcher else target.__name__
 
 

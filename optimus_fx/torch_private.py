@@ -1,7 +1,8 @@
 """Every private PyTorch name that optimus_fx uses, so that an upgrade breaks one file."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -123,11 +124,24 @@ def hook_handles(module: torch.nn.Module) -> tuple[int, ...]:
     return (*forward, *module._backward_pre_hooks, *module._backward_hooks)
 
 
+@contextlib.contextmanager
+def autograd_bookkeeping(enabled: bool) -> Iterator[None]:
+    """Even under `no_grad`, it tracks views and versions, which doubles the cost of a view.
+    `inference_mode` skips it too, but its results cannot be changed in place afterwards."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        exclude(keys.AutogradFunctionality, not enabled),
+        exclude(keys.ADInplaceOrView, not enabled),
+    ):
+        yield
+
+
 def compile_with_inductor(module: GraphModule, examples: list[Any]) -> Any:
     """Without Dynamo, whose guards would cost more than a small segment's kernels."""
     import torch._inductor  # slow to import
 
-    with outside_tracing():  # AOTAutograd watches a compiled graph's first call with a mode
+    # AOTAutograd watches a compiled graph's first call with a mode, and traces by autograd's views.
+    with outside_tracing(), autograd_bookkeeping(True):
         return torch._inductor.compile(module, examples)
 
 

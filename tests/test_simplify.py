@@ -76,3 +76,4 @@ def test_a_llava_loses_its_padded_gradients_and_sigmoids_and_reuses_memory():
     assert not kernels["sigmoid"] and not kernels["sigmoid_backward"]
     assert kernels["slice_backward"] == 1  # of the features, without the class token
     assert kernels["addcmul_"] > kernels["addcmul"] and kernels["mul_"]
+    assert not any(segment.graph.eliminate_dead_code() for segment in step.children())

@@ -1,11 +1,13 @@
 """The operators that passes may hand any layout really take any."""
 
+import itertools
+
 import pytest
 import torch
 from models import Plain, llava, microbatch, plain_microbatch
 from parity import loss_of
 
-from optimus_fx.capture.strides import _TAKE_ANY_LAYOUT
+from optimus_fx.capture.strides import _TAKE_ANY_LAYOUT, in_order
 from optimus_fx.torch_private import TorchDispatchMode, tree_map_only
 
 
@@ -40,3 +42,14 @@ def test_trusted_operators_take_any_layout(build, make):
     with Scrambling() as mode:
         loss_of(model(**batch)).backward()
     assert len(mode.tried) > 12
+
+
+@pytest.mark.parametrize("sizes", [(2, 3, 4), (2, 1, 4), (1, 3, 1)])
+def test_any_layout_is_restored_to_the_traced_strides_and_copied_only_if_it_differs(sizes):
+    values = torch.randn(sizes)
+    for given, traced in itertools.product(itertools.permutations(range(3)), repeat=2):
+        tensor = torch.empty_permuted(sizes, given).copy_(values)
+        restored = in_order(tensor, traced)
+        assert torch.equal(restored, values)
+        assert restored.stride() == torch.empty_permuted(sizes, traced).stride()
+        assert given != traced or restored is tensor

@@ -5,6 +5,8 @@ Some ATen kernels, such as GroupNorm's backward, count on a `.contiguous()` that
 traced, and silently misread any other layout. So only the operators listed here are trusted.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -75,9 +77,17 @@ def restorers(node: Node) -> list[tuple[Any, ...] | None]:
 
 def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """The flat view also resets the strides of dimensions of size 1, from which ATen guesses."""
+    if tensor.stride() == _dense_strides(tensor.shape, order):
+        return tensor
     permuted = tensor.permute(order)
     dense = permuted.contiguous().view(-1).view(permuted.shape)
     return dense.permute([order.index(dim) for dim in range(len(order))])
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense_strides(sizes: torch.Size, order: tuple[int, ...]) -> tuple[int, ...]:
+    strides = {dim: math.prod(sizes[d] for d in order[at + 1 :]) for at, dim in enumerate(order)}
+    return tuple(strides[dim] for dim in range(len(order)))
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph
+from torch.fx.node import has_side_effect
 
 from optimus_fx.graphs import aten, operations
 
@@ -20,6 +21,17 @@ _BINDINGS: dict[Any, Any] = {
     aten.neg.default: torch.neg,
     aten.cat.default: torch.cat,
     aten.rsqrt.default: torch.rsqrt,
+    aten.mul.Scalar: torch.mul,
+    aten.div.Scalar: torch.div,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.sum.dim_IntList: torch.sum,
+    aten.mean.dim: torch.mean,
+    aten.clone.default: torch.clone,
+    aten.expand.default: torch.Tensor.expand,
+    aten.add_.Tensor: has_side_effect(torch.Tensor.add_),
+    aten.mul_.Tensor: has_side_effect(torch.Tensor.mul_),
+    aten.addmm_.default: has_side_effect(torch.Tensor.addmm_),
+    aten.addcmul_.default: has_side_effect(torch.Tensor.addcmul_),
 }
 
 

@@ -124,10 +124,12 @@ class Segment:
         restore_layouts(graph)
         if LENGTH in scalars:
             follow_length(graph, scalars[LENGTH])
-        if not inductor:
-            bind(graph)
-        module = GraphModule(torch.nn.Module(), graph, "Segment")
-        module = fuse(module) if inductor else module
+        root = torch.nn.Module()
+        if inductor:
+            root = fuse(GraphModule(root, graph))
+            graph = root.graph
+        bind(graph)
+        module = GraphModule(root, graph, "Segment")
         mark_impure(module)
         return module
 

@@ -17,6 +17,7 @@ from optimus_fx.runtime.ranks.agreement import Report, loss_scalars
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.stopwatch import Stopwatch
 from optimus_fx.runtime.weights.parameters import ParameterStore
+from optimus_fx.torch_private import autograd_bookkeeping
 
 Tensor = torch.Tensor
 
@@ -100,6 +101,7 @@ class Executor:
         gpus = [device] if device.type == "cuda" else []
         with (
             torch.no_grad(),
+            autograd_bookkeeping(False),
             torch.autocast(device.type, enabled=False),
             torch.random.fork_rng(gpus),
         ):
