@@ -48,6 +48,9 @@ bench: $(READY)
 	for case in dp frozen two-encoders skewed; do \
 		$(TWO_RANKS) benchmarks/compare.py $$case --rounds 5 $(ARGS) || exit; \
 	done
+	for peer in ddp fsdp; do \
+		$(TWO_RANKS) benchmarks/compare.py smolvlm --peers $$peer --rounds 5 $(ARGS) || exit; \
+	done
 
 bench-data: $(READY)
 	$(TWO_RANKS) benchmarks/batch_aware.py skew

@@ -101,6 +101,6 @@ CASES = {
     "frozen": Case("LLaVA with a frozen encoder", variants.frozen, _BOTH, ("1f1b", "fsdp", "ddp")),
     "two-encoders": Case("LLaVA with Whisper", variants.two_encoders, _BOTH, ("fsdp", "ddp")),
     "skewed": Case("LLaVA with skewed image counts", variants.skewed, _BOTH, ("fsdp", "ddp")),
-    # DDP holds 4 GiB a rank, so it gets a run of its own.
-    "smolvlm": Case("SmolVLM-256M", variants.smolvlm, _BOTH, ("fsdp",), microbatches=2),
+    # Two contenders take 18 GB, so each peer gets a run of its own.
+    "smolvlm": Case("SmolVLM-256M", variants.smolvlm, ("PP=2",), ("ddp",), microbatches=2),
 }
