@@ -127,6 +127,27 @@ def qwen3_vl():
     return hf.Qwen3VLForConditionalGeneration(config).train()
 
 
+def qwen3_5():
+    """Layers of linear attention, which works in chunks of 64 tokens, between ordinary ones."""
+    torch.manual_seed(0)
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 1], "rope_theta": 1e4}
+    text = {"layer_types": ["linear_attention", "full_attention"] * 2}
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    text |= {"rope_parameters": {**rope, "partial_rotary_factor": 0.75}}
+    config = hf.Qwen3_5Config(
+        vision_config=vision,
+        text_config={**decoder_settings(4), **text},
+        image_token_id=MEDIA_TOKEN,
+        video_token_id=62,
+        vision_start_token_id=61,
+        vision_end_token_id=60,
+    )
+    return hf.Qwen3_5ForConditionalGeneration(config).train()
+
+
 def gemma3():
     """Tied embeddings, `q_norm`, a sliding window, and image tokens that see each other."""
     torch.manual_seed(0)
