@@ -4,10 +4,13 @@ import copy
 
 import torch
 from threads import run_ranks
+from torch.overrides import TorchFunctionMode
 
 from optimus_fx import CompiledModel, Parallel
 
 MAX_NORM = 0.5
+# A result may be off by this many times eager's own error, and this many epsilons of its scale.
+ERROR_MULTIPLE, FLOOR_EPSILONS = 4, 64
 
 
 def label_count(microbatch):
@@ -70,6 +73,69 @@ def assert_step_matches(compiled, eager, batch, **tolerances):
     torch.testing.assert_close(loss, expected.detach(), **tolerances)
     for own, theirs in zip(compiled.parameters(), eager.parameters(), strict=True):
         torch.testing.assert_close(own.grad, theirs.grad, **tolerances)
+
+
+def results_of(model, batches, run=None):
+    """Each batch's loss, the summed gradients and the buffers, by name. No gradient counts as 0."""
+    results = {}
+    for index, batch in enumerate(batches):
+        loss = loss_of((model if run is None else run)(**batch))
+        loss.backward()
+        results[f"loss {index}"] = loss.detach()
+    for name, parameter in model.named_parameters():
+        results[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    return results | dict(model.named_buffers())
+
+
+def _widened(item):
+    if torch.is_tensor(item) and item.is_floating_point():
+        return item.double()
+    return item
+
+
+class _Float64(TorchFunctionMode):
+    """Hugging Face casts norms and losses to float32, which would round the reference too."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widen(item):
+            return torch.float64 if item is torch.float32 else item
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
+
+
+def float64_results_of(model, batches):
+    """`results_of` a copy of the model that computes in float64 throughout."""
+    batches = [{name: _widened(item) for name, item in batch.items()} for batch in batches]
+    model = copy.deepcopy(model).double()
+    with _Float64():
+        return results_of(model, batches)
+
+
+def assert_as_accurate(actual, eager, exact):
+    """Each tensor in `actual` is about as near to its float64 value in `exact` as `eager`'s is.
+
+    The order of a sum follows the processor, so no fixed distance from eager holds on all of them.
+    """
+    assert actual.keys() == eager.keys() == exact.keys()
+    scales = {
+        name: own.abs().max().item() for name, own in exact.items() if own.is_floating_point()
+    }
+    for name, own in actual.items():
+        assert (own.shape, own.dtype) == (eager[name].shape, eager[name].dtype), name
+        if name not in scales:
+            assert torch.equal(own, eager[name]), name
+            continue
+        error, eager_error = ((x - exact[name]).abs().max().item() for x in (own, eager[name]))
+        floor = FLOOR_EPSILONS * scales[name]
+        if scales[name] < eager_error:
+            # Its terms cancel, as for the bias of attention's keys, so it has no scale of its own.
+            floor = max(scales.values())
+        allowed = ERROR_MULTIPLE * eager_error + floor * torch.finfo(own.dtype).eps
+        assert error <= allowed, (
+            f"{name} is {error:.1e} from float64, where eager is {eager_error:.1e} from it and "
+            f"{allowed:.1e} is allowed."
+        )
 
 
 def on_ranks(model, plan, function, size=None, example=None, **options):

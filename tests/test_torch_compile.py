@@ -9,7 +9,15 @@ import families
 import pytest
 import torch
 from models import Block, Plain, llava, microbatch, plain_microbatch, steps_of
-from parity import assert_same_training, check_plan, loss_of, on_ranks, train_compiled
+from parity import (
+    assert_as_accurate,
+    assert_same_training,
+    check_plan,
+    float64_results_of,
+    on_ranks,
+    results_of,
+    train_compiled,
+)
 from torch import nn
 
 from optimus_fx import Parallel, Plan, PlanError
@@ -88,15 +96,24 @@ def launches(monkeypatch):
 
 def assert_backend_matches(model, batches, **options):
     eager, compiled = copy.deepcopy(model), torch.compile(model, backend="optimus", **options)
-    for batch in batches:
-        losses = [loss_of(own(**batch)) for own in (compiled, eager)]
-        torch.testing.assert_close(*losses)
-        sum(losses).backward()
-    for own, theirs in zip(model.parameters(), eager.parameters(), strict=True):
-        expected = torch.zeros_like(own) if theirs.grad is None else theirs.grad
-        torch.testing.assert_close(expected if own.grad is theirs.grad else own.grad, expected)
-    torch.testing.assert_close(dict(model.named_buffers()), dict(eager.named_buffers()))
+    exact = float64_results_of(eager, batches)
+    assert_as_accurate(results_of(model, batches, compiled), results_of(eager, batches), exact)
     return compiled, eager
+
+
+@pytest.mark.parametrize(
+    ("build", "make"), [(llava, microbatch), (families.qwen_vl, families.qwen_vl_microbatch)]
+)
+def test_the_comparison_catches_any_gradient_that_is_a_thousandth_off(build, make):
+    model, batches = build(), [make(0)]
+    exact, eager = float64_results_of(model, batches), results_of(model, batches)
+    assert_as_accurate({name: exact[name].to(eager[name].dtype) for name in exact}, eager, exact)
+    # The rest are zero, and so is a thousandth of them.
+    names = [name for name, _ in model.named_parameters() if exact[name].abs().max() > 1e-12]
+    assert len(names) > 50
+    for name in names:
+        with pytest.raises(AssertionError, match=name):
+            assert_as_accurate(eager | {name: 1.001 * eager[name]}, eager, exact)
 
 
 def test_the_backend_lowers_the_encoder_and_not_the_llm(launches):
