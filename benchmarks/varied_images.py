@@ -1,0 +1,114 @@
+"""A small Qwen3-VL, and microbatches for it that never repeat, as in fine-tuning on real images."""
+
+import math
+import random
+from typing import NamedTuple
+
+import torch
+import transformers as hf
+from peers.chain import IGNORED
+from torch.nn.utils.rnn import pad_sequence
+from workload import DEVICE, DTYPE, Batch
+
+PADDING, IMAGE, VIDEO, VISION_START, VISION_END, FIRST_WORD = range(6)
+SAMPLES = 2
+HEADS = 4
+MERGE = 2  # a token stands for this many patches along each side
+
+
+class Sizes(NamedTuple):
+    layers: int
+    width: int
+    vision_layers: int
+    vision_width: int
+    vocabulary: int
+    patch: int  # pixels along its side
+    # The least and the most of each.
+    patches: tuple[int, int]
+    prompt_tokens: tuple[int, int]
+    answer_tokens: tuple[int, int]
+
+
+FINE_TUNING = Sizes(8, 256, 6, 128, 6000, 16, (150, 1000), (10, 30), (40, 80))
+TINY = Sizes(2, 64, 2, 32, 256, 4, (16, 120), (3, 12), (4, 24))
+
+
+def qwen3_vl(sizes: Sizes) -> hf.Qwen3VLForConditionalGeneration:
+    """Every second vision layer also feeds one of the LLM's first layers."""
+    torch.manual_seed(0)
+    head = sizes.width // HEADS
+    sections = [head // 4, head // 8, head // 8]
+    config = hf.Qwen3VLConfig(
+        vision_config={
+            "depth": sizes.vision_layers,
+            "hidden_size": sizes.vision_width,
+            "intermediate_size": 4 * sizes.vision_width,
+            "num_heads": HEADS,
+            "patch_size": sizes.patch,
+            "out_hidden_size": sizes.width,
+            "deepstack_visual_indexes": list(range(0, sizes.vision_layers, 2)),
+        },
+        text_config={
+            "vocab_size": sizes.vocabulary,
+            "num_hidden_layers": sizes.layers,
+            "hidden_size": sizes.width,
+            "intermediate_size": 3 * sizes.width,
+            "num_attention_heads": HEADS,
+            "num_key_value_heads": HEADS // 2,
+            "head_dim": head,
+            "rope_parameters": {
+                "rope_type": "default",
+                "mrope_section": sections,
+                "rope_theta": 5e6,
+            },
+            "pad_token_id": PADDING,
+        },
+        image_token_id=IMAGE,
+        video_token_id=VIDEO,
+        vision_start_token_id=VISION_START,
+        vision_end_token_id=VISION_END,
+    )
+    return hf.Qwen3VLForConditionalGeneration(config).to(DEVICE, DTYPE).train()
+
+
+def _grid(sizes: Sizes, rng: random.Random) -> tuple[int, int, int]:
+    """An image's frames, rows and columns of patches. One side is at most twice the other."""
+    least, most = sizes.patches
+    while True:
+        patches, aspect = rng.uniform(least, most), 2 ** rng.uniform(-1, 1)
+        rows, columns = (
+            MERGE * round(math.sqrt(patches * ratio) / MERGE) for ratio in (aspect, 1 / aspect)
+        )
+        if least <= rows * columns <= most:
+            return 1, rows, columns
+
+
+def microbatch(sizes: Sizes, rng: random.Random) -> Batch:
+    """Samples of one to three images, a prompt and a labelled answer, padded on the right."""
+
+    def words(count: tuple[int, int]) -> list[int]:
+        return rng.choices(range(FIRST_WORD, sizes.vocabulary), k=rng.randint(*count))
+
+    grids, texts, labels = [], [], []
+    for _ in range(SAMPLES):
+        prompt = []
+        for _ in range(rng.randint(1, 3)):
+            grids.append(_grid(sizes, rng))
+            prompt += [VISION_START, *[IMAGE] * (math.prod(grids[-1]) // MERGE**2), VISION_END]
+        prompt += words(sizes.prompt_tokens)
+        answer = words(sizes.answer_tokens)
+        texts.append(torch.tensor(prompt + answer))
+        labels.append(torch.tensor([IGNORED] * len(prompt) + answer))
+
+    input_ids = pad_sequence(texts, batch_first=True, padding_value=PADDING)
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    # A patch has three colours and two frames, as the processor repeats a still image.
+    pixels = torch.randn(sum(map(math.prod, grids)), 3 * 2 * sizes.patch**2, generator=generator)
+    return {
+        "input_ids": input_ids,
+        "attention_mask": (input_ids != PADDING).long(),
+        "mm_token_type_ids": (input_ids == IMAGE).int(),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
+        "pixel_values": pixels.to(DTYPE),
+        "image_grid_thw": torch.tensor(grids),
+    }
