@@ -1,14 +1,14 @@
 """Flash attention's forward (Dao, arXiv 2307.08691), with masks or packed sequences."""
 
-from collections.abc import Sequence
-
 import torch
 import triton.language as tl
 
 from optimus_fx.triton_kernels.attention_tiles import (
     SIZES,
+    Bounds,
     Problem,
     empty_like,
+    has_nothing_to_launch,
     load_tile,
     locate,
     masked,
@@ -86,7 +86,7 @@ def attention(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    bounds: Sequence[int] | None,
+    bounds: Bounds | None,
     scale: float,
     is_causal: bool,
     *,
@@ -99,6 +99,8 @@ def attention(
     Given a `part`, it computes only those key heads, into the results `out` of an earlier call.
     """
     out = out or (empty_like(query), query.new_empty(query.shape[:3], dtype=torch.float32))
+    if has_nothing_to_launch(query, bounds):
+        return out
     problem = Problem((query, key, value, out[0]), mask, bounds, scale, is_causal, part)
     problem.launch(attention_kernel, _CONFIGS, False, *problem.tensors, problem.described(out[1]))
     return out

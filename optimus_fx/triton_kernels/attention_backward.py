@@ -4,15 +4,15 @@ Each computes the scores again. That is two products more than one kernel would 
 no atomics, so the result is deterministic.
 """
 
-from collections.abc import Sequence
-
 import torch
 import triton.language as tl
 
 from optimus_fx.triton_kernels.attention_tiles import (
     SIZES,
+    Bounds,
     Problem,
     empty_like,
+    has_nothing_to_launch,
     load_tile,
     locate,
     masked,
@@ -154,7 +154,7 @@ def attention_backward(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    bounds: Sequence[int] | None,
+    bounds: Bounds | None,
     scale: float,
     is_causal: bool,
     gradient: Tensor,
@@ -166,6 +166,8 @@ def attention_backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of the query, key and value, from `attention`'s arguments and results."""
     out = out or tuple(map(empty_like, (query, key, value)))
+    if has_nothing_to_launch(query, bounds):
+        return out
     tensors = query, key, value, gradient, output, *out
     problem = Problem(tensors, mask, bounds, scale, is_causal, part)
     *inputs, result, of_query, of_key, of_value = problem.tensors

@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from optimus_fx.capture.varlen import check_bounds, window_bounds
 from optimus_fx.triton_kernels import devices
 from optimus_fx.triton_kernels.launch import (
     EVERYTHING,
@@ -25,6 +26,7 @@ from optimus_fx.triton_kernels.launch import (
 from optimus_fx.triton_kernels.tuning import Config, tiles
 
 Tensor = torch.Tensor
+Bounds = Tensor | Sequence[int]  # cumulative lengths, from 0 to the number of tokens
 
 MAX_WIDTH = 256
 SIZES = "TILE_Q TILE_K"
@@ -112,7 +114,7 @@ class Problem:
         self,
         tensors: Sequence[Tensor],
         mask: Tensor | None,
-        bounds: Sequence[int] | None,
+        bounds: Bounds | None,
         scale: float,
         is_causal: bool,
         part: slice,
@@ -127,9 +129,14 @@ class Problem:
         self.sequences, self.lengths = samples, (queries, key.shape[2])
         self._bounds = None
         if bounds is not None:
-            longest = max(end - start for start, end in itertools.pairwise(bounds))
-            self.sequences, self.lengths = len(bounds) - 1, (longest, longest)
-            self._bounds = None if has_no_data(query) else _on_device(tuple(bounds), query.device)
+            on_host = window_bounds(bounds) if isinstance(bounds, Tensor) else bounds
+            check_bounds(on_host, queries)
+            longest = max((end - start for start, end in itertools.pairwise(on_host)), default=0)
+            self.sequences, self.lengths = len(on_host) - 1, (longest, longest)
+            if isinstance(bounds, Tensor) and bounds.device == query.device:
+                self._bounds = bounds.to(torch.int32).contiguous()
+            elif not has_no_data(query):
+                self._bounds = _on_device(tuple(on_host), query.device)
 
         tensors = [item if item.stride(3) == 1 else _with_dense_rows(item) for item in tensors]
         unit = math.gcd(8, *(stride for item in tensors for stride in item.stride()[:3]))
@@ -185,6 +192,14 @@ class Problem:
             problem=(*(size.bit_length() for size in sizes), len(self._mask or ())),
             **self._options,
         )
+
+
+def has_nothing_to_launch(query: Tensor, bounds: Bounds | None) -> bool:
+    """Whether a call is only traced, and has bounds that cannot be read or sizes that are symbolic.
+
+    Other calls on meta tensors go on to their launches, from which kernels can be built.
+    """
+    return has_no_data(query) and (isinstance(bounds, Tensor) or not query.is_meta)
 
 
 def empty_like(tensor: Tensor) -> Tensor:
