@@ -186,3 +186,39 @@ def mark_impure(module: torch.nn.Module) -> None:
 
 def is_profiler_running() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def compile_symbolically(
+    prepare: Callable[[Callable[[int, bool], Any]], tuple[GraphModule, list[Any], list[Any]]],
+) -> tuple[Any, Callable[[list[int]], bool]]:
+    """Compiles with Inductor for symbolic sizes, and without Dynamo.
+
+    `prepare` runs on fake tensors, and gets a function that makes a symbol from a value and whether
+    it is a size. It returns a module, its inputs, and all the numbers that describe those. The
+    result is the compiled module, and a test of whether it is right for other such numbers.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.source import LocalSource  # slow to import
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+
+    environment = ShapeEnv(duck_shape=False)
+    sources: list[LocalSource] = []
+
+    def new_symbol(hint: int, is_size: bool) -> Any:
+        sources.append(source := LocalSource(f"symbol_{len(sources)}"))
+        create: Any = environment.create_unspecified_symbol
+        create = environment.create_symbol if is_size else create
+        symbol = create(hint, source, DimDynamic.DYNAMIC)
+        return environment.create_symintnode(symbol, hint=hint, source=source)
+
+    with outside_tracing(), autograd_bookkeeping(True):
+        with FakeTensorMode(shape_env=environment), enable_python_dispatcher():
+            module, examples, numbers = prepare(new_symbol)
+            module(*examples)  # Inductor's cache expects the graph's own guards to be there already
+        compiled = compile_with_inductor(module, examples)
+    text = environment.produce_guards_expression(numbers, ignore_static=False) or "True"
+    guards, names = compile(text, "<guards>", "eval"), [f"t{at}" for at in range(len(numbers))]
+    return compiled, lambda new: eval(
+        guards, SYMPY_INTERP, {"L": dict(zip(names, new, strict=True))}
+    )

@@ -4,7 +4,8 @@ import functools
 import itertools
 import logging
 import operator
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,25 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from optimus_fx.graphs import calls, is_attention, is_random, is_view, value
-from optimus_fx.torch_private import OpOverload, compile_with_inductor, is_mutating
+from optimus_fx.torch_private import (
+    OpOverload,
+    compile_symbolically,
+    compile_with_inductor,
+    is_mutating,
+)
 
 logger = logging.getLogger("optimus_fx")
 
-_TensorKind = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
+# Describes a call: each tensor's sizes, strides, dtype and device, and each other input itself.
+_Kinds = tuple[Any, ...]
+_Function = Callable[..., Any]
+# One compilation. It gives the function for a call's form and numbers, or None if its guards fail.
+_Version = Callable[[_Kinds, list[int]], _Function | None]
 
-_MAX_COMPILED = 4096
+_MAX_CODES = 4096
+_MAX_VERSIONS = 256  # of one code
+_MAX_REMEMBERED = 64  # the kinds of call for which one code skips the guards
+_MAX_COMPILATIONS = 16  # for one `Fused`
 
 
 def fuse(module: GraphModule) -> GraphModule:
@@ -66,7 +79,8 @@ def _fusable(run: Sequence[Node]) -> dict[Node, None]:
             inside[node] = None
     leaving = (node for node in inside if any(user not in inside for user in node.users))
     is_worthwhile = sum(not is_view(node) for node in inside) > 1
-    return inside if is_worthwhile and all(torch.is_tensor(value(n)) for n in leaving) else {}
+    returns_tuple = any(isinstance(value(node), tuple | list) for node in leaving)
+    return inside if is_worthwhile and not returns_tuple else {}
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,11 @@ class _Code:
 
 
 class Fused(nn.Module):
-    """Those with the same code share what Inductor has compiled."""
+    """Takes tensors and ints. Those with the same code share what Inductor has compiled.
+
+    The first call compiles for its own sizes. A later one that nothing compiled can serve compiles
+    with a symbol for each size, stride and int that this module has seen change.
+    """
 
     def __init__(self, inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> None:
         super().__init__()
@@ -87,26 +105,168 @@ class Fused(nn.Module):
             copies[node] = self.graph.create_node("call_function", node.target, args, kwargs)
         self.graph.output(tuple(copies[node] for node in outputs))
         self._code = _Code(self.graph.python_code("self").src, self.graph)
+        self._first: _Kinds | None = None
+        self._changed: set[int] = set()  # positions among a call's numbers
+        self._compilations = 0
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
+    def forward(self, *inputs: torch.Tensor | int) -> Any:
         # Strides are known only now: a tensor from another rank or kernel has its own.
-        kinds = tuple((item.shape, item.stride(), item.dtype, item.device) for item in inputs)
-        return _compiled(self._code, kinds)(*inputs)
+        kinds = tuple(
+            [
+                (item.shape, item.stride(), item.dtype, item.device)
+                if isinstance(item, torch.Tensor)
+                else item
+                for item in inputs
+            ]
+        )
+        if self._first is None:
+            self._first = kinds
+        shared = _compiled(self._code)
+        function = shared.remembered.get(kinds)
+        if function is None:
+            if len(shared.remembered) >= _MAX_REMEMBERED:
+                shared.remembered.clear()
+            function = shared.remembered[kinds] = self._find_or_compile(shared, kinds)
+        return function(*inputs)
+
+    def _find_or_compile(self, shared: "_Compiled", kinds: _Kinds) -> _Function:
+        form, numbers = _split(kinds)
+        first_form, first_numbers = _split(self._first or ())
+        if form == first_form:
+            self._changed.update(at for at, old in enumerate(first_numbers) if old != numbers[at])
+        for version in shared.versions:
+            if function := version(form, numbers):
+                return function
+        self._compilations += 1
+        try:
+            if self._compilations > _MAX_COMPILATIONS:
+                raise RuntimeError(f"{_MAX_COMPILATIONS} compilations did not cover their inputs")
+            version = _compile(self.graph, kinds, self._changed)
+            function = version(form, numbers)
+            assert function is not None, "the guards refuse the call that they were made for"
+        except Exception as error:  # other ranks wait for this one, and the result is the same
+            logger.warning("Inductor failed, so these kernels run one by one: %s", error)
+            function = _uncompiled(self.graph)
+            # It serves all later calls that no earlier version does, so that none fails again.
+            shared.versions.append(lambda *_: function)
+        else:
+            shared.versions.append(version)
+        return function
 
 
-@functools.lru_cache(maxsize=_MAX_COMPILED)
-def _compiled(code: _Code, kinds: tuple[_TensorKind, ...]) -> Callable[..., Any]:
-    def module() -> GraphModule:
-        graph = Graph()
-        graph.output(graph.graph_copy(code.graph, {}))
-        return GraphModule(nn.Module(), graph)
+@dataclass(frozen=True)
+class _Compiled:
+    """All that has been compiled for one code, and the function that each recent call got."""
 
-    examples = [
-        torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-        for sizes, strides, dtype, device in kinds
-    ]
-    try:
-        return compile_with_inductor(module(), examples)
-    except Exception as error:  # other ranks wait for this one, and the result is the same
-        logger.warning("Inductor failed, so these kernels run one by one: %s", error)
-        return module()
+    versions: deque[_Version] = field(default_factory=lambda: deque(maxlen=_MAX_VERSIONS))
+    remembered: dict[_Kinds, _Function] = field(default_factory=dict)
+
+
+@functools.lru_cache(maxsize=_MAX_CODES)
+def _compiled(code: _Code) -> _Compiled:
+    return _Compiled()
+
+
+def _split(kinds: _Kinds) -> tuple[_Kinds, list[int]]:
+    """A call's form, which a compilation fixes, and its numbers: sizes, strides and ints."""
+    form: list[Any] = []
+    numbers: list[int] = []
+    for kind in kinds:
+        if isinstance(kind, tuple):
+            sizes, strides, dtype, device = kind
+            form.append((len(sizes), dtype, device))
+            numbers += (*sizes, *strides)
+        elif type(kind) is int:
+            form.append(int)
+            numbers.append(kind)
+        else:
+            form.append(kind)
+    return tuple(form), numbers
+
+
+def _uncompiled(graph: Graph) -> GraphModule:
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return GraphModule(nn.Module(), copy)
+
+
+def _compile(graph: Graph, kinds: _Kinds, changed: set[int]) -> _Version:
+    """The numbers at the `changed` positions become symbols."""
+    form, numbers = _split(kinds)
+    tensors = [at for at, kind in enumerate(kinds) if isinstance(kind, tuple)]
+    symbols: dict[int, torch.SymInt] = {}
+
+    def prepare(new_symbol: Any) -> tuple[GraphModule, list[Any], list[Any]]:
+        def open_number(at: int, is_size: bool) -> Any:
+            # PyTorch takes a symbolic size to be at least 2.
+            if at not in changed or (is_size and numbers[at] < 2):
+                return numbers[at]
+            symbols[at] = new_symbol(numbers[at], is_size)
+            return symbols[at]
+
+        examples = list(_examples(kinds, open_number))
+        described: list[Any] = []
+        for kind, example in zip(kinds, examples, strict=True):
+            if isinstance(kind, tuple):
+                described += (*example.shape, *example.stride())
+            elif type(kind) is int:
+                described.append(example)
+        module = _with_symbols_first(graph, examples, list(symbols.values()))
+        return module, [*symbols.values(), *(examples[at] for at in tensors)], described
+
+    if changed:
+        compiled, guards_hold = compile_symbolically(prepare)
+    else:
+        compiled, guards_hold = compile_with_inductor(*prepare(None)[:2]), numbers.__eq__
+    positions = list(symbols)
+    symbols.clear()  # they would keep the whole shape environment alive
+
+    def version(new_form: _Kinds, new_numbers: list[int]) -> _Function | None:
+        if new_form != form or not guards_hold(new_numbers):
+            return None
+        if not positions and len(tensors) == len(form):
+            return compiled
+        values = [new_numbers[at] for at in positions]
+        return lambda *inputs: compiled(*values, *[inputs[at] for at in tensors])
+
+    return version
+
+
+def _examples(kinds: _Kinds, open_number: Callable[[int, bool], Any]) -> Iterator[Any]:
+    """A call's inputs, with each number as `open_number` gives it for its position."""
+    at = 0
+    for kind in kinds:
+        if type(kind) is int:
+            yield open_number(at, False)
+            at += 1
+        elif isinstance(kind, tuple):
+            sizes, strides, dtype, device = kind
+            rank = len(sizes)
+            new_sizes = [open_number(at + dim, True) for dim in range(rank)]
+            # A stride that spans an inner dimension stays a product, so Inductor sees it is dense.
+            new_strides, spans = list(strides), {0: 0, 1: 1}
+            for dim in sorted(range(rank), key=strides.__getitem__):
+                stride = strides[dim]
+                if stride not in spans:
+                    spans[stride] = open_number(at + rank + dim, True)
+                new_strides[dim] = spans[stride]
+                spans.setdefault(stride * sizes[dim], spans[stride] * new_sizes[dim])
+            yield torch.empty_strided(new_sizes, new_strides, dtype=dtype, device=device)
+            at += 2 * rank
+        else:
+            yield kind
+
+
+def _with_symbols_first(graph: Graph, examples: list[Any], symbols: list[Any]) -> GraphModule:
+    """A copy that takes the symbols and then the tensors, and has other inputs written in.
+
+    Inductor's cache on disk keeps guards only on those symbols that are inputs.
+    """
+    copy = Graph()
+    by_symbol = {id(symbol): copy.placeholder(f"symbol_{i}") for i, symbol in enumerate(symbols)}
+    copies: dict[Node, Any] = {}
+    for node, example in zip(graph.find_nodes(op="placeholder"), examples, strict=True):
+        is_tensor = isinstance(example, torch.Tensor)
+        copies[node] = copy.node_copy(node) if is_tensor else by_symbol.get(id(example), example)
+    copy.output(copy.graph_copy(graph, copies))
+    return GraphModule(nn.Module(), copy)
