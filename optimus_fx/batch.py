@@ -2,7 +2,7 @@
 
 import enum
 import zlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,24 +12,10 @@ from optimus_fx.errors import BatchError
 from optimus_fx.torch_private import keystr, tree_flatten_with_path, tree_unflatten
 
 Batch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
-Dimension = tuple[str, int]  # of the tensor with this name
 
 LIST_ADVICE = "Pass a list of microbatch dicts instead, each made by your collator."
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-@dataclass(frozen=True)
-class Signature:
-    structure: str
-    kinds: Mapping[str, Hashable]  # a tensor's type and number of dimensions, or any other value
-    sizes: dict[Dimension, int]
-
-    def resized(self, other: "Signature") -> frozenset[Dimension] | None:
-        """The dimensions whose sizes differ. None if anything else does."""
-        if (self.structure, self.kinds) != (other.structure, other.kinds):
-            return None
-        return frozenset(key for key, size in self.sizes.items() if other.sizes[key] != size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,27 +49,6 @@ class Microbatch:
         """The keyword arguments again, with `tensors` in place of this microbatch's own."""
         leaves = [tensors.get(name, leaf) for name, leaf in self.leaves.items()]
         return tree_unflatten(leaves, self.structure)
-
-    def signature(self) -> "Signature":
-        """All but the tensors' contents."""
-        kinds = {
-            name: (leaf.dtype, leaf.dim()) if torch.is_tensor(leaf) else repr(leaf)
-            for name, leaf in self.leaves.items()
-        }
-        sizes = {
-            (name, dim): size
-            for name, tensor in self.tensors.items()
-            for dim, size in enumerate(tensor.shape)
-        }
-        return Signature(repr(self.structure), kinds, sizes)
-
-    def length(self, dimensions: Collection[Dimension]) -> int | None:
-        """The size of all these dimensions, if it has them and they are equal."""
-        tensors, sizes = self.tensors, set()
-        for name, dim in dimensions:
-            has_it = name in tensors and dim < tensors[name].dim()
-            sizes.add(tensors[name].shape[dim] if has_it else None)
-        return sizes.pop() if len(sizes) == 1 else None
 
     def checksums(self) -> dict[str, int]:
         """Enough of each argument to notice that two ranks were given different data."""
@@ -126,7 +91,11 @@ def split(batch: Batch, pieces: int) -> list[Microbatch]:
 
 def from_example(example: Batch, pieces: int) -> list[Microbatch]:
     """A step's worth of one example microbatch. A list stands as it is."""
-    return split(example if isinstance(example, list | tuple) else [example] * pieces, pieces)  # type: ignore[list-item]
+    return (
+        split(example, pieces)
+        if isinstance(example, list | tuple)
+        else [Microbatch.of(example)] * pieces
+    )
 
 
 def _rows(item: Any) -> int | None:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from optimus_fx.batch import LIST_ADVICE, Batch, from_example, split
 from optimus_fx.checkpoint import exporting, loading
 from optimus_fx.checkpoint.saving import Save
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.model import Timings
 from optimus_fx.errors import CaptureError, PlanError
 from optimus_fx.explanation import Explanation
@@ -97,18 +97,18 @@ class CompiledModel:
                 self._engine.use_timings(timings)
             if example is not None:
                 prepared = self._engine.prepare(
-                    lambda: from_example(example, plan.microbatches), True
+                    lambda: from_example(example, plan.microbatches), True, is_dry=True
                 )
                 self._latest = prepared.step, prepared.module
 
     @property
     def dp_rank(self) -> int:
         """This rank's LLM replica. All ranks of a replica must pass the same batch."""
-        return self._engine.world.rank // self._engine.placer.promise_replica_size()
+        return self._engine.world.rank // self._engine.promise_replica_size()
 
     @property
     def dp_size(self) -> int:
-        return self._engine.world.size // self._engine.placer.promise_replica_size()
+        return self._engine.world.size // self._engine.promise_replica_size()
 
     @_collective
     def step(self, batch: Batch, *, profile: bool = False) -> torch.Tensor:
@@ -147,8 +147,8 @@ class CompiledModel:
         """Collective. Times each segment in a dry run of `step(batch)`, which changes no weight or
         gradient. Later schedules and predictions use those times."""
         cut = functools.partial(split, batch, self._plan.microbatches)
-        self._engine.calibrate(self._engine.prepare(cut, backward=True))
-        prepared = self._engine.prepare(cut, backward=True)
+        self._engine.calibrate(self._engine.prepare(cut, backward=True, is_dry=True))
+        prepared = self._engine.prepare(cut, backward=True, is_dry=True)
         self._latest = prepared.step, prepared.module
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:

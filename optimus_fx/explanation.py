@@ -10,19 +10,13 @@ from torch import nn
 from torch.fx import GraphModule
 
 from optimus_fx.batch import Batch, from_example
-from optimus_fx.capture.cache import TraceCache
-from optimus_fx.compiler import CompiledStep, analyse, check_triton, lower
-from optimus_fx.cost.hardware import assumed, capacity
-from optimus_fx.cost.model import CostModel
+from optimus_fx.compiler.compiler import Alone, Compiler
+from optimus_fx.compiler.lowering import check_triton
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.plan import NO_PLAN, Parallel, Plan, check_fit, divisors, require_count
 from optimus_fx.planner.candidates import Candidate
-from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
-from optimus_fx.planner.ranking import request_of
 from optimus_fx.report.table import check_index, table
 from optimus_fx.report.timelines import before_and_after, export
-from optimus_fx.schedule.memory import check_memory
-from optimus_fx.schedule.search import schedule
-from optimus_fx.workload import make_work
 
 
 def explain(
@@ -32,7 +26,7 @@ def explain(
 
     `model` stays as it is, and may be on the meta device. `world_size` defaults to the LLM's ranks.
     """
-    is_unplanned, plan = plan is None, NO_PLAN if plan is None else plan
+    plan = NO_PLAN if plan is None else plan
     if world_size is None:
         llm = getattr(plan, "llm", None) or Parallel()
         world_size = (llm.dp or 1) * llm.pp * llm.tp
@@ -41,25 +35,17 @@ def explain(
     check_triton(plan)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-    cache = TraceCache(model, device, plan.dtype, any_length=False)
-    traces = [one.trace for one in cache.find(from_example(example, plan.microbatches), True)]
-    analysis_of = {trace: analyse(trace, plan) for trace in dict.fromkeys(traces)}
-    analyses = [analysis_of[trace] for trace in traces]
-    ranking = ""
+    compiler, peers = Compiler(model, plan, device, world_size, is_live=False), Alone()
+    microbatches = from_example(example, plan.microbatches)
+    with compiler.host.recording(backward=True, is_dry=True) as record:
+        records = {id(own): record(own, 0, True) for own in dict.fromkeys(microbatches)}
+    samples = compiler.samples([records[id(own)] for own in microbatches])  # type: ignore[misc]
     if plan.llm is None:
-        sizes = divisors(world_size)
-        plan, ranking = choose_llm(world_size, analyses, plan, device, sizes, is_unplanned)
-    layout = empty_layout(plan, world_size)
-    costs = CostModel(assumed(device.type, world_size, layout.llm.pp, layout.llm.tp))
-    layout = plan_layout(layout, analyses, plan, costs, device)
-    segments_of = {one: lower(one, layout, plan, device) for one in analysis_of.values()}
-    segments = [segments_of[analysis] for analysis in analyses]
-    synced = layout.buckets_with(analyses[0].trace.trainable)
-    work = make_work(segments, layout, costs, synced, backward=True)
-    timeline = schedule(work, request_of(plan, capacity(device)))
-    check_memory(timeline, plan.memory_limit)
-    context = plan, layout, costs, device
-    return Explanation(CompiledStep(*context, analyses, segments, timeline, ranking, cache.history))
+        compiler.choose_llm(samples, divisors(world_size), peers)
+    while (layout := compiler.grown_layout(samples, peers)) is not None:
+        compiler.use_layout(layout)
+    synced = compiler.layout.buckets_with(samples[0].analysis.trace.trainable)
+    return Explanation(compiler.program(samples, True, synced, None, peers).step)
 
 
 class Explanation:

@@ -1,34 +1,38 @@
 """The words that all FX graphs here share: what a node's `meta` holds, and how to read it.
 
-`meta["val"]` is a meta-device tensor, or a tuple of them. A placeholder has a `Source`. Any other
-node has an `Origin`, and a `Site` once it is placed.
+`meta["val"]` is a meta-device tensor or a `SymbolicTensor`, or a tuple of them. A placeholder has a
+`Source`. Any other node has an `Origin`, and a `Site` once it is placed.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
+from optimus_fx.sizes import Size, infer, is_symbolic, resized
 from optimus_fx.torch_private import OpOverload, named_arguments
 
 aten = torch.ops.aten
 
 NOT_LOWERED = "not_lowered"  # the key in `meta` of why a node is not a Triton kernel
 
-SourceKind = Literal["parameter", "gradient", "buffer", "constant", "batch", "scalar"]
+SourceKind = Literal[
+    "parameter", "gradient", "buffer", "module", "constant", "batch", "activation", "scalar"
+]
 
 
 @dataclass(frozen=True)
 class Source:
     """Where a placeholder's value comes from.
 
-    A "gradient" is the tensor into which a parameter's gradient is summed. The scalars are
-    "loss_scale", "seed", "tp_rank", "length", "kept_features", and the mean label count of each
-    cross-entropy.
+    A "gradient" is the tensor into which a parameter's gradient is summed. A "batch" tensor is one
+    that the host pass computed, an "activation" is what a template takes from its record, and a
+    "module" is an opaque one. The scalars are "loss_scale", "seed", "tp_rank", "sizes", "reached",
+    "kept_features", and the mean label count of each cross-entropy.
     """
 
     kind: SourceKind
@@ -46,11 +50,13 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a node came from in the model. `autograd` pairs backward nodes with forward ones."""
+    """Where a node came from in the model. `autograd` pairs backward nodes with forward ones.
+    `checkpoint` numbers the call of `torch.utils.checkpoint` that it is in, if any."""
 
     module: str = ""
     backward: bool = False
     autograd: int | None = None
+    checkpoint: int = 0
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ def value(node: Any) -> Any:
     return node.meta["val"]
 
 
-def shape(node: Any) -> tuple[int, ...]:
+def shape(node: Any) -> tuple[Size, ...]:
     return tuple(node.meta["val"].shape)
 
 
@@ -137,7 +143,36 @@ def is_view(node: Node) -> bool:
 
 
 def is_attention(node: Node) -> bool:
-    return kernel_name(node).startswith("_scaled_dot_product")
+    return kernel_name(node).startswith(("_scaled_dot_product", "varlen_attention"))
+
+
+def layer_forward(call: object, *inputs: object) -> None:
+    """Marks a template's forward in a record's graph. Lowering puts its segments there."""
+    raise TypeError("layer_forward marks a place in a graph, and cannot be called")
+
+
+def layer_backward(call: object, *inputs: object) -> None:
+    """Marks the backward of a `layer_forward`, whose last result is its first input."""
+    raise TypeError("layer_backward marks a place in a graph, and cannot be called")
+
+
+def is_layer(node: object) -> bool:
+    return calls(node, layer_forward, layer_backward)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it runs a module's own code, forward or backward."""
+    return hasattr(node.target, "opaque_call")
+
+
+def opaque_call(node: Any) -> Any:
+    """The `OpaqueCall` of a node that `is_opaque`."""
+    return node.target.opaque_call
+
+
+def is_module_call(node: Node) -> bool:
+    """Whether it stands for many kernels, of which a pass can see none."""
+    return is_layer(node) or is_opaque(node)
 
 
 def is_triton(node: Node) -> bool:
@@ -149,7 +184,9 @@ def is_matmul(node: Node) -> bool:
 
 
 def is_random(op: object, args: Any, kwargs: Any) -> bool:
-    """Whether a call draws random numbers. Attention does so only with dropout."""
+    """Whether a call may draw random numbers. Attention does so only with dropout."""
+    if hasattr(op, "opaque_call"):
+        return True
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     return named_arguments(op, args, kwargs).get("dropout_p") != 0
@@ -174,14 +211,14 @@ def is_within(path: str, module: str) -> bool:
     return not module or path == module or path.startswith(f"{module}.")
 
 
+def joined(module: str, path: str) -> str:
+    return f"{module}.{path}".strip(".")
+
+
 def prefixes(path: str) -> list[str]:
     """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
     words = path.split(".")
     return [".".join(words[: count + 1]) for count in range(len(words))]
-
-
-def blank(sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(tuple(sizes), dtype=dtype, device="meta")
 
 
 def add_source(graph: Graph, origin_of_value: Source, val: Any) -> Node:
@@ -204,7 +241,7 @@ def emit(
     if val is None:
         meta_args: Any = map_arg(args, value)
         meta_kwargs: Any = map_arg(kwargs, value)
-        val = target(*meta_args, **meta_kwargs)
+        val = infer(target, meta_args, meta_kwargs)
     node.meta.update(like.meta, val=val)
     return node
 
@@ -227,3 +264,28 @@ def remove_dead_nodes(graph: Graph) -> None:
             continue
         if not is_accumulation(node) and kernel_name(node) != "keep_feature":
             graph.erase_node(node)
+
+
+def symbolic_arguments(node: Node) -> list[Size]:
+    leaves: list[Any] = []
+    map_aggregate((node.args, node.kwargs), leaves.append)
+    return list(filter(is_symbolic, leaves))
+
+
+def with_sizes(nodes: Iterable[Node], change: Callable[[Size], Size]) -> dict[Node, Node]:
+    """Copies in a new graph, with each symbolic size changed. Their inputs become placeholders."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+
+    def copy_of(node: Node) -> Node:
+        if node not in copies:
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta = {**node.meta, "val": resized(value(node), change)}
+        return copies[node]
+
+    for node in nodes:
+        copy = copies[node] = graph.node_copy(node, copy_of)
+        copy.meta["val"] = resized(node.meta.get("val"), change)
+        if symbolic_arguments(copy):
+            copy.args, copy.kwargs = map_aggregate((copy.args, copy.kwargs), change)
+    return copies

@@ -5,7 +5,12 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
+import torch.utils.checkpoint
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import SLoc
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -20,20 +25,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._pytree import (
     keystr,
+    tree_flatten,
     tree_flatten_with_path,
     tree_leaves,
     tree_map,
     tree_map_only,
     tree_unflatten,
 )
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "DisableTorchFunction",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
     "TorchDispatchMode",
+    "enable_python_dispatcher",
     "keystr",
     "outside_tracing",
+    "tree_flatten",
     "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",
@@ -41,37 +51,104 @@ __all__ = [
     "tree_unflatten",
 ]
 
+without_dispatch = _DisableTorchDispatch
 # What tracing with fixed sizes raises where a size or a branch follows from a tensor's values.
 DEPENDS_ON_VALUES = DataDependentOutputException, DynamicOutputShapeException
 
 
-class Symbol:
-    """A size that a trace may leave open. Tensors of `mode` can have `size` in their shapes."""
+class _QuietShapeEnv(ShapeEnv):
+    """It does not look for the line of code behind each guard, which takes seconds of imports."""
 
-    def __init__(self, hint: int) -> None:
+    def _get_stack_summary(self, *_: Any, **__: Any) -> Any:
+        return SLoc(None, None), ""
+
+
+class Symbols:
+    """Makes the sizes that a trace leaves open. Tensors of `mode` can have them in their shapes."""
+
+    def __init__(self) -> None:
+        self._environment = _QuietShapeEnv(allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._environment)
+        self.mode.cache_enabled = False  # an entry costs as much as the kernel, and few recur
+        self._names: dict[Any, Any] = {}
+
+    def new(self, hint: int, name: Any) -> torch.SymInt:
+        """Expressions will have the sympy symbol `name` for it. It is 2 or more."""
         from torch._dynamo.source import ConstantSource  # slow to import
 
-        self._environment, source = ShapeEnv(), ConstantSource("length")
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._environment)
-        self.expression = self._environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        self.size: Any = self._environment.create_symintnode(
-            self.expression, hint=hint, source=source
-        )
+        source = ConstantSource(str(name))
+        own = self._environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self._names[own] = name
+        return self._environment.create_symintnode(own, hint=hint, source=source)  # type: ignore[return-value]
 
-    @property
-    def is_free(self) -> bool:
-        return bool(self.size.node.expr.free_symbols)
+    def expression(self, number: Any) -> Any:
+        """Of a symbolic number, by all that is known so far."""
+        return self._renamed(self._environment.simplify(number.node.expr))
 
-    def guards(self) -> Callable[[int], bool]:
-        """Whether all that has been assumed of the size so far holds for another."""
+    def _renamed(self, expression: Any) -> Any:
+        """Code may read a tensor's value, which gives a symbol too, if it then does not use it."""
+        if not expression.free_symbols <= self._names.keys():
+            raise ValueError("it computes with a value that it reads from a tensor")
+        return expression.xreplace(self._names)
+
+    def guards(self) -> list[Any]:
+        """All that the trace has assumed of the sizes, apart from their being 2 or more."""
         environment = self._environment
-        code = environment.produce_guards_expression([self.size], ignore_static=False) or "True"
-        return lambda size: bool(environment.evaluate_guards_expression(code, [size]))
+        checks = (one for own in environment.deferred_runtime_asserts.values() for one in own)
+        found = [*(one.expr for one in environment.guards), *(one.expr for one in checks)]
+        found += [sympy.Eq(*pair) for pair in environment.replacements.items()]
+        return list(dict.fromkeys(map(self._renamed, found)))
+
+
+def as_python(expression: Any) -> str:
+    above, below = sympy.fraction(expression) if expression.is_Mul else (expression, 1)
+    if below != 1:  # sizes divide with functions of PyTorch's own, so this is a cost
+        return f"({as_python(above)}) / ({as_python(below)})"
+    if expression.is_Add and expression.has(sympy.Pow):
+        return " + ".join(f"({as_python(term)})" for term in expression.args)
+    return str(PythonPrinter().doprint(expression))
 
 
 def hint_of(number: Any) -> Any:
-    """A symbolic number's value in this trace. Unlike `int`, it leaves no guard."""
-    return number.node.hint
+    """A number's value in this trace. Unlike `int`, it leaves no guard."""
+    return number.node.hint if isinstance(number, SYMBOLIC_NUMBERS) else number
+
+
+def without_storage(
+    kind: type[torch.Tensor], like: torch.Tensor, device: torch.device, requires_grad: bool
+) -> Any:
+    """A tensor of a subclass, with the layout of `like`. C++ that asks for its memory raises."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        kind,
+        like.shape,
+        like.stride(),
+        dtype=like.dtype,
+        device=device,
+        requires_grad=requires_grad,
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    everywhere = torch.nn.modules.module
+    own = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
+
+
+# Each is an owner and a name: where a module's call, a custom function's `apply` and a checkpoint
+# that is not reentrant all pass, under whatever name they were imported.
+MODULE_CALL = torch.nn.Module, "_call_impl"
+FUNCTION_APPLY = torch.autograd.function._SingleLevelFunction, "apply"
+CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+MODULE_MEMBERS = "_parameters", "_buffers", "_modules"
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+SYMBOLIC_NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `function.apply` ends in."""
+    return super(FUNCTION_APPLY[0], function).apply(*args, **kwargs)
 
 
 def newest_autograd_number() -> int:
@@ -95,6 +172,24 @@ def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tens
     return written
 
 
+def operator_named(name: str) -> OpOverload:
+    """From `aten::mul.Tensor`, or `aten::linear`."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def with_plain_scalars(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Fixes each symbolic size that the operator takes as a scalar, as few kernels allow those."""
+    names = [argument.name for argument in op._schema.arguments]
+    sizes = {own.name for own in op._schema.arguments if "number" not in str(own.type)}
+
+    def fixed(name: str, item: Any) -> Any:
+        return int(item) if isinstance(item, torch.SymInt) and name not in sizes else item
+
+    return list(map(fixed, names, args)), {name: fixed(name, x) for name, x in kwargs.items()}
+
+
 def is_mutating(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
@@ -116,12 +211,6 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """Changes when the tensor is changed in place."""
     return tensor._version
-
-
-def hook_handles(module: torch.nn.Module) -> tuple[int, ...]:
-    """Changes when a forward or backward hook is added or removed."""
-    forward = (*module._forward_pre_hooks, *module._forward_hooks)
-    return (*forward, *module._backward_pre_hooks, *module._backward_hooks)
 
 
 @contextlib.contextmanager

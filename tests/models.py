@@ -63,6 +63,18 @@ def microbatch(seed, *, samples=2, length=10, images=True, padded=False):
     return batch
 
 
+def with_images(seed, counts, words):
+    """`counts` are each sample's images. The last sample is padded."""
+    batch = microbatch(seed, length=max(counts) * IMAGE_TOKENS + words, images=False)
+    for row, count in enumerate(counts):
+        batch["input_ids"][row, 1 : 1 + count * IMAGE_TOKENS] = IMAGE_TOKEN
+    batch["attention_mask"][-1, -1 - seed % 2 :] = 0
+    is_label = (batch["input_ids"] != IMAGE_TOKEN) & (batch["attention_mask"] == 1)
+    batch["labels"] = torch.where(is_label, batch["input_ids"], -100)
+    pixels = torch.randn(sum(counts), 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+    return batch | ({"pixel_values": pixels} if any(counts) else {})
+
+
 def concatenated(microbatches):
     return {key: torch.cat([item[key] for item in microbatches]) for key in microbatches[0]}
 

@@ -1,5 +1,6 @@
 """Compares compiled training with eager training on all replicas' microbatches."""
 
+import contextlib
 import copy
 
 import torch
@@ -87,10 +88,11 @@ def results_of(model, batches, run=None):
     return results | dict(model.named_buffers())
 
 
-def _widened(item):
-    if torch.is_tensor(item) and item.is_floating_point():
-        return item.double()
-    return item
+def widened(batch):
+    def widen(item):
+        return item.double() if torch.is_tensor(item) and item.is_floating_point() else item
+
+    return {name: widen(item) for name, item in batch.items()}
 
 
 class _Float64(TorchFunctionMode):
@@ -104,12 +106,18 @@ class _Float64(TorchFunctionMode):
         return function(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 
 
-def float64_results_of(model, batches):
-    """`results_of` a copy of the model that computes in float64 throughout."""
-    batches = [{name: _widened(item) for name, item in batch.items()} for batch in batches]
+@contextlib.contextmanager
+def float64_copy(model):
+    """Inside, the copy computes in float64 throughout."""
     model = copy.deepcopy(model).double()
     with _Float64():
-        return results_of(model, batches)
+        yield model
+
+
+def float64_results_of(model, batches):
+    batches = list(map(widened, batches))
+    with float64_copy(model) as wide:
+        return results_of(wide, batches)
 
 
 def assert_as_accurate(actual, eager, exact):

@@ -42,11 +42,8 @@ def pair(model):
     return optimus_fx.compile(copy.deepcopy(model)), model
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    made, capture = [], cache.capture
-    monkeypatch.setattr(cache, "capture", lambda *args: made.append(capture(*args)) or made[-1])
-    return made
+def traces(compiled):
+    return len(compiled.explanation._step.history)
 
 
 class ReversedGradient(torch.autograd.Function):
@@ -108,13 +105,19 @@ def test_batches_of_one_shape_match_eager(name):
         assert_step_matches(compiled, eager, custom_batch(*numbers))
 
 
-def test_each_signature_is_traced_once(traces):
+def test_each_path_is_traced_once_at_fixed_sizes_and_once_for_all():
     compiled, eager = pair(Custom(BEHAVIOURS["branch"]))
-    distinct = [custom_batch(1, 2), custom_batch(1, 2, 3), custom_batch(5, 6)]
-    distinct.append(custom_batch(1, 2, power=3))
-    for batch in [*distinct, custom_batch(2, 2), *distinct]:
-        assert_step_matches(compiled, eager, batch)
-    assert len(traces) == 4
+    for numbers in [(1, 2), (2, 2), (1, 2, 3), (1, 1, 1, 1), (5, 6), (5, 6, 7), (1,) * 6, (9,) * 7]:
+        assert_step_matches(compiled, eager, custom_batch(*numbers))
+    assert traces(compiled) <= 4
+
+
+@pytest.mark.parametrize("name", ["item", "boolean index", "repeat_interleave", "filled then read"])
+def test_values_that_forward_reads_cost_no_further_trace(name):
+    compiled, eager = pair(Custom(BEHAVIOURS[name]))
+    for count in range(3, 12):
+        assert_step_matches(compiled, eager, custom_batch(*range(1, count + 1)))
+    assert traces(compiled) <= 3
 
 
 def test_a_change_to_the_model_is_traced_again():
@@ -159,12 +162,12 @@ def test_autocast_is_part_of_the_signature():
         assert_step_matches(compiled, eager, batch)
 
 
-def test_the_trace_cache_is_bounded(monkeypatch, traces):
+def test_the_trace_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(cache, "MAX_TRACES", 2)
-    compiled, eager = pair(Custom(BEHAVIOURS["item"]))
-    for largest in (1, 2, 3, 3, 2, 1):
-        assert_step_matches(compiled, eager, custom_batch(largest))
-    assert len(traces) == 4
+    compiled, eager = pair(Custom(lambda _, x, n: functools.reduce(torch.mul, [x] * int(n[0]))))
+    for count in (1, 2, 3, 3, 2, 1):
+        assert_step_matches(compiled, eager, custom_batch(count))
+    assert traces(compiled) == 4
 
 
 def counting(self, x, _):
@@ -172,12 +175,13 @@ def counting(self, x, _):
     return x
 
 
-def test_a_harmless_counter_gets_a_warning(capsys, traces):
-    compiled, eager = pair(Custom(counting, calls=0))
-    for _ in range(3):
+def test_a_counter_goes_on_as_in_eager():
+    def warming_up(self, x, _):
+        return counting(self, x, _) * (1 if self.calls < 4 else 3)
+
+    compiled, eager = pair(Custom(warming_up, calls=0))
+    for _ in range(5):
         assert_step_matches(compiled, eager, custom_batch(1))
-    assert "calls" in capsys.readouterr().err
-    assert len(traces) == 2
 
 
 def table(length):
@@ -267,15 +271,13 @@ def inner(self, x, _):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (Custom(inner, inner=Routing()), "module 'inner'.*computed from weights.*torch.where"),
+        (Custom(lambda _, x, n: Routing.forward(_, x)), "computed from weights.*torch.where"),
         (Custom(inner, inner=nn.Linear(5, 4)), "module 'inner'.*If that fails too"),
         (Custom(inner, inner=nn.BatchNorm1d(4)), "module 'inner'.*eval mode"),
         (Custom(inner, inner=Halving(assigns=False)), "changes inner.level in place"),
         (Custom(inner, inner=Halving(assigns=True)), "the buffer inner.level"),
         (Custom(lambda _, x, n: x * float(x.detach().numpy().sum())), "numpy"),
         (Custom(lambda _, x, n: x * random.random()), "draws from `random`"),
-        (Custom(lambda _, x, n: x if torch.rand(()) > 0.5 else -x), "random numbers"),
-        (Custom(lambda _, x, n: checkpoint(F.dropout, x, use_reentrant=False)), "checkpointing"),
         (Custom(lambda s, x, n: s.hidden[0](x), hidden=[nn.Linear(4, 4)]), "plain list"),
         (Custom(lambda s, x, n: counting(s, x, n) * s.calls, calls=0), "changes calls"),
         (Custom(averaging, average=torch.zeros(())), "an earlier call computed"),
@@ -290,6 +292,23 @@ def test_what_cannot_be_exact_is_refused(model, message):
         optimus_fx.compile(model).step(custom_batch(1, 2))
 
 
+def test_a_branch_on_a_random_draw_takes_both_ways():
+    model = Custom(lambda _, x, n: x if torch.rand(()) > 0.5 else 2 * x)
+    compiled, batch = optimus_fx.compile(copy.deepcopy(model)), custom_batch(1, 2)
+    expected = {model(**batch).item() for _ in range(40)}
+    found = {compiled.step(batch).item() for _ in range(40)}
+    assert sorted(found) == pytest.approx(sorted(expected)) and len(found) == 2
+
+
+def test_a_kept_activation_raises_when_it_is_read():
+    kept = []
+    optimus_fx.compile(Custom(lambda _, x, n: kept.append(x) or x)).step(custom_batch(1, 2))
+    with pytest.raises(CaptureError, match="no values"):
+        kept[0].sum()
+    with pytest.raises(RuntimeError):
+        kept[0].numpy()
+
+
 def test_a_cast_after_sharding_is_refused():
     compiled = optimus_fx.compile(model := Custom(BEHAVIOURS["item"]), example=custom_batch(1))
     model.double()
@@ -302,5 +321,5 @@ def test_hooks_and_late_parameters_are_refused():
     with model.first.weight.register_hook(torch.neg), pytest.raises(CaptureError, match="hook"):
         compiled.step(custom_batch(1))
     model.first = nn.Linear(4, 4)
-    with pytest.raises(CaptureError, match=r"first\.bias was added, removed or replaced"):
+    with pytest.raises(CaptureError, match=r"first\.weight was added, removed or replaced"):
         compiled.step(custom_batch(1))

@@ -27,7 +27,6 @@ from optimus_fx.cost import model as cost_model
 from optimus_fx.storage import folders
 from optimus_fx.storage.chunks import chunks_of_run
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 STEPS = steps_of(plain_microbatch, 4, steps=3)
 
 

@@ -4,21 +4,21 @@ import functools
 import logging
 import threading
 
+import families
 import pytest
 import torch
 from models import Plain, plain_microbatch, steps_of
-from parity import check_plan
+from parity import check_plan, on_ranks
 from test_lowering import RmsBlock, kernels
 
 from optimus_fx import Parallel, Plan
+from optimus_fx.compiler import compiler
 from optimus_fx.graphs import kernel_name
 from optimus_fx.passes.lowering import trials
-from optimus_fx.runtime import lowerings
 
 pytest.importorskip("triton")
 from optimus_fx.passes.lowering import attention, norms, products
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 REPLICAS = Plan(llm=Parallel(dp=2))
 STEPS = steps_of(plain_microbatch, 2, steps=1)
 
@@ -29,7 +29,7 @@ def auto(monkeypatch):
     errors, handler = [], logging.Handler(logging.ERROR)
     handler.emit = lambda record: errors.append(record.getMessage())
     monkeypatch.setattr(logging.getLogger("optimus_fx"), "handlers", [handler])
-    monkeypatch.setattr(lowerings, "tries_kernels", lambda *_: True)
+    monkeypatch.setattr(compiler, "tries_kernels", lambda *_: True)
 
     def set_clock(seconds):
         def time_call(side, _):
@@ -112,8 +112,26 @@ def test_a_kernel_that_fails_on_one_rank_is_reported_and_used_by_none(
 def test_a_new_shape_on_one_replica_is_tried_before_it_trains(auto):
     timed = []
     auto(lambda names: timed.append(names) or 0.5)
-    longer = {**plain_microbatch(1), "sight": torch.randn(2, 5, 6)}
-    check_plan(Plain(), REPLICAS, [STEPS[0], STEPS[0]])
-    once = len(timed)
-    check_plan(Plain(), REPLICAS, [STEPS[0], [STEPS[0][0], longer], STEPS[0]])
-    assert len(timed) - once == once * 3 // 2
+
+    def run(compiled):
+        counts = []
+        for length in (3, 3, 5, 7):
+            sight = torch.randn(2, length if compiled.dp_rank else 3, 6)
+            compiled.step({**plain_microbatch(0), "sight": sight})
+            assert "Triton, 100.0% of FLOPs" in compiled.table()
+            counts.append(len(timed))
+        return counts
+
+    first, same, longer, longest = on_ranks(Plain(), REPLICAS, run)[1]
+    # The layers' trials hold for any length. The stem's three hold once its length has varied.
+    assert same == first and longest == longer == first + 3
+
+
+def test_attention_in_windows_is_tried_once_for_all_images(auto):
+    timed = []
+    errors = auto(lambda names: timed.append(names) or 0.5)
+    grids = [(1, 4, 6), (1, 2, 4)], [(1, 6, 2), (1, 2, 2), (1, 2, 8)]
+    steps = [[families.qwen_vl_microbatch(0, own)] for own in grids]
+    (compiled,) = check_plan(families.qwen_vl(), Plan(), steps)
+    assert not errors and kernels(compiled)["triton.attention_backward"] == 2
+    assert sum("triton.attention" in names for names in timed) == 1

@@ -9,15 +9,14 @@ from optimus_fx.cost import formulas
 from optimus_fx.cost import model as cost_model
 from optimus_fx.cost.hardware import CPU_CORE
 from optimus_fx.cost.kernels import flops
-from optimus_fx.graphs import is_matmul, operations
+from optimus_fx.graphs import is_matmul
 from optimus_fx.planner.layouts import empty_layout
 from optimus_fx.runtime.timing import links
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
-
 
 def traced_nodes(model):
-    return operations(explain(model, Plan(), plain_microbatch(0))._step.analyses[0].trace.graph)
+    kernels = explain(model, Plan(), plain_microbatch(0))._step.samples[0].kernels()
+    return [node for own in kernels.values() for node in own]
 
 
 def test_flops_equal_pytorchs_count():

@@ -26,7 +26,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
-def test_python(code, tmp_path, monkeypatch, shared_traces):
+def test_python(code, tmp_path, monkeypatch):
     def build():
         return llava(layers=4 if "chunks" in code else 2, vision_layers=2)
 

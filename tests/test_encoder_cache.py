@@ -6,14 +6,12 @@ from dataclasses import replace
 import families
 import pytest
 import torch
-from models import Block, Plain, llava, plain_microbatch
+from models import Block, Plain, llava, plain_microbatch, with_images
 from parity import assert_step_matches, check_plan
-from test_varied_data import with_images
 
 import optimus_fx
 from optimus_fx import Parallel, Plan
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 CACHING = Plan(encoder_cache=1 << 20)
 IMAGES = torch.randn(8, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -53,8 +51,8 @@ def test_a_shuffled_epoch_skips_the_encoder_and_matches_eager(llm, encoder, also
         assert compiled.encoder_cache_hit_rate == 7 / 16
     assert "44% of 16 inputs were hits" in compiled.table()
     ran = [
-        "convolution" in str([n.target for s in own for n in s.nodes])
-        for own in compiled.explanation._step.segments
+        "convolution" in str([n.target for call in own.calls for n in call.segment.nodes])
+        for own in compiled.explanation._step.lowered
     ]
     assert ran == [False, True, False, False]
 

@@ -16,7 +16,6 @@ from threads import run_ranks
 from optimus_fx import CompiledModel, Parallel, Plan, PlanError, RankError
 from optimus_fx.runtime.ranks import watchdog
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 STEPS = steps_of(plain_microbatch, 4)
 
 

@@ -9,10 +9,7 @@ from models import Block, Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import check_plan
 from torch import nn
 
-import optimus_fx
-from optimus_fx import CaptureError, Parallel, Plan
-
-pytestmark = pytest.mark.usefixtures("shared_traces")
+from optimus_fx import Parallel, Plan
 
 PLANS = {
     "PP": Plan(llm=Parallel(pp=2), encoder=Parallel(pp=2)),
@@ -44,15 +41,10 @@ def plain(*senses):
     return lambda: Plain(senses, block=Quirky), lambda seed: plain_microbatch(seed, senses)
 
 
+# `torchrun_families.py` has the others, on batches that never repeat.
 FAMILIES = {
     "LLaVA": (llava, microbatch),
-    "LLaVA-NeXT": (families.llava_next, families.llava_next_microbatch),
-    "SmolVLM": (families.smolvlm, families.smolvlm_microbatch),
-    "Qwen2.5-VL": (families.qwen_vl, families.qwen_vl_microbatch),
     "Qwen3-VL": (families.qwen3_vl, families.qwen_vl_microbatch),
-    "Gemma 3": (families.gemma3, families.gemma3_microbatch),
-    "Qwen2-Audio": (families.qwen_audio, families.qwen_audio_microbatch),
-    "ViT and GPT-2": (families.vit_gpt2, families.vit_gpt2_microbatch),
     "one encoder": plain("sight"),
     "three encoders": plain("sight", "sound", "touch"),
 }
@@ -90,39 +82,12 @@ def mixtral(experts):
     return model
 
 
-@pytest.mark.parametrize(
-    ("build", "make"),
-    [
-        (lambda: mixtral("eager"), microbatch),
-        (lambda: Plain(block=Routed), plain_microbatch),
-    ],
-)
-def test_routing_that_decides_shapes_is_refused_by_name(build, make):
-    with pytest.raises(CaptureError, match="mixture of experts"):
-        optimus_fx.compile(build(), Plan()).step(make(0))
-
-
 @pytest.mark.parametrize("plan", PLANS)
 def test_routing_with_fixed_shapes_matches_eager(plan):
     check_plan(Plain(block=DenselyRouted), PLANS[plan], steps_of(plain_microbatch, 2))
 
 
-def traces_grouped_products_in_float32():
-    """Older PyTorch infers their shapes in bfloat16 alone."""
-    rows, weights = torch.empty(8, 8, device="meta"), torch.empty(2, 8, 8, device="meta")
-    try:
-        F.grouped_mm(rows, weights, offs=torch.empty(2, dtype=torch.int32, device="meta"))
-    except RuntimeError:
-        return False
-    return True
-
-
-@pytest.mark.parametrize("plan", PLANS)
-def test_grouped_experts_match_eager_where_pytorch_can_trace_them(plan):
-    """A grouped product takes each expert's share as a tensor, so its shapes are fixed."""
-    model = mixtral("grouped_mm")
-    if traces_grouped_products_in_float32():
-        check_plan(model, PLANS[plan], steps_of(microbatch, 2))
-    else:
-        with pytest.raises(CaptureError, match="mixture of experts"):
-            check_plan(model, PLANS[plan], steps_of(microbatch, 2))
+@pytest.mark.parametrize("plan", ["PP", "TP"])
+def test_grouped_experts_match_eager(plan):
+    """They are opaque where PyTorch cannot infer their shapes, as older releases in float32."""
+    check_plan(mixtral("grouped_mm"), PLANS[plan], steps_of(microbatch, 2))

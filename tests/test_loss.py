@@ -120,8 +120,8 @@ def test_a_count_from_the_caller_serves_one_microbatch_only(items):
         compiled.step([batch, batch])
 
 
-def test_labels_drawn_inside_forward_are_refused():
-    model = with_loss(lambda z, y: mean(z, y.masked_fill(torch.rand(len(y)) < 0.5, -100)))
+def test_labels_drawn_from_the_logits_are_refused():
+    model = with_loss(lambda z, y: mean(z, y.masked_fill(torch.rand_like(z[:, 0]) < 0.5, -100)))
     with pytest.raises(CaptureError, match="Choose the labels in the collator"):
         optimus_fx.compile(model).step(steps_of(plain_microbatch, senses=())[0])
 

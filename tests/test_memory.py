@@ -12,8 +12,6 @@ import optimus_fx
 from optimus_fx import Parallel, Plan, PlanError, explain
 from optimus_fx.planner import layouts
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
-
 
 def long_microbatch(seed):
     return microbatch(seed, length=128)

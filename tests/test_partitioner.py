@@ -23,8 +23,6 @@ from torch import nn
 from optimus_fx import Parallel, Plan, PlanError, explain
 from optimus_fx.schedule.balance import balance
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
-
 
 def layout_of(model, plan, example):
     return explain(model, plan, example)._step.layout

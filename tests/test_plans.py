@@ -12,7 +12,6 @@ from optimus_fx.partitioner import buckets
 from optimus_fx.plan import divisors
 from optimus_fx.schedule import dispatch, search
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 NO_SHRINKING = [Phase.generate]  # it would take minutes
 
 

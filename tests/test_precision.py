@@ -9,9 +9,10 @@ from models import Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import assert_same_training, eager_step, on_ranks, train_compiled, train_eager
 
 import optimus_fx
-from optimus_fx import Parallel, Plan, PlanError, compiler
+from optimus_fx import Parallel, Plan, PlanError
+from optimus_fx.capture import template
+from optimus_fx.compiler import lowering
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 BF16 = Plan(dtype=torch.bfloat16)
 TOGETHER = Plan(llm=Parallel(2, 2, 2), encoder=Parallel(tp=2), sequence_parallel=True)
 
@@ -40,7 +41,8 @@ def in_bfloat16(model, microbatches):
 
 
 def test_gradients_are_computed_in_bfloat16_and_summed_in_float32(monkeypatch):
-    monkeypatch.setattr(compiler, "simplify", lambda graph: None)  # it rounds less often
+    monkeypatch.setattr(lowering, "simplify", lambda graph: None)  # it rounds less often
+    monkeypatch.setattr(template, "_kept", {})  # so that no layer is lowered already
     microbatches = [plain_microbatch(3 * seed) for seed in range(32)]  # equal label counts
     compiled = optimus_fx.compile(Plain(), BF16)
     compiled.step(microbatches)

@@ -15,8 +15,6 @@ from optimus_fx import CaptureError, CheckpointError, Parallel, Plan, PlanError
 from optimus_fx.checkpoint import exporting
 from optimus_fx.storage.pretrained import Pretrained
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
-
 
 def on_meta(build, *args):
     with torch.device("meta"):

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from models import Plain, plain_microbatch, steps_of
+from models import Block, Plain, plain_microbatch, steps_of
 from parity import assert_same_training, on_ranks, train_compiled, train_eager
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -14,12 +14,11 @@ import optimus_fx
 from optimus_fx import Parallel, Plan, PlanError
 from optimus_fx.cost import model as cost_model
 from optimus_fx.report.stragglers import LinkRate, RankTimes, find_stragglers
-from optimus_fx.runtime import engine, placing
+from optimus_fx.runtime import engine
 from optimus_fx.runtime.timing import learning
 from optimus_fx.runtime.timing.stopwatch import Stopwatch
 from optimus_fx.schedule.replay import seconds_with
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 STEPS = steps_of(plain_microbatch, 4)
 
 
@@ -100,7 +99,7 @@ def test_a_saved_profile_gives_a_new_run_its_costs(tmp_path, monkeypatch):
         return on_ranks(Plain(), plan, run, example=STEPS[0], profile=path)[0]
 
     on_ranks(Plain(), plan, save)
-    monkeypatch.delattr(placing, "measure_links")
+    monkeypatch.delattr(engine, "measure_links")
     content = json.loads(path.read_text())
     path.write_text(json.dumps(content | {"segments": dict.fromkeys(content["segments"], 1.0)}))
     assert predicted() > 20
@@ -112,7 +111,7 @@ def test_a_saved_profile_gives_a_new_run_its_costs(tmp_path, monkeypatch):
 
 def test_deterministic_algorithms_keep_every_clock_out_of_the_schedule(monkeypatch):
     monkeypatch.delattr(cost_model, "time_kernel")
-    monkeypatch.delattr(placing, "measure_links")
+    monkeypatch.delattr(engine, "measure_links")
     monkeypatch.delattr(Stopwatch, "mark")
     torch.use_deterministic_algorithms(True)
     try:
@@ -123,8 +122,21 @@ def test_deterministic_algorithms_keep_every_clock_out_of_the_schedule(monkeypat
     torch.testing.assert_close(*runs, rtol=0, atol=0)
 
 
+class Thrice(Block):
+    def forward(self, x):
+        for _ in range(3):
+            x = super().forward(x)
+        return x
+
+
+def with_a_long_last_layer():
+    model = Plain()
+    model.blocks[1] = Thrice()
+    return model
+
+
 class SimulatedClock:
-    """Each kernel truly takes a millisecond, give or take 20%, but the last layer's take three.
+    """Each kernel truly takes a millisecond, give or take 20%.
 
     The scheduler starts out with `error` times that for the LLM.
     """
@@ -140,18 +152,17 @@ class SimulatedClock:
 
         monkeypatch.setattr(cost_model.CostModel, "segment_seconds", believed)
         monkeypatch.setattr(engine.Engine, "_learn", self._with_true_times(engine.Engine._learn))
-        for module in (placing, learning):
+        for module in (engine, learning):
             monkeypatch.setattr(module, "measure_links", lambda world, layout, links: links)
 
     @staticmethod
     def truth(nodes):
-        site = nodes[0].meta["site"]
-        return 1e-3 * len(nodes) * (3 if site.part == "llm" and site.layer == "blocks.1" else 1)
+        return 1e-3 * len(nodes)
 
     def _with_true_times(self, learn):
         def wrapped(own, step, _):
             durations = (
-                self.truth(step.segment(task).nodes) * self._noise.uniform(0.8, 1.2)
+                self.truth(step.call(task).segment.nodes) * self._noise.uniform(0.8, 1.2)
                 if verb == "run"
                 else 0.0
                 for verb, task in step.actions(own.world.rank)
@@ -163,7 +174,7 @@ class SimulatedClock:
     def seconds(self, step):
         def factor(event):
             for lane, index in event.step.operations if event.is_compute else ():
-                segment = step.segments[event.stream.microbatches[lane]][index]
+                segment = step.lowered[event.stream.microbatches[lane]].calls[index].segment
                 return self.truth(segment.nodes) / event.step.seconds
             return 1.0
 
@@ -173,7 +184,9 @@ class SimulatedClock:
 def test_the_scheduler_recovers_from_a_wrong_estimate_and_leaves_a_right_one(monkeypatch):
     plan = Plan(llm=Parallel(pp=2), encoder=Parallel(), chunks=1)
     steps = steps_of(lambda seed: plain_microbatch(3 * seed), 8, steps=8)
-    expected = train_eager(Plain(), steps, optimize=lambda p: torch.optim.SGD(p, lr=0.1))
+    expected = train_eager(
+        with_a_long_last_layer(), steps, optimize=lambda p: torch.optim.SGD(p, lr=0.1)
+    )
 
     def outcome(error):
         def run(compiled):
@@ -184,7 +197,7 @@ def test_the_scheduler_recovers_from_a_wrong_estimate_and_leaves_a_right_one(mon
 
         with monkeypatch.context() as patch:
             clock = SimulatedClock(patch, error)
-            first, second = on_ranks(Plain(), plan, run, example=steps[0])
+            first, second = on_ranks(with_a_long_last_layer(), plan, run, example=steps[0])
         assert first == second
         return first
 

@@ -14,11 +14,8 @@ from test_families import PLANS
 from torch import nn
 
 import optimus_fx
-from optimus_fx import CaptureError, Plan, PlanError, explain
-from optimus_fx.graphs import is_accumulation, source
+from optimus_fx import Plan, PlanError, explain
 from optimus_fx.runtime.weights import optimizers
-
-pytestmark = pytest.mark.usefixtures("shared_traces")
 
 FROZEN = {
     "encoder": ("vision_tower",),
@@ -45,8 +42,8 @@ def test_frozen_parts_match_eager_with_no_gradient_work_or_optimizer_state(recip
 
     compiled = check_plan(model, PLANS[plan], steps_of(microbatch, 2), optimize=sgd)[0]
     assert all(parameter.requires_grad for own in made for parameter in own.state)
-    nodes = (node for segment in compiled.explanation._step.segments[0] for node in segment.nodes)
-    summed = {source(node.args[0]).name for node in nodes if is_accumulation(node)}
+    calls = compiled.explanation._step.lowered[0].calls
+    summed = {name for call in calls for name in call.reads("gradient")}
     assert summed and all(model.get_parameter(name).requires_grad for name in summed)
 
 
@@ -205,7 +202,9 @@ class Skipping(Block):
         return x if torch.rand([]) < self.layerdrop else super().forward(x)
 
 
-def test_layerdrop_traces_at_zero_and_is_refused_above():
-    check_plan(Plain(block=Skipping, layerdrop=0.0), PLANS["PP"], steps_of(plain_microbatch, 2))
-    with pytest.raises(CaptureError, match="random numbers"):
-        optimus_fx.compile(Plain(block=Skipping, layerdrop=0.1)).step(plain_microbatch(0))
+def test_layerdrop_matches_eager_at_either_end_and_draws_in_between():
+    for layerdrop in (0.0, 1.0):
+        model = Plain(block=Skipping, layerdrop=layerdrop)
+        check_plan(model, PLANS["DP" if layerdrop else "PP"], steps_of(plain_microbatch, 2))
+    compiled = optimus_fx.compile(Plain((), block=Skipping, layerdrop=0.5), Plan())
+    assert len({compiled.step(plain_microbatch(0, ())).item() for _ in range(60)}) == 4

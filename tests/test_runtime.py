@@ -27,7 +27,6 @@ from optimus_fx import (
 )
 from optimus_fx.batch import split
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 STEPS = steps_of(plain_microbatch, 4)
 
 

@@ -3,7 +3,6 @@
 import copy
 from collections import Counter
 
-import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -67,7 +66,6 @@ def test_any_program_of_light_kernels_matches_eager(lines, recompute):
     assert_step_matches(compiled, model, batch)
 
 
-@pytest.mark.usefixtures("shared_traces")
 def test_a_llava_loses_its_padded_gradients_and_sigmoids_and_reuses_memory():
     step = optimus_fx.explain(llava(), Plan(), microbatch(0)).graph_module
     kernels = Counter(

@@ -11,7 +11,6 @@ import optimus_fx
 from optimus_fx import Parallel, Plan, explain
 from optimus_fx.passes import communication
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 PLAN = Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(), microbatches=8, chunks=1, fill="fine")
 
 

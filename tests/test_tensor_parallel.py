@@ -14,28 +14,28 @@ from parity import check_plan, on_ranks
 from torch import nn
 
 from optimus_fx import CaptureError, Parallel, Plan, PlanError, explain
-from optimus_fx.graphs import is_view, shape, site
+from optimus_fx.graphs import is_view, shape
 from optimus_fx.partitioner import partition
 from optimus_fx.partitioner.blocks import Blocks
 from optimus_fx.partitioner.sharding import Shard, Unshardable, reshaped
+from optimus_fx.sizes import is_tensor
 
-pytestmark = pytest.mark.usefixtures("shared_traces")
 TP2 = Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2))
 
 
 def collectives(compiled):
-    """Of the first microbatch: each one's task and node."""
-    step = compiled._latest[0]
+    """Of the first microbatch: each one's task and call."""
+    step = compiled.explanation._step
     tasks = (task for task, _ in step.starts(0) if task.microbatch == 0 and task.kind != "send")
-    return [(task, step.segment(task).nodes[0]) for task in tasks]
+    return [(task, step.call(task)) for task in tasks]
 
 
 def all_reduces(compiled, kind="all-reduce"):
     """Those inside layers, by whether they are the LLM's, and by phase."""
     return Counter(
         (task.is_llm, task.phase)
-        for task, node in collectives(compiled)
-        if task.kind == kind and site(node).layer
+        for task, call in collectives(compiled)
+        if task.kind == kind and call.site.layer
     )
 
 
@@ -126,10 +126,11 @@ def test_no_rank_holds_the_whole_vocabulary(build):
     is_plain = isinstance(model := build(), Plain)
     batch, words = (plain_microbatch(0), 20) if is_plain else (microbatch(0, images=False), 70)
     batch["text" if is_plain else "input_ids"][0, 2] = 0  # the padding token has no gradient
-    step = check_plan(model, Plan(llm=Parallel(tp=2)), [[batch]] * 2)[0]._latest[0]
-    nodes = (node for segment in step.segments[0] for node in (*segment.inputs, *segment.nodes))
+    step = check_plan(model, Plan(llm=Parallel(tp=2)), [[batch]] * 2)[0].explanation._step
+    segments = (call.segment for call in step.lowered[0].calls)
+    nodes = (node for segment in segments for node in (*segment.inputs, *segment.nodes))
     nodes = (node for node in nodes if not is_view(node))
-    matrices = [shape(n) for n in nodes if torch.is_tensor(n.meta["val"]) and len(shape(n)) > 1]
+    matrices = [shape(n) for n in nodes if is_tensor(n.meta["val"]) and len(shape(n)) > 1]
     assert any(words // 2 in sizes for sizes in matrices)
     assert not any(words in sizes for sizes in matrices)
 

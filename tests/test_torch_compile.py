@@ -21,7 +21,7 @@ from parity import (
 from torch import nn
 
 from optimus_fx import Parallel, Plan, PlanError
-from optimus_fx.compiler import uses_inductor
+from optimus_fx.compiler.lowering import uses_inductor
 from optimus_fx.passes import fuse
 
 pytest.importorskip("triton")

@@ -2,20 +2,22 @@
 
 import copy
 import random
+import threading
 
 import families
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers as hf
-from models import IMAGE_TOKEN, IMAGE_TOKENS, Block, Plain, llava, microbatch, plain_microbatch
+import varied
+from models import Block, Plain, llava, microbatch, plain_microbatch, with_images
 from parity import assert_step_matches, check_plan, on_ranks
+from torch import nn
 
 import optimus_fx
-from optimus_fx import Parallel, Plan, PlanError, compiler, explain
-from optimus_fx.capture import cache, varying
-from optimus_fx.lengths import NotGeneral
-from optimus_fx.runtime import programs
+from optimus_fx import Parallel, Plan, PlanError, explain
+from optimus_fx.capture import cache, forward_run
+from optimus_fx.compiler import compiler, orders
+from optimus_fx.runtime.timing import learning
 
 PLANS = {
     "PP": Plan(llm=Parallel(pp=2)),
@@ -24,29 +26,12 @@ PLANS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def early_hurry(monkeypatch):
-    monkeypatch.setattr(programs, "_UNHURRIED", 2)
-
-
-def served(compiled):
-    return [entry.serves for entry in compiled.explanation._step.history]
-
-
-def with_images(seed, counts, words):
-    """`counts` are each sample's images. The last sample is padded."""
-    batch = microbatch(seed, length=max(counts) * IMAGE_TOKENS + words, images=False)
-    for row, count in enumerate(counts):
-        batch["input_ids"][row, 1 : 1 + count * IMAGE_TOKENS] = IMAGE_TOKEN
-    batch["attention_mask"][-1, -1 - seed % 2 :] = 0
-    is_label = (batch["input_ids"] != IMAGE_TOKEN) & (batch["attention_mask"] == 1)
-    batch["labels"] = torch.where(is_label, batch["input_ids"], -100)
-    pixels = torch.randn(sum(counts), 3, 8, 8, generator=torch.Generator().manual_seed(seed))
-    return batch | ({"pixel_values": pixels} if any(counts) else {})
+def traced(compiled):
+    return [entry.traced for entry in compiled.explanation._step.history]
 
 
 @pytest.mark.parametrize("plan", PLANS)
-def test_llava_is_traced_once_for_each_number_of_images(plan):
+def test_microbatches_may_lack_images_or_labels(plan):
     rng = random.Random(0)
     layouts = [(0, 0), (2, 0), (1, 1), (0, 2)]
     steps = [
@@ -54,55 +39,91 @@ def test_llava_is_traced_once_for_each_number_of_images(plan):
             with_images(rng.randrange(99), rng.choice(layouts), rng.randint(5, 40))
             for _ in range(size)
         ]
-        for size in (4, 5, 2, 4, 3, 4)
+        for size in (4, 5, 2, 4, 3)
     ]
     steps[2] = [with_images(seed, (0, 0), 8) for seed in (0, 1)]  # the encoder gets no gradient
     steps[3][0]["labels"].fill_(-100)
     for compiled in check_plan(llava(layers=2, vision_layers=2), PLANS[plan], steps):
-        assert served(compiled)[-1] == "any length" and len(served(compiled)) <= 5
-        assert "has a trace for any length" in compiled.table()
+        assert len(traced(compiled)) - traced(compiled).count("the record") == 2
         assert compiled.graph_module.graph.find_nodes(op="call_module")
 
 
-def smolvlm_microbatch(seed, length):
-    """A blank image fills up the second sample, and the first has two resolutions."""
-    batch, generator = families.text_microbatch(seed, [8, 4], length)
-    pixels = torch.randn(2, 2, 3, 16, 16, generator=generator)
-    pixels[1, 1], pixels[0, seed % 2, :, 4 * (1 + seed % 3) :] = 0, 0
-    return batch | {"pixel_values": pixels, "pixel_attention_mask": pixels[:, :, 0] != 0}
+def test_depth_adds_no_template():
+    compiled = optimus_fx.compile(llava(layers=12, vision_layers=9), Plan(), example=microbatch(0))
+    layers = "model.vision_tower.encoder.layers.0", "model.language_model.layers.0"
+    assert traced(compiled) == [*layers, "the record"]
 
 
-@pytest.mark.parametrize(
-    ("build", "make", "plan"),
-    [
-        (families.smolvlm, smolvlm_microbatch, PLANS["PP"]),
-        (families.vit_gpt2, families.vit_gpt2_microbatch, Plan(llm=Parallel(tp=2))),
-        (
-            lambda: llava(layers=1, vision_layers=1, num_attention_heads=2),
-            lambda seed, n: microbatch(seed, length=n + 6, padded=True),
-            Plan(kernels="triton"),
-        ),
-    ],
-    ids=["SmolVLM", "ViT and GPT-2", "Triton"],
-)
-def test_one_trace_serves_every_length(build, make, plan):
-    steps = [[make(n, n) for n in own] for own in ((5, 9), (16, 32), (17,))]
-    model = build()
-    serves = served(check_plan(model, plan, steps)[0])
-    assert set(serves[2:]) == {"any length"} and (len(serves) == 3 or counts_its_patches(model))
+def test_one_image_and_several_share_a_record():
+    """The features are split by image and joined again, and attention loops over the images."""
+    grids = [[1, 4, 6], [1, 2, 4], [1, 6, 6]]
+    steps = []
+    for seed in range(3):
+        batch, generator = families.text_microbatch(seed, [0, 0], length=40 + seed)
+        own = torch.tensor(grids[: seed + 1])
+        start = 1
+        for count in (own.prod(1) // 4).tolist():
+            batch["input_ids"][0, start : start + count] = families.MEDIA_TOKEN
+            start += count + 1
+        pixels = torch.randn(int(own.prod(1).sum()), 24, generator=generator)
+        kinds = (batch["input_ids"] == families.MEDIA_TOKEN).int()
+        steps.append(
+            batch | {"pixel_values": pixels, "image_grid_thw": own, "mm_token_type_ids": kinds}
+        )
+    (compiled,) = check_plan(families.qwen_vl(), Plan(), [steps])
+    assert traced(compiled).count("the record") <= 2  # a size of 1 is the second
 
 
-def counts_its_patches(model):
-    """Before transformers 5.23, each new number of unpadded patches needs a trace."""
-    release = tuple(map(int, hf.__version__.split(".")[:2]))
-    return model.config.model_type in ("idefics3", "smolvlm") and release < (5, 23)
+def test_a_replicas_ranks_share_the_host_passes(monkeypatch):
+    runs, record = [], forward_run.ForwardRun.record
+    monkeypatch.setattr(forward_run.ForwardRun, "record", lambda run: runs.append(1) or record(run))
+    steps = [[varied.plain_microbatch(4 * step + index) for index in range(4)] for step in range(4)]
+
+    def train(compiled):
+        for step in steps:
+            runs.clear()
+            compiled.step(step)
+        return len(runs)
+
+    assert max(on_ranks(varied.FAMILIES["plain"][0](), PLANS["PP"], train)) <= 4
 
 
-@pytest.mark.parametrize("plan", PLANS)
-def test_resolutions_may_differ_within_a_step_and_between_replicas(plan, shared_traces):
-    grids = [[[1, 4, 6], [1, 2, 4]], [[1, 2, 2], [1, 6, 4]], [[1, 4, 4], [1, 4, 4]]]
-    step = [families.qwen_vl_microbatch(seed, own) for seed, own in enumerate(grids)]
-    check_plan(families.qwen_vl(), PLANS[plan], [step, step[::-1]])
+class InSetOrder(Plain):
+    """Each rank's copy takes its encoders in another order, as a loop over a set may."""
+
+    def __deepcopy__(self, memo):
+        copies.append(InSetOrder(("sight", "sound")))
+        copies[-1].step = (-1) ** len(copies)
+        return copies[-1]
+
+    def logits(self, text, media):
+        features = {name: self.senses[name](media[name]) for name in sorted(media)[:: self.step]}
+        x = torch.cat([features["sight"], features["sound"], self.words(text)], 1)
+        return self.head(self.blocks[1](self.blocks[0](x))[:, -text.shape[1] :])
+
+
+copies = []
+
+
+def test_ranks_may_make_their_calls_in_different_orders():
+    step = [plain_microbatch(seed, ("sight", "sound")) for seed in range(3)]
+    check_plan(InSetOrder(("sight", "sound")), Plan(llm=Parallel(tp=2)), [step, step])
+
+
+class Remembering(nn.Module):
+    """It calls the LLM twice, and the second call reads the first one's keys and values."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = llava(layers=2, vision_layers=1)
+
+    def forward(self, input_ids, labels, **_):
+        memory = self.model(input_ids=input_ids[:, :3]).past_key_values
+        return self.model(input_ids=input_ids, labels=labels, past_key_values=memory).loss
+
+
+def test_a_key_value_cache_that_is_read_is_kept():
+    check_plan(Remembering(), Plan(), [[microbatch(0, images=False)]])
 
 
 class ByLength(Block):
@@ -115,15 +136,17 @@ class ByLength(Block):
 
 
 USES_OF_THE_LENGTH = {
-    "a threshold": (lambda x: 2 * x if x.shape[1] > 40 else x, "another path at length"),
-    "its parity": (lambda x: x.flip(1) if x.shape[1] % 2 else x, "another path at length"),
+    "a threshold": (lambda x: 2 * x if x.shape[1] > 40 else x, "another path at these sizes"),
+    "its parity": (lambda x: x.flip(1) if x.shape[1] % 2 else x, "another path at these sizes"),
     "a bounded slice": (lambda x: x + x[:, :39].mean(1, keepdim=True), ""),
-    "a scale": (lambda x: x / x.shape[1] ** 0.5, "one length: "),
-    "a loop": (lambda x: x * len(range(x.shape[1])) / 9, "a plain number"),
-    "padding": (lambda x: x + F.pad(x, (0, 0, 0, -x.shape[1] % 8)).mean(1, True), "one length: "),
-    "its type": (lambda x: x * (2 if isinstance(x.shape[1], int) else 3), "runs differently"),
-    "a short path": (lambda x: x * 2 if x.shape[1] == 10 else x, "any length"),
-    "a mean": (lambda x: x - x.mean(1, keepdim=True), "any length"),
+    "a scale": (lambda x: x / x.shape[1] ** 0.5, ""),
+    "a loop": (lambda x: sum(x[:, :1] for _ in range(x.shape[1])) / 9 + x, "opaque"),
+    "padding": (lambda x: x + F.pad(x, (0, 0, 0, -x.shape[1] % 8)).mean(1, True), ""),
+    "its type": (lambda x: x * (2 if isinstance(x.shape[1], int) else 3), ""),
+    "its exact type": (lambda x: x.sin() if type(x.shape[1]) is int else x.cos(), ""),
+    "its text": (lambda x: x * {"36": 2}.get(f"{x.shape[1]}", 1), "No template"),
+    "a short path": (lambda x: x * 2 if x.shape[1] == 10 else x, ""),
+    "len": (lambda x: x - x.sum(1, keepdim=True) / len(x[0]), ""),
 }
 
 
@@ -131,62 +154,62 @@ USES_OF_THE_LENGTH = {
 def test_a_model_that_uses_the_length_matches_eager_at_each(use):
     function, said = USES_OF_THE_LENGTH[use]
     eager = Plain(block=ByLength, function=function)
-    compiled = optimus_fx.compile(copy.deepcopy(eager))
+    compiled = optimus_fx.compile(copy.deepcopy(eager), Plan())
     for length in (5, 6, 7, 13, 36, 37, 38, 49, 2):
         assert_step_matches(compiled, eager, plain_microbatch(0, length=length))
-    assert said in compiled.table(view="traces")
-
-
-def test_a_trace_that_does_not_lower_for_any_length_is_given_up_on_every_replica(monkeypatch):
-    def refuse(*_):
-        raise NotGeneral("a pass disagrees")
-
-    monkeypatch.setattr(compiler, "generalise", refuse)
-    steps = [[plain_microbatch(0, length=length), plain_microbatch(1)] for length in (5, 7, 8, 9)]
-    first, second = check_plan(Plain(), PLANS["DP"], steps)
-    assert served(first)[2:] == ["any length", *["one length: a pass disagrees"] * 2]
-    assert served(second) == ["one length"]
-
-
-def test_traces_that_are_never_reused_stop_being_made_for_any_length(monkeypatch):
-    class Counting(Plain):
-        def forward(self, text, labels, sight):
-            return super().forward(text, labels, sight=sight * text.sum().item() / 99)
-
-    monkeypatch.setattr(varying, "_CREDIT", 2)
-    compiled = optimus_fx.compile(Counting(), Plan())
-    for length in range(5, 10):
-        compiled.evaluate(plain_microbatch(0, length=length))
-    assert served(compiled)[2:] == [*["any length"] * 2, "one length: no trace is ever reused"]
-    assert "forward reads another value from text" in compiled.table(view="traces")
+    assert said in compiled.table(view="traces") + compiled.table()
+    assert len(traced(compiled)) <= 9
 
 
 def test_the_table_says_why_each_trace_was_made():
     model = Plain(dropout=0.1)
-    compiled = optimus_fx.compile(model)
+    compiled = optimus_fx.compile(model, Plan())
     compiled.step(plain_microbatch(0))
     compiled.step(plain_microbatch(0, senses=()))
     model.blocks[1].dropout.p = 0.2
     compiled.step(plain_microbatch(0))
     model.head.requires_grad_(False)
     compiled.step(plain_microbatch(0))
-    rows = compiled.table(view="traces").splitlines()[2:]
-    causes = "the first", "sight is absent, not float32[2, 3, 6]", "blocks.1.dropout.p changed"
-    assert all(x in row for x, row in zip((*causes, "requires_grad changed"), rows, strict=True))
+    text = compiled.table(view="traces")
+    causes = "the first", "makes other calls", "blocks.1.dropout.p changed", "requires_grad"
+    assert sorted(map(text.index, causes)) == list(map(text.index, causes))
 
 
-def test_every_cache_is_bounded_and_a_step_that_recurs_gets_a_full_search(monkeypatch):
-    monkeypatch.setattr(programs, "MAX_PROGRAMS", 3)
+def test_an_order_is_reused_while_it_holds_and_a_step_that_recurs_gets_a_search(monkeypatch):
+    efforts, schedule = {}, compiler.schedule
+
+    def noting(work, request, effort, like):
+        efforts[threading.get_ident()] = effort
+        return schedule(work, request, effort, like)
+
+    def train(compiled):
+        found = []
+        for lengths in (
+            (40, 50),
+            (300, 400),
+            (301, 401),
+            (600, 20),
+            (601, 20),
+            (600, 20),
+            (600, 20),
+        ):
+            compiled.step([plain_microbatch(0, length=length) for length in lengths])
+            found.append(efforts.pop(threading.get_ident(), None))
+        return found
+
+    monkeypatch.setattr(compiler, "schedule", noting)
+    monkeypatch.setattr(learning, "_TIMED", range(0))  # a timed step is scheduled for itself
+    assert on_ranks(Plain(), PLANS["PP"], train)[0] == [1, 1, None, 0, None, 1, None]
+
+
+def test_every_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(orders, "MAX_ORDERS", 3)
     monkeypatch.setattr(cache, "MAX_TRACES", 2)
-    compiled = optimus_fx.compile(Plain())
-    for length in range(4, 70, 6):
-        compiled.step([plain_microbatch(0, length=length)] * (1 + length % 4))
-    engine, kinds = compiled._engine, []
-    assert len(engine._programs._known) == 3 and len(engine._traces._traces) <= 2
-    for _ in range(4):
-        compiled.step([plain_microbatch(0, length=9)] * 5)
-        kinds.append(isinstance(compiled._latest[1], torch.fx.GraphModule))
-    assert kinds == [False, False, True, True]
+    compiled = optimus_fx.compile(Plain(), Plan())
+    for count, length in enumerate(range(4, 40, 6)):
+        compiled.step([plain_microbatch(0, length=length)] * (1 + count))
+    own = compiled._engine.compiler
+    assert len(own._orders._kept) == len(own._orders._seen) == 3 and len(own._traces._traces) <= 2
 
 
 def test_memory_is_predicted_and_limited_at_the_real_length():

@@ -74,7 +74,7 @@ def trains_on_varied_lengths_with_a_cached_encoder():
     expected = train_eager(copy.deepcopy(model), steps)
     compiled = optimus_fx.compile(model, Plan(llm=Parallel(pp=2, tp=2), encoder_cache=1 << 20))
     assert_same_training(train_compiled(compiled, steps), expected, RANK)
-    assert compiled.table(view="traces").count("any length") == 1
+    assert compiled.table(view="traces").count("the record") == 1
 
 
 def resumes_under_another_plan():

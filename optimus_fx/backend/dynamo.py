@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from optimus_fx.backend.joint import lower_joint
-from optimus_fx.compiler import check_triton, tries_kernels, uses_inductor
+from optimus_fx.compiler.lowering import check_triton, tries_kernels, uses_inductor
 from optimus_fx.errors import PlanError
 from optimus_fx.graphs import SourceKind, ancestors, result
 from optimus_fx.passes.fuse import fuse

@@ -22,12 +22,13 @@ from optimus_fx.graphs import (
     is_backward,
     is_source,
     is_view,
+    kernel_name,
     operations,
     result,
     site,
     value,
 )
-from optimus_fx.partitioner.parts import text_inputs
+from optimus_fx.partitioner.parts import text_inputs, token_embedding
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.report.kernels import kernels_table
 from optimus_fx.schedule.work import LLM
@@ -36,6 +37,11 @@ from optimus_fx.torch_private import outside_tracing
 logger = logging.getLogger("optimus_fx")
 
 ENCODER = "encoder"
+# Operations whose output holds the same token ids as an input.
+_CARRIERS = {
+    *("clone", "contiguous", "_to_copy", "copy", "cat", "constant_pad_nd", "index", "roll"),
+    *("where", "masked_fill", "index_put", "slice_scatter", "select_scatter", "clamp", "mul"),
+}
 
 
 def lower_joint(
@@ -57,7 +63,7 @@ def lower_joint(
         return set()
     for index, node in enumerate(inputs):
         node.meta["source"] = Source(kinds[index] if index < len(kinds) else "scalar", node.name)
-    text = {inputs[index] for index in known_text} or text_inputs(list(graph.nodes))
+    text = {inputs[index] for index in known_text} or _text(list(graph.nodes))
     _assign_sites(graph, results[:forward_results], results[forward_results:], text)
 
     _keep_copies(graph)
@@ -89,6 +95,24 @@ def lower_joint(
         parts = {part: [n for n in nodes if site(n).part == part] for part in (ENCODER, LLM)}
         logger.info("The optimus backend compiled a graph:\n%s", kernels_table(parts))
     return {inputs.index(node) for node in text}
+
+
+def _text(nodes: list[Node]) -> set[Node]:
+    return text_inputs(nodes, token_embedding(nodes, (), _carried_inputs), _carried_inputs)
+
+
+def _carried_inputs(index: Node) -> set[Node]:
+    """The batch tensors whose values reach `index` as they are."""
+
+    def has_ids(node: Node) -> bool:
+        val = node.meta.get("val")
+        return torch.is_tensor(val) and val.dtype != torch.bool and not val.is_floating_point()
+
+    def carries(node: Node) -> bool:
+        return has_ids(node) and (is_view(node) or kernel_name(node) in _CARRIERS)
+
+    found = (node for node in ancestors([index], carries) if is_source(node, "batch"))
+    return {n for n in found if not value(n).is_floating_point() and value(n).dtype != torch.uint8}
 
 
 def _is_node(item: object) -> bool:

@@ -1,1 +1,1 @@
-"""Model to one ATen graph of forward and backward, with module paths and guards."""
+"""Model to graphs: a host pass records each microbatch, and each kind of layer is traced once."""

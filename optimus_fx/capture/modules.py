@@ -13,9 +13,11 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 @dataclass(frozen=True)
 class Outline:
-    """Module paths. `layers` are where a pipeline may be cut; `lists` only hold other modules."""
+    """Module paths. `layers` are where a pipeline may be cut; `lists` only hold other modules.
+    `blocks` are the layers with several matrices, each of whose kinds is traced once."""
 
     layers: frozenset[str]
+    blocks: frozenset[str]
     lists: frozenset[str]
 
 
@@ -50,4 +52,10 @@ def outline(model: nn.Module) -> Outline:
         path for path in items if matrices[path] == 1 and path.rpartition(".")[0] not in stacks
     }
     layers = {path for path in blocks if blocks.isdisjoint(prefixes(path)[:-1])}
-    return Outline(frozenset(layers), frozenset(lists))
+    # A linear layer with adapters is no block. They lie in dicts, by the adapter's name.
+    dicts = [path for path, own in model.named_modules() if isinstance(own, nn.ModuleDict)]
+    adapted = Counter(
+        x for path in dicts for x in prefixes(path)[:-1] for _ in range(matrices[path])
+    )
+    several = (path for path in layers if matrices[path] - adapted[path] * (path not in items) > 1)
+    return Outline(frozenset(layers), frozenset(several), frozenset(lists))

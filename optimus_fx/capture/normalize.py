@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
-from optimus_fx.capture.strides import note_layouts
+from optimus_fx.capture.strides import in_order, note_layouts
 from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import (
     arguments,
     aten,
     calls,
     emit,
-    has_tag,
     is_attention,
     is_view,
     operations,
@@ -24,6 +22,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
+from optimus_fx.sizes import Size, example_of, is_symbolic, memory_order
 from optimus_fx.torch_private import named_arguments
 
 
@@ -63,7 +62,7 @@ def reads_past_its_input(node: Node) -> bool:
     """Whether it is an `as_strided` of part of a tensor, which `normalize` refuses."""
     if _RULES.get(node.target) is not _as_strided:
         return False
-    base = value(_first_input(node))
+    base = example_of(value(_first_input(node)))
     return bool(base.storage_offset()) or base.stride() != torch.empty_like(base).stride()
 
 
@@ -108,28 +107,13 @@ def _sliced(node: Node, base: Node, dim: int, start: Any, end: Any, step: int = 
     if shape(base) == shape(node):
         return base
     dim %= len(shape(base))
-    bounds = slice(start, end, step).indices(shape(base)[dim])
-    if shape(node)[dim] == 1 and _builds_mask(base):
-        return _mask_row(node, base, dim - len(shape(base)), bounds[0])
-    return _call(node, aten.slice.Tensor, base, dim, *bounds)
+    return _call(node, aten.slice.Tensor, base, dim, *_bounds(shape(base)[dim], start, end, step))
 
 
-def _builds_mask(node: Node) -> bool:
-    is_elementwise = has_tag(node, torch.Tag.pointwise) or calls(node, aten.expand.default)
-    return is_elementwise and value(node).dtype == torch.bool
-
-
-def _mask_row(like: Node, mask: Node, dim: int, row: int) -> Node:
-    """Computes one row of a mask from its operands' rows, so that the whole is never built."""
-    sizes = list(shape(mask))
-    if len(sizes) < -dim or sizes[dim] == 1:
-        return mask
-    if not _builds_mask(mask):
-        return emit(like.graph, like, aten.slice.Tensor, mask, dim + len(sizes), row, row + 1, 1)
-    args: Any = map_arg(mask.args, lambda item: _mask_row(like, item, dim, row))
-    sizes[dim] = 1
-    args = (args[0], sizes) if calls(mask, aten.expand.default) else args
-    return emit(like.graph, like, mask.target, *args, **mask.kwargs)  # type: ignore[arg-type]
+def _bounds(size: Size, start: Size, end: Size, step: Size) -> tuple[Size, ...]:
+    if not any(map(is_symbolic, (size, start, end, step))):
+        return slice(start, end, step).indices(size)
+    return 0 if start is None else start, size if end is None else end, step
 
 
 def _slice(node: Node) -> Node:
@@ -140,7 +124,7 @@ def _slice_backward(node: Node) -> Node:
     gradient, sizes, dim, start, end, step = arguments(node)
     if shape(gradient) == shape(node):
         return gradient
-    bounds = slice(start, end, step).indices(sizes[dim])
+    bounds = _bounds(sizes[dim], start, end, step)
     return _call(node, node.target, gradient, sizes, dim % len(sizes), *bounds)
 
 
@@ -169,7 +153,7 @@ def _cat(node: Node) -> Node:
     if len(kept) > 1:
         return _call(node, aten.cat.default, kept, dim % len(shape(node)))
     takes_any_layout = all(is_attention(user) or is_view(user) for user in node.users)
-    if takes_any_layout and value(kept[0]).stride(-1) == 1:
+    if takes_any_layout and example_of(value(kept[0])).stride(-1) == 1:
         return kept[0]
     return _call(node, aten.contiguous.default, kept[0])
 
@@ -194,7 +178,8 @@ def _as_strided(node: Node) -> Node:
             f"Cannot trace module {origin(node).module!r}: it calls as_strided on part of a "
             "tensor. Call .clone() on that tensor first."
         )
-    node.update_arg(0, emit(node.graph, node, restride, node.args[0], base.stride(), val=base))
+    call = (restride, base.stride()) if torch.is_tensor(base) else (in_order, memory_order(base))
+    node.update_arg(0, emit(node.graph, node, call[0], node.args[0], call[1], val=base))
     return node
 
 

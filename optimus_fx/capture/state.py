@@ -1,125 +1,93 @@
-"""A model's Python state: what a trace bakes in, and what a forward pass changes."""
+"""What a forward pass changes of the model's Python state."""
 
-import contextlib
-import copy
-import dataclasses
-import enum
-import numbers
-import random
-import sys
-from collections.abc import Iterator, Mapping
+import bisect
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
-from optimus_fx.errors import CaptureError
-from optimus_fx.torch_private import hook_handles
+from optimus_fx.graphs import is_within
+from optimus_fx.torch_private import MODULE_MEMBERS
 
-_VALUES = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device)
-_COMMONEST = frozenset((type(None), bool, int, str))  # quicker to tell than a `Number`
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_DEPTH = 3
-_MAX_MEMBERS = 1000  # a larger container, such as a vocabulary, is known by identity and length
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {MODULE_MEMBERS[1]}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Identity:
-    address: int
-    item: object = dataclasses.field(compare=False)  # kept alive, so the address is not reused
+class Attributes:
+    """Of some modules, with their buffers and what their lists and dicts hold."""
 
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._dicts: list[tuple[str, dict[Any, Any]]] = []
+        self._lists: list[tuple[str, list[Any]]] = []
+        for path, module in modules.items():
+            own = vars(module)
+            self._dicts.append((path, own))
+            for name in own.keys() - _BOOKKEEPING:
+                if isinstance(own[name], dict | list):
+                    holders: Any = self._dicts if isinstance(own[name], dict) else self._lists
+                    holders.append(
+                        (path if name in MODULE_MEMBERS else f"{path}.{name}", own[name])
+                    )
+        self._holders = [own for _, own in (*self._dicts, *self._lists)]
+        self._views = [*(own.values() for _, own in self._dicts), *(own for _, own in self._lists)]
+        self._lengths = list(map(len, self._holders))
+        self._values = list(itertools.chain.from_iterable(self._views))
+        self._keys = [tuple(own) for _, own in self._dicts]
 
-def python_state(model: nn.Module) -> dict[str, object]:
-    """A description of each attribute, by its path. It is equal while the attribute is.
-
-    A module's own class and hooks are under its path and a colon.
-    """
-    described: dict[int, object] = {}  # many modules share one config
-
-    def describe(item: Any, depth: int) -> object:
-        if type(item) in _COMMONEST:
-            return item if type(item) is bool else repr(item)
-        if isinstance(item, _VALUES):
-            return repr(item)  # NaN equals itself as text
-        if torch.is_tensor(item) or callable(item) or depth == _DEPTH:
-            return _Identity(id(item), item)
-        if hasattr(item, "tobytes"):  # an array
-            return hash(item.tobytes())
-        if id(item) not in described:
-            members = _members(item)
-            described[id(item)] = (
-                [(key, describe(member, depth + 1)) for key, member in members.items()]
-                if len(members) <= _MAX_MEMBERS
-                else (id(item), len(members))
+    def _saved(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each holder that has changed, with its path and what it held."""
+        values, ends = self._values, list(itertools.accumulate(self._lengths))
+        suspects: Iterable[int] = range(len(ends))
+        if list(map(len, self._holders)) == self._lengths:
+            differs = map(operator.is_not, itertools.chain.from_iterable(self._views), values)
+            places = itertools.compress(itertools.count(), differs)
+            suspects = dict.fromkeys(bisect.bisect(ends, place) for place in places)
+        for index in suspects:
+            view, before = (
+                self._views[index],
+                values[ends[index] - self._lengths[index] : ends[index]],
             )
-        return described[id(item)]
+            if len(view) != len(before) or not all(map(operator.is_, view, before)):
+                if index < len(self._dicts):
+                    yield *self._dicts[index], dict(zip(self._keys[index], before, strict=True))
+                else:
+                    yield *self._lists[index - len(self._dicts)], before
 
-    state: dict[str, object] = {}
-    for path, module in model.named_modules():
-        state[f"{path}:"] = type(module), hook_handles(module)
-        for name, item in _attributes(module).items():
-            state[f"{path}.{name}".lstrip(".")] = describe(item, 0)
-    return state
+    def changes(self) -> dict[str, Any]:
+        """The new value of each, by its path."""
+        found = {}
+        for path, holder, before in self._saved():
+            if isinstance(holder, list):
+                found[path.lstrip(".")] = holder
+                continue
+            for name, item in holder.items():
+                if name not in before and _is_setup_note(name, item):
+                    continue
+                old = before.get(name, found)
+                if old is not item and not (
+                    type(item) in (int, float, str) and repr(old) == repr(item)
+                ):
+                    found[f"{path}.{name}".lstrip(".")] = item
+        return found
+
+    def restore(self, keeping: Collection[str] = ()) -> bool:
+        """But for the modules that it is `keeping`, and libraries' notes. Returns whether nothing
+        of the kind is left."""
+        is_exact = not keeping
+        for path, holder, before in list(self._saved()):
+            if any(is_within(path, own) for own in keeping):
+                continue
+            if isinstance(holder, list):
+                holder[:] = before
+                continue
+            notes = {k: v for k, v in holder.items() if k not in before and _is_setup_note(k, v)}
+            holder.clear()
+            holder.update(before | notes)
+            is_exact &= not notes
+        return is_exact
 
 
-def changed_attributes(before: Mapping[str, object], after: Mapping[str, object]) -> set[str]:
-    changed = (key for key in after if before.get(key) != after[key] and not key.endswith(":"))
-    return {key for key in changed if key in before or not _is_setup_note(key, after[key])}
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: item for name, item in vars(module).items() if name not in _BOOKKEEPING}
-
-
-def _members(item: Any) -> Mapping[Any, Any]:
-    if isinstance(item, Mapping):
-        return item
-    if isinstance(item, list | tuple | set | frozenset):
-        return dict(enumerate(item))
-    if dataclasses.is_dataclass(item) and not hasattr(item, "__dict__"):
-        return {field.name: getattr(item, field.name, None) for field in dataclasses.fields(item)}
-    return getattr(item, "__dict__", {})
-
-
-def _is_setup_note(path: str, item: object) -> bool:
+def _is_setup_note(name: object, item: object) -> bool:
     """Whether a new attribute is a library's note that it has set itself up, as by adding hooks."""
-    return path.rpartition(".")[2].startswith("_") and item is True
-
-
-@contextlib.contextmanager
-def restoring_attributes(model: nn.Module) -> Iterator[None]:
-    """Undo what tracing does to attributes, and to lists and dicts: they may hold fake tensors."""
-    before = {module: _attributes(module) for module in model.modules()}
-    items = (item for own in before.values() for item in own.values())
-    contents: Any = [(item, copy.copy(item)) for item in items if isinstance(item, list | dict)]
-    try:
-        yield
-    finally:
-        for module, saved in before.items():
-            for name, item in _attributes(module).items():
-                if name not in saved and not _is_setup_note(name, item):
-                    del vars(module)[name]
-            vars(module).update(saved)
-        for container, saved in contents:
-            if _addresses(container) != _addresses(saved):
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(saved)
-
-
-def _addresses(container: list[Any] | dict[Any, Any]) -> list[tuple[object, int]]:
-    return [(key, id(member)) for key, member in _members(container).items()]
-
-
-@contextlib.contextmanager
-def refusing_python_randomness() -> Iterator[None]:
-    def draw_state() -> object:
-        numpy = sys.modules.get("numpy")
-        return random.getstate(), numpy and numpy.random.get_state()[1:3]
-
-    before = repr(draw_state())
-    yield
-    if repr(draw_state()) != before:
-        raise CaptureError(
-            "The model's forward draws from `random` or `numpy.random`, and a graph would repeat "
-            "that one draw for ever. Use torch's random functions, or draw in the collator."
-        )
+    return str(name).startswith("_") and item is True

@@ -23,6 +23,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
+from optimus_fx.sizes import example_of, memory_order
 from optimus_fx.torch_private import OpOverload, is_mutating, tree_leaves, tree_map_only
 
 Tensor = torch.Tensor
@@ -106,10 +107,11 @@ def _operands(node: Node) -> list[Node]:
     return [item for item in tree_leaves((node.args, node.kwargs)) if isinstance(item, Node)]
 
 
-def _memory_order(tensor: object) -> _MemoryOrder | None:
+def _memory_order(val: object) -> _MemoryOrder | None:
+    tensor = example_of(val)
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.numel() < 2:
         return None
-    order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    order = memory_order(tensor)
     is_dense = tensor.permute(order).is_contiguous()
     return _MemoryOrder(order, is_dense, tensor.stride(-1) == 1)
 

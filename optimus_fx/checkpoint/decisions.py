@@ -24,7 +24,7 @@ _NAMES = re.compile("|".join(re.escape(f"{c.__module__}.{c.__name__}") for c in 
 
 def decisions_of(engine: Engine) -> bytes:
     """On a replica's first rank."""
-    return _premises(engine) + pickle.dumps((engine.layout, engine.costs.timings))
+    return _premises(engine) + pickle.dumps((engine.layout, engine.compiler.timings))
 
 
 def follow_decisions(
@@ -46,17 +46,17 @@ def follow_decisions(
         first = read(0)
         own = first and read(world.rank - world.rank % first[0].llm.size)
         found.extend([own] if own else [])
-        return own is not None and engine.placer.can_take(own[0])
+        return own is not None and engine.can_take(own[0])
 
     if all(world.agree(can_follow)):
         layout, timings = found[0]
         engine.use_timings(timings)
-        engine.placer.take(layout, weights)
+        engine.take(layout, weights)
 
 
 def _premises(engine: Engine) -> bytes:
     fields = [[field.name for field in dataclasses.fields(kind)] for kind in _CLASSES]
     kinds = [(item.dtype, item.requires_grad) for item in engine.store.parameters.values()]
     return repr(
-        (engine.placer.given_plan, engine.world.size, engine.world.device.type, fields, kinds)
+        (engine.compiler.given_plan, engine.world.size, engine.world.device.type, fields, kinds)
     ).encode()

@@ -133,7 +133,7 @@ def _entries(
     """What must not wait, such as a check of `extra`, is done before it returns."""
     world, store = engine.world, engine.store
     blobs = {f"random.{world.rank}": encode(random)}
-    if world.rank == engine.placer.replica[0]:
+    if world.rank == engine.replica[0]:
         blobs[f"decisions.{world.rank}"] = decisions_of(engine)
     if world.rank == 0:
         try:

@@ -1,5 +1,7 @@
 """FLOPs and seconds as sympy expressions. Each `Formula` prints, and can be called."""
 
+from typing import Any
+
 import sympy
 
 outputs, inner = sympy.symbols("outputs inner", positive=True)
@@ -15,8 +17,10 @@ class Formula:
             sorted(expression.free_symbols, key=str), expression, "math"
         )
 
-    def __call__(self, **values: float) -> float:
-        return float(self._function(**values))
+    def __call__(self, **values: Any) -> Any:
+        """Given expressions in a graph's sizes, it gives one."""
+        result = self._function(**values)
+        return result if isinstance(result, sympy.Basic) else float(result)
 
     def __repr__(self) -> str:
         return str(self.expression)

@@ -1,15 +1,23 @@
-"""Reads a node's FLOPs and memory traffic from its shapes."""
+"""Reads a node's FLOPs and memory traffic from its shapes: numbers, or formulas in its sizes."""
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from optimus_fx.cost import formulas
-from optimus_fx.graphs import arguments, is_attention, is_view, kernel_name, named, shape, value
+from optimus_fx.graphs import (
+    arguments,
+    is_attention,
+    is_opaque,
+    is_view,
+    kernel_name,
+    named,
+    shape,
+    value,
+)
+from optimus_fx.sizes import is_tensor
 
 # The position of each matrix product's left operand.
 LEFT_OPERAND = {
@@ -21,7 +29,7 @@ TRITON_ATTENTION = ("triton.attention", "triton.attention_backward")
 _LOOKUPS = ("embedding", "index", "index_select", "index_add_")
 
 
-def flops(node: Node) -> float:
+def flops(node: Node) -> Any:
     """Those of matrix products, attention and convolutions. The rest are bound by memory."""
     name = kernel_name(node)
     if name in LEFT_OPERAND:
@@ -33,7 +41,10 @@ def flops(node: Node) -> float:
         return _attention_flops(name, query, key, is_causal, bounds)
     if is_attention(node):
         given = named(node)
-        return _attention_flops(name, given["query"], given["key"], given.get("is_causal"), None)
+        rest = given.get("is_causal"), given.get("bounds")
+        return _attention_flops(name, given["query"], given["key"], *rest)
+    if is_opaque(node):
+        return _opaque_flops(node)
     if name not in ("convolution", "convolution_backward"):
         return 0.0
     given = named(node)
@@ -44,19 +55,30 @@ def flops(node: Node) -> float:
     )
 
 
-def _attention_flops(
-    name: str, query: Node, key: Node, is_causal: bool | None, bounds: Sequence[int] | None
-) -> float:
+def _attention_flops(name: str, query: Node, key: Node, is_causal: bool | None, bounds: Any) -> Any:
     *heads, queries, width = shape(query)
     formula = formulas.ATTENTION_BACKWARD_FLOPS if "backward" in name else formulas.ATTENTION_FLOPS
-    lengths = [(end - start,) * 2 for start, end in itertools.pairwise(bounds or ())]
     rest = {"heads": math.prod(heads), "width": width, "visible": 0.5 if is_causal else 1}
+    if isinstance(bounds, Node):  # only their number is a size, so the windows are taken as equal
+        return formula(queries=queries, keys=queries, **rest) / (shape(bounds)[0] - 1)
+    lengths = [(end - start,) * 2 for start, end in itertools.pairwise(bounds or ())]
     return sum(
         formula(queries=q, keys=k, **rest) for q, k in lengths or [(queries, shape(key)[-2])]
     )
 
 
-def traffic(node: Node) -> int:
+def _opaque_flops(node: Node) -> Any:
+    """A guess: each of its first tensor's rows meets every weight once, and twice in backward."""
+    if "backward" in kernel_name(node):
+        makers = [own for own in node.all_input_nodes[0].all_input_nodes if is_opaque(own)]
+        return 2 * sum(map(_opaque_flops, makers))
+    tensors = [value(item) for item in arguments(node)[2:]]
+    count = node.target.opaque_call.weights  # type: ignore[union-attr]
+    weights = sum(item.numel() for item in tensors[len(tensors) - count :])
+    return 2.0 * weights * math.prod(tensors[0].shape[:-1]) if weights else 0.0
+
+
+def traffic(node: Node) -> Any:
     """Bytes read and written."""
     if is_view(node):
         return 0
@@ -66,7 +88,7 @@ def traffic(node: Node) -> int:
     return nbytes(value(node)) + sum(nbytes(value(item)) for item in node.all_input_nodes)
 
 
-def nbytes(val: Any) -> int:
+def nbytes(val: Any) -> Any:
     if isinstance(val, tuple | list):
         return sum(map(nbytes, val))
-    return val.numel() * val.element_size() if torch.is_tensor(val) else 0
+    return val.numel() * val.element_size() if is_tensor(val) else 0

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from optimus_fx.graphs import is_random, is_triton, is_view, value
+from optimus_fx.graphs import is_random, is_triton, is_view, kernel_name, shape, value
+from optimus_fx.sizes import is_tensor
 from optimus_fx.torch_private import OpOverload
 
 _LONG_ENOUGH = 0.02  # seconds; one run of such a kernel is measurement enough
@@ -26,6 +27,8 @@ def time_kernel(node: Node, device: torch.device) -> float | None:
 
     def make(item: Node) -> torch.Tensor:
         like = value(item)
+        if is_bounds(item, node):
+            return even_bounds(shape(node.args[0])[2], len(like))
         fill = 0.01 if like.is_floating_point() else 0  # zero is always a valid index
         return storage_like(like, device).fill_(fill).as_strided(like.shape, like.stride())
 
@@ -35,6 +38,16 @@ def time_kernel(node: Node, device: torch.device) -> float | None:
         return time_call(lambda: target(*args, **kwargs), device)
     except (RuntimeError, IndexError):
         return None
+
+
+def is_bounds(item: Node, reader: Node) -> bool:
+    """Whether it gives attention its windows."""
+    is_integer = is_tensor(value(item)) and value(item).dtype in (torch.int32, torch.int64)
+    return "attention" in kernel_name(reader) and is_integer and len(shape(item)) == 1
+
+
+def even_bounds(tokens: int, count: int) -> torch.Tensor:
+    return torch.linspace(0, tokens, count, dtype=torch.float64).round().int()
 
 
 def storage_like(like: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -99,6 +99,10 @@ class CostModel:
             self._segments[signature] = self._scale * sum(map(self.kernel_seconds, nodes))
         return self._segments[signature]
 
+    def learn_segments(self, seconds: Mapping[int, float]) -> None:
+        """Takes another rank's estimates, so that both schedule alike."""
+        self._segments.update(seconds)
+
     def calibrate(self, nodes: Iterable[Node]) -> None:
         """Time the distinct kernels that matter most, for a second or two."""
         if self._device is None:

@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from optimus_fx.capture.template import Joint
+from optimus_fx.capture.trace import layer_call
 from optimus_fx.errors import PlanError
 from optimus_fx.graphs import (
     ancestors,
@@ -23,16 +25,19 @@ from optimus_fx.graphs import (
     calls,
     is_attention,
     is_matmul,
+    is_module_call,
     is_source,
     is_view,
+    joined,
     kernel_name,
+    layer_forward,
     origin,
     shape,
     source,
 )
 from optimus_fx.partitioner.dimensions import dimensions, tensor_arguments
-from optimus_fx.partitioner.parts import Dataflow
-from optimus_fx.partitioner.sharding import UNDECIDED, Shard, Unshardable, reshaped
+from optimus_fx.partitioner.parts import Anchors
+from optimus_fx.partitioner.sharding import UNDECIDED, RepeatingShard, Shard, Unshardable, reshaped
 
 _LARGEST_SUGGESTION = 32
 
@@ -53,12 +58,29 @@ class Blocks:
             if is_source(node, "parameter"):
                 self.shards.setdefault(source(node).name, shard)
 
+    def add_layer(self, layer: Node, own: "Blocks") -> None:
+        """`own` names each weight by its place among the template's inputs."""
 
-def find_blocks(flow: Dataflow, nodes: Collection[Node], tp: int, plan_field: str) -> Blocks:
-    """The blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the heads."""
+        def name(place: str) -> str:
+            return source(arguments(layer)[1 + int(place)]).name
+
+        self.count += own.count
+        self.summed.update(map(name, own.summed))
+        self.whole |= {joined(origin(layer).module, path): why for path, why in own.whole.items()}
+        for place, shard in own.shards.items():
+            self.shards.setdefault(name(place), shard)
+
+
+def find_blocks(
+    flow: Anchors, nodes: Collection[Node], tp: int, plan_field: str, within: str = ""
+) -> Blocks:
+    """The blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the heads.
+    A template's modules are named from the layer that they are `within`."""
     blocks = Blocks()
     claimed = _shard_vocabulary(flow, nodes, tp, blocks) if tp > 1 else set()
     for last in sorted(nodes, key=flow.position.__getitem__, reverse=True) if tp > 1 else ():
+        if calls(last, layer_forward):
+            blocks.add_layer(last, _of_template(layer_call(last).joint, tp, plan_field, last))
         if last in claimed or not flow.is_linear(last):
             continue
         walk = _Walk(flow, {last}, claimed)
@@ -67,7 +89,7 @@ def find_blocks(flow: Dataflow, nodes: Collection[Node], tp: int, plan_field: st
         except Unshardable as reason:
             attention = _attention_before(flow, last)
             if attention is not None:
-                _refuse_if_others_fit(flow, last, attention, tp, plan_field, reason)
+                _refuse_if_others_fit(flow, last, attention, tp, plan_field, within, reason)
                 blocks.whole[origin(attention).module] = str(reason)
             continue
         claimed.update(walk.needed, walk.ends)
@@ -76,9 +98,14 @@ def find_blocks(flow: Dataflow, nodes: Collection[Node], tp: int, plan_field: st
     return blocks
 
 
-def _shard_vocabulary(
-    flow: Dataflow, nodes: Collection[Node], tp: int, blocks: Blocks
-) -> set[Node]:
+def _of_template(joint: Joint, tp: int, plan_field: str, layer: Node) -> Blocks:
+    if (Blocks, tp) not in joint.derived:
+        flow, within = Anchors(joint.graph), origin(layer).module
+        joint.derived[Blocks, tp] = find_blocks(flow, flow.anchored, tp, plan_field, within)
+    return joint.derived[Blocks, tp]
+
+
+def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: Blocks) -> set[Node]:
     """Each head whose logits only a loss reads, and the token embedding. Returns their nodes."""
     claimed: set[Node] = set()
     ends = [node for node in nodes if calls(node, aten._log_softmax.default)]
@@ -107,7 +134,7 @@ def _with_views(node: Node) -> Iterator[Node]:
 
 
 class _Walk:
-    def __init__(self, flow: Dataflow, ends: set[Node], claimed: Collection[Node]) -> None:
+    def __init__(self, flow: Anchors, ends: set[Node], claimed: Collection[Node]) -> None:
         self.needed: dict[Node, Shard] = {}
         self.summed: set[str] = set()
         self.ends = ends  # with what leads to the other linear layers that end the block
@@ -142,12 +169,16 @@ class _Walk:
 
     def _visit(self, node: Node) -> None:
         shard = self.needed[node]
+        if is_source(node, "activation"):
+            raise Unshardable("its features come from outside the layer")
         if node.op == "placeholder":
             if UNDECIDED in shard.owners:
                 raise Unshardable(f"part of {source(node).name} is used elsewhere")
             return
         if node in self._flow.anchored:
             self._follow_readers(node, shard)
+        if is_module_call(node):
+            raise Unshardable(f"{origin(node).module or 'its layer'} is opaque, or another layer")
         if calls(node, aten.reshape.default):
             base = arguments(node)[0]
             self._need(base, reshaped(shard, shape(node), shape(base)))
@@ -155,10 +186,14 @@ class _Walk:
             self._need(arguments(node)[0], shard)
         elif calls(node, aten.slice.Tensor) and node.args[1] == shard.dim:
             base, dim, *bounds = arguments(node)
+            if not all(type(own) is int for own in (shape(base)[dim], *bounds)):
+                raise Unshardable("a slice of its features varies in size")
             owners = bytearray([UNDECIDED]) * shape(base)[dim]
             owners[slice(*bounds)] = shard.owners
             self._need(base, Shard(dim, bytes(owners)))
         elif calls(node, aten.cat.default) and node.args[1] == shard.dim:
+            if isinstance(shard, RepeatingShard):
+                raise Unshardable("the features that it joins vary in size")
             owners = bytearray(shard.owners)
             for piece in arguments(node)[0]:
                 size = shape(piece)[shard.dim]
@@ -215,7 +250,7 @@ class _Walk:
             raise Unshardable
 
 
-def _attention_before(flow: Dataflow, last: Node) -> Node | None:
+def _attention_before(flow: Anchors, last: Node) -> Node | None:
     """The attention whose output reaches `last` with no linear layer or sum in between."""
 
     def passes(node: Node) -> bool:
@@ -228,7 +263,13 @@ def _attention_before(flow: Dataflow, last: Node) -> Node | None:
 
 
 def _refuse_if_others_fit(
-    flow: Dataflow, last: Node, attention: Node, tp: int, plan_field: str, reason: Exception
+    flow: Anchors,
+    last: Node,
+    attention: Node,
+    tp: int,
+    plan_field: str,
+    within: str,
+    reason: Exception,
 ) -> None:
     fitting = [1]
     for candidate in range(2, _LARGEST_SUGGESTION + 1):
@@ -237,12 +278,14 @@ def _refuse_if_others_fit(
         except Unshardable:
             continue
         fitting.append(candidate)
-    if len(fitting) == 1 and not (is_attention(attention) and shape(attention.args[0])[1] % tp):
+    count = shape(attention.args[0])[1] if is_attention(attention) else None
+    if len(fitting) == 1 and not (type(count) is int and count % tp):
         return
     heads = "heads"
     if is_attention(attention):
         heads = f"{shape(attention.args[0])[1]} heads, or their key-value heads,"
+    module = joined(within, origin(attention).module)
     raise PlanError(
-        f"{plan_field} has tp={tp}, but the {heads} of {origin(attention).module!r} cannot be "
+        f"{plan_field} has tp={tp}, but the {heads} of {module!r} cannot be "
         f"divided among {tp} ranks: {reason}. Use tp in {fitting}."
     )

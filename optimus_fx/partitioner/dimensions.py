@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from optimus_fx.graphs import arguments, has_tag, is_attention, kernel_name, named, shape, value
+from optimus_fx.sizes import is_tensor
 from optimus_fx.torch_private import OpOverload, tree_leaves
 
 Label = int | str | None
@@ -33,10 +34,10 @@ def tensor_arguments(node: Node) -> list[Node]:
 
 
 def dimensions(node: Node) -> Dimensions | None:
-    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
-        return None
     if is_attention(node):
         return _attention(node)
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+        return None
     rule = _RULES.get(kernel_name(node))
     if rule is not None:
         return rule(node)
@@ -51,7 +52,7 @@ def _aligned(sizes: tuple[int, ...], whole: tuple[int, ...], labels: Labels) -> 
     """The labels of a tensor that is broadcast to `whole`."""
     skipped = len(whole) - len(sizes)
     return tuple(
-        labels[skipped + dim] if size == whole[skipped + dim] else None
+        None if size == 1 != whole[skipped + dim] else labels[skipped + dim]
         for dim, size in enumerate(sizes)
     )
 
@@ -106,8 +107,8 @@ def _matmul(node: Node) -> Dimensions:
 
 def _attention(node: Node) -> Dimensions:
     def heads(tensor: Any) -> Labels:
-        count = tensor.dim() if torch.is_tensor(tensor) else 0
-        has_heads = count >= 3 and tensor.shape[1] > 1
+        count = tensor.dim() if is_tensor(tensor) else 0
+        has_heads = count >= 3 and tensor.shape[1] != 1
         return tuple("heads" if dim == 1 and has_heads else None for dim in range(count))
 
     inputs = [heads(value(tensor)) for tensor in tensor_arguments(node)]

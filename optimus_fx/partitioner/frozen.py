@@ -4,26 +4,30 @@ import functools
 import hashlib
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate
 
+from optimus_fx.capture.trace import layer_call
 from optimus_fx.cost.kernels import flops
 from optimus_fx.graphs import (
     ancestors,
+    arguments,
     aten,
     calls,
     is_attention,
+    is_layer,
     is_random,
     is_source,
     is_view,
     kernel_name,
     operations,
     origin,
+    result,
     shape,
     source,
     value,
@@ -31,23 +35,43 @@ from optimus_fx.graphs import (
 from optimus_fx.partitioner.dimensions import Dimensions, dimensions, tensor_arguments
 from optimus_fx.partitioner.parts import Dataflow
 from optimus_fx.schedule.work import LLM
+from optimus_fx.sizes import (
+    Size,
+    Sizes,
+    evaluator,
+    example_of,
+    is_symbolic,
+    is_tensor,
+    quotient,
+    substitute,
+    symbol,
+)
 
 _KEEP_ORDER = aten.reshape.default, aten.clone.default, aten.contiguous.default
-_LEAST_SHARE = 0.9  # of the frozen FLOPs, that caching image by image has to cover
+Axes = dict[Node, Any]  # the dimension that counts the images; a list for several results
 
 
 @dataclass(frozen=True, eq=False)
 class Frozen:
-    """All else reads the frozen work through its `features`. They and the batch's `inputs` consist
-    of this many `items`, one after another, and each item's features follow from its own input.
-
-    `digest` is equal for equal functions of one item, whatever the number of items.
+    """All else reads the frozen work through its `features`. They and the host's `inputs` consist
+    of this many `items`, one after another, and each item's features follow from its own input
+    and the `shared_inputs`. With its `sizes`, `digest` is equal for equal functions of one item,
+    whatever the number of items.
     """
 
     features: tuple[Node, ...]
     inputs: tuple[str, ...]
-    items: int
+    shared_inputs: tuple[str, ...]
+    items: Size
     digest: bytes
+    sizes: Callable[[Sizes], tuple[int, ...]]
+
+
+class _Description(NamedTuple):
+    """Of a function, with the sizes taken out of its text."""
+
+    text: str
+    sizes: list[Size]
 
 
 def find_frozen(flow: Dataflow, part_of: Mapping[Node, str]) -> dict[str, Frozen]:
@@ -56,7 +80,7 @@ def find_frozen(flow: Dataflow, part_of: Mapping[Node, str]) -> dict[str, Frozen
     found = {}
     for part in dict.fromkeys(name for name in part_of.values() if name != LLM):
         own = {node for node, name in part_of.items() if name == part and node in fixed}
-        if any(map(flops, own)):
+        if any(map(_is_heavy, own)):
             found[part] = _by_image(flow, own) or _frozen(flow, _features(flow, own), 1, {})
     return found
 
@@ -64,6 +88,15 @@ def find_frozen(flow: Dataflow, part_of: Mapping[Node, str]) -> dict[str, Frozen
 def content_digest(tensor: torch.Tensor) -> bytes:
     data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
     return hashlib.sha256(data.numpy().data).digest()
+
+
+def _is_heavy(node: Node) -> bool:
+    return is_layer(node) or bool(flops(node))
+
+
+def _draws(node: Node) -> bool:
+    nodes = operations(layer_call(node).joint.graph) if is_layer(node) else [node]
+    return any(is_random(own.target, own.args, own.kwargs) for own in nodes)
 
 
 def _fixed_nodes(flow: Dataflow) -> set[Node]:
@@ -76,8 +109,11 @@ def _fixed_nodes(flow: Dataflow) -> set[Node]:
         and not (is_source(node, "parameter") and source(node).name in trainable)
     }
     for node in operations(graph):
-        is_forward = not origin(node).backward and fixed.issuperset(node.all_input_nodes)
-        if is_forward and not is_random(node.target, node.args, node.kwargs):
+        if (
+            not origin(node).backward
+            and fixed.issuperset(node.all_input_nodes)
+            and not _draws(node)
+        ):
             fixed.add(node)
     return fixed
 
@@ -93,35 +129,66 @@ def _features(flow: Dataflow, region: set[Node]) -> tuple[Node, ...]:
 
 def _by_image(flow: Dataflow, own: set[Node]) -> Frozen | None:
     nodes = sorted(ancestors(own), key=flow.position.__getitem__)
-    inputs = [node for node in nodes if is_source(node, "batch")]
-    counts = {shape(node)[:1] for node in inputs}
-    if len(counts) != 1 or (images := math.prod(counts.pop())) < 2:
+    inputs = [node for node in nodes if is_source(node, "batch") and shape(node)]
+    counts = {shape(node)[0] for node in inputs if flow.inputs[node] & flow.media}
+    if len(counts) != 1 or (images := counts.pop()) in (0, 1):
         return None
-    axes: dict[Node, Any] = dict.fromkeys(inputs, 0)
-    for node in nodes:
-        readers = [item for item in node.all_input_nodes if flow.inputs[item]]
-        if readers and all(item in axes for item in readers):
-            axis = _axis(node, axes, images)
-            axes.update({} if axis is None else {node: axis})
-    region = own.intersection(axes)
-    features = _features(flow, region)
-    if sum(map(flops, region)) < _LEAST_SHARE * sum(map(flops, own)):
+    axes = _follow(nodes, {node: 0 for node in inputs if shape(node)[0] == images}, images)
+    if not all(node in axes for node in own if _is_heavy(node) and flow.inputs[node]):
         return None
+    features = _features(flow, own.intersection(axes))
     if not all(type(axes[n]) is int and math.prod(shape(n)[: axes[n]]) == 1 for n in features):
         return None
     return _frozen(flow, features, images, axes)
 
 
-def _axis(node: Node, axes: Mapping[Node, Any], images: int) -> Any:
+def _follow(nodes: list[Node], given: Axes, images: Size) -> Axes:
+    """Leaves out a node that may mix images, and all that follows from one."""
+    axes = dict(given)
+    mixed: set[Node] = set()
+    for node in nodes:
+        if not mixed.isdisjoint(node.all_input_nodes):
+            mixed.add(node)
+        elif any(item in axes for item in node.all_input_nodes):
+            if (axis := _axis(node, axes, images)) is None:
+                mixed.add(node)
+            else:
+                axes[node] = axis
+    return axes
+
+
+def _within(layer: Node, axes: Axes, images: Size) -> tuple[list[Node], Axes, Size] | None:
+    """A template's forward, with its own axes and its own symbol for the number of images."""
+    joint, args = layer_call(layer).joint, arguments(layer)[1:]
+    inputs = (
+        n for n in joint.graph.find_nodes(op="placeholder") if is_source(n, "activation", "batch")
+    )
+    outer = {node: args[int(source(node).name)] for node in inputs if source(node).name.isdigit()}
+    given = {node: axes[item] for node, item in outer.items() if item in axes}
+    counts = {shape(node)[axis] for node, axis in given.items()}
+    if len(counts) > 1 or any(shape(outer[node])[axis] != images for node, axis in given.items()):
+        return None
+    key = _within, tuple(given.items())
+    if key not in joint.derived:
+        nodes, count = sorted(ancestors(result(joint.graph)[0])), counts.pop() if counts else 1
+        joint.derived[key] = nodes, _follow(nodes, given, count), count
+    return joint.derived[key]
+
+
+def _axis(node: Node, axes: Axes, images: Size) -> Any:
     """The dimension whose outermost factor counts the images, or one for each result. None if the
     operation may mix images, or treat one unlike another."""
     first = node.all_input_nodes[0]
     if calls(node, operator.getitem):
         return axes[first][node.args[1]]
+    if is_layer(node):
+        inner = _within(node, axes, images)
+        results = result(layer_call(node).joint.graph)[0]
+        return inner and [*map(inner[1].get, results), None]
     if calls(node, aten.reshape.default):
         before, sizes = math.prod(shape(first)[: axes[first]]), shape(node)
         starts = (dim for dim in range(len(sizes)) if math.prod(sizes[:dim]) == before)
-        return next((dim for dim in starts if sizes[dim] % images == 0), None)
+        return next((dim for dim in starts if quotient(sizes[dim], images) is not None), None)
     dims, tensors = _dimensions(node), tensor_arguments(node)
     if dims is None:
         return None
@@ -129,10 +196,14 @@ def _axis(node: Node, axes: Mapping[Node, Any], images: int) -> Any:
     label, *others = {labels[axes[item]] for item, labels in pairs if item in axes}
     if label is None or others:
         return None
-    if any(value(t).stride(x.index(label)) for t, x in pairs if t not in axes and label in x):
+    if any(_stride(t, x.index(label)) for t, x in pairs if t not in axes and label in x):
         return None  # another operand differs from image to image
     found = [labels.index(label) if label in labels else None for labels in dims.outputs]
     return found if isinstance(value(node), tuple | list) else found[0]
+
+
+def _stride(node: Node, dim: int) -> int:
+    return example_of(value(node)).stride(dim)
 
 
 def _dimensions(node: Node) -> Dimensions | None:
@@ -142,8 +213,8 @@ def _dimensions(node: Node) -> Dimensions | None:
     first, *others = map(value, tensor_arguments(node))
 
     def labels(item: Any, may_have_samples: bool = True) -> tuple[int | None, ...]:
-        count = item.dim() if torch.is_tensor(item) else 0
-        has_samples = may_have_samples and count and len(item) == len(first)
+        count = item.dim() if is_tensor(item) else 0
+        has_samples = may_have_samples and count and item.shape[0] == first.shape[0]
         return tuple(0 if has_samples and not dim else None for dim in range(count))
 
     rest = [labels(item, is_attention(node) and item.dim() == first.dim()) for item in others]
@@ -151,39 +222,77 @@ def _dimensions(node: Node) -> Dimensions | None:
     return Dimensions([labels(first), *rest], list(map(labels, results)))
 
 
-def _frozen(
-    flow: Dataflow, features: tuple[Node, ...], items: int, axes: Mapping[Node, Any]
-) -> Frozen:
-    digests: dict[Node, str] = {}
+def _frozen(flow: Dataflow, features: tuple[Node, ...], items: Size, axes: Axes) -> Frozen:
+    kernels = sorted(
+        (n for n in ancestors(features) if n.op != "placeholder"), key=flow.position.__getitem__
+    )
+    # Inputs come in the order of their first use, which no other part of the record changes.
+    nodes = list(dict.fromkeys(item for node in kernels for item in (*node.all_input_nodes, node)))
+    text, sizes = _describe(nodes, features, items, axes)
+    inputs = [node for node in nodes if is_source(node, "batch")]
+    each, shared = (
+        [source(n).name for n in inputs if (n in axes) == side] for side in (True, False)
+    )
+    digest = hashlib.sha256(text.encode()).digest()
+    return Frozen(features, tuple(each), tuple(shared), items, digest, evaluator(sizes))
 
-    def operand(reader: Node, node: Node) -> Any:
+
+def _describe(nodes: list[Node], results: Any, items: Size, axes: Axes) -> _Description:
+    digests: dict[Node, str] = {}
+    sizes: list[Size] = []
+    inputs = [node for node in nodes if is_source(node, "batch", "activation")]
+
+    def operand(reader: Node, item: Any) -> Any:
         """With one item's shape. What is the same for all items may be expanded to their number."""
-        if not torch.is_tensor(value(node)):
-            return digests[node]
-        axis = axes.get(node)
-        if type(axes.get(reader)) is int and not flow.inputs[node]:
-            is_aligned = len(shape(node)) == len(shape(reader))
-            is_expanded = is_aligned and not value(node).stride(axes[reader])
-            axis = axes[reader] if is_expanded and shape(node)[axes[reader]] % items == 0 else None
-        return digests[node], [
-            n // items if dim == axis else n for dim, n in enumerate(shape(node))
-        ]
+        if is_symbolic(item) or (type(item) is int and abs(item) > 1):
+            sizes.append(item)
+            return "a size"
+        if not isinstance(item, Node):
+            return item
+        if not is_tensor(value(item)):
+            return digests[item]
+        axis = axes.get(item)
+        if (
+            type(axes.get(reader)) is int
+            and item not in axes
+            and len(shape(item)) == len(shape(reader))
+        ):
+            own = axes[reader]
+            is_expanded = not _stride(item, own) and quotient(shape(item)[own], items) is not None
+            axis = own if is_expanded else None
+        sizes.extend(quotient(n, items) if dim == axis else n for dim, n in enumerate(shape(item)))
+        return digests[item], len(shape(item))
 
     def described(node: Node) -> object:
-        if is_source(node, "constant"):
-            return content_digest(flow.trace.constants[source(node).name])
+        if node in inputs:
+            return inputs.index(node), value(node).dtype
         if node.op == "placeholder":
             return source(node), value(node).dtype
-        operands = map_arg((node.args, node.kwargs), functools.partial(operand, node))
-        return kernel_name(node), str(node.target), operands
+        given = node.args[1:] if is_layer(node) else node.args
+        operands = map_aggregate((given, node.kwargs), functools.partial(operand, node))
+        if not is_layer(node):
+            return kernel_name(node), str(node.target), operands
+        inner = _of_layer(node, axes, items)
+        bound = {symbol(place): size for place, size in enumerate(layer_call(node).sizes)}
+        sizes.extend(substitute(size, bound) for size in inner.sizes)
+        return inner.text, operands
 
-    nodes = sorted(ancestors(features), key=flow.position.__getitem__)
     for node in nodes:
         # These differ with the number of images. What they do shows in their readers' operands.
-        if calls(node, *_KEEP_ORDER) if flow.inputs[node] else calls(node, aten.expand.default):
+        if calls(node, *_KEEP_ORDER) if node in axes else calls(node, aten.expand.default):
             digests[node] = digests[node.all_input_nodes[0]]
         else:
             digests[node] = hashlib.sha256(repr(described(node)).encode()).hexdigest()
-    inputs = tuple(sorted(source(node).name for node in nodes if is_source(node, "batch")))
-    whole = repr([digests[node] for node in features]).encode()
-    return Frozen(features, inputs, items, hashlib.sha256(whole).digest())
+    return _Description(repr([digests[node] for node in results]), sizes)
+
+
+def _of_layer(layer: Node, axes: Axes, items: Size) -> _Description:
+    joint, inner = layer_call(layer).joint, _within(layer, axes, items)
+    assert inner is not None
+    nodes, own, count = inner
+    if (_of_layer, id(own)) not in joint.derived:
+        text, sizes = _describe(nodes, result(joint.graph)[0], count, own)
+        # The template's digest has all its fixed sizes.
+        symbolic = list(dict.fromkeys(filter(is_symbolic, sizes)))
+        joint.derived[_of_layer, id(own)] = _Description(text + joint.template.digest, symbolic)
+    return joint.derived[_of_layer, id(own)]

@@ -1,9 +1,9 @@
 """Tells encoders from the LLM by dataflow: an encoder depends on media, and not on the text."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
-import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from optimus_fx.capture.trace import Trace
 from optimus_fx.errors import PlanError
@@ -13,49 +13,39 @@ from optimus_fx.graphs import (
     aten,
     calls,
     is_matmul,
+    is_module_call,
     is_source,
     is_view,
     is_within,
-    kernel_name,
     origin,
     prefixes,
     result,
     shape,
     source,
-    value,
 )
 from optimus_fx.plan import Plan
 from optimus_fx.schedule.work import LLM
 
-# Operations whose output holds the same token ids as an input.
-_CARRIERS = {
-    *("clone", "contiguous", "_to_copy", "copy", "cat", "constant_pad_nd", "index", "roll"),
-    *("where", "masked_fill", "index_put", "slice_scatter", "select_scatter", "clamp", "mul"),
-}
 
-
-class Dataflow:
-    """What each forward node depends on.
+class Anchors:
+    """What each forward node of a record or a template depends on.
 
     An *anchored* node depends on both weights and data, and runs at one site. Any other node (a
     mask, a rotary table, a transposed weight) is computed again wherever it is needed.
     """
 
-    def __init__(self, trace: Trace, plan: Plan) -> None:
-        self.trace = trace
-        self._encoder_modules = plan.encoder_modules or ()
-        self.position = {node: index for index, node in enumerate(trace.graph.nodes)}
-        forward = [n for n in trace.graph.nodes if n.op != "output" and not origin(n).backward]
-        self.embedding = _token_embedding(forward, _named_encoders(plan))
-        inputs = {node for node in forward if is_source(node, "batch")}
-        self.text = frozenset(_text_inputs(forward, self.embedding) or inputs)
-        self.media = frozenset(node for node in inputs - self.text if _is_media(node))
-        self.inputs: dict[Node, frozenset[Node]] = {}
+    def __init__(
+        self, graph: Graph, data: Collection[str] = (), encoder_modules: Collection[str] = ()
+    ) -> None:
+        """`data` are the batch's fields that hold text or media."""
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self.embedding: Node | None = None
+        self.inputs: dict[Node, frozenset[str]] = {}  # fields of the batch
         self.anchored: dict[Node, None] = {}  # in graph order
+        self._data, self._encoder_modules = data, encoder_modules
         self._weights: dict[Node, tuple[str, ...]] = {}
-        for node in forward:
+        for node in _forward(graph):
             self._visit(node)
-        self.anchored.setdefault(result(trace.graph))
 
     def weights_behind(self, node: Node) -> tuple[str, ...]:
         """The parameters that a node reads, other than through an anchored node."""
@@ -70,13 +60,13 @@ class Dataflow:
 
     def _visit(self, node: Node) -> None:
         sources = node.all_input_nodes
-        own = [node] if is_source(node, "batch") else []
+        own = node.meta["provenance"].fields if "provenance" in node.meta else ()
         self.inputs[node] = frozenset(own).union(*(self.inputs[item] for item in sources))
         weights = [source(node).name] if is_source(node, "parameter") else []
         for item in sources:
             weights += () if item in self.anchored else self._weights[item]
         self._weights[node] = tuple(dict.fromkeys(weights))
-        reads_data = self.inputs[node] & (self.text | self.media) or (
+        reads_data = not self.inputs[node].isdisjoint(self._data) or (
             self.inputs[node] and is_matmul(node)
         )
         # A named encoder stays one when it runs on a dummy input that forward makes up.
@@ -84,8 +74,28 @@ class Dataflow:
             (is_matmul(node) or calls(node, aten.convolution.default))
             and any(is_within(name, path) for name in weights for path in self._encoder_modules)
         )
-        if (weights and reads_data) or any(item in self.anchored for item in sources):
+        is_given = is_source(node, "activation") or is_module_call(node)
+        if is_given or (weights and reads_data) or any(item in self.anchored for item in sources):
             self.anchored[node] = None
+
+
+class Dataflow(Anchors):
+    """Of a record, which also tells the batch's text from its media."""
+
+    def __init__(self, trace: Trace, plan: Plan) -> None:
+        self.trace, forward = trace, _forward(trace.graph)
+        embedding = token_embedding(forward, _named_encoders(plan), _carried_fields)
+        given = [node.meta["provenance"] for node in forward if "provenance" in node.meta]
+        fields = {name for own in given for name in own.fields}
+        self.text = frozenset(text_inputs(forward, embedding, _carried_fields) or fields)
+        self.media = trace.media - self.text
+        super().__init__(trace.graph, self.text | self.media, plan.encoder_modules or ())
+        self.embedding = embedding
+        self.anchored.setdefault(result(trace.graph))
+
+
+def _forward(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op != "output" and not origin(node).backward]
 
 
 def find_parts(flow: Dataflow, plan: Plan) -> dict[Node, str]:
@@ -95,11 +105,6 @@ def find_parts(flow: Dataflow, plan: Plan) -> dict[Node, str]:
         _declare(flow, parts, path)
     parts[result(flow.trace.graph)] = LLM
     return parts
-
-
-def text_inputs(nodes: Collection[Node]) -> set[Node]:
-    """The batch tensors that index the token embedding, and the labels."""
-    return _text_inputs(nodes, _token_embedding(nodes, ()))
 
 
 def is_in_module(flow: Dataflow, node: Node, path: str) -> bool:
@@ -121,7 +126,7 @@ def _detect(flow: Dataflow) -> dict[Node, str]:
         for prefix in prefixes(name)
     }
     parts: dict[Node, str] = {}
-    for node in flow.anchored:
+    for node in filter(flow.inputs.__getitem__, flow.anchored):
         feeders = [item for item in node.all_input_nodes if item in parts]
         names = list(dict.fromkeys(parts[item] for item in feeders))
         weights = flow.weights_behind(node)
@@ -130,14 +135,19 @@ def _detect(flow: Dataflow) -> dict[Node, str]:
             parts[node] = LLM
         elif not names:
             shared = text_modules | flow.trace.outline.lists
-            parts[node] = next((path for path in prefixes(weights[0]) if path not in shared), LLM)
+            paths = prefixes(weights[0] if weights else origin(node).module)
+            parts[node] = next((path for path in paths if path and path not in shared), LLM)
         elif len(names) > 1 and not frozenset.intersection(*media):
             parts[node] = LLM  # where two encoders' features meet
         elif any(_branch(name, names[0]) in text_modules for name in weights):
             parts[node] = LLM  # a decoder's own projection of the features, as in cross-attention
         else:
             parts[node] = _unite(parts, names)
-    return parts
+    # What reads no field of the batch, as a layer on learnt queries, goes with its readers.
+    for node in reversed(flow.anchored):
+        readers = {parts[user] for user in node.users if user in parts}
+        parts.setdefault(node, min(readers - {LLM}, default=LLM))
+    return {node: parts[node] for node in flow.anchored}
 
 
 def _declare(flow: Dataflow, parts: dict[Node, str], path: str) -> None:
@@ -167,41 +177,31 @@ def _branch(name: str, encoder: str) -> str | None:
     return next((path for path in prefixes(name) if not is_within(encoder, path)), None)
 
 
-def _is_media(node: Node) -> bool:
-    return value(node).is_floating_point() or value(node).dtype == torch.uint8
+def _carried_fields(index: Node) -> set[str]:
+    found = (node.meta.get("provenance") for node in ancestors([index], is_view))
+    return {name for own in found if own for name in own.carries}
 
 
-def _carried_inputs(index: Node) -> set[Node]:
-    """The batch tensors whose values reach `index` as they are."""
-
-    def carries(node: Node) -> bool:
-        if node.op != "call_function" or not torch.is_tensor(value(node)):
-            return False
-        if value(node).dtype == torch.bool or value(node).is_floating_point():
-            return False
-        return is_view(node) or kernel_name(node) in _CARRIERS
-
-    found = ancestors([index], carries)
-    return {node for node in found if is_source(node, "batch") and not _is_media(node)}
-
-
-def _token_embedding(forward: Iterable[Node], encoders: Collection[str]) -> Node | None:
-    """The largest table that the batch indexes directly, if possible outside the `encoders`."""
+def token_embedding(
+    forward: Iterable[Node], encoders: Collection[str], carried: Callable[[Node], set[Any]]
+) -> Node | None:
+    """The largest table that the batch indexes directly, if possible outside the `encoders`.
+    `carried` gives the batch's tensors whose values reach an index as they are."""
 
     def merit(node: Node) -> tuple[bool, int]:
         is_outside = not any(is_within(origin(node).module, path) for path in encoders)
         return is_outside, shape(node.args[0])[0]
 
-    lookups = [
-        node
-        for node in forward
-        if calls(node, aten.embedding.default) and _carried_inputs(arguments(node)[1])
-    ]
+    tables = (node for node in forward if calls(node, aten.embedding.default))
+    lookups = [n for n in tables if carried(arguments(n)[1]) and type(shape(n.args[0])[0]) is int]
     return max(lookups, key=merit, default=None)
 
 
-def _text_inputs(forward: Iterable[Node], embedding: Node | None) -> set[Node]:
+def text_inputs(
+    forward: Iterable[Node], embedding: Node | None, carried: Callable[[Node], set[Any]]
+) -> set[Any]:
+    """The batch's tensors that index the token embedding, and the labels."""
     if embedding is None:
         return set()
     losses = [node for node in forward if calls(node, aten.nll_loss_forward.default)]
-    return set().union(*(_carried_inputs(arguments(node)[1]) for node in (embedding, *losses)))
+    return set().union(*(carried(arguments(node)[1]) for node in (embedding, *losses)))

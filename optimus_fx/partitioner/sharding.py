@@ -4,9 +4,11 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+
+from optimus_fx.sizes import Size, is_symbolic, plain, quotient
 
 UNDECIDED = 255
 
@@ -25,19 +27,28 @@ class Shard:
     dim: int
     owners: bytes
 
+    @property
+    def unit(self) -> Size:
+        """How many indices in a row each of the `owners` stands for."""
+        return 1
+
     @staticmethod
-    def even(dim: int, size: int, ranks: int) -> "Shard":
-        if size % ranks:
+    def even(dim: int, size: Size, ranks: int) -> "Shard":
+        if (each := quotient(size, ranks)) is None:
             raise Unshardable(f"its width, {size}, is not a multiple of {ranks}")
-        return Shard(dim, b"".join(bytes([rank]) * (size // ranks) for rank in range(ranks)))
+        return _of_pattern(dim, bytes(range(ranks)), each, size)
+
+    def moved(self, dim: int) -> "Shard":
+        return replace(self, dim=dim)
 
     @property
     def is_even(self) -> bool:
         """Whether each rank has one run of indices, in the order of the ranks."""
         return self.owners == bytes(sorted(self.owners))
 
-    def local_shape(self, sizes: Sequence[int]) -> list[int]:
-        return [self.owners.count(0) if dim == self.dim else size for dim, size in enumerate(sizes)]
+    def local_shape(self, sizes: Sequence[Size]) -> list[Size]:
+        own = quotient(sizes[self.dim] * self.owners.count(0), len(self.owners))
+        return [own if dim == self.dim else size for dim, size in enumerate(sizes)]
 
     def spans(self) -> list[list[tuple[int, int]]]:
         """For each rank, the start and length of each run of its indices."""
@@ -56,8 +67,14 @@ class Shard:
             raise Unshardable("a slice would fall unevenly on the ranks")
         return offsets.pop()
 
-    def resized(self, dim: int, size: int) -> "Shard":
+    def resized(self, dim: int, size: Size) -> "Shard":
         """The same division of another number of heads, as from query heads to key heads."""
+        if is_symbolic(size) != isinstance(self, RepeatingShard):
+            raise Unshardable("only one of two sizes is known to be fixed")
+        if is_symbolic(size):
+            if quotient(size, len(self.owners) * self.unit) is None:
+                raise Unshardable("two sizes are not known to be equal")
+            return self.moved(dim)
         own = len(self.owners)
         if size == own:
             return Shard(dim, self.owners)
@@ -73,30 +90,48 @@ class Shard:
         if self == other:
             return self
         pairs = list(zip(self.owners, other.owners, strict=False))
-        if self.dim != other.dim or any(a != b and UNDECIDED not in (a, b) for a, b in pairs):
+        is_alike = (self.dim, self.unit, len(pairs)) == (other.dim, other.unit, len(self.owners))
+        if not is_alike or any(a != b and UNDECIDED not in (a, b) for a, b in pairs):
             raise Unshardable("two of its uses need different shards")
-        return Shard(self.dim, bytes(map(min, pairs)))
+        return replace(self, owners=bytes(map(min, pairs)))
+
+
+@dataclass(frozen=True)
+class RepeatingShard(Shard):
+    """Along a dimension whose size varies. Its `owners` repeat until that is full."""
+
+    span: Size
+
+    @property
+    def unit(self) -> Size:
+        return self.span
+
+    @property
+    def is_even(self) -> bool:
+        return False  # it may repeat
+
+
+def _of_pattern(dim: int, owners: bytes, unit: Size, size: Size) -> Shard:
+    """Each of the `owners` has `unit` indices, and they repeat up to `size`."""
+    if is_symbolic(size):
+        return RepeatingShard(dim, owners, plain(unit))
+    once = b"".join(bytes([owner]) * unit for owner in owners)
+    return Shard(dim, once * (size // len(once)))
 
 
 @functools.lru_cache(maxsize=4096)
-def reshaped(shard: Shard, before: tuple[int, ...], after: tuple[int, ...]) -> Shard:
+def reshaped(shard: Shard, before: tuple[Size, ...], after: tuple[Size, ...]) -> Shard:
     """The shard of a reshaped tensor, if ownership still varies along a single dimension."""
     if 0 in before:
         raise Unshardable("it is empty")
-    inner = math.prod(before[shard.dim + 1 :])
-    period = inner * before[shard.dim]
+    # In flat order, the owner changes only at multiples of `run`, and follows the `cycle`.
     owners = torch.tensor(list(shard.owners))
-    # In flat order, the owner changes only at multiples of `run`, and repeats after `period`.
     changes = (owners[1:] != owners[:-1]).nonzero().flatten() + 1
-    run = math.gcd(len(owners), *changes.tolist()) * inner
-    cycle = next(
-        length
-        for length in range(run, period + 1, run)
-        if period % length == 0 and torch.equal(owners, owners.roll(length // inner))
-    )
+    step = math.gcd(len(owners), *changes.tolist())
+    run, coarse = step * shard.unit * math.prod(before[shard.dim + 1 :]), shard.owners[::step]
+    cycle = coarse[: (coarse + coarse).index(coarse, 1)]
     for dim, size in enumerate(after):
-        stride = math.prod(after[dim + 1 :])
-        if size > 1 and run % stride == 0 and (stride * size) % cycle == 0:
-            at_index = torch.arange(size) * stride % period // inner
-            return Shard(dim, bytes(owners[at_index].tolist()))
+        unit = quotient(run, math.prod(after[dim + 1 :]))
+        if size != 1 and unit is not None and quotient(size, unit * len(cycle)) is not None:
+            return _of_pattern(dim, cycle, unit, size)
     raise Unshardable("a head would be cut in two")

@@ -10,6 +10,7 @@ from optimus_fx.graphs import (
     Site,
     calls,
     is_accumulation,
+    layer_backward,
     operations,
     origin,
     prefixes,
@@ -50,6 +51,8 @@ def assign_sites(
         inputs = [sites[item] for item in node.all_input_nodes if item in sites]
         if calls(node, operator.getitem) and inputs:
             sites[node] = replace(inputs[0], backward=True)
+        elif calls(node, layer_backward):  # what its forward saved cannot travel
+            sites[node] = replace(sites[node.all_input_nodes[0]], backward=True)
         elif inputs or is_accumulation(node):
             gradients = [site for site in inputs if site.backward]
             mirror = mirrors.get(origin(node).autograd)

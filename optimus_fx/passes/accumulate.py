@@ -8,6 +8,7 @@ from optimus_fx.graphs import (
     calls,
     emit,
     is_accumulation,
+    is_layer,
     operations,
     remove_dead_nodes,
     shape,
@@ -19,6 +20,8 @@ from optimus_fx.graphs import (
 def accumulate_in_place(graph: Graph) -> None:
     """`total.add_(a @ b)` becomes `total.addmm_(a, b)`, and an embedding's an `index_add_`."""
     for node in filter(is_accumulation, operations(graph)):
+        if is_layer(node):
+            continue
         total, share = arguments(node)
         if not _is_private(share, node):
             continue

@@ -5,16 +5,17 @@ reduce-scattered, and the resulting shard of its tokens is called *scattered*.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch.fx import Graph, Node
 
-from optimus_fx.graphs import Source, add_source, aten, blank, calls, emit, shape, site, value
+from optimus_fx.graphs import Source, add_source, aten, calls, emit, shape, site, value
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.sharding import Shard
 from optimus_fx.passes.communication import all_gather, all_reduce, reduce_scatter
+from optimus_fx.sizes import Size, blank
 
 Tensor = torch.Tensor
 State = Shard | Literal["whole", "partial"]
@@ -24,37 +25,47 @@ TP_RANK = Source("scalar", "tp_rank")
 _REPEATED_AFTER_GATHER = aten.reshape.default, aten.permute.default, aten._to_copy.default
 
 
-def take_shard(whole: Tensor, dim: int, spans: Spans, tp_rank: int) -> Tensor:
-    pieces = [whole.narrow(dim, start, length) for start, length in spans[tp_rank]]
-    return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim)
+def _in_cycles(tensor: Tensor, dim: int, length: int, unit: int) -> Tensor:
+    """`dim` becomes three: the repeats of a shard's owners, the owners, and each one's indices."""
+    return tensor.unflatten(dim, (tensor.shape[dim] // (length * unit), length, unit))
 
 
-def pad_shard(local: Tensor, dim: int, spans: Spans, tp_rank: int) -> Tensor:
+def _length(spans: Sequence[tuple[int, int]]) -> int:
+    return sum(length for _, length in spans)
+
+
+def take_shard(whole: Tensor, dim: int, spans: Spans, unit: int, tp_rank: int) -> Tensor:
+    cycles = _in_cycles(whole, dim, sum(map(_length, spans)), unit)
+    pieces = [cycles.narrow(dim + 1, start, length) for start, length in spans[tp_rank]]
+    own = pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim + 1)
+    return own.flatten(dim, dim + 2)
+
+
+def pad_shard(local: Tensor, dim: int, spans: Spans, unit: int, tp_rank: int) -> Tensor:
     """The whole tensor with zeros for the other ranks' shards: a partial sum."""
-    sizes = list(local.shape)
-    sizes[dim] *= len(spans)
-    padded = local.new_zeros(sizes)
-    pieces = local.split([length for _, length in spans[tp_rank]], dim)
-    for (start, length), piece in zip(spans[tp_rank], pieces, strict=True):
-        padded.narrow(dim, start, length).copy_(piece)
-    return padded
+    zeros = torch.zeros_like(local)
+    shards = [local if rank == tp_rank else zeros for rank in range(len(spans))]
+    return join_shards(shards, dim, spans, unit)
 
 
 def on_first_rank(whole: Tensor, tp_rank: int) -> Tensor:
     return whole if tp_rank == 0 else torch.zeros_like(whole)
 
 
-def stack_shards(whole: Tensor, dim: int, spans: Spans) -> Tensor:
-    shards = ([whole.narrow(dim, start, length) for start, length in own] for own in spans)
-    return torch.stack([own[0] if len(own) == 1 else torch.cat(own, dim) for own in shards])
+def stack_shards(whole: Tensor, dim: int, spans: Spans, unit: int) -> Tensor:
+    cycles = _in_cycles(whole, dim, sum(map(_length, spans)), unit)
+    shards = ([cycles.narrow(dim + 1, start, length) for start, length in own] for own in spans)
+    stacked = torch.stack([own[0] if len(own) == 1 else torch.cat(own, dim + 1) for own in shards])
+    return stacked.flatten(dim + 1, dim + 3)
 
 
-def join_shards(stacked: Tensor, dim: int, spans: Spans) -> Tensor:
+def join_shards(stacked: Iterable[Tensor], dim: int, spans: Spans, unit: int) -> Tensor:
     pieces: dict[int, Tensor] = {}
     for local, own in zip(stacked, spans, strict=True):
         starts, lengths = zip(*own, strict=True)
-        pieces.update(zip(starts, local.split(lengths, dim), strict=True))
-    return torch.cat([pieces[start] for start in sorted(pieces)], dim)
+        cycles = _in_cycles(local, dim, sum(lengths), unit)
+        pieces.update(zip(starts, cycles.split(lengths, dim + 1), strict=True))
+    return torch.cat([pieces[start] for start in sorted(pieces)], dim + 1).flatten(dim, dim + 2)
 
 
 class Conversions:
@@ -85,7 +96,7 @@ class Conversions:
         state = self.state(item)
         if state == "whole" or isinstance(state, list):
             return item
-        if item.op == "placeholder":  # a weight has no site of its own
+        if item.op == "placeholder" and item not in self.scattered:  # a weight has no site
             return self._gather(item, reader)
         if item in self.scattered:
             return self._gather_tokens(item, reader)
@@ -99,15 +110,13 @@ class Conversions:
         state = self.state(item)
         if state == "partial":
             return item
-        target, *args = (
-            (on_first_rank,) if state == "whole" else (pad_shard, state.dim, state.spans())
-        )
+        target, *args = (on_first_rank,) if state == "whole" else (pad_shard, *_division(state))
         return self.emit(like, "partial", target, item, *args, self.tp_rank(), val=value(item))
 
     def sharded(self, item: Node, wanted: Shard, like: Node) -> Node:
         if self.state(item) == wanted:
             return item
-        args = self.whole(item, like), wanted.dim, wanted.spans(), self.tp_rank()
+        args = self.whole(item, like), *_division(wanted), self.tp_rank()
         return self.emit(like, wanted, take_shard, *args, val=value(item))
 
     def scatter(self, partial: Node, wanted: Shard) -> Node:
@@ -116,7 +125,7 @@ class Conversions:
             sizes = [self.tp(partial), *wanted.local_shape(shape(partial))]
             call: Any = aten.reshape.default, partial, sizes
             if not _lies_in_rank_order(wanted, shape(partial)):
-                call = stack_shards, partial, wanted.dim, wanted.spans()
+                call = stack_shards, partial, *_division(wanted)
             stacked = emit(self._graph, partial, *call, val=blank(sizes, value(partial).dtype))
             dense = blank(shape(partial), value(partial).dtype)
             self._reduced[partial] = self.emit(partial, wanted, reduce_scatter, stacked, val=dense)
@@ -129,16 +138,17 @@ class Conversions:
         stacked = emit(self._graph, like, all_gather, item, val=blank(sizes, dtype))
         call: Any = aten.reshape.default, stacked, list(shape(item))
         if not _lies_in_rank_order(state, shape(item)):
-            call = join_shards, stacked, state.dim, state.spans()
+            call = join_shards, stacked, *_division(state)
         return emit(self._graph, like, *call, val=blank(shape(item), dtype))
 
     def _gather_tokens(self, item: Node, reader: Node) -> Node:
         """Views of one tensor share its all-gather, as q, k and v do. Backward gathers again, as in
         Megatron-LM, so that only the shard is kept; a layer that is recomputed does so anyway."""
-        like = reader if site(reader).part == site(item).part else item
+        is_beside = item.op == "placeholder" or site(reader).part == site(item).part
+        like = reader if is_beside else item
         key = item, site(like).home, site(like).backward and self._layout.recompute != "full"
         if key not in self._gathered:
-            base, *rest = item.args
+            base, *rest = item.args or [None]
             if calls(item, *_REPEATED_AFTER_GATHER) and base in self.scattered:
                 assert isinstance(base, Node)
                 call: Any = item.target, self._gather_tokens(base, like), *rest
@@ -149,5 +159,11 @@ class Conversions:
         return self._gathered[key]
 
 
-def _lies_in_rank_order(shard: Shard, sizes: Sequence[int]) -> bool:
-    return math.prod(sizes[: shard.dim]) == 1 and shard.is_even
+def _division(shard: Shard) -> tuple[int, Spans, Size]:
+    return shard.dim, shard.spans(), shard.unit
+
+
+def _lies_in_rank_order(shard: Shard, sizes: Sequence[Size]) -> bool:
+    is_once = sizes[shard.dim] == len(shard.owners) * shard.unit
+    is_sorted = shard.owners == bytes(sorted(shard.owners))
+    return math.prod(sizes[: shard.dim]) == 1 and is_once and is_sorted

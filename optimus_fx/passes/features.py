@@ -10,7 +10,6 @@ from optimus_fx.graphs import (
     Source,
     add_source,
     after_results,
-    blank,
     emit,
     operations,
     remove_dead_nodes,
@@ -18,6 +17,7 @@ from optimus_fx.graphs import (
     value,
 )
 from optimus_fx.passes.conversions import TP_RANK
+from optimus_fx.sizes import blank
 
 KEPT = Source("scalar", "kept_features")  # a dict, for each microbatch
 

@@ -3,83 +3,89 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
-from optimus_fx.cost.kernels import nbytes
-from optimus_fx.graphs import aten, calls, is_accumulation, is_view, value
+from optimus_fx.graphs import aten, calls, is_accumulation, is_layer, is_view, shape, value
+from optimus_fx.passes.calls import Call, Value
 from optimus_fx.passes.communication import all_reduce
 from optimus_fx.passes.segment import Segment
 from optimus_fx.schedule.work import Home
+from optimus_fx.sizes import example_of
 
-Storage = tuple[Node, Home]  # the node that allocates it, and the stage that holds this copy
+Storage = tuple[Value, Home]  # the value that allocates it, and the stage that holds this copy
 
 
 class Footprint(NamedTuple):
-    kept: int
-    scratch: int
+    gained: list[Value]
+    freed: list[Value]
 
 
-def footprints(segments: Sequence[Segment]) -> list[Footprint]:
+def footprints(microbatch: Sequence[Call]) -> list[Footprint]:
     """A weight gradient may be put off, so what it reads is freed by it and by nothing earlier."""
-    home_of = {node: segment.site.home for segment in segments for node in segment.nodes}
+    homes = {
+        call.scope if call.scope.draw else node: call.site.home
+        for call in microbatch
+        for node in (call.segment.nodes[:1] if call.scope.draw else call.segment.nodes)
+    }
+
+    def storage_of(own: object, home: Home) -> Storage | None:
+        """None for weights, gradient totals and the batch. What is received is its own copy."""
+        while isinstance(own, Value):
+            scope, node = own
+            if homes.get(scope if scope.draw else node) != home or not _is_alias(node):
+                return own, home
+            own = scope.resolve(node.all_input_nodes[0])
+        return None
+
     first: dict[Storage, int] = {}
     last: dict[Storage, int] = {}
-    for index, segment in enumerate(segments):
+    for index, (segment, scope, site) in enumerate(microbatch):
         for node in (*segment.inputs, *segment.outputs):
-            if storage := _storage(node, segment.site.home, home_of):
+            if storage := storage_of(scope.resolve(node), site.home):
                 first.setdefault(storage, index)
-                if (
-                    storage not in last
-                    or segment.phase == "W"
-                    or segments[last[storage]].phase != "W"
-                ):
+                is_owed = storage in last and microbatch[last[storage]].segment.phase == "W"
+                if segment.phase == "W" or not is_owed:
                     last[storage] = index
-
-    gained, freed = [0] * len(segments), [0] * len(segments)
+    found = [Footprint([], []) for _ in microbatch]
     for storage, index in first.items():
-        gained[index] += _size(storage[0])
-        freed[last[storage]] += _size(storage[0])
-    return [
-        Footprint(gain - loss, max(gain, _peak(segment, home_of)))
-        for segment, gain, loss in zip(segments, gained, freed, strict=True)
-    ]
-
-
-def _storage(node: Node, home: Home, home_of: dict[Node, Home]) -> Storage | None:
-    """None for weights, gradient totals and the batch. What is received is a copy of its own."""
-    while home_of.get(node) == home and _is_alias(node):
-        node = node.all_input_nodes[0]
-    return None if node.op == "placeholder" else (node, home)
+        found[index].gained.append(storage[0])
+        found[last[storage]].freed.append(storage[0])
+    return found
 
 
 def _is_alias(node: Node) -> bool:
+    if node.meta.get("is_alias", (None,))[0] is not node:  # `emit` copies the note to other nodes
+        node.meta["is_alias"] = node, _shares_memory(node)
+    return node.meta["is_alias"][1]
+
+
+def _shares_memory(node: Node) -> bool:
     if calls(node, operator.getitem):
         return is_view(node.all_input_nodes[0])
     if calls(node, aten.reshape.default):
         return not _copies(node)
-    return is_view(node) or is_accumulation(node) or calls(node, all_reduce)
+    return (
+        is_view(node) or (is_accumulation(node) and not is_layer(node)) or calls(node, all_reduce)
+    )
 
 
 def _copies(reshape: Node) -> bool:
+    base, result = (example_of(value(node)) for node in (reshape.args[0], reshape))
+    if base.numel() != result.numel():  # one has stand-ins for its sizes
+        return not base.is_contiguous() and len(shape(reshape)) < base.dim()
     try:
-        value(reshape.args[0]).view(value(reshape).shape)
+        base.view(result.shape)
     except (RuntimeError, ValueError):
         return True
     return False
 
 
-def _size(node: Node) -> int:
-    """A kernel's several results count one by one, as they are taken from its tuple."""
-    return 0 if isinstance(value(node), tuple | list) else nbytes(value(node))
-
-
-def _peak(segment: Segment, home_of: dict[Node, Home]) -> int:
-    """Of the segment's own tensors. Its inputs live until it returns."""
-    home, count = segment.site.home, len(segment.nodes)
-    born = {node: index for index, node in enumerate(segment.nodes) if not _is_alias(node)}
+def lifetimes(segment: Segment) -> list[tuple[Node, int, int]]:
+    """Each of the segment's own tensors, and the kernels at which it is made and last read."""
+    own, count = set(segment.nodes), len(segment.nodes)
     dies: dict[Node, int] = defaultdict(int)
     uses = [
         (item, index)
@@ -87,10 +93,16 @@ def _peak(segment: Segment, home_of: dict[Node, Home]) -> int:
         for item in (node, *node.all_input_nodes)
     ]
     for item, index in (*uses, *((output, count) for output in segment.outputs)):
-        if storage := _storage(item, home, home_of):
-            dies[storage[0]] = index
-    changes = [0] * (count + 2)
-    for node, index in born.items():
-        changes[index] += _size(node)
-        changes[dies[node] + 1] -= _size(node)
+        while item in own and _is_alias(item):
+            item = item.all_input_nodes[0]
+        dies[item] = index
+    return [(n, index, dies[n]) for index, n in enumerate(segment.nodes) if not _is_alias(n)]
+
+
+def peak(tensors: Sequence[tuple[Node, int, int]], nbytes: Mapping[Node, int]) -> int:
+    """Of a segment's `lifetimes`. Its inputs live until it returns."""
+    changes = [0] * (max((dies for *_, dies in tensors), default=0) + 2)
+    for node, born, dies in tensors:
+        changes[born] += nbytes[node]
+        changes[dies + 1] -= nbytes[node]
     return max(itertools.accumulate(changes))

@@ -9,18 +9,19 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from optimus_fx.graphs import kernel_name, shape, source, value
-from optimus_fx.lengths import LENGTH, size_lines, sizes_at
+from optimus_fx.graphs import Source, kernel_name, shape, value
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes import communication
+from optimus_fx.passes.calls import Call, Lowered, Scope, Value
 from optimus_fx.passes.conversions import TP_RANK
-from optimus_fx.passes.segment import Segment
+from optimus_fx.passes.segment import SEED, SIZES, Segment
 from optimus_fx.passes.slices import sliced
 from optimus_fx.passes.tape import Tape
 from optimus_fx.schedule.program import Program, Task
+from optimus_fx.sizes import evaluator_of_shape, is_symbolic
 from optimus_fx.triton_kernels import devices
 
-_OF_THE_MODEL = ("parameter", "gradient", "buffer")
+_OF_THE_MODEL = ("parameter", "gradient", "buffer", "module")
 _START_OF_COLLECTIVE = {
     "all-reduce": communication.start_all_reduce,
     "tp-all-gather": communication.start_gather_shards,
@@ -29,7 +30,7 @@ _START_OF_COLLECTIVE = {
 
 
 class Context(NamedTuple):
-    microbatches: Sequence[Sequence[Segment]]
+    microbatches: Sequence[Lowered]
     layout: Layout
     rank: int
     device: torch.device
@@ -80,14 +81,14 @@ class _Writer:
         self.graph, self.modules = graph, modules
         self.losses: list[Node] = []
         self.reduced: dict[Any, Node] = {}
-        self._segments, self._layout, self._rank, self._device, self._inductor = context
+        self._lowered, self._layout, self._rank, self._device, self._inductor = context
         self._first_rank = self._rank - self._rank % self._layout.llm.size
         self._left_free = 0
         self._transport = self.graph.placeholder("transport")
         self._state = self.graph.placeholder("state")
         self._microbatches = self.graph.placeholder("microbatches")
         self._items: dict[tuple[Node, object], Node] = {}
-        self._values: dict[tuple[int | None, Node], Node] = {}
+        self._values: dict[tuple[int | None, Value], Node] = {}
         self._module_names: dict[torch.nn.Module, str] = {}
         self._pending: dict[Task, Node] = {}
 
@@ -121,15 +122,15 @@ class _Writer:
         assert cut is not None
         if cut.before and not first:
             self._call(task, cut.before, "before_")
-        kernel = cut.kernel
+        kernel, own = cut.kernel, Value(self._of(task).scope, cut.kernel)
         args = map_arg(kernel.args, lambda node: self._input(node, task))
         target = f"slice_of_{kernel_name(kernel).replace('.', '_')}"
         if target not in self.modules:
             self.modules[target] = cut.module()
-        so_far = self._values[task.microbatch, kernel] if first else None
+        so_far = self._values[task.microbatch, own] if first else None
         name = f"{node_name('run', task)}_slice_{first}"
         node = self.graph.create_node("call_module", target, (task.span, so_far, *args), name=name)
-        self._values[task.microbatch, kernel] = node
+        self._values[task.microbatch, own] = node
         if cut.after and last == units:
             self._call(task, cut.after, "after_")
         return node
@@ -180,39 +181,52 @@ class _Writer:
         elif task.kind == "reduce-scatter":
             self.reduced[task.index] = node
         elif start.target is communication.start_receive:
-            self._values[task.microbatch, self._cargo(task)] = node
+            self._values[task.microbatch, Value(self._of(task).scope, self._cargo(task))] = node
         return node
 
-    def _segment(self, task: Task) -> Segment:
+    def _of(self, task: Task) -> Call:
         assert task.microbatch is not None
-        return self._segments[task.microbatch][task.index]
+        return self._lowered[task.microbatch].calls[task.index]
+
+    def _segment(self, task: Task) -> Segment:
+        return self._of(task).segment
 
     def _cargo(self, send: Task) -> Node:
-        return next(node for node in self._segment(send).outputs if node.name == send.value)
+        call = self._of(send)
+        return next(x for x in call.segment.outputs if Value(call.scope, x).name == send.value)
 
     def _sizes(self, node: Node, task: Task) -> Node | tuple[int, ...]:
-        if not (lines := size_lines(node)):
+        if not any(map(is_symbolic, shape(node))):
             return shape(node)
-        length = self._item(self._microbatches, task.microbatch, LENGTH.kind, LENGTH.name)
-        return self.graph.call_function(sizes_at, (lines, length))
+        sizes = self._given(SIZES, self._of(task).scope, task)
+        return self.graph.call_function(evaluator_of_shape(shape(node)), (sizes,))
 
     def _tp_rank(self, task: Task) -> int:
         return self._rank % self._layout.parts[task.part].grid.tp
 
     def _define(self, task: Task, original: Node, node: Node) -> None:
-        self._values[task.microbatch, original] = node
-        if any(user.op == "output" for user in original.users) and self._tp_rank(task) == 0:
+        assert task.microbatch is not None
+        own = Value(self._of(task).scope, original)
+        self._values[task.microbatch, own] = node
+        if own == self._lowered[task.microbatch].loss and self._tp_rank(task) == 0:
             self.losses.append(node)
 
     def _input(self, node: Node, task: Task) -> Node | int:
-        if node.op != "placeholder":
-            return self._values[task.microbatch, node]
-        given = source(node)
+        scope = self._of(task).scope
+        own = scope.resolve(node)
+        if isinstance(own, Value):
+            return self._values[task.microbatch, own]
+        return self._given(own, scope, task)
+
+    def _given(self, given: Source, scope: Scope, task: Task) -> Node | int:
         if given == TP_RANK:
             return self._tp_rank(task)
         if given.kind in _OF_THE_MODEL:
             return self._item(self._state, given.kind, given.name)
-        return self._item(self._microbatches, task.microbatch, given.kind, given.name)
+        item = self._item(self._microbatches, task.microbatch, given.kind, given.name)
+        if given == SEED:  # layers share their segments, but not their random numbers
+            return self.graph.call_function(operator.add, (item, scope.draw))
+        return self._item(item, scope.binding) if given == SIZES else item
 
     def _item(self, node: Node, *keys: Any) -> Node:
         for key in keys:

@@ -5,20 +5,30 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from optimus_fx.cost.kernels import flops, nbytes
-from optimus_fx.graphs import ancestors, aten, calls, is_view, operations, site, value
+from optimus_fx.cost.kernels import flops
+from optimus_fx.graphs import (
+    ancestors,
+    aten,
+    calls,
+    is_layer,
+    is_view,
+    operations,
+    origin,
+    shape,
+    site,
+)
 from optimus_fx.passes.communication import COLLECTIVES, all_reduce
 from optimus_fx.passes.conversions import on_first_rank
+from optimus_fx.sizes import is_symbolic
 
 
 def recompute(graph: Graph, mode: str) -> None:
     """Needs sites. "full" keeps only what enters a layer. "selective" also keeps the results of
-    products with weights, of attention and of collectives, and repeats the cheap rest.
+    products with weights, of attention and of collectives, and repeats the cheap rest. What the
+    model has checkpointed is repeated in full, whatever the `mode`.
 
     A copy has its original's position, so a random kernel draws the same numbers again.
     """
-    if mode == "none":
-        return
     nodes = operations(graph)
     position = {node: index for index, node in enumerate(nodes)}
     repeatable = {node for node in nodes if _is_repeatable(node, mode)}
@@ -45,13 +55,16 @@ def recompute(graph: Graph, mode: str) -> None:
 
 
 def _is_repeatable(node: Node, mode: str) -> bool:
-    if node.op == "placeholder" or site(node).backward or site(node).layer is None:
+    if node.op == "placeholder" or site(node).backward or is_layer(node):
+        return False
+    is_checkpointed = bool(origin(node).checkpoint)
+    if not is_checkpointed and (mode == "none" or site(node).layer is None):
         return False
     if calls(node, operator.getitem):
-        return _is_repeatable(node.all_input_nodes[0], mode) and _stays_in_layer(node)
+        return _is_repeatable(node.all_input_nodes[0], mode) and _stays_in_layer(node, mode)
     if calls(node, all_reduce) and not _is_repeatable(_storage_of(node), mode):
         return False  # it sums in place, so a tensor that is kept would be summed twice
-    return _stays_in_layer(node) and (mode == "full" or _is_cheap(node))
+    return _stays_in_layer(node, mode) and (mode == "full" or is_checkpointed or _is_cheap(node))
 
 
 def _storage_of(collective: Node) -> Node:
@@ -61,9 +74,14 @@ def _storage_of(collective: Node) -> Node:
     return node
 
 
-def _stays_in_layer(node: Node) -> bool:
+def _stays_in_layer(node: Node, mode: str) -> bool:
+    def region(own: Node) -> object:
+        is_whole_layer = mode == "full" and site(own).layer is not None
+        number = 0 if is_whole_layer else origin(own).checkpoint
+        return (site(own).home, number) if number else site(own)
+
     users = (user for user in node.users if user.op == "output" or not site(user).backward)
-    return all(user.op != "output" and site(user) == site(node) for user in users)
+    return all(u.op != "output" and not is_layer(u) and region(u) == region(node) for u in users)
 
 
 def _is_cheap(node: Node) -> bool:
@@ -71,7 +89,12 @@ def _is_cheap(node: Node) -> bool:
     if is_view(node) or not flops(node):
         return not calls(node, *COLLECTIVES)
     is_batched = calls(node, aten.bmm.default, aten.baddbmm.default)
-    return is_batched and nbytes(value(node)) > sum(nbytes(value(n)) for n in node.all_input_nodes)
+    if not is_batched:
+        return False
+    (*_, rows, inner), columns = shape(node.args[-2]), shape(node)[-1]
+    if is_symbolic(rows) or is_symbolic(inner) or is_symbolic(columns):
+        return is_symbolic(rows) and is_symbolic(columns) and not is_symbolic(inner)
+    return rows * columns > (rows + columns) * inner
 
 
 def _remove_unused(nodes: list[Node], graph: Graph) -> None:

@@ -6,10 +6,10 @@ That spares an allocation, and writes to memory that is already in the cache.
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from optimus_fx.graphs import aten, calls, is_view, kernel_name, shape, site, value
+from optimus_fx.sizes import is_tensor
 from optimus_fx.torch_private import OpOverload
 
 _IN_PLACE: dict[Any, Any] = {
@@ -46,7 +46,7 @@ def overwrite(node: Node, place: int) -> None:
 
 
 def _is_spent(operand: Any, reader: Node, earlier: Collection[Node]) -> bool:
-    if not isinstance(operand, Node) or not torch.is_tensor(value(operand)):
+    if not isinstance(operand, Node) or not is_tensor(value(operand)):
         return False
     if (shape(operand), value(operand).dtype) != (shape(reader), value(reader).dtype):
         return False

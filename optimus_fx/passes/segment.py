@@ -3,7 +3,6 @@
 import functools
 import operator
 import weakref
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import has_side_effect, map_arg
+from torch.fx.node import has_side_effect, map_aggregate, map_arg
 
 from optimus_fx.capture.strides import restore_layouts, restorers
 from optimus_fx.cost.kernels import flops
@@ -20,20 +19,20 @@ from optimus_fx.graphs import (
     Source,
     SourceKind,
     add_source,
-    blank,
     calls,
     is_accumulation,
+    is_layer,
+    is_module_call,
     is_random,
     is_source,
     is_triton,
     is_view,
-    kernel_name,
     operations,
     site,
     source,
+    symbolic_arguments,
     value,
 )
-from optimus_fx.lengths import LENGTH, argument_lines, follow_length, size_lines
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.bindings import bind
 from optimus_fx.passes.communication import COLLECTIVES
@@ -41,9 +40,11 @@ from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.fuse import fuse
 from optimus_fx.passes.reuse import overwritable, overwrite
 from optimus_fx.schedule.work import LLM, Collective, Phase
+from optimus_fx.sizes import blank, evaluator, is_symbolic
 from optimus_fx.torch_private import mark_impure
 
 SEED = Source("scalar", "seed")
+SIZES = Source("scalar", "sizes")
 _MODULES: weakref.WeakValueDictionary[object, GraphModule] = weakref.WeakValueDictionary()
 
 
@@ -80,7 +81,7 @@ class Segment:
             (node.target, map_arg((node.args, node.kwargs), index.__getitem__), _stream(node))
             for node in self.nodes
         ]
-        notes = [(restorers(node), argument_lines(node)) for node in self.nodes]
+        notes = list(map(restorers, self.nodes))
         outputs = [index[node] for node in self.outputs]
         return repr((len(self.inputs), lines, notes, outputs, self._overwritable))
 
@@ -88,20 +89,8 @@ class Segment:
     def _overwritable(self) -> list[int | None]:
         return overwritable(self.nodes)
 
-    @functools.cached_property
-    def signature(self) -> int:
-        """Equal, across processes too, for segments with the same kernels and shapes."""
-        values = (value(node) for node in (*self.inputs, *self.nodes))
-        kinds = [(item.shape, item.dtype) for item in values if torch.is_tensor(item)]
-        return zlib.crc32(repr((list(map(kernel_name, self.nodes)), kinds)).encode())
-
-    @functools.cached_property
-    def follows_length(self) -> bool:
-        return any(size_lines(node) or argument_lines(node) for node in (*self.inputs, *self.nodes))
-
     def module(self, device: torch.device, inductor: bool) -> GraphModule:
-        """Inductor leaves out a segment for any length, which it would compile for each."""
-        key = self.code, device, inductor and not self.follows_length
+        key = self.code, device, inductor
         if key not in self.derived:
             self.derived[key] = _MODULES[key] = _MODULES.get(key) or self._new_module(*key[1:])
         return self.derived[key]
@@ -122,8 +111,8 @@ class Segment:
                 overwrite(copies[node], place)
         graph.output(tuple(copies[node] for node in self.outputs))
         restore_layouts(graph)
-        if LENGTH in scalars:
-            follow_length(graph, scalars[LENGTH])
+        if SIZES in scalars:
+            _compute_sizes(graph, scalars[SIZES])
         root = torch.nn.Module()
         if inductor:
             root = fuse(GraphModule(root, graph))
@@ -132,6 +121,19 @@ class Segment:
         module = GraphModule(root, graph, "Segment")
         mark_impure(module)
         return module
+
+
+def _compute_sizes(graph: Graph, sizes: Node) -> None:
+    """One call at the top gives every size that the kernels take."""
+    nodes = [node for node in operations(graph) if symbolic_arguments(node)]
+    needed = list(dict.fromkeys(size for node in nodes for size in symbolic_arguments(node)))
+    with graph.inserting_before(operations(graph)[0]):
+        values = graph.call_function(evaluator(needed), (sizes,))
+        each = {x: graph.call_function(operator.getitem, (values, i)) for i, x in enumerate(needed)}
+    for node in nodes:
+        node.args, node.kwargs = map_aggregate(
+            (node.args, node.kwargs), lambda item: each[item] if is_symbolic(item) else item
+        )
 
 
 @has_side_effect
@@ -146,11 +148,15 @@ def reseed(device: torch.device, *stream: int) -> None:
 
 def cut_segments(graph: Graph, layout: Layout) -> tuple[Segment, ...]:
     """Producers come first. The LLM is cut at collectives, or else between layers. Encoders and
-    weight gradients, which fill bubbles, are also cut after each heavy kernel."""
+    weight gradients, which fill bubbles, are also cut after each heavy kernel.
+
+    A layer call is a segment by itself, whose place its template's segments will take.
+    """
     deferrable = _weight_gradient_nodes(graph)
     passes = defaultdict(list)
     for node in operations(graph):
-        passes[_order(site(node))].append(node)
+        if not calls(node, operator.getitem) or not is_layer(node.args[0]):
+            passes[_order(site(node))].append(node)
     segments = []
     for _, nodes in sorted(passes.items()):
         by_layer = layout.parts[site(nodes[0]).part].grid.tp == 1
@@ -171,7 +177,7 @@ def _weight_gradient_nodes(graph: Graph) -> set[Node]:
     """Backward nodes that serve a single parameter's gradient, so that nothing waits for them."""
     serves: dict[Node, Node] = {}
     for node in reversed(operations(graph)):
-        if not site(node).backward or calls(node, *COLLECTIVES):
+        if not site(node).backward or calls(node, *COLLECTIVES) or is_module_call(node):
             continue
         if is_accumulation(node):
             serves[node] = node.all_input_nodes[0]
@@ -188,6 +194,10 @@ def _runs(nodes: list[Node], deferrable: set[Node], by_layer: bool) -> Iterator[
     for node in nodes:
         if node in deferrable:
             deferred.append(node)
+            continue
+        if is_layer(node):
+            yield from filter(None, (current, deferred, [node]))
+            current, deferred = [], []
             continue
         is_collective = calls(node, *COLLECTIVES)
         is_new_layer = (
@@ -210,7 +220,7 @@ def _kernels(nodes: list[Node]) -> list[list[Node]]:
             pieces.append([])
             is_full = False
         pieces[-1].append(node)
-        is_full = is_full or flops(node) > 0
+        is_full = is_full or bool(flops(node))
     return pieces
 
 
@@ -220,7 +230,7 @@ def _only_views(node: Node, piece: list[Node]) -> bool:
 
 def _stream(node: Node) -> tuple[int, bool] | None:
     if is_random(node.target, node.args, node.kwargs):
-        return node.meta["position"], node.meta["sharded"]
+        return node.meta.get("draw", 0), node.meta["sharded"]
     return None
 
 
@@ -229,7 +239,7 @@ def segment_of(phase: Phase, nodes: Sequence[Node]) -> Segment:
     inputs = [item for node in nodes for item in node.all_input_nodes if item not in own]
     if any(map(_stream, nodes)):
         inputs += [add_source(nodes[0].graph, s, blank((), torch.int64)) for s in (SEED, TP_RANK)]
-    if any(map(argument_lines, nodes)):
-        inputs.append(add_source(nodes[0].graph, LENGTH, blank((), torch.int64)))
+    if any(map(symbolic_arguments, nodes)):
+        inputs.append(add_source(nodes[0].graph, SIZES, blank((), torch.int64)))
     outputs = [node for node in nodes if not own.issuperset(node.users)]
     return Segment(phase, tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs))

@@ -7,9 +7,9 @@ input gathered, so any choice of weight shards is exact.
 
 import itertools
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -18,7 +18,10 @@ from optimus_fx.graphs import (
     aten,
     calls,
     is_accumulation,
+    is_layer,
     is_source,
+    layer_backward,
+    layer_forward,
     operations,
     result,
     shape,
@@ -31,6 +34,7 @@ from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.sharding import Shard, Unshardable, reshaped
 from optimus_fx.passes.conversions import Conversions, State
 from optimus_fx.passes.vocabulary import on_vocabulary_shards
+from optimus_fx.sizes import Size, blank, is_symbolic, is_tensor, memory_order, quotient
 
 _LINEAR = (aten.reshape.default, aten.permute.default, aten.sum.dim_IntList, aten.clone.default)
 _TAKES_SIZES = (
@@ -39,14 +43,26 @@ _TAKES_SIZES = (
 )
 
 
-def shard(graph: Graph, layout: Layout) -> None:
-    """Needs sites. Leaves local shapes in `val`, and whole tensors wherever parts meet."""
-    _Sharder(graph, layout).run()
+def shard(graph: Graph, layout: Layout, streams: Mapping[Node, int] | None = None) -> None:
+    """Needs sites. Leaves local shapes in `val`, and whole tensors wherever parts meet.
+
+    What enters or leaves a template is whole too, but for the residual stream under sequence
+    parallelism. `streams` gives the dimension along which that is scattered: for each layer call of
+    a record, or for a template's output node.
+    """
+    _Sharder(graph, layout, streams or {}).run()
+
+
+def token_dimension(sizes: Sequence[Size], tp: int) -> int | None:
+    """The first along which `tp` ranks can divide a tensor's tokens."""
+    dims = range(len(sizes) - 1) if len(sizes) in (2, 3) and all(sizes) else ()
+    return next((dim for dim in dims if quotient(sizes[dim], tp) is not None), None)
 
 
 class _Sharder(Conversions):
-    def __init__(self, graph: Graph, layout: Layout) -> None:
+    def __init__(self, graph: Graph, layout: Layout, streams: Mapping[Node, int]) -> None:
         super().__init__(graph, layout)
+        self._streams = streams
         self._sliced_from: dict[object, Shard] = {}
         self._reads = {node: len(node.users) for node in graph.nodes}
 
@@ -54,6 +70,12 @@ class _Sharder(Conversions):
         for node in self._graph.find_nodes(op="placeholder"):
             if is_source(node, "parameter", "gradient"):
                 self.states[node] = self._layout.parameters[source(node).name].shard or "whole"
+        output = self._graph.output_node()
+        if output in self._streams:
+            for node in self._graph.find_nodes(op="placeholder"):
+                if is_source(node, "activation") and source(node).name in ("0", "grad_0"):
+                    self.states[node] = self._stream(node, output)
+                    self.scattered.add(node)
         for node in operations(self._graph):
             with self._graph.inserting_before(node):
                 self._cross_stages(node)
@@ -63,14 +85,53 @@ class _Sharder(Conversions):
             self._reads[replacement] = self._reads[node]
             node.replace_all_uses_with(replacement)
             self._graph.erase_node(node)
-        with self._graph.inserting_before(self._graph.output_node()):
-            loss = result(self._graph)
-            self._graph.output_node().args = (self.whole(loss, loss),)
+        with self._graph.inserting_before(output):
+            results = result(self._graph)
+            if isinstance(results, Node):
+                output.args = (self.whole(results, results),)
+            else:
+                output.args = (tuple(self._handed(own, output) for own in results),)
         for node, state in self.states.items():
             node.meta["val"] = _local(value(node), state)
             node.meta["sharded"] = isinstance(state[0] if isinstance(state, list) else state, Shard)
             if isinstance(state, Shard) and calls(node, *_TAKES_SIZES):
                 node.update_arg(1, list(shape(node)))
+
+    def _stream(self, item: Node, layer: Node) -> Shard:
+        dim = self._streams[layer]
+        return Shard.even(dim, shape(item)[dim], self.tp(layer))
+
+    def _handed(self, items: Sequence[Any], layer: Node) -> list[Any]:
+        """The tensors that pass between a record and a template. The first is the stream."""
+        handed = []
+        for place, item in enumerate(items):
+            if item is None or is_source(item, "gradient"):
+                handed.append(item)
+                continue
+            # A template's output serves both passes, so each result is converted at its own site.
+            like = item if layer.op == "output" and item.op != "placeholder" else layer
+            if place or layer not in self._streams:
+                handed.append(self.whole(item, like))
+            else:
+                wanted = self._stream(item, layer)
+                item = self.scatter(item, wanted) if self.state(item) == "partial" else item
+                handed.append(self.sharded(item, wanted, like))
+        return handed
+
+    def _visit_layer(self, node: Node) -> list[State]:
+        call, *inputs = arguments(node)
+        states: list[State] = ["whole"] * len(value(node))
+        if calls(node, layer_backward):
+            node.args = call, inputs[0], *self._handed(inputs[1:], node)
+        else:
+            own = call.template.weights
+            handed = self._handed([None if at in own else x for at, x in enumerate(inputs)], node)
+            node.args = call, *(x if at in own else handed[at] for at, x in enumerate(inputs))
+        if node in self._streams and (calls(node, layer_forward) or call.returned[:1] == (0,)):
+            dim = self._streams[node]
+            states[0] = Shard.even(dim, value(node)[0].shape[dim], self.tp(node))
+            self.scattered.add(node)
+        return states
 
     def _cross_stages(self, node: Node) -> None:
         """Within a part, each rank sends its own tokens. All else travels whole."""
@@ -89,6 +150,8 @@ class _Sharder(Conversions):
             state = self.state(base)[index] if isinstance(self.state(base), list) else "whole"
             self.scattered.update([node] if base in self.scattered and _is_shard(state) else [])
             return state
+        if is_layer(node):
+            return self._visit_layer(node)
         if is_accumulation(node):
             return self._visit_accumulation(node)
         if self._stays_partial(node):
@@ -126,9 +189,8 @@ class _Sharder(Conversions):
             sizes, tp = shape(item), self.tp(item)
             beside = (x for x in reader.all_input_nodes if x in self.scattered)
             options = [self.state(other) for other in beside if shape(other) == sizes]
-            if len(sizes) in (2, 3) and all(sizes):
-                dims = (dim for dim, size in enumerate(sizes[:-1]) if size % tp == 0)
-                options += [Shard.even(dim, sizes[dim], tp) for dim in dims]
+            if (dim := token_dimension(sizes, tp)) is not None:
+                options.append(Shard.even(dim, sizes[dim], tp))
             if options:
                 return self.scatter(item, options[0])
         return self.whole(item, reader)
@@ -168,6 +230,11 @@ class _Sharder(Conversions):
         given: Shard = self.state(first)
         if calls(node, aten.reshape.default):
             return reshaped(given, shape(first), shape(node))
+        is_cut = calls(node, aten.slice.Tensor, aten.cat.default) and node.args[1] == given.dim
+        is_cut |= calls(node, aten.slice_backward.default) and node.args[2] == given.dim
+        sizes = (shape(item)[given.dim] for item in (node, *node.all_input_nodes) if is_cut)
+        if any(map(is_symbolic, sizes)):
+            raise Unshardable("its pieces vary in size")
         if calls(node, aten.slice.Tensor) and node.args[1] == given.dim:
             _, dim, start, end, step = arguments(node)
             bounds = self._local_bounds(node, given, start, end, step)
@@ -187,7 +254,7 @@ class _Sharder(Conversions):
         return self._visit_by_labels(node, first, given)
 
     def _local_bounds(self, node: Node, of: Shard, start: int, end: int, step: int) -> list[int]:
-        if step != 1 or end <= start:
+        if step != 1 or is_symbolic(start) or is_symbolic(end) or end <= start:
             raise Unshardable("a strided or empty slice")
         return [of.local_offset(bound, self.tp(node)) for bound in (start, end)] + [1]
 
@@ -211,7 +278,7 @@ class _Sharder(Conversions):
         def state_of(labels: Labels, val: Any, otherwise: State) -> State:
             if label in labels:
                 return given.resized(labels.index(label), val.shape[labels.index(label)])
-            return otherwise if torch.is_tensor(val) and val.is_floating_point() else "whole"
+            return otherwise if is_tensor(val) and val.is_floating_point() else "whole"
 
         has_several = isinstance(value(node), tuple | list)
         outputs = value(node) if has_several else [value(node)]
@@ -242,5 +309,4 @@ def _local(val: Any, state: Any) -> Any:
         return tuple(itertools.starmap(_local, zip(val, state, strict=True)))
     if not isinstance(state, Shard):
         return val
-    order = sorted(range(val.dim()), key=lambda dim: -val.stride(dim))
-    return torch.empty_permuted(state.local_shape(val.shape), order, dtype=val.dtype, device="meta")
+    return blank(state.local_shape(val.shape), val.dtype, memory_order(val))

@@ -1,7 +1,7 @@
 """Rewrites chains of light kernels as fewer that compute the same, up to rounding.
 
 Autograd spells a norm's or a rotary embedding's backward in many passes over memory. Inductor would
-fuse those, but it does not run on a CPU by default, nor on segments for any length.
+fuse those, but it does not run on a CPU by default.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from optimus_fx.graphs import (
     site,
     value,
 )
+from optimus_fx.sizes import is_symbolic
 
 _ADD, _MUL = aten.add.Tensor, aten.mul.Tensor
 _SCALINGS = _MUL, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
@@ -122,6 +123,8 @@ def _halves(node: Node) -> Node | None:
         _is_step(x, node, aten.slice_backward.default) for x in node.args
     ):
         return None
+    if any(map(_has_symbolic_bounds, arguments(node))):
+        return None
     first, second = sorted((arguments(item) for item in arguments(node)), key=lambda own: own[3])
     sizes, dim = list(shape(node)), first[2]
     edges = (sizes, dim, 0, second[3], 1), (sizes, dim, first[4], sizes[dim], 1)
@@ -130,8 +133,15 @@ def _halves(node: Node) -> Node | None:
     return _call(node, aten.cat.default, [first[0], second[0]], dim)
 
 
+def _has_symbolic_bounds(node: Node) -> bool:
+    return any(type(bound) is not int for bound in node.args[3:])
+
+
 def _scale_before_expanding(node: Node) -> Node | None:
-    if _factor(node) is None or not _is_step(base := node.args[0], node, aten.expand.default):
+    is_scaling = _factor(node) is not None or (
+        calls(node, *_SCALINGS) and is_symbolic(node.args[1])
+    )
+    if not is_scaling or not _is_step(base := node.args[0], node, aten.expand.default):
         return None
     small = arguments(base)[0]
     scaled = emit(node.graph, node, node.target, small, node.args[1], val=value(small))  # type: ignore[arg-type]

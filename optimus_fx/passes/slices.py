@@ -16,9 +16,9 @@ from optimus_fx.graphs import (
     is_triton,
     kernel_name,
     shape,
+    symbolic_arguments,
     value,
 )
-from optimus_fx.lengths import argument_lines
 from optimus_fx.passes.segment import Segment, segment_of
 from optimus_fx.torch_private import mark_impure
 
@@ -92,7 +92,7 @@ def _cut(segment: Segment) -> Sliced | None:
 
 
 def _can_slice(kernel: Node) -> bool:
-    if argument_lines(kernel):
+    if symbolic_arguments(kernel):
         return False
     if is_triton(kernel) or is_accumulation(kernel):
         return True

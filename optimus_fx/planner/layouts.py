@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from optimus_fx.compiler import Analysis
+from optimus_fx.compiler.analysis import Analysis, Sample
 from optimus_fx.cost.hardware import Links, assumed, capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import operations
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.parts import is_in_module
 from optimus_fx.plan import Parallel, Plan
@@ -21,7 +20,7 @@ from optimus_fx.schedule.search import schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Grid
 
-_LARGE_TRACE = 15_000  # nodes
+_LARGE_MODEL = 15_000  # kernels in a microbatch
 _RESTRICTED = (
     "\nA replica could only have {sizes} ranks, as dp_rank was read or the batches differ."
     "\nPass compile an example, the same on all ranks, to search every layout."
@@ -36,7 +35,7 @@ def empty_layout(plan: Plan, world_size: int) -> Layout:
 
 def plan_layout(
     layout: Layout,
-    microbatches: Sequence[Analysis],
+    microbatches: Sequence[Sample],
     plan: Plan,
     costs: CostModel,
     device: torch.device,
@@ -47,7 +46,7 @@ def plan_layout(
         plan = replace(plan, chunks=layout.llm.chunks, recompute=layout.recompute)
     subject = ModelSubject(layout, microbatches, plan, costs, device, lambda _: links)
     if layout.llm.pp > 1:
-        costs.calibrate(operations(subject.analyses[0].trace.graph))
+        subject.calibrate()
     space = _space(subject, layout, plan)
     only, *others = space
     if not others and (layout.llm.pp == 1 or layout.parts):
@@ -64,7 +63,7 @@ def plan_layout(
 
 def choose_llm(
     world_size: int,
-    microbatches: Sequence[Analysis],
+    microbatches: Sequence[Sample],
     plan: Plan,
     device: torch.device,
     sizes: Collection[int],
@@ -97,14 +96,14 @@ def choose_llm(
     table = f"{_RANKING_TITLE}\n{ranking_table(ranking, world_size, request.memory_limit)}{note}"
     # The rest is chosen again, from measured costs.
     best = ranking.finalists[0][0]
-    return replace(
-        plan, llm=Parallel(pp=best.llm.pp, tp=best.llm.tp), recompute=best.recompute
-    ), table
+    llm = Parallel(pp=best.llm.pp, tp=best.llm.tp)
+    return replace(plan, llm=llm, recompute=best.recompute), table
 
 
 def _trials(subject: ModelSubject) -> tuple[int, float]:
-    """How many finalists, and the effort for each. Every one lowers the whole trace again."""
-    return (2, 0.0) if len(subject.analyses[0].trace.graph.nodes) > _LARGE_TRACE else (4, 0.3)
+    """How many finalists, and the effort for each. Every one is scheduled in full."""
+    kernels = sum(map(len, subject.largest.kernels().values()))
+    return (2, 0.0) if kernels > _LARGE_MODEL else (4, 0.3)
 
 
 def _space(subject: ModelSubject, layout: Layout, plan: Plan) -> Space:

@@ -7,15 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from torch.fx import Node
 
-from optimus_fx.compiler import Analysis, lower
+from optimus_fx.compiler.analysis import Analysis, Sample
+from optimus_fx.compiler.costing import Costing
+from optimus_fx.compiler.lowering import Target, lower, multiples
+from optimus_fx.compiler.workload import OPTIMIZER_COPIES, work_of
 from optimus_fx.cost.hardware import Links
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import extend
 from optimus_fx.partitioner.stages import check_stages, layers_of_parts
-from optimus_fx.passes.segment import Segment
+from optimus_fx.passes.calls import Call, Lowered
 from optimus_fx.plan import Plan
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.planner.loads import Layers, Load, Sketch
@@ -23,7 +27,6 @@ from optimus_fx.planner.ranking import TOO_MANY_STAGES, UNEVEN_HEADS, Misfit
 from optimus_fx.schedule.search import cautious_cost
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Grid, Operation, Work
-from optimus_fx.workload import OPTIMIZER_COPIES, make_work, operations_of
 
 # More chunks make ranks wait for each other more often, so they feel each other's jitter. Twice as
 # many have to buy this share of the step's time.
@@ -36,14 +39,19 @@ class ModelSubject:
     def __init__(
         self,
         layout: Layout,
-        microbatches: Sequence[Analysis],
+        microbatches: Sequence[Sample],
         plan: Plan,
         costs: CostModel,
         device: torch.device,
         links: Callable[[Grid], Links],
     ) -> None:
         # The trace that uses the most of the model decides the stage cuts.
-        self.analyses = sorted(dict.fromkeys(microbatches), key=lambda one: -len(one.part_of))
+        samples = {own.analysis: own for own in reversed(microbatches)}
+        in_order = dict.fromkeys(sample.analysis for sample in microbatches)
+        self.analyses = sorted(in_order, key=lambda analysis: -len(analysis.part_of))
+        self.largest = samples[self.analyses[0]]
+        self._kernels = functools.cache(lambda analysis: samples[analysis].kernels())
+        self._costing = Costing(costs)
         self.layers = layers_of_parts(self.analyses[0].flow, self.analyses[0].part_of)
         self._layout, self._microbatches = layout, microbatches
         self._plan, self._costs, self._device, self._links = plan, costs, device, links
@@ -59,13 +67,32 @@ class ModelSubject:
     def work(self, candidate: Candidate) -> Work:
         layout = self.layout_of(candidate)
         self._use_links(candidate.llm)
-        segments = {one: lower(one, layout, self._plan, self._device) for one in self.analyses}
+        operations = [own for _, own in self._costed(self._microbatches, layout)]
         synced = layout.buckets_with(self.analyses[0].trace.trainable)
         backward = any(analysis.trace.gradients for analysis in self.analyses)
-        work = make_work(
-            [segments[one] for one in self._microbatches], layout, self._costs, synced, backward
-        )
+        work = work_of(operations, layout, self._costs, synced, backward)
         return replace(work, reorders_reductions=True)
+
+    def _costed(
+        self, samples: Sequence[Sample], layout: Layout
+    ) -> list[tuple[Lowered, tuple[Operation, ...]]]:
+        target, lowered = Target(self._plan, self._device), {}
+        keys = [(own.analysis, own.cached, multiples(own, layout)) for own in samples]
+        for key, sample in zip(keys, samples, strict=True):
+            if key not in lowered:
+                lowered[key] = lower(sample, layout, target)
+        pairs = [(lowered[key], own.sizes) for key, own in zip(keys, samples, strict=True)]
+        self._costing.measure(self._costing.meet(pairs))
+        operations = functools.cache(functools.partial(self._costing.operations, layout=layout))
+        return [(pair[0], operations(*pair)) for pair in pairs]
+
+    def calibrate(self) -> None:
+        """Times the unsharded kernels, from which stages are cut."""
+        self._costs.calibrate(x for own in self._kernels(self.analyses[0]).values() for x in own)
+
+    def _seconds(self, analysis: Analysis) -> Callable[[Node], float]:
+        each = functools.cache(self._costs.kernel_seconds)  # like layers have the same kernels
+        return lambda node: sum(map(each, self._kernels(analysis).get(node, ())))
 
     def sketch(self, candidate: Candidate) -> Sketch:
         grids = {name: grid for name, grid in candidate.grids.items() if name in self.layers}
@@ -91,9 +118,7 @@ class ModelSubject:
                 layout.world_size, candidate.llm, candidate.recompute, self._plan.sequence_parallel
             )
         for one in analyses or self.analyses:
-            layout = extend(
-                layout, one.flow, one.part_of, candidate.grids, self._costs.kernel_seconds
-            )
+            layout = extend(layout, one.flow, one.part_of, candidate.grids, self._seconds(one))
         return layout
 
     def _use_links(self, llm: Grid) -> None:
@@ -124,26 +149,24 @@ class ModelSubject:
         analysis = self.analyses[0]
         layout = self._extended(flat, [analysis])
         self._use_links(candidate.llm)
-        segments = lower(analysis, layout, self._plan, self._device)
-        self._costs.calibrate(node for segment in segments for node in segment.nodes)
-        operations = operations_of(segments, layout, self._costs)
+        ((lowered, operations),) = self._costed([self.largest], layout)
         for part, paths in self.layers.items():
-            by_layer = _by_layer(part, paths, segments, operations)
+            by_layer = _by_layer(part, paths, lowered.calls, operations)
             loads = [_load(own, operations, layout, analysis) for own in by_layer]
             self._tables[part, widths[part], candidate.recompute] = Layers(loads)
 
 
 def _by_layer(
-    part: str, paths: list[str], segments: Sequence[Segment], operations: Sequence[Operation]
+    part: str, paths: list[str], calls: Sequence[Call], operations: Sequence[Operation]
 ) -> list[list[int]]:
     """The indices of each layer's operations. What lies outside the layers joins a neighbour."""
     index_of = {path: index for index, path in enumerate(paths)}
     current = {False: 0, True: max(len(paths) - 1, 0)}
     found = defaultdict(list)
-    for index, (segment, operation) in enumerate(zip(segments, operations, strict=True)):
+    for index, (call, operation) in enumerate(zip(calls, operations, strict=True)):
         if operation.part == part:
             backward = operation.phase != "F"
-            current[backward] = index_of.get(segment.site.layer or "", current[backward])
+            current[backward] = index_of.get(call.site.layer or "", current[backward])
             found[current[backward]].append(index)
     return [found[layer] for layer in range(max(len(paths), 1))]
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from tabulate import tabulate
 from torch.fx import Node
 
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.compiler.analysis import at_sizes
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.kernels import flops
 from optimus_fx.graphs import NOT_LOWERED, calls, is_triton, is_view, kernel_name
 from optimus_fx.passes.communication import COLLECTIVES
@@ -21,10 +22,15 @@ _NOT_ASKED = {
 
 
 def nodes_of(step: CompiledStep, part: str, microbatch: int | None = None) -> list[Node]:
-    """Of one microbatch, or of each distinct one."""
-    chosen = step.segments if microbatch is None else [step.segments[microbatch]]
-    segments = (one for own in {id(own): own for own in chosen}.values() for one in own)
-    return [node for one in segments if one.site.part == part for node in one.nodes]
+    """With their real shapes, of one microbatch or of each distinct one."""
+    firsts = {own: index for index, own in reversed(list(enumerate(step.lowered)))}
+    return [
+        at_sizes(call.scope.body.graph, step.sizes[index][call.scope.binding])[node]
+        for index in (sorted(firsts.values()) if microbatch is None else [microbatch])
+        for call in step.lowered[index].calls
+        if call.site.part == part
+        for node in call.segment.nodes
+    ]
 
 
 def lowered_share(nodes: Sequence[Node]) -> float:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.model import Timings
 from optimus_fx.passes.interleave import node_name
 from optimus_fx.report.spans import COMPUTE, WAITS, Chart, Span, compute_category

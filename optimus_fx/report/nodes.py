@@ -1,12 +1,13 @@
 """The graph node by node: as traced, and as one rank runs it."""
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 
 from tabulate import tabulate
 
-from optimus_fx.compiler import CompiledStep
-from optimus_fx.graphs import kernel_name, operations, origin, site, value
+from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.graphs import is_layer, joined, kernel_name, operations, origin, site, value
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.passes.place import place
 from optimus_fx.report.measured import predicted_times
@@ -29,17 +30,25 @@ def before_table(
     step: CompiledStep, rank: int | None, parts: Collection[str], microbatch: int
 ) -> str:
     """Times are those of one device running the unsharded microbatch."""
-    layout, analysis = step.layout, step.analyses[microbatch]
+    layout, sample = step.layout, step.samples[microbatch]
+    analysis, kernels = sample.analysis, list(sample.kernels().items())
     graph = place(analysis.trace.graph, locate(layout, analysis.flow, analysis.part_of))
-    rows, clock = [], 0.0
-    for node in operations(graph):
-        at, duration = site(node), 1e3 * step.costs.kernel_seconds(node)
+    at_position = {analysis.flow.position[node]: own for node, own in kernels}
+    seconds, rows, clock = functools.cache(step.costs.kernel_seconds), [], 0.0
+    for outer in operations(graph):
+        at, within = site(outer), origin(outer).module if is_layer(outer) else ""
         groups = layout.parts[at.part].grid.groups(layout.llm, at.stage)
-        if at.part in parts and (rank is None or any(rank % layout.llm.size in g for g in groups)):
-            sizes = "x".join(map(str, getattr(value(node), "shape", ())))
-            what = at.part, at.stage, "B" if at.backward else "F", microbatch, kernel_name(node)
-            rows.append((node.name, *what, clock, duration, sizes, origin(node).module))
-        clock += duration
+        is_shown = at.part in parts and (
+            rank is None or any(rank % layout.llm.size in g for g in groups)
+        )
+        for node in at_position[outer.meta["position"]]:
+            duration = 1e3 * seconds(node)
+            if is_shown:
+                sizes = "x".join(map(str, getattr(value(node), "shape", ())))
+                what = at.part, at.stage, "B" if at.backward else "F", microbatch, kernel_name(node)
+                module = joined(within, origin(node).module)
+                rows.append((node.name, *what, clock, duration, sizes, module))
+            clock += duration
     return tabulate(rows, (*_HEADERS, "shape", "module"), floatfmt=".3f")
 
 
@@ -52,7 +61,7 @@ def after_table(
 ) -> str:
     """A start shows the communication's own time; a wait, how long the rank idles in it."""
     local = rank % step.layout.llm.size
-    bubbles = find_bubbles(step.timeline, local // step.layout.llm.tp)
+    bubbles = find_bubbles(step.order, local // step.layout.llm.tp)
     nodes = (node for node in step.graph_module(rank).graph.nodes if "action" in node.meta)
     rows = []
     for index, (node, own) in enumerate(zip(nodes, predicted_times(step, rank), strict=True)):
@@ -70,7 +79,7 @@ def after_table(
 
 def _kernels(step: CompiledStep, task: Task) -> str:
     assert task.microbatch is not None
-    label = step.timeline.work.microbatches[task.microbatch][task.index].label
+    label = step.order.work.microbatches[task.microbatch][task.index].label
     first, last, units = task.span
     return f"{label} ({last - first}/{units})" if task.is_slice else label
 

@@ -4,7 +4,9 @@ import math
 
 from tabulate import tabulate
 
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.capture.trace import layer_call
+from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.graphs import joined, origin
 from optimus_fx.report.bubbles import bubble_table, schedule_name
 from optimus_fx.report.kernels import lowered_share, nodes_of
 from optimus_fx.schedule.bound import lower_bound
@@ -19,7 +21,7 @@ def summary(step: CompiledStep, rank: int | None) -> str:
     rows = range(layout.llm.pp) if rank is None else [rank % layout.llm.size // layout.llm.tp]
     peak = max(timeline.memory[row].peak for row in rows)
     heading = (
-        f"{layout.world_size} ranks, {len(step.segments)} microbatches a replica, "
+        f"{layout.world_size} ranks, {len(step.samples)} microbatches a replica, "
         f"{schedule_name(timeline)}, fill={step.plan.fill!r}, recompute={layout.recompute!r}.\n"
         f"Predicted step: {timeline.seconds * 1e3:,.1f} ms (lower bound "
         f"{lower_bound(timeline.passes) * 1e3:,.1f} ms). Peak memory a rank: {in_bytes(peak)}.\n"
@@ -72,11 +74,19 @@ def _notes(step: CompiledStep) -> str:
                 f"{name}: TP leaves {len(part.whole_blocks)} attention blocks replicated, such as "
                 f"{module}: {reason}."
             )
-    for index, analysis in enumerate(step.analyses):
-        if analysis.trace.any_length:
-            notes.append(
-                f"Microbatch {index} has a trace for any length. The other views show its shapes "
-                f"at length {analysis.trace.any_length.lengths[0]}."
-            )
-            break
+    opaque: dict[str, dict[str, None]] = {}
+    for trace in dict.fromkeys(sample.analysis.trace for sample in step.samples):
+        for node in trace.layers:
+            for path, reason in layer_call(node).joint.opaque.items():
+                opaque.setdefault(reason, {})[joined(origin(node).module, path) or "a function"] = (
+                    None
+                )
+    for reason, (first, *others) in opaque.items():
+        who = f"{first} and {len(others)} more are" if others else f"{first} is"
+        notes.append(f"{who} opaque, and so not sharded or sliced: {reason}.")
+    notes += [
+        f"No template, so it is recorded operator by operator, for {own}." for own in step.inlined
+    ]
+    if step.own_work is not None:
+        notes.append("It took an earlier step's order. The other views have that step's times.")
     return "\n".join(notes)

@@ -2,7 +2,7 @@
 
 from tabulate import tabulate
 
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.graphs import is_within
 from optimus_fx.report.kernels import kernels_view
 from optimus_fx.report.measured import Measured, profile_summary
@@ -27,7 +27,7 @@ def table(
     if view not in VIEWS:
         raise ValueError(f"view must be one of {VIEWS}, not {view!r}.{suggest(view, VIEWS)}")
     check_index("rank", rank, step.layout.world_size)
-    check_index("microbatch", microbatch, len(step.segments))
+    check_index("microbatch", microbatch, len(step.samples))
     if measured and rank is not None and rank not in measured.times:
         raise ValueError(
             f"This rank's profile has ranks {spans_of(list(measured.times))}, its replica."
@@ -53,7 +53,7 @@ def check_index(name: str, index: int | None, count: int) -> None:
 
 
 def _traces(step: CompiledStep) -> str:
-    return tabulate(step.history, ("trace", "seconds", "made because", "serves"), floatfmt=".1f")
+    return tabulate(step.history, ("trace", "seconds", "of", "made because"), floatfmt=".1f")
 
 
 def _parts(step: CompiledStep, part: str | None) -> set[str]:

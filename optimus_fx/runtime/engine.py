@@ -1,69 +1,86 @@
-"""Runs steps on live ranks: agrees on what to run, compiles it if new, and calls the graph."""
+"""Runs steps on live ranks: agrees on what to run, has it compiled if new, and calls the graph."""
 
+import sys
 import time
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from optimus_fx.batch import Microbatch
-from optimus_fx.capture.cache import Found, TraceCache
-from optimus_fx.capture.trace import Trace
-from optimus_fx.compiler import CompiledStep
-from optimus_fx.cost.hardware import Links, assumed
-from optimus_fx.cost.model import Correction, CostModel, Timings
+from optimus_fx.capture.record import Record
+from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.compiler import Compiler, Program
+from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.cost.hardware import Links
+from optimus_fx.cost.model import Correction, Timings
 from optimus_fx.partitioner.layout import Layout
+from optimus_fx.passes.interleave import channel
 from optimus_fx.passes.segment import Segment
 from optimus_fx.plan import Plan, is_reproducible
-from optimus_fx.planner.layouts import empty_layout
 from optimus_fx.report.measured import Measured
-from optimus_fx.runtime.execution import Executor, Prepared
+from optimus_fx.runtime.execution import Executor, Prepared, Results
 from optimus_fx.runtime.features import FeatureCache, Lookup
-from optimus_fx.runtime.lowerings import Lowerings, Variant, rounded_up
-from optimus_fx.runtime.placing import Placer
-from optimus_fx.runtime.programs import Programs, StepKey
-from optimus_fx.runtime.ranks.agreement import Report, check_reports
+from optimus_fx.runtime.ranks.agreement import (
+    Report,
+    Start,
+    check_reports,
+    check_starts,
+    replica_sizes,
+)
 from optimus_fx.runtime.ranks.rehearsal import Rehearsal
 from optimus_fx.runtime.ranks.relay import Relay
 from optimus_fx.runtime.ranks.world import World
-from optimus_fx.runtime.timing.learning import Learner, Sample
+from optimus_fx.runtime.records import StepRecords
+from optimus_fx.runtime.timing import learning
+from optimus_fx.runtime.timing.links import measure_links
 from optimus_fx.runtime.timing.probes import LinkProbe
 from optimus_fx.runtime.timing.profiling import gather_measurements
 from optimus_fx.runtime.timing.stopwatch import Stopwatch, Totals, summed, totals_of
 from optimus_fx.runtime.weights.parameters import ParameterStore
-from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.schedule.search import retime
+from optimus_fx.storage.chunks import Stored
 from optimus_fx.torch_private import is_profiler_running, tree_map_only
+
+
+@dataclass
+class _Draft:
+    """What a rank has worked out of a step so far."""
+
+    backward: bool
+    profile: bool
+    is_dry: bool  # whether it is only compiled or timed, and so is no step of the model's
+    microbatches: list[Microbatch] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    lookups: list[Lookup] = field(default_factory=list)
+    program: Program | None = None
+    ready: float = 0.0  # when it had brought its batch
 
 
 class Engine:
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
         self.model, self.world = model, world
+        self.compiler = Compiler(model, plan, world.device, world.size, is_live=True)
         self.store = ParameterStore(model, world, plan.dtype)
         self.features = FeatureCache(plan.encoder_cache) if plan.encoder_cache else None
-        hardware = assumed(world.device.type, world.size, 1, 1)
-        self.costs = CostModel(hardware, None if is_reproducible() else world.device)
-        self.learner = Learner(world)
+        self.learner = learning.Learner(world)
         self.steps_run = 0
         self.measured: Measured | None = None
         self._executor, self._probe = Executor(model, self.store, world), LinkProbe(world)
-        self._traces = TraceCache(model, world.device, plan.dtype)
-        self._lowerings = Lowerings(plan, empty_layout(plan, world.size), self.costs, world.device)
-        self._analyse = self._lowerings.analysis
-        self._programs = Programs(plan, world, self._lowerings, self.costs, self._traces)
-        self.placer = Placer(
-            world, self.store, self.costs, self._traces, self._lowerings, self._programs
-        )
-        self._rehearsed: weakref.WeakKeyDictionary[Segment, set[int | None]] = (
+        self._has_trained = self._is_promised = False
+        self._knows_links = is_reproducible()
+        self._rehearsed: weakref.WeakKeyDictionary[Segment, set[object]] = (
             weakref.WeakKeyDictionary()
         )
+        self._form_replicas()
 
     @property
     def layout(self) -> Layout:
-        return self._lowerings.layout
+        return self.compiler.layout
 
     def state(self) -> dict[str, tuple[str | None, torch.Tensor]]:
         """The tensors of the model's state dict, each with its name if it is a parameter."""
@@ -72,70 +89,190 @@ class Engine:
         return {key: (names.get(id(item)), item) for key, item in items if torch.is_tensor(item)}
 
     def use_timings(self, timings: Timings) -> None:
-        """Each program is scheduled again when it is next used."""
-        self.costs.timings, self.placer.knows_links = timings, True
-        self._lowerings.clear_costs()
-        self._programs.clear()
+        self.compiler.use_timings(timings)
+        self._knows_links = True
         self.learner.forget()
 
+    def promise_replica_size(self) -> int:
+        """Once the user has sharded data by it, the planner may not choose another."""
+        self._is_promised = True
+        return self.layout.llm.size
+
+    def can_take(self, layout: Layout) -> bool:
+        """After a step, an optimizer may have state in the shapes of this layout's pieces."""
+        is_free = not self._is_promised or layout.llm.size == self.layout.llm.size
+        return bool(layout.parts) and (layout == self.layout or (is_free and not self._has_trained))
+
+    def take(self, layout: Layout, weights: Mapping[str, Stored]) -> None:
+        """Collective. Goes on with an earlier run's layout. `weights` are read again if need be."""
+        if layout != self.layout:
+            self.store.unplace(weights)
+            self._adopt(layout)
+            self._form_replicas()
+
+    def _form_replicas(self) -> None:
+        world, size = self.world, self.layout.llm.size
+        replicas = [tuple(range(first, first + size)) for first in range(0, world.size, size)]
+        self.replica = replicas[world.rank // size]
+        world.make_groups("host", replicas)
+
+    def _adopt(self, layout: Layout) -> None:
+        """Collective."""
+        if layout.llm.size > 1:
+            self.world.make_channels()
+        self.world.make_groups("tensor", layout.tensor_groups())
+        self.world.make_groups("data", map(layout.holders, layout.buckets))
+        self.compiler.use_layout(layout)
+        self.world.agree(lambda: self.store.adopt(layout))
+
     def prepare(
-        self, cut: Callable[[], list[Microbatch]], backward: bool, profile: bool = False
+        self,
+        cut: Callable[[], list[Microbatch]],
+        backward: bool,
+        profile: bool = False,
+        is_dry: bool = False,
     ) -> Prepared:
         """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks."""
-        microbatches: list[Microbatch] = []
-        found: list[Found] = []
-        lookups: list[Lookup] = []
-        variants: list[Variant] = []
-        ready: list[float] = []
-
-        def report() -> Report:
-            microbatches.extend(cut())
-            self.store.relink()
-            found.extend(self._traces.find(microbatches, backward))
-            for microbatch, (trace, _, length) in zip(microbatches, found, strict=True):
-                lookups.append(self._look_up(trace, microbatch))
-                variants.append(Variant(trace, lookups[-1].hits, rounded_up(length)))
-            own = self._report(microbatches, found, (tuple(variants), backward), profile)
-            ready.append(time.perf_counter())
-            return own
-
-        reports = self.world.agree(report)
-        waited = time.perf_counter() - ready[0]
+        world, draft = self.world, _Draft(backward, profile, is_dry)
+        if self.compiler.plan.llm is None:
+            self._choose_llm(cut)
+        reports = self._record(draft, cut)
+        waited = time.perf_counter() - draft.ready
         if self.features and any(report.has_stale_features for report in reports):
             self.features.clear()
-            return self.prepare(lambda: microbatches, backward, profile)
-        if self.placer.plan.llm is None:
-            self.placer.choose_llm(microbatches, reports)
+            reports = world.agree(lambda: self._report(draft))
         check_reports(reports, self.layout.llm.size)
-        key = tuple(variants), backward
-        is_new = self.placer.update_synced() or not all(report.is_compiled for report in reports)
-        if is_new:
-            self.placer.extend([one.trace for one in found])
-            self._note_frozen_weights()  # so that cutting the weights into pieces is no change
-            with collector_paused():
-                compiled = self._programs.compile(key, self.placer.replica, self.store.synced)
-        else:
-            compiled = self._programs.find(key)
-        if compiled is None:
-            return self.prepare(lambda: microbatches, backward, profile)
+        is_new = not all(report.is_compiled for report in reports)
+        program = self._compile(draft) if is_new else draft.program
+        assert program is not None
         prepared = Prepared(
-            *compiled,
-            microbatches=microbatches,
-            lengths=[one.length for one in found],
-            lookups=lookups,
-            reports=reports[:: len(self.placer.replica)],
+            *program,
+            records=draft.records,
+            lookups=draft.lookups,
+            reports=reports[:: len(self.replica)],
             backward=backward,
             is_profiled=any(report.is_profiled for report in reports),
             waited=0.0 if is_new else waited,
         )
-        if is_new and self.world.device.type == "cuda" and self.world.size > 1:
-            self.world.agree(lambda: self._rehearse_new_kernels(prepared))
+        if is_new and world.device.type == "cuda" and world.size > 1:
+            world.agree(lambda: self._rehearse_new_kernels(prepared))
         return prepared
 
-    def _look_up(self, trace: Trace, microbatch: Microbatch) -> Lookup:
+    def _records(self, microbatches: list[Microbatch], backward: bool, is_dry: bool) -> StepRecords:
+        self.store.relink()
+        return StepRecords(
+            self.compiler.host,
+            microbatches,
+            backward,
+            is_dry,
+            self.steps_run,
+            self.world,
+            self.replica,
+        )
+
+    def _record(self, draft: _Draft, cut: Callable[[], list[Microbatch]]) -> list[Report]:
+        """Collective. A replica of one rank has nothing to share, and so takes one exchange."""
+        world, made = self.world, []
+
+        def start() -> Start:
+            draft.microbatches = cut()
+            made.append(self._records(draft.microbatches, draft.backward, draft.is_dry))
+            checksums = (
+                [own.checksums() for own in draft.microbatches] if len(self.replica) > 1 else []
+            )
+            return Start(checksums, made[0].unknown, torch.initial_seed())
+
+        def report() -> Report:
+            if len(self.replica) == 1:
+                start()
+                draft.records = made[0].gathered()
+            return self._report(draft)
+
+        if len(self.replica) > 1:
+            starts = world.agree(start)
+            check_starts(starts, len(self.replica))
+            if any(own.unknown for own in starts):
+                unknown = sorted(set().union(*(starts[rank].unknown for rank in self.replica)))
+                seeds = [starts[rank].seed for rank in self.replica]
+                world.agree(lambda: made[0].trace(unknown, seeds))
+            draft.records = made[0].gathered()
+        return world.agree(report)
+
+    def _choose_llm(self, cut: Callable[[], list[Microbatch]]) -> None:
+        """Collective. Only ranks that were given the same batch can form a replica."""
+        world = self.world
+        starts = world.agree(lambda: Start([own.checksums() for own in cut()]))
+        is_promised = any(world.exchange(self._is_promised, world.everyone))
+        # It plans for training, even if the first call is to evaluate. Every rank records, so that
+        # those which come to form a replica have traced the same.
+        samples: list[Sample] = []
+        world.agree(
+            lambda: samples.extend(
+                self.compiler.samples(self._records(cut(), True, True).gathered())
+            )
+        )
+        ranking = self.compiler.choose_llm(
+            samples, [1] if is_promised else replica_sizes(starts), world
+        )
+        if ranking and not world.rank:
+            print(ranking, file=sys.stderr)
+        self._form_replicas()
+
+    def _report(self, draft: _Draft) -> Report:
+        parameters, samples = self.store.parameters, self.compiler.samples(draft.records)
+        pairs = list(zip(samples, draft.records, strict=True))
+        draft.lookups = [self._look_up(*pair) for pair in pairs]
+        draft.samples = [
+            s._replace(cached=x.hits) for s, x in zip(samples, draft.lookups, strict=True)
+        ]
+        self.store.update_synced(self.layout)
+        is_timed = draft.profile or (draft.backward and self.learner.is_due(self.steps_run))
+        draft.program = self.compiler.known_program(
+            draft.samples, draft.backward, self.store.synced, is_timed
+        )
+        traces = [sample.analysis.trace for sample in samples]
+        reached = frozenset().union(*(trace.certain_gradients for trace in traces))
+        report = Report(
+            trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
+            training=bytes(module.training for module in self.model.modules()),
+            labels=[sample.analysis.trace.labels(record, self.model) for sample, record in pairs],
+            single_only=next(filter(None, (trace.single_only for trace in traces)), None),
+            gradients=bytes(name in reached for name in parameters),
+            may_reach_more=any(not reached >= trace.gradients for trace in traces),
+            loss_dtype=traces[0].loss_dtype,
+            seed=torch.initial_seed(),
+            is_compiled=draft.program is not None and not self._has_new_kernels(draft.program.step),
+            has_stale_features=self._note_frozen_weights(),
+            is_profiled=draft.profile,
+        )
+        draft.ready = time.perf_counter()
+        return report
+
+    def _compile(self, draft: _Draft) -> Program:
+        """Collective."""
+        world, compiler, known = self.world, self.compiler, draft.program
+        if not self._knows_links:
+            if self.layout.llm.size > 1:
+                world.make_channels()
+            compiler.use_links(measure_links(world, self.layout, compiler.links))
+            self._knows_links = True
+        while (layout := compiler.grown_layout(draft.samples, world)) is not None:
+            self._adopt(layout)
+            known = None
+        self._note_frozen_weights()  # so that cutting the weights into pieces is no change
+        program = compiler.program(draft.samples, draft.backward, self.store.synced, known, world)
+        if program is not known:
+            sends = (task for task in program.step.program.tasks if task.kind == "send")
+            world.connect(
+                (self.replica[t.ranks[0]], self.replica[t.ranks[1]], channel(t)) for t in sends
+            )
+        return program
+
+    def _look_up(self, sample: Sample, record: Record) -> Lookup:
         if self.features is None:
             return Lookup()
-        return self.features.look_up(self._analyse(trace).frozen, microbatch)
+        inputs = sample.analysis.trace.inputs(record)
+        return self.features.look_up(sample.analysis.frozen, inputs, record.sizes)
 
     def run(self, prepared: Prepared) -> torch.Tensor:
         """Collective. Returns the loss of all replicas' microbatches."""
@@ -155,16 +292,23 @@ class Engine:
         if stopwatch and learns:
             self._learn(prepared.step, stopwatch.times())
         if prepared.backward:
-            names = list(self.store.parameters)
-            reached = {name for i, name in enumerate(names) if any(r.gradients[i] for r in reports)}
-            self.store.add_gradients(results.gradients, reached)
-            self.steps_run, self.placer.has_trained = self.steps_run + 1, True
+            self.store.add_gradients(results.gradients, self._reached(reports, results))
+            self.steps_run, self._has_trained = self.steps_run + 1, True
         return mean.to(reports[0].loss_dtype)
 
+    def _reached(self, reports: Sequence[Report], results: Results) -> set[str]:
+        """Collective. The weights that get a gradient, of which an opaque module may skip some."""
+        items = self.store.parameters.items()
+        names = {name for i, (name, _) in enumerate(items) if any(r.gradients[i] for r in reports)}
+        if any(report.may_reach_more for report in reports):
+            own = {name for name, parameter in items if id(parameter) in results.reached}
+            names.update(*self.world.exchange(own, self.world.everyone))
+        return names
+
     def _learn(self, step: CompiledStep, times: Sequence[float]) -> None:
-        sample = Sample(totals_of(step, self.world.rank, times), times[-1] - times[0])
-        if lesson := self.learner.learn(self.steps_run, sample, step, self.placer.replica):
-            self.use_timings(replace(self.costs.timings.corrected(lesson[0]), links=lesson[1]))
+        sample = learning.Sample(totals_of(step, self.world.rank, times), times[-1] - times[0])
+        if lesson := self.learner.learn(self.steps_run, sample, step, self.replica):
+            self.use_timings(replace(self.compiler.timings.corrected(lesson[0]), links=lesson[1]))
 
     def _cache_features(self, lookups: list[Lookup], kept: list[dict[str, torch.Tensor]]) -> None:
         """Collective, in a replica."""
@@ -172,7 +316,7 @@ class Engine:
             return
         if any(lookup.hits != set(lookup.keys) for lookup in lookups):
             own = tree_map_only(torch.Tensor, torch.Tensor.cpu, kept)
-            of_ranks = self.world.exchange(own, self.placer.replica)
+            of_ranks = self.world.exchange(own, self.replica)
             kept = [dict(ChainMap(*of_microbatch)) for of_microbatch in zip(*of_ranks, strict=True)]
         self.features.update(lookups, kept)
 
@@ -180,24 +324,36 @@ class Engine:
         """Run the graph once with no communication, and keep nothing."""
         self._executor.run(prepared, Rehearsal(self.world.device), self.steps_run, stopwatch)
 
+    def _launches(self, step: CompiledStep) -> list[tuple[set[object], object]]:
+        """The ranges of sizes at which each of this rank's segments has run, and this step's."""
+        if self.world.device.type != "cuda" or self.world.size == 1:
+            return []
+        ranges = [[tuple(n.bit_length() for n in own) for own in bound] for bound in step.sizes]
+        runs = (task for verb, task in step.actions(self.world.rank) if verb == "run")
+        return [
+            (
+                self._rehearsed.setdefault(call.segment, set()),
+                ranges[microbatch][call.scope.binding],
+            )
+            for microbatch, call in ((task.microbatch or 0, step.call(task)) for task in runs)
+        ]
+
+    def _has_new_kernels(self, step: CompiledStep) -> bool:
+        return any(own not in known for known, own in self._launches(step))
+
     def _rehearse_new_kernels(self, prepared: Prepared) -> None:
         """A kernel's first load can block behind a receive that is waiting."""
-        step, is_needed = prepared.step, False
-        for verb, task in step.actions(self.world.rank):
-            if verb == "run" and task.microbatch is not None:
-                length = rounded_up(prepared.lengths[task.microbatch])
-                lengths = self._rehearsed.setdefault(step.segment(task), set())
-                is_needed |= length not in lengths
-                lengths.add(length)
-        if is_needed:
+        if self._has_new_kernels(prepared.step):
             self.rehearse(prepared)
+        for known, own in self._launches(prepared.step):
+            known.add(own)
 
     def calibrate(self, prepared: Prepared) -> None:
         """Collective. Times a rehearsal, whose kernels are whole and meet no communication."""
         world, timeline = self.world, prepared.step.timeline
         links = Links(*(replace(link, slowdown=0.0) for link in vars(timeline.work.links).values()))
         whole = retime(replace(timeline.work, links=links), replace(timeline.choice, slices=False))
-        step = replace(prepared.step, timeline=whole)
+        step = prepared.step.rescheduled(whole)
 
         def measure() -> Totals:
             stopwatch = Stopwatch(world.device)
@@ -206,28 +362,8 @@ class Engine:
 
         world.exchange(None, world.everyone)  # all start together, as in a step
         totals = world.agree(measure)
-        correction = Correction.of(summed(totals[rank] for rank in self.placer.replica))
-        self.use_timings(self.costs.timings.corrected(correction))
-
-    def _report(
-        self, microbatches: list[Microbatch], found: list[Found], key: StepKey, profile: bool
-    ) -> Report:
-        parameters, traces = self.store.parameters, [one.trace for one in found]
-        reached = frozenset().union(*(trace.gradients for trace in traces))
-        may_share_batch = len(self.placer.replica) > 1 or self.placer.plan.llm is None
-        return Report(
-            trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
-            training=bytes(module.training for module in self.model.modules()),
-            checksums=[m.checksums() for m in microbatches] if may_share_batch else [],
-            labels=[one.labels for one in found],
-            single_only=next(filter(None, (trace.single_only for trace in traces)), None),
-            gradients=bytes(name in reached for name in parameters),
-            loss_dtype=traces[0].loss_dtype,
-            seed=torch.initial_seed(),
-            is_compiled=self._programs.find(key) is not None,
-            has_stale_features=self._note_frozen_weights(),
-            is_profiled=profile,
-        )
+        correction = Correction.of(summed(totals[rank] for rank in self.replica))
+        self.use_timings(self.compiler.timings.corrected(correction))
 
     def _note_frozen_weights(self) -> bool:
         """Returns whether cached features are stale."""

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from optimus_fx.batch import Microbatch
-from optimus_fx.compiler import CompiledStep
-from optimus_fx.lengths import LENGTH
+from optimus_fx.capture.opaque import REACHED
+from optimus_fx.capture.record import Record
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.passes.features import KEPT
+from optimus_fx.passes.segment import SEED, SIZES
 from optimus_fx.runtime.features import Lookup
 from optimus_fx.runtime.ranks.agreement import Report, loss_scalars
 from optimus_fx.runtime.ranks.world import World
@@ -28,8 +29,7 @@ class Prepared:
 
     step: CompiledStep
     module: Callable[..., Any]
-    microbatches: list[Microbatch]
-    lengths: list[int | None]  # of those whose trace is for any length
+    records: list[Record]
     lookups: list[Lookup]
     reports: list[Report]  # one for each replica
     backward: bool
@@ -41,6 +41,7 @@ class Results(NamedTuple):
     losses: list[Tensor]
     gradients: dict[int, Tensor]  # this rank's piece of each bucket
     kept: list[dict[str, Tensor]]  # the features that each microbatch computed
+    reached: set[int]  # the ids of the parameters that opaque modules gave a gradient
 
 
 class Executor:
@@ -57,11 +58,13 @@ class Executor:
             "parameter": store.weights,
             "gradient": gradients,
             "buffer": dict(self._model.named_buffers()),
+            "module": _Modules(self._model),
             "bucket": store.flats,
             "bucket_gradient": flats,
         }
-        kept: list[dict[str, Tensor]] = [{} for _ in prepared.microbatches]
-        inputs = transport, state, list(self._inputs(prepared, steps_run, kept))
+        kept: list[dict[str, Tensor]] = [{} for _ in prepared.records]
+        reached: set[int] = set()
+        inputs = transport, state, list(self._inputs(prepared, steps_run, kept, reached))
         with self._isolated():
             if stopwatch is None:
                 losses, reduced = prepared.module(*inputs)
@@ -69,16 +72,16 @@ class Executor:
                 tape = prepared.step.tape(self._world.rank)
                 stopwatch.mark()
                 losses, reduced = tape(*inputs, around=stopwatch)
-        return Results(losses, flats | reduced, kept)
+        return Results(losses, flats | reduced, kept, reached)
 
     def drain(self, prepared: Prepared, transport: Any) -> None:
         """Makes all the step's communications, and nothing else."""
         state = {"bucket": self._store.flats, "bucket_gradient": _Zeros(self._store)}
-        inputs = [{LENGTH.kind: {LENGTH.name: length}} for length in prepared.lengths]
+        inputs = [{SIZES.kind: {SIZES.name: own}} for own in prepared.step.sizes]
         prepared.step.communications(self._world.rank)(transport, state, inputs)
 
     def _inputs(
-        self, prepared: Prepared, steps_run: int, kept: list[dict[str, Tensor]]
+        self, prepared: Prepared, steps_run: int, kept: list[dict[str, Tensor]], reached: set[int]
     ) -> Iterator[dict[str, Any]]:
         device, reports = self._world.device, prepared.reports
         scalars = {
@@ -86,13 +89,19 @@ class Executor:
             for name, number in loss_scalars(reports).items()
         }
         stream = reports[0].seed, steps_run, self._world.rank // prepared.step.layout.llm.size
-        for index, microbatch in enumerate(prepared.microbatches):
-            tensors = {**microbatch.tensors, **prepared.lookups[index].features}
-            own = {LENGTH.name: prepared.lengths[index], KEPT.name: kept[index]}
+        for index, record in enumerate(prepared.records):
+            trace = prepared.step.samples[index].analysis.trace
+            tensors = {**trace.inputs(record), **prepared.lookups[index].features}
+            own = {SIZES.name: prepared.step.sizes[index], KEPT.name: kept[index]}
             yield {
-                "batch": {name: t.to(device, non_blocking=True) for name, t in tensors.items()},
-                "constant": prepared.step.analyses[index].trace.constants,
-                "scalar": {**scalars, **own, "seed": hash((*stream, index))},
+                "batch": {name: _on_device(tensor, device) for name, tensor in tensors.items()},
+                "constant": trace.constants,
+                "scalar": {
+                    **scalars,
+                    **own,
+                    REACHED.name: reached,
+                    SEED.name: hash((*stream, index)),
+                },
             }
 
     @contextlib.contextmanager
@@ -106,6 +115,21 @@ class Executor:
             torch.random.fork_rng(gpus),
         ):
             yield
+
+
+def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    moved = tensor.to(device, non_blocking=True)
+    if moved is not tensor and tensor.dim() == 1 and not tensor.is_floating_point():
+        moved.on_host = tensor  # type: ignore[attr-defined]  # attention reads its windows there
+    return moved
+
+
+class _Modules:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def __getitem__(self, path: str) -> nn.Module:
+        return self._model.get_submodule(path)
 
 
 class _Zeros:

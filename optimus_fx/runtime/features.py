@@ -3,17 +3,18 @@
 Any rank of a replica may need an entry, so each holds them all, and all make the same changes.
 """
 
+import hashlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from optimus_fx.batch import Microbatch
 from optimus_fx.cost.kernels import nbytes
 from optimus_fx.graphs import shape
 from optimus_fx.partitioner.frozen import Frozen, content_digest
 from optimus_fx.passes.features import feature_name
+from optimus_fx.sizes import Sizes, evaluate
 from optimus_fx.torch_private import version_of
 from optimus_fx.words import in_bytes
 
@@ -72,16 +73,20 @@ class FeatureCache:
         self._entries.clear()
         self.nbytes = 0
 
-    def look_up(self, frozen: Mapping[str, Frozen], microbatch: Microbatch) -> Lookup:
+    def look_up(
+        self, frozen: Mapping[str, Frozen], inputs: Mapping[str, Tensor], sizes: Sizes
+    ) -> Lookup:
         """It changes nothing, since the step may yet be refused."""
-        keys = {part: _keys(own, microbatch) for part, own in frozen.items()}
+        keys = {part: _keys(own, inputs, sizes) for part, own in frozen.items()}
         hits = [part for part in frozen if all(key in self._entries for key in keys[part])]
         features = {}
         for part in hits:
             entries = [self._entries[key] for key in keys[part]]
             for index, node in enumerate(frozen[part].features):
                 joined = torch.cat([entry[index] for entry in entries])
-                features[feature_name(part, index)] = joined.view(shape(node))
+                features[feature_name(part, index)] = joined.view(
+                    [evaluate(size, sizes) for size in shape(node)]
+                )
         return Lookup(frozen, keys, frozenset(hits), features)
 
     def update(self, lookups: Sequence[Lookup], computed: Sequence[Mapping[str, Tensor]]) -> None:
@@ -107,9 +112,10 @@ class FeatureCache:
                 self.nbytes += nbytes(self._entries[key])
 
 
-def _keys(frozen: Frozen, microbatch: Microbatch) -> list[bytes]:
-    inputs = [microbatch.leaves[name].reshape(frozen.items, -1) for name in frozen.inputs]
-    return [
-        frozen.digest + b"".join(content_digest(tensor[item]) for tensor in inputs)
-        for item in range(frozen.items)
-    ]
+def _keys(frozen: Frozen, inputs: Mapping[str, Tensor], sizes: Sizes) -> list[bytes]:
+    items = evaluate(frozen.items, sizes)
+    shared = [frozen.digest, repr(frozen.sizes(sizes)).encode()]
+    shared += [content_digest(inputs[name]) for name in frozen.shared_inputs]
+    common = hashlib.sha256(b"".join(shared)).digest()
+    each = [inputs[name].reshape(items, -1) for name in frozen.inputs]
+    return [common + b"".join(content_digest(own[item]) for own in each) for item in range(items)]

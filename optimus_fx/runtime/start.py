@@ -4,7 +4,7 @@ import warnings
 
 from torch import nn
 
-from optimus_fx.compiler import check_triton
+from optimus_fx.compiler.lowering import check_triton
 from optimus_fx.errors import PlanError
 from optimus_fx.plan import Plan, check_fit, is_reproducible
 from optimus_fx.runtime.ranks.world import World

@@ -12,6 +12,7 @@ from torch.fx import Node
 from optimus_fx.graphs import aten, calls, is_attention, kernel_name, named, shape, value
 from optimus_fx.passes.lowering.patterns import match
 from optimus_fx.passes.lowering.rewrite import Declined, Rewrite, result_of
+from optimus_fx.sizes import is_symbolic
 from optimus_fx.triton_kernels.attention import attention
 from optimus_fx.triton_kernels.attention_backward import attention_backward
 from optimus_fx.triton_kernels.attention_tiles import MAX_WIDTH
@@ -28,6 +29,7 @@ class _Call(NamedTuple):
     mask: Node | None
     scale: float
     is_causal: bool
+    bounds: Node | None
 
     @property
     def gradient(self) -> Any:
@@ -42,7 +44,7 @@ def _read(node: Node) -> _Call:
     given = named(node)
     query, key, values = inputs = given["query"], given["key"], given["value"]
     mask = given.get("attn_mask") or given.get("attn_bias")
-    if given["dropout_p"]:
+    if given.get("dropout_p"):
         raise Declined("it has dropout")
     if (
         len(shape(query)) != 4
@@ -50,6 +52,8 @@ def _read(node: Node) -> _Call:
         or shape(key)[::3] != shape(query)[::3]
     ):
         raise Declined("its queries, keys and values differ in width or samples")
+    if any(is_symbolic(shape(item)[dim]) for item in inputs for dim in (1, 3)):
+        raise Declined("its heads vary in number or width")
     if not value(query).numel() or not value(key).numel() or shape(query)[3] > MAX_WIDTH:
         raise Declined(f"its heads are empty, or wider than {MAX_WIDTH}")
     if given["is_causal"] and shape(query)[_TOKENS] != shape(key)[_TOKENS]:
@@ -62,7 +66,9 @@ def _read(node: Node) -> _Call:
         raise Declined("its mask is learnt")
     scale = 1 / math.sqrt(shape(query)[3]) if given["scale"] is None else given["scale"]
     mask, is_causal = _plain_mask(mask, node) if mask else (None, False)
-    return _Call(node, backward, inputs, mask, scale, is_causal or given["is_causal"])
+    return _Call(
+        node, backward, inputs, mask, scale, is_causal or given["is_causal"], given.get("bounds")
+    )
 
 
 def _plain_mask(mask: Any, reader: Node) -> tuple[Node, bool]:
@@ -80,7 +86,7 @@ def _plain_mask(mask: Any, reader: Node) -> tuple[Node, bool]:
 
 
 def _without_causal(mask: Node, reader: Node) -> tuple[Node, bool]:
-    """`capture/overrides.py` writes a padded causal mask in this form."""
+    """`capture/masks.py` writes a padded causal mask in this form."""
     found = match(mask, ("bitwise_and", "causal", "keys"))
     queries, keys = (shape(item)[_TOKENS] for item in reader.args[:2])
     is_square = queries == keys and found and isinstance(found["keys"], Node)
@@ -92,7 +98,7 @@ def _without_causal(mask: Node, reader: Node) -> tuple[Node, bool]:
 
 
 def _emit(
-    rewrite: Rewrite, call: _Call, bounds: Sequence[int] | None, gradient: Node | None
+    rewrite: Rewrite, call: _Call, bounds: Any, gradient: Node | None
 ) -> tuple[Node, Node | None]:
     """The output, and the three gradients as one node."""
     args = *call.inputs, call.mask, bounds, call.scale, call.is_causal
@@ -108,7 +114,7 @@ def _attention(rewrite: Rewrite, node: Node) -> None:
     if not _is_forward(node):
         return
     call = _read(node)
-    output, gradients = _emit(rewrite, call, None, call.gradient)
+    output, gradients = _emit(rewrite, call, call.bounds, call.gradient)
     rewrite.replace(result_of(node, 0), output)
     if call.backward and gradients:
         for index in range(3):
@@ -131,7 +137,9 @@ def _packed(rewrite: Rewrite, node: Node) -> None:
     windows = [_read(own.args[0]) for own in outputs]
     first, lengths = windows[0], [shape(own)[_TOKENS] for own in outputs]
     kinds = {(own.mask, own.scale, own.is_causal, not own.backward) for own in windows}
-    if len(kinds) > 1 or first.mask or shape(outputs[0])[0] != 1:
+    if len(kinds) > 1 or first.mask or first.bounds or shape(outputs[0])[0] != 1:
+        return
+    if any(map(is_symbolic, lengths)):
         return
     cut = [[own.inputs[index] for own in windows] for index in range(3)]
     cut += [[own.gradient for own in windows]] if first.backward else []

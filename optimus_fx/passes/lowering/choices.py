@@ -7,6 +7,7 @@ import torch
 
 from optimus_fx.passes.lowering.rewrite import Rewrite
 from optimus_fx.passes.lowering.trials import Outcome, Trial, describe
+from optimus_fx.sizes import Sizes
 
 logger = logging.getLogger("optimus_fx")
 
@@ -20,15 +21,16 @@ class KernelChoices:
 
     def __init__(self, device: torch.device, alone: bool = False) -> None:
         self._device = device
+        self.version = object()  # another after each round of trials
         self._alone = alone
         self._objections: dict[str, str] = {}
         self._waiting: dict[str, Trial] = {}
 
-    def objection(self, rewrite: Rewrite) -> str:
-        """Empty if there is none."""
+    def objection(self, rewrite: Rewrite, sizes: Sizes = ()) -> str:
+        """Empty if there is none. Its trial has the `sizes` at which it is first met."""
         key = describe(rewrite)
         if key not in self._objections and key not in self._waiting:
-            self._waiting[key] = Trial(rewrite)
+            self._waiting[key] = Trial(rewrite, sizes)
             if self._alone:
                 self.settle(lambda run: [run()])
         return self._objections.get(key, "it has not been tried")
@@ -46,6 +48,7 @@ class KernelChoices:
         for key in keys:
             tried = {rank: own[key] for rank, own in enumerate(of_ranks) if key in own}
             self._objections[key] = _objection(tried)
+        self.version = object() if keys else self.version
         return bool(keys)
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from optimus_fx.graphs import aten, calls, named, shape
+from optimus_fx.graphs import aten, calls, named, shape, value
 from optimus_fx.passes.lowering.rewrite import Declined, Rewrite, result_of
+from optimus_fx.sizes import Size, blank
 from optimus_fx.triton_kernels.column_sum import column_sum
 from optimus_fx.triton_kernels.linear import linear
 from optimus_fx.triton_kernels.patches import patches, patches_backward
@@ -31,11 +32,16 @@ def _matrix(rewrite: Rewrite, like: Node, weight: Node) -> Node:
     return rewrite.reshaped(like, weight, (shape(weight)[0], math.prod(shape(weight)[1:])))
 
 
+def _patches(rewrite: Rewrite, like: Node, given: dict[str, Any], count: Size) -> Node:
+    val = blank((count, math.prod(shape(given["weight"])[1:])), value(given["input"]).dtype)
+    return rewrite.call(like, patches, given["input"], *_geometry(given), val=val)
+
+
 def _convolution(rewrite: Rewrite, node: Node) -> None:
     if not calls(node, aten.convolution.default):
         return
     given, (samples, channels, *grid) = named(node), shape(node)
-    rows = rewrite.call(node, patches, given["input"], *_geometry(given))
+    rows = _patches(rewrite, node, given, samples * math.prod(grid))
     weight = rewrite.permuted(rows, _matrix(rewrite, rows, given["weight"]), [1, 0])
     output = rewrite.call(node, linear, rows, weight, given["bias"])
     output = rewrite.reshaped(node, output, (samples, *grid, channels))
@@ -56,9 +62,19 @@ def _convolution_backward(rewrite: Rewrite, node: Node) -> None:
     if of_input := result_of(node, 0):
         weight = _matrix(rewrite, gradient, given["weight"])
         rows = rewrite.call(node, linear, gradient, weight, None)
-        rewrite.replace(of_input, rewrite.call(node, patches_backward, rows, shape(x), *geometry))
+        rewrite.replace(
+            of_input,
+            rewrite.call(
+                node,
+                patches_backward,
+                rows,
+                shape(x),
+                *geometry,
+                val=blank(shape(x), value(rows).dtype),
+            ),
+        )
     if of_weight := result_of(node, 1):
-        rows = rewrite.call(gradient, patches, x, *geometry)
+        rows = _patches(rewrite, gradient, given, shape(gradient)[0])
         left = rewrite.permuted(rows, gradient, [1, 0])
         rewrite.replace(of_weight, rewrite.call(node, linear, left, rows, None))
     if of_bias := result_of(node, 2):

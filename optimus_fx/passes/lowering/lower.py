@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.fx import Graph, Node
 
+from optimus_fx.cost.measure import is_bounds
 from optimus_fx.errors import PlanError
 from optimus_fx.graphs import (
     NOT_LOWERED,
@@ -17,6 +18,7 @@ from optimus_fx.graphs import (
 from optimus_fx.passes.lowering import attention, convolutions, norms, products
 from optimus_fx.passes.lowering.rewrite import DTYPES, Declined, Objection, Rewrite
 from optimus_fx.schedule.work import LLM
+from optimus_fx.sizes import is_tensor
 from optimus_fx.torch_private import tree_leaves
 
 # A rule adds nothing to the rewrite if the node is not the end of its pattern.
@@ -27,25 +29,18 @@ def lower_to_triton(
     graph: Graph,
     device: torch.device,
     objection: Objection | None = None,
-    keeps_layers_apart: bool = False,
 ) -> None:
     """Needs sites and local shapes. Leaves in `meta[NOT_LOWERED]` why a node stays as ATen.
 
     What draws an `objection` is not lowered. Larger patterns come before their parts, and
     backward before forward, since backward reads what a fused forward no longer computes.
     """
-    rules = (
-        *attention.RULES,
-        *convolutions.RULES,
-        *norms.rules(keeps_layers_apart),
-        *products.RULES,
-    )
+    rules: list[Rule] = [*attention.RULES, *convolutions.RULES, *norms.RULES, *products.RULES]
     of_llm = [node for node in operations(graph) if site(node).part == LLM]
     _run(attention.causal_with_padding, of_llm, device, objection)
     for rule in rules:
-        _run(
-            rule, [node for node in operations(graph) if site(node).part != LLM], device, objection
-        )
+        of_encoders = [node for node in operations(graph) if site(node).part != LLM]
+        _run(rule, of_encoders, device, objection)
     remove_dead_nodes(graph)
 
 
@@ -70,8 +65,9 @@ def _run(rule: Rule, nodes: list[Node], device: torch.device, objection: Objecti
 
 def _check_types(rewrite: Rewrite, device: torch.device) -> None:
     for node in filter(is_triton, rewrite.nodes):
-        tensors = tree_leaves([value(item) for item in (*node.all_input_nodes, node)])
-        for tensor in filter(torch.is_tensor, tensors):
+        inputs = [item for item in node.all_input_nodes if not is_bounds(item, node)]
+        tensors = tree_leaves([value(item) for item in (*inputs, node)])
+        for tensor in filter(is_tensor, tensors):
             if not tensor.numel():
                 raise Declined("an empty tensor")
             if tensor.dtype not in DTYPES and (tensor is tensors[0] or tensor.dtype != torch.bool):

@@ -1,7 +1,7 @@
 """Rules for LayerNorm and RMSNorm, as one operator or written out, with the residual's add."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,17 +35,6 @@ _MEAN_BACKWARDS = ("div", ("expand", _RMS_SLOPE), "width"), ("expand", ("div", _
 _RMS_CORRECTIONS = [("mul", spread, ("mul", "x", 2.0)) for spread in _MEAN_BACKWARDS]
 
 
-def rules(keeps_layers_apart: bool) -> Iterator[Callable[[Rewrite, Node], None]]:
-    """Full recomputation keeps what enters a layer, and a fused add would make that two tensors."""
-
-    def may_fuse(add: Node, norm: Node) -> bool:
-        return site(add) == site(norm) or not keeps_layers_apart
-
-    for rule in (_operator_backward, _written_out_backward, _operator, _written_out):
-        yield functools.partial(rule, may_fuse)
-        yield functools.partial(rule, lambda add, norm: False)
-
-
 def _addends(x: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node | None]:
     found = match(x, ("add", "a", "b"))
     if found and are_alike(x, found["a"], found["b"]) and fuses(x, norm):
@@ -65,7 +54,7 @@ def _with_carried(of_input: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node 
 def _check_widths(widths: Any) -> None:
     if len(widths) != 1:
         raise Declined("it normalises several dimensions")
-    if not 0 < widths[0] <= MAX_WIDTH:
+    if type(widths[0]) is not int or not 0 < widths[0] <= MAX_WIDTH:
         raise Declined(f"a row has more than {MAX_WIDTH:,} elements, or none")
 
 
@@ -190,3 +179,15 @@ def _weight_gradient(gradient: Node, x: Node, rstd: Node) -> Node | None:
         if is_share and sums_columns(sole_user(user)):
             return sole_user(user)
     return None
+
+
+def _is_same_site(add: Node, norm: Node) -> bool:
+    """Full recomputation keeps what enters a layer, and a fused add would make that two tensors."""
+    return site(add) == site(norm)
+
+
+RULES = tuple(
+    functools.partial(rule, fuses)
+    for rule in (_operator_backward, _written_out_backward, _operator, _written_out)
+    for fuses in (_is_same_site, lambda add, norm: False)
+)

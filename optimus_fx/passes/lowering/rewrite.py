@@ -18,6 +18,7 @@ from optimus_fx.graphs import (
     site,
     value,
 )
+from optimus_fx.sizes import is_tensor
 
 DTYPES = {torch.float32, torch.float16, torch.bfloat16}  # those that the kernels take
 
@@ -119,6 +120,6 @@ def result_of(node: Node, index: int) -> Node | None:
 def are_alike(first: Any, *others: Any) -> bool:
     """Whether all are tensors of one shape and type, so that nothing broadcasts or is promoted."""
     nodes = first, *others
-    if not all(isinstance(node, Node) and torch.is_tensor(value(node)) for node in nodes):
+    if not all(isinstance(node, Node) and is_tensor(value(node)) for node in nodes):
         return False
     return len({(shape(node), value(node).dtype) for node in nodes}) == 1

@@ -8,9 +8,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
-from optimus_fx.cost.measure import storage_like, time_call
-from optimus_fx.graphs import is_triton, kernel_name, shape, value
+from optimus_fx.cost.measure import even_bounds, is_bounds, storage_like, time_call
+from optimus_fx.graphs import is_triton, kernel_name, shape, value, with_sizes
 from optimus_fx.passes.lowering.rewrite import Rewrite
+from optimus_fx.sizes import Sizes, evaluate, memory_order
 
 Tensor = torch.Tensor
 
@@ -35,18 +36,32 @@ def describe(rewrite: Rewrite) -> str:
 
     nodes = (*rewrite.nodes, *rewrite.old_nodes)
     code = [(kernel_name(n), map_arg((n, n.args, n.kwargs), name)) for n in nodes]
-    return repr((code, [(shape(n), value(n).stride(), value(n).dtype) for n in inputs]))
+    return repr((code, [(shape(n), memory_order(value(n)), value(n).dtype) for n in inputs]))
 
 
 class Trial:
-    def __init__(self, rewrite: Rewrite) -> None:
-        inputs = rewrite.inputs
+    def __init__(self, rewrite: Rewrite, sizes: Sizes) -> None:
+        """It runs at these `sizes` of the rewrite's graph."""
+        nodes = [*rewrite.old_nodes, *rewrite.nodes]
+        fixed = with_sizes(nodes, lambda size: evaluate(size, sizes)).__getitem__
+        read = {item for node in nodes for item in node.all_input_nodes}
+        inputs = [fixed(node) for node in rewrite.inputs if node in read]
         kernels = dict.fromkeys(kernel_name(node) for node in rewrite.nodes if is_triton(node))
-        sizes = ", ".join("x".join(map(str, shape(node))) for node in inputs)
-        self.name = f"{' and '.join(kernels)} on {sizes}"
+        shapes = ", ".join("x".join(map(str, shape(node))) for node in inputs)
+        self.name = f"{' and '.join(kernels)} on {shapes}"
         self._likes = [value(node) for node in inputs]
-        self._aten = _module(inputs, rewrite.old_nodes, rewrite.replacements)
-        self._triton = _module(inputs, rewrite.nodes, rewrite.replacements.values())
+        self._aten = _module(
+            inputs, map(fixed, rewrite.old_nodes), map(fixed, rewrite.replacements)
+        )
+        self._triton = _module(
+            inputs, map(fixed, rewrite.nodes), map(fixed, rewrite.replacements.values())
+        )
+        self._tokens = {
+            place: shape(user.args[0])[2]
+            for place, node in enumerate(inputs)
+            for user in node.users
+            if is_bounds(node, user)
+        }
         self._convolves = any("convolution" in kernel_name(node) for node in rewrite.old_nodes)
 
     def run(self, device: torch.device) -> Outcome:
@@ -74,7 +89,10 @@ class Trial:
     def _inputs(self, device: torch.device) -> list[Tensor]:
         """The same at each call, and from a generator of their own, so training's is untouched."""
         generator, inputs = torch.Generator(device).manual_seed(0), []
-        for like in self._likes:
+        for place, like in enumerate(self._likes):
+            if place in self._tokens:
+                inputs.append(even_bounds(self._tokens[place], len(like)))
+                continue
             storage = storage_like(like, device)
             if like.dtype == torch.bool:
                 storage.bernoulli_(0.8, generator=generator)

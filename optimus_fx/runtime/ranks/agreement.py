@@ -1,16 +1,23 @@
 """What ranks tell each other before a step, so that a difference is an error and not a hang."""
 
-import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from optimus_fx.capture.loss import LabelCounts, average_counts
 from optimus_fx.errors import BatchError, CaptureError, PlanError
-from optimus_fx.graphs import kernel_name, value
-from optimus_fx.passes.segment import Segment
 from optimus_fx.plan import divisors
+
+
+@dataclass(frozen=True)
+class Start:
+    """What ranks that may share a batch say first. `unknown` are the microbatches to trace,
+    and `seed` is the one from which the rank draws on the host."""
+
+    checksums: list[dict[str, int]]
+    unknown: set[int] = field(default_factory=set)
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,10 +26,10 @@ class Report:
 
     trainable: bytes
     training: bytes
-    checksums: list[dict[str, int]]
     labels: list[LabelCounts]  # of each microbatch
     single_only: str | None
     gradients: bytes
+    may_reach_more: bool  # through an opaque module
     loss_dtype: torch.dtype
     seed: int
     is_compiled: bool
@@ -46,11 +53,15 @@ def check_reports(reports: Sequence[Report], replica_size: int) -> None:
     for rank, report in enumerate(reports):
         if report.single_only and (len(report.labels) > 1 or len(reports) > replica_size):
             raise CaptureError(report.single_only)
-        for field, meaning in _MUST_AGREE.items():
-            if getattr(report, field) != getattr(reports[0], field):
+        for name, meaning in _MUST_AGREE.items():
+            if getattr(report, name) != getattr(reports[0], name):
                 raise PlanError(
                     f"Ranks 0 and {rank} disagree: {meaning}. Do the same on all ranks."
                 )
+
+
+def check_starts(reports: Sequence[Start], replica_size: int) -> None:
+    for rank, report in enumerate(reports):
         first = rank - rank % replica_size
         if report.checksums != reports[first].checksums:
             raise BatchError(
@@ -60,7 +71,7 @@ def check_reports(reports: Sequence[Report], replica_size: int) -> None:
             )
 
 
-def replica_sizes(reports: Sequence[Report]) -> list[int]:
+def replica_sizes(reports: Sequence[Start]) -> list[int]:
     """Those at which all ranks of each replica have the same batch."""
     return [
         size
@@ -77,29 +88,3 @@ def _difference(first: list[dict[str, int]], second: list[dict[str, int]]) -> st
             if one.get(name) != other.get(name):
                 return f"{name} of microbatch {index}"
     return f"the number of microbatches, {len(first)} and {len(second)}"
-
-
-def fingerprint(segments: Sequence[Segment]) -> int:
-    """Equal across processes for equal graphs."""
-    nodes = (node for segment in segments for node in segment.nodes)
-    text = repr(
-        [
-            (n.name, kernel_name(n), getattr(value(n), "shape", None), _numbers(n.args))
-            for n in nodes
-        ]
-    )
-    return zlib.crc32(text.encode())
-
-
-def _numbers(args: Sequence[object]) -> list[object]:
-    return [item for item in args if isinstance(item, int | float)]
-
-
-def check_graphs(fingerprints: Sequence[object], replica_size: int) -> None:
-    for rank, own in enumerate(fingerprints):
-        first = rank - rank % replica_size
-        if own != fingerprints[first]:
-            raise CaptureError(
-                f"Ranks {first} and {rank} traced different graphs from the same batch. Build the "
-                "same model on every rank, with a forward that does not depend on the rank."
-            )

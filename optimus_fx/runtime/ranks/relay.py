@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.errors import RankError
 from optimus_fx.passes.communication import Pending
 from optimus_fx.passes.interleave import node_name

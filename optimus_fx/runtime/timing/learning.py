@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import Links, capacity
 from optimus_fx.cost.model import Correction
 from optimus_fx.plan import is_reproducible
@@ -115,10 +115,11 @@ def _corrected(step: CompiledStep, correction: Correction, links: Links) -> Work
     work = step.timeline.work
     slower = _slower(links, work.links)
     scaled: dict[int, tuple[Operation, ...]] = {}
-    for operations, segments in zip(work.microbatches, step.segments, strict=True):
+    for operations, signatures in zip(work.microbatches, step.signatures, strict=True):
         if id(operations) not in scaled:
             factors = (
-                slower["tensor"] if s.collective else correction[s.signature] for s in segments
+                slower["tensor"] if own.is_collective else correction[signature]
+                for own, signature in zip(operations, signatures, strict=True)
             )
             pairs = zip(operations, factors, strict=True)
             scaled[id(operations)] = tuple(replace(o, seconds=o.seconds * f) for o, f in pairs)
@@ -141,7 +142,7 @@ def _replayed(
         if event.step.kind in (COLLECTIVE, SEND):
             return slower["tensor" if event.step.kind == COLLECTIVE else "pipeline"]
         for lane, index in event.step.operations:
-            signature = step.segments[event.stream.microbatches[lane]][index].signature
+            signature = step.signatures[event.stream.microbatches[lane]][index]
             return true[signature] / assumed[signature]
         return 1.0
 

@@ -7,7 +7,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.measure import time_runs
 from optimus_fx.report.stragglers import LinkRate
 from optimus_fx.runtime.ranks.world import World

@@ -4,20 +4,22 @@ import functools
 from collections.abc import Sequence
 
 import torch
+from torch.fx import Node
 
-from optimus_fx.compiler import Analysis, CompiledStep
+from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import peak_flops
 from optimus_fx.cost.kernels import flops
 from optimus_fx.cost.measure import time_call
 from optimus_fx.cost.model import Correction
-from optimus_fx.graphs import arguments, operations, value
-from optimus_fx.lengths import on_parabola
+from optimus_fx.graphs import arguments, is_matmul, value
 from optimus_fx.report.measured import Measured
 from optimus_fx.report.stragglers import RankTimes
 from optimus_fx.runtime.execution import Prepared
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.probes import LinkProbe
 from optimus_fx.runtime.timing.stopwatch import summed, totals_of
+from optimus_fx.sizes import evaluate
 
 _MATRIX_SIZE = {"cpu": 768, "cuda": 8192}
 
@@ -29,7 +31,7 @@ def gather_measurements(
     step, size = prepared.step, prepared.step.layout.llm.size
     replica = tuple(range(world.rank // size * size, (world.rank // size + 1) * size))
     totals = totals_of(step, world.rank, times)
-    work = [_work(*pair) for pair in zip(step.analyses, prepared.lengths, strict=True)]
+    work = list(map(functools.cache(_work), step.samples))
     peak, basis = world.agree(lambda: _peak(world.device, _compute_type(step)))[world.rank]
     own = (
         RankTimes(totals, prepared.waited),
@@ -54,24 +56,20 @@ def gather_measurements(
     )
 
 
-def _work(analysis: Analysis, length: int | None) -> tuple[float, float]:
+def _work(sample: Sample) -> tuple[float, float]:
     """The LLM's tokens, and the unsharded model's FLOPs."""
+    embedding = sample.analysis.flow.embedding
+    tokens = 0 if embedding is None else value(arguments(embedding)[1]).numel()
+    return evaluate(tokens, sample.sizes), sum(map(flops, _kernels(sample)))
 
-    def at_own_length(one: Analysis) -> tuple[int, float]:
-        embedding = one.flow.embedding
-        tokens = 0 if embedding is None else value(arguments(embedding)[1]).numel()
-        return tokens, sum(map(flops, operations(one.trace.graph)))
 
-    if length is None or analysis.trace.any_length is None:
-        return at_own_length(analysis)
-    fitted = on_parabola(length, analysis.trace.any_length.lengths)
-    tokens, counts = zip(*map(at_own_length, (analysis, *analysis.others)), strict=True)
-    return fitted(tokens), fitted(counts)
+def _kernels(sample: Sample) -> list[Node]:
+    return [node for own in sample.kernels().values() for node in own]
 
 
 def _compute_type(step: CompiledStep) -> torch.dtype:
-    heaviest = max(operations(step.analyses[0].trace.graph), key=flops)
-    return value(heaviest.all_input_nodes[0]).dtype if flops(heaviest) else torch.float32
+    heaviest = max(filter(is_matmul, _kernels(step.samples[0])), key=flops, default=None)
+    return torch.float32 if heaviest is None else value(heaviest).dtype
 
 
 @functools.cache

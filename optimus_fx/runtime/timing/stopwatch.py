@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from optimus_fx.compiler import CompiledStep
+from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.passes.interleave import node_name
 from optimus_fx.schedule.program import Action
 from optimus_fx.torch_private import is_profiler_running
@@ -58,7 +58,8 @@ def totals_of(step: CompiledStep, rank: int, times: Sequence[float]) -> Totals:
         step.actions(rank), itertools.pairwise(times), strict=True
     ):
         if verb == "run":
-            signature, (first, last) = step.segment(task).signature, step.program.times[task]
+            signature = step.signatures[task.microbatch or 0][task.index]
+            first, last = step.program.times[task]
             totals[signature] = (
                 totals[signature][0] + end - start,
                 totals[signature][1] + last - first,

@@ -1,0 +1,332 @@
+"""Tensors that follow from weights. In a host pass they have a shape and no values, and each
+operator on one leaves a line in the record."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from optimus_fx.capture.record import Context, Line, Provenance, Ref
+from optimus_fx.capture.shapes import on_meta
+from optimus_fx.errors import CaptureError
+from optimus_fx.graphs import aten
+from optimus_fx.torch_private import (
+    NO_TORCH_FUNCTION,
+    is_mutating,
+    named_arguments,
+    without_dispatch,
+    without_storage,
+    written_arguments,
+)
+
+Tensor = torch.Tensor
+STATE_ADVICE = (
+    "State that a forward pass updates cannot be kept exact across microbatches and ranks. "
+    "Put that module in eval mode, or make the update outside forward."
+)
+_META = torch.device("meta")
+_MASKS = torch.bool, torch.uint8
+_DETACHING = frozenset((aten.detach.default, aten.detach_.default))
+current = threading.local()  # its `recorder`, during a host pass
+
+
+class Refusal(CaptureError):
+    """No way of running the module would be exact. Its text goes on from the module's name."""
+
+
+class NeedsValues(CaptureError):
+    """The code reads what a host pass does not compute, so it can only run as an opaque module."""
+
+    def __init__(self, tensor: Any = None) -> None:
+        self.has_weights = getattr(tensor, "has_weights", False)
+        super().__init__(
+            "its control flow, a shape or a library outside torch depends on a tensor computed "
+            "from weights"
+        )
+
+
+class Memory:
+    """What views of one tensor share. `state` names the weight or buffer that it is, if any.
+    `first` is the number of the result that made it, if one did."""
+
+    __slots__ = "first", "is_written", "state", "trains"
+
+    def __init__(self, trains: bool, state: str = "", first: int = -1) -> None:
+        self.first = first
+        self.trains, self.state, self.is_written = trains, state, False
+
+
+class Deferred(Tensor):
+    """`host` has its values, if it only stands for a tensor that the host pass has computed."""
+
+    ref: Ref
+    meta: Tensor
+    memory: Memory
+    trains: bool
+    has_weights = True  # whether any weight is behind it
+    host: Tensor | None
+    recorder: "Recorder | None"  # none for a weight, which serves every pass
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if (recorder := getattr(current, "recorder", None)) is None:
+            raise CaptureError(
+                "This tensor was kept from the forward of a compiled model, where what follows "
+                "from weights has a shape but no values."
+            )
+        return recorder.dispatch(op, args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a {self.meta.dtype} tensor of shape {tuple(self.meta.shape)}, computed later>"
+
+
+def defer(ref: Ref, meta: Tensor, device: torch.device, memory: Memory, trains: bool) -> Deferred:
+    tensor: Deferred = without_storage(Deferred, meta, device, trains)
+    tensor.ref, tensor.meta, tensor.memory, tensor.trains = ref, meta, memory, trains
+    tensor.host = tensor.recorder = None
+    return tensor
+
+
+def trains(tensor: Deferred) -> bool:
+    """Whether a gradient flows through it, perhaps since one of its views was written to."""
+    return tensor.trains or tensor.memory.trains
+
+
+class Recorder:
+    """One host pass's lines. `stand_in` gives the deferred tensor for any other."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.lines: list[Line] = []
+        self.values: list[Deferred] = []
+        self.inputs: list[tuple[Tensor, Provenance]] = []
+        self.context = Context("", 0, False, None)
+        self.stand_in: Callable[[Tensor], Deferred] = self.input
+
+    def input(self, tensor: Tensor, provenance: Provenance = Provenance()) -> Deferred:  # noqa: B008
+        meta = torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
+        own = defer(Ref("input", len(self.inputs)), meta, self.device, Memory(False), False)
+        own.host, own.recorder, own.has_weights = tensor, self, False
+        self.inputs.append((tensor, provenance))
+        return own
+
+    def result(self, meta: Tensor, needs_gradient: bool, memory: Memory | None = None) -> Deferred:
+        needs_gradient &= meta.is_floating_point() or meta.is_complex()
+        ref = Ref("value", len(self.values))
+        own = defer(ref, meta, self.device, memory or Memory(False, first=ref.key), needs_gradient)
+        own.recorder = self
+        self.values.append(own)
+        return own
+
+    def close(self) -> None:
+        """Its tensors refer to it, so without this only the garbage collector would free them."""
+        self.lines, self.values, self.inputs = [], [], []
+        del self.stand_in
+
+    def check_owner(self, tensor: Deferred) -> None:
+        if tensor.recorder is not self and tensor.recorder is not None:
+            raise Refusal(earlier_call(tensor.meta))
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op in _SPECIAL and (result := _SPECIAL[op](self, op, args, kwargs)) is not None:
+            return result
+        given: list[Deferred] = []
+
+        def split(item: Any) -> tuple[Any, Any]:
+            """What the line has, and what the meta kernel takes."""
+            if isinstance(item, Tensor):
+                own = item if type(item) is Deferred else self.stand_in(item)
+                self.check_owner(own)
+                given.append(own)
+                return own.ref, own.meta
+            if isinstance(item, list | tuple):
+                pairs = list(map(split, item))
+                return [ref for ref, _ in pairs], [meta for _, meta in pairs]
+            if isinstance(item, torch.Generator):
+                raise Refusal("it draws from its own torch.Generator. Use the default one.")
+            return (_META, _META) if isinstance(item, torch.device) else (item, item)
+
+        refs, metas = split(args)
+        named_refs, named_metas = (
+            dict(zip(kwargs, own, strict=True)) for own in split([*kwargs.values()])
+        )
+        op = aten.reshape.default if op is aten.view.default else op  # strides may differ later
+        needs_gradient = (
+            self.context.has_gradient and op not in _DETACHING and any(map(trains, given))
+        )
+        if is_mutating(op):
+            self._write(written_arguments(op, args, kwargs), needs_gradient)
+        try:
+            output = on_meta(op, metas, named_metas)
+        except Exception:
+            return self._on_host(op, args, kwargs, given)
+        if not isinstance(output, Tensor | list | tuple):
+            return output
+        results, numbers = [], []
+        for meta in [output] if isinstance(output, Tensor) else output:
+            same = next((own for own in given if own.meta is meta), None)
+            if not isinstance(meta, Tensor):  # CUDA's attention kernels return lengths too
+                same = meta
+            if same is None and meta is not None:
+                storage = meta.untyped_storage()
+                base = next((own for own in given if own.meta.untyped_storage() is storage), None)
+                results.append(
+                    self.result(meta, needs_gradient, None if base is None else base.memory)
+                )
+            else:
+                results.append(same)  # type: ignore[arg-type]
+            numbers.append(None if same is not None or meta is None else results[-1].ref.key)
+        has_weights = any(own.has_weights for own in given)
+        for own in results:
+            if type(own) is Deferred:
+                own.has_weights = has_weights
+        if is_mutating(op) or any(number is not None for number in numbers):
+            self.lines.append(Line(op, refs, named_refs, tuple(numbers), self.context))
+        if torch.Tag.inplace_view in op.tags:
+            with without_dispatch():
+                aten.as_strided_(given[0], given[0].meta.shape, given[0].meta.stride())
+            given[0].trains &= op not in _DETACHING
+        return results[0] if isinstance(output, Tensor) else type(output)(results)
+
+    def _write(self, tensors: list[Any], needs_gradient: bool) -> None:
+        for tensor in tensors:
+            if type(tensor) is Deferred and tensor.memory.state:
+                raise Refusal(f"it changes {tensor.memory.state} in place. {STATE_ADVICE}")
+            if type(tensor) is not Deferred or tensor.host is not None:
+                raise NeedsValues
+            tensor.memory.is_written = True
+            tensor.memory.trains |= needs_gradient
+
+    def _on_host(self, op: Any, args: Any, kwargs: Any, given: list[Deferred]) -> Any:
+        """For an operator whose meta kernel has just raised."""
+        if all(own.host is not None for own in given):
+            result = op(*map(_values, args), **{key: _values(own) for key, own in kwargs.items()})
+            return self.input(result) if isinstance(result, Tensor) else result
+        if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags) or (
+            op in (aten.item.default, aten.is_nonzero.default)
+        ):
+            raise NeedsValues from None
+        raise
+
+    def derived(self, tensor: Tensor, source: Any) -> Deferred:
+        """An input that is computed from the host tensor `source`."""
+        source = source if type(source) is Deferred else self.stand_in(source)
+        fields = self.inputs[source.ref.key][1].fields if source.ref.kind == "input" else ()
+        return self.input(tensor, Provenance(fields))
+
+
+def earlier_call(tensor: Tensor) -> str:
+    return (
+        f"it reads a tensor of shape {tuple(tensor.shape)} that an earlier call computed from its "
+        "batch or weights, and a compiled step carries no such state. Compute it in each call, or "
+        "keep it in the training loop."
+    )
+
+
+def _values(item: Any) -> Any:
+    """Those of a host tensor, or None."""
+    if isinstance(item, list | tuple):
+        return list(map(_values, item))
+    return item.host if type(item) is Deferred else item
+
+
+def _index(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
+    """A mask becomes positions, so that its count is a size."""
+    tensor, indices, *rest = args
+    if not any(own is not None and own.dtype in _MASKS for own in indices):
+        return None
+    positions: list[Any] = []
+    for index in indices:
+        if index is None or index.dtype not in _MASKS:
+            positions.append(index)
+            continue
+        if (mask := _values(index)) is None:
+            raise NeedsValues
+        if mask.shape != tensor.shape[len(positions) : len(positions) + mask.dim()]:
+            raise Refusal(f"a mask of shape {tuple(mask.shape)} indexes {tuple(tensor.shape)}.")
+        positions += [recorder.derived(own, index) for own in mask.nonzero().unbind(1)]
+    return recorder.dispatch(op, (tensor, positions, *rest), kwargs)
+
+
+def _masked_select(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
+    tensor, mask = args
+    if _values(mask) is None:
+        raise NeedsValues
+    sizes = torch.broadcast_shapes(tensor.shape, mask.shape)
+    whole = recorder.dispatch(aten.expand.default, (tensor, sizes), {})
+    mask = recorder.derived(_values(mask).expand(sizes), mask)
+    return recorder.dispatch(aten.index.Tensor, (whole, [mask]), {})
+
+
+def _masked_scatter(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
+    """Row by row, where the mask is the same along the last dimension, as for image features."""
+    tensor, given, source = args
+    if (mask := _values(given)) is None:
+        raise NeedsValues
+    mask, row = mask.expand(tensor.shape), []
+    if mask.dim() > 1 and source.numel() % mask.shape[-1] == 0:
+        first = mask[..., 0]
+        if not mask.stride(-1) or torch.equal(mask.any(-1), mask.all(-1)):
+            mask, row = first, [mask.shape[-1]]
+    rows, count = recorder.dispatch(aten.reshape.default, (source, [-1, *row]), {}), int(mask.sum())
+    if count > len(rows.meta):
+        raise Refusal("masked_scatter has more places to fill than values.")
+    if count < len(rows.meta):
+        rows = recorder.dispatch(aten.slice.Tensor, (rows, 0, 0, count), {})
+    put = aten.index_put_.default if is_mutating(op) else aten.index_put.default
+    return recorder.dispatch(put, (tensor, [recorder.derived(mask, given)], rows), {})
+
+
+def _repeat_interleave(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
+    tensor, given, dim, _ = named_arguments(op, args, kwargs).values()
+    if (repeats := _values(given)) is None:
+        raise NeedsValues
+    if dim is None:
+        tensor, dim = recorder.dispatch(aten.reshape.default, (tensor, [-1]), {}), 0
+    index = torch.arange(tensor.shape[dim]).repeat_interleave(repeats)
+    return recorder.dispatch(
+        aten.index_select.default, (tensor, dim, recorder.derived(index, given)), {}
+    )
+
+
+def _tensor_split(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
+    if (places := _values(args[1])) is None:
+        raise NeedsValues
+    split = aten.tensor_split.indices if places.dim() else aten.tensor_split.sections
+    return recorder.dispatch(split, (args[0], places.tolist(), *args[2:]), kwargs)
+
+
+def _check_indices(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
+    """In mid-step, one that is out of range would be a device assert, fatal on CUDA."""
+    table, indices = args[0], _values(args[1])
+    if indices is None or indices.is_floating_point():
+        return
+    called, count = "an index of the embedding", table.shape[0]
+    if op is not aten.embedding.default:
+        called, count = "a label", table.shape[min(1, table.dim() - 1)]
+        indices = indices[indices != named_arguments(op, args, kwargs)["ignore_index"]]
+    if indices.numel() and not 0 <= indices.min() <= indices.max() < count:
+        raise Refusal(f"{called} is not from 0 to {count - 1}.")
+
+
+def _check_statistics(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
+    given = named_arguments(op, args, kwargs)
+    if given.get("training", given.get("use_input_stats")) and given["running_mean"] is not None:
+        raise Refusal(f"it updates batch statistics. {STATE_ADVICE}")
+
+
+# One that returns None has only checked the call.
+_SPECIAL: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((aten.index.Tensor, aten.index_put.default, aten.index_put_.default), _index),
+    aten.masked_select.default: _masked_select,
+    **dict.fromkeys((aten.masked_scatter.default, aten.masked_scatter_.default), _masked_scatter),
+    aten.repeat_interleave.self_Tensor: _repeat_interleave,
+    aten.tensor_split.tensor_indices_or_sections: _tensor_split,
+    **dict.fromkeys(
+        (aten.embedding.default, aten.cross_entropy_loss.default, aten.nll_loss_nd.default),
+        _check_indices,
+    ),
+    **dict.fromkeys((aten.batch_norm.default, aten.instance_norm.default), _check_statistics),
+}

@@ -1,0 +1,337 @@
+"""One run of the model's `forward` with no weights."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.batch import Microbatch
+from optimus_fx.capture import deferred, opaque
+from optimus_fx.capture.arguments import Arguments, Unread
+from optimus_fx.capture.decisions import LOOP, Decisions, Library, Restart, Unknown, kind_of
+from optimus_fx.capture.deferred import Deferred, NeedsValues, Recorder
+from optimus_fx.capture.gathers import fold_gathers
+from optimus_fx.capture.host_mode import HostMode
+from optimus_fx.capture.hugging_face import is_empty_cache
+from optimus_fx.capture.interception import Listener, Stub, call_module, listening
+from optimus_fx.capture.layer_calls import LayerCalls
+from optimus_fx.capture.probing import probe
+from optimus_fx.capture.record import Fixed, Record, Ref, make_record
+from optimus_fx.capture.rehearsal import Unit
+from optimus_fx.capture.weights import ModelTensors
+from optimus_fx.errors import CaptureError
+from optimus_fx.torch_private import (
+    DisableTorchFunction,
+    apply_function,
+    autograd_bookkeeping,
+    has_backward_hooks,
+    tree_leaves,
+)
+
+Tensor = torch.Tensor
+_MOST_LINES = 400  # of a module's own; more come from a long loop
+_MOST_LENGTHS = 2  # different numbers of them; more come from a loop that follows the data
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all the runs of a step share. `paths` are by a module's id."""
+
+    model: nn.Module
+    device: torch.device
+    tensors: ModelTensors
+    paths: Mapping[int, str]
+    stubs: dict[int, Stub]
+    holders: frozenset[str]  # the modules that have layers inside
+    library: Library
+    backward: bool
+
+
+@dataclass
+class Frame:
+    """A module or a custom function that is running, with the number of its own lines."""
+
+    unit: Any
+    path: str
+    lines: int = 0
+
+    @property
+    def kind(self) -> object:
+        return kind_of(self.unit, self.path)
+
+
+class ForwardRun(Listener):
+    def __init__(
+        self, around: Surroundings, decisions: Decisions, microbatch: Microbatch, may_trace: bool
+    ) -> None:
+        super().__init__()
+        self.failed_in: list[Frame] = []  # the innermost comes last
+        self.has_dropped_cache = False
+        self._around, self._decisions = around, decisions
+        self._microbatch, self._may_trace = microbatch, may_trace
+        self._stack: list[Frame] = []
+        self._failure: BaseException | None = None
+        self._counted = 0  # the lines that some frame has counted
+        self._cache_users: dict[int, tuple[object, set[str]]] = {}
+        self._fields: dict[str, Any] = {}
+        self._recorder = Recorder(around.device)
+        self._mode = HostMode(
+            self._recorder, around.tensors, self._where, self._hook, decisions.computes_tables
+        )
+        self._calls = LayerCalls(
+            self._recorder,
+            self._mode,
+            around.tensors,
+            around.paths,
+            around.library,
+            decisions,
+            may_trace,
+        )
+
+    def record(self) -> Record:
+        around, mode, recorder = self._around, self._mode, self._recorder
+        arguments = mode.arguments(self._microbatch)
+        self._fields = {
+            name: item
+            for name, item in arguments.items()
+            if not any(isinstance(leaf, Tensor | bool | None) for leaf in tree_leaves(item))
+        }
+        deferred.current.recorder = recorder
+        try:
+            with autograd_bookkeeping(False), torch.set_grad_enabled(around.backward):
+                with listening(self), mode:
+                    loss = mode.stand_in(_loss_of(around.model(**arguments)))
+                lines = fold_gathers(recorder, around.tensors.stand_ins)
+        finally:
+            deferred.current.recorder = None
+            mode.restore_batch()
+        batch = self._microbatch.tensors.items()
+        media = [name for name, x in batch if x.is_floating_point() or x.dtype == torch.uint8]
+        record = make_record(
+            lines, recorder.inputs, loss.ref, tuple(sorted(media)), around.backward
+        )
+        recorder.close()
+        return record
+
+    @property
+    def has_deferred_tables(self) -> bool:
+        return self._mode.has_deferred_tables
+
+    @property
+    def filled_caches(self) -> list[str]:
+        return self._calls.filled_caches
+
+    def _where(self) -> tuple[str, int]:
+        return self._stack[-1].path if self._stack else "", self.checkpoint
+
+    @contextlib.contextmanager
+    def _running(self, frame: Frame) -> Iterator[None]:
+        self._count_lines()
+        self._stack.append(frame)
+        try:
+            yield
+            self._count_lines()
+        except Exception as error:
+            if error is not self._failure:
+                self._failure, self.failed_in = error, list(self._stack)
+            raise
+        finally:
+            self._stack.pop()
+
+    def _count_lines(self) -> None:
+        count = len(self._recorder.lines)
+        if self._stack:
+            self._stack[-1].lines += max(count - self._counted, 0)
+        self._counted = count
+
+    def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        around = self._around
+        path = around.paths.get(id(module))
+        frame = Frame(module, self._where()[0] if path is None else path)
+        with self._running(frame):
+            if not has_backward_hooks(module):
+                result = call_module(module, *args, **kwargs)
+            elif (stub := around.stubs.get(id(module))) is None or stub.handle is None:
+                raise CaptureError("it has a backward hook")
+            else:
+                result = self._opaque(stub, frame, args, kwargs, through_hooks=True)
+        if frame.lines > 1 and path and path not in around.holders:
+            self._watch_length(frame)
+        return result
+
+    def _watch_length(self, frame: Frame) -> None:
+        """A module whose lines keep differing would have the record traced again and again."""
+        lengths = self._around.library.lengths[
+            frame.path, frame.unit.training, self._calls.signature
+        ]
+        if frame.lines in lengths or frame.kind in self._decisions.never_opaque:
+            return
+        if not self._may_trace:
+            raise Unknown
+        lengths.add(frame.lines)
+        is_loop = frame.lines > _MOST_LINES or len(lengths) > _MOST_LENGTHS
+        if is_loop and frame.kind not in self._decisions.opaque:
+            self._decisions.opaque[frame.kind] = LOOP
+            self._decisions.inlined.clear()  # the loop may have been why
+            self._around.library.pinned.clear()
+            raise Restart
+
+    def on_forward(self, module: nn.Module, forward: Stub, args: Any, kwargs: Any) -> Any:
+        frame = Frame(module, self._around.paths[id(module)])
+        if forward.handle is not None:
+            with self._running(frame):
+                return self._opaque(forward, frame, args, kwargs)
+        args, kwargs = self._without_caches(frame, args, kwargs)
+        if self._decisions.is_inlined(frame.kind, frame.path):
+            return forward.forward(*args, **kwargs)
+        unit = Unit(
+            forward,
+            frame.path,
+            frame.kind,
+            lambda _, args, kwargs: forward.forward(*args, **kwargs),
+            lambda _, args, kwargs: forward.forward(*args, **kwargs),
+            is_layer=True,
+        )
+        result, _ = self._calls.call(unit, args, self._with_unread(kwargs))
+        self._counted = len(self._recorder.lines)  # a rehearsal's lines are not the layer's own
+        return result
+
+    def _with_unread(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Fields of the batch that come down to a layer differ for each microbatch."""
+        names = (self._fields.keys() & kwargs.keys()) - self._decisions.read_fields
+        return kwargs | {name: Unread(name) for name in names if kwargs[name] is self._fields[name]}
+
+    def _without_caches(self, frame: Frame, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """A key-value cache that starts empty changes nothing, unless a layer meets it again."""
+        if self._decisions.keeps_caches:
+            return args, kwargs
+
+        def screened(item: Any) -> Any:
+            if id(item) not in self._cache_users:
+                if isinstance(item, Tensor) or not is_empty_cache(item):
+                    return item
+                self._cache_users[id(item)] = item, set()
+            users = self._cache_users[id(item)][1]
+            if frame.path in users:
+                self._decisions.keeps_caches = True
+                raise Restart
+            users.add(frame.path)
+            self.has_dropped_cache = True
+            return None
+
+        def screen(item: Any) -> Any:
+            return item if type(item) is Unread else screened(item)
+
+        return tuple(map(screen, args)), {name: screen(item) for name, item in kwargs.items()}
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+        with DisableTorchFunction():
+            is_deferred = any(map(self._mode.is_deferred, tensors))
+        if not is_deferred:
+            return apply_function(function, *args, **kwargs)
+        with self._running(frame := Frame(function, self._where()[0])):
+            if function in self._decisions.opaque:
+                return self._opaque(function, frame, args, kwargs)
+            unit = Unit(
+                function,
+                frame.path,
+                function,
+                lambda *_: None,
+                lambda trace, args, kwargs: trace.on_function(function, args, kwargs),
+                is_layer=False,
+            )
+            return self._calls.call(unit, args, kwargs)[0]
+
+    def _opaque(
+        self, root: Any, frame: Frame, args: Any, kwargs: Any, through_hooks: bool = False
+    ) -> Any:
+        module = root.module if isinstance(root, Stub) else None
+        args, screened = self._without_caches(frame, args, self._with_unread(kwargs))
+        replaced = frozenset(name for name in kwargs if screened[name] is not kwargs[name])
+
+        def rehearse(given: Arguments, *_: Any) -> None:
+            weights = list(map(self._mode.stand_in, opaque.parameters_of(module)))
+            call = opaque.OpaqueCall(
+                self._decisions.opaque[frame.kind],
+                None if module else root,
+                through_hooks,
+                given.structure,
+                replaced,
+                len(weights),
+                opaque.differentiated([*given.tensors, *weights]),
+                self._recorder.context.autocast,
+            )
+            with self._mode.paused():
+                call = probe(call, root, frame.path, given, weights, self._around.device)
+            self._calls.opaque_calls[root].append(call)
+
+        unit = Unit(
+            root,
+            frame.path,
+            frame.kind,
+            rehearse,
+            lambda trace, args, kwargs: trace.on_opaque(root, args, kwargs),
+            is_layer=False,
+            through_hooks=through_hooks,
+        )
+        result, template = self._calls.call(unit, args, screened)
+        self._calls.opaque_calls[root].append(template.opaque_calls[0])
+        return result
+
+    def _hook(self, tensor: Deferred, hook: Any) -> Any:
+        """All readers of the tensor, earlier ones too, get a copy whose backward calls the hook."""
+        lines = self._recorder.lines
+        if tensor.ref.kind != "value" or tensor.memory.is_written:
+            raise NeedsValues
+        old, hooked = tensor.ref, _Hooked.apply(tensor, hook)
+        start = next(at for at, line in enumerate(lines) if old.key in line.results) + 1
+
+        def redirected(item: Any) -> Any:
+            if type(item) is Ref or type(item) is Fixed:
+                return hooked.ref if item == old else item
+            if isinstance(item, dict):
+                return {name: redirected(member) for name, member in item.items()}
+            return list(map(redirected, item)) if isinstance(item, list | tuple) else item
+
+        *later, own = lines[start:]
+        later = [x._replace(args=redirected(x.args), kwargs=redirected(x.kwargs)) for x in later]
+        lines[start:] = [own, *later]
+        tensor.ref = hooked.ref
+        return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
+
+
+class _Hooked(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, hook: Any) -> Tensor:
+        context.hook = hook
+        return tensor.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        changed = context.hook(gradient)
+        return gradient if changed is None else changed, None
+
+
+def _loss_of(output: Any) -> Tensor:
+    loss = output
+    if not isinstance(output, Tensor):
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
+        return loss.reshape(())
+    if isinstance(loss, Tensor):
+        found = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
+    else:
+        found = f"a {type(output).__name__} with no loss"
+    raise NoLoss(
+        f"The model's forward returned {found}. It must return a scalar loss, or an object or "
+        "dict with `loss`. A Hugging Face model does so when the batch has `labels`."
+    )
+
+
+class NoLoss(CaptureError):
+    """The fault is in what `forward` returns, and in no module."""

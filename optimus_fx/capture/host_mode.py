@@ -1,0 +1,392 @@
+"""Sees each torch call of a host pass. One that needs no weight runs for real, on the CPU. In any
+other, the host's tensors become inputs of the record."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from optimus_fx.batch import Microbatch
+from optimus_fx.capture import masks, overrides
+from optimus_fx.capture.deferred import (
+    STATE_ADVICE,
+    Deferred,
+    NeedsValues,
+    Recorder,
+    Refusal,
+    earlier_call,
+)
+from optimus_fx.capture.record import Context, Provenance, Role
+from optimus_fx.capture.weights import ModelTensors
+from optimus_fx.torch_private import DisableTorchFunction
+
+Tensor = torch.Tensor
+Call = tuple[Any, Any, Any]  # a function, and its positional and keyword arguments
+_CPU = torch.device("cpu")
+_TAG, _VIEW = "optimus_tag", "optimus_view"  # attributes of a storage, and of a tensor
+_NO_TENSORS = frozenset((int, float, bool, slice, type(None), torch.dtype, torch.device))
+_NOTHING: frozenset[str] = frozenset()
+# Their results hold the same token ids as an input.
+_CARRIERS = {
+    *("clone", "contiguous", "to", "long", "int", "type", "cat", "concat", "stack", "pad", "roll"),
+    *("where", "masked_fill", "masked_fill_", "clamp", "clamp_", "clamp_min", "mul", "__mul__"),
+    *("copy_", "__getitem__", "__setitem__", "reshape", "flatten", "repeat"),
+}
+# Of a label count, the record keeps these steps, so that the count under them can be pooled.
+_OF_COUNTS = {
+    *("clamp", "clamp_min", "clip", "reciprocal", "__rdiv__", "__rtruediv__"),
+    *("mul", "__mul__", "__rmul__", "float", "to"),
+}
+_DIVISIONS = frozenset(("div", "__truediv__", "true_divide", "divide", "div_", "__itruediv__"))
+_METADATA = frozenset(("size", "dim", "numel", "__len__", "is_floating_point", "is_contiguous"))
+_READS = frozenset(("item", "tolist", "__int__", "__float__", "__index__"))
+_NEED_VALUES = _READS | {
+    *("__bool__", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"),
+    *("grad", "backward"),
+}
+_WRITES = {
+    *("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__imod__"),
+    *("__ifloordiv__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__ilshift__", "__irshift__"),
+}
+_OF_FIRST_SHAPE = {
+    *("zeros_like", "ones_like", "full_like", "empty_like"),
+    *("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"),
+}
+_OF_SECOND_SHAPE = frozenset(("expand_as", "view_as", "reshape_as", "type_as", "to"))
+
+
+class _Tag(NamedTuple):
+    """Of a host tensor's storage. `step` is how a count was made from another."""
+
+    owner: object  # the pass that made it
+    fields: frozenset[str] = _NOTHING
+    carries: frozenset[str] = _NOTHING
+    role: Role = ""
+    is_count: bool = False
+    step: "tuple[Call, _Tag] | None" = None
+
+
+class HostMode(TorchFunctionMode):
+    """`where` gives the running module's path and checkpoint. `hook` registers a tensor's hook."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        model: ModelTensors,
+        where: Callable[[], tuple[str, int]],
+        hook: Callable[[Deferred, Any], Any],
+        computes_tables: bool,
+    ) -> None:
+        super().__init__()
+        self.has_deferred_tables = False
+        self._tables = frozenset() if computes_tables else model.tables
+        self._recorder, self._model, self._where, self._hook = recorder, model, where, hook
+        self._is_paused = False
+        self._identity = object()
+        self._inputs: dict[int, tuple[Tensor, Deferred]] = {}
+        self._forms: dict[int, tuple[Tensor, masks.Form | None, Tensor]] = {}
+        # The storages that deferred values were written into, each with its tensor and stand-in.
+        self._taken_over: dict[Any, tuple[Tensor, Deferred]] = {}
+        self._batch: dict[Any, list[Tensor]] = {}
+        self._tagged: Collection[Any] = ()
+        self._backups: list[tuple[Tensor, Tensor]] = []
+        self._counts: dict[float, tuple[frozenset[str], Role]] = {}
+        recorder.stand_in = self.stand_in
+
+    def arguments(self, microbatch: Microbatch) -> dict[str, Any]:
+        """Those of `forward`. Whatever it writes into them, `restore_batch` undoes."""
+        tensors = {}
+        tags: dict[Any, frozenset[str]] = {}
+        for name, given in microbatch.tensors.items():
+            tensor = tensors[name] = self._model.on_host(given).detach()
+            storage = tensor.untyped_storage()
+            tags[storage] = tags.get(storage, _NOTHING) | {name}
+            self._batch.setdefault(storage, []).append(tensor)
+            role: Role = "" if tensor.dim() else "given"
+            setattr(
+                storage, _TAG, _Tag(self._identity, tags[storage], tags[storage], role, bool(role))
+            )
+        self._tagged = list(tags)
+        for name, number in microbatch.numbers.items():
+            self._counts[number] = frozenset([name]), "given"
+        return microbatch.arguments(tensors)
+
+    def restore_batch(self) -> None:
+        for tensor, backup in self._backups:
+            self._detach_inputs(tensor.untyped_storage())
+            tensor.copy_(backup)
+        for storage in self._tagged:  # they are the caller's, who may use them in any way
+            delattr(storage, _TAG)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    def note_context(self) -> Context:
+        kind = self._recorder.device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._recorder.context = Context(*self._where(), torch.is_grad_enabled(), autocast)
+        return self._recorder.context
+
+    def is_deferred(self, tensor: Tensor) -> bool:
+        if type(tensor) is not Tensor:
+            if type(tensor) is Deferred or isinstance(tensor, nn.Parameter):
+                return True
+        elif id(tensor) in self._tables:
+            self.has_deferred_tables = True
+            return True
+        return bool(self._taken_over) and _storage(tensor) in self._taken_over
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if self._is_paused or (name in _METADATA and id(args[0]) not in self._model.parameters):
+            return func(*args, **kwargs)
+        if name == "__get__" and func.__self__.__name__ not in ("data", "T", "mT"):
+            return func(
+                self.stand_in(args[0]) if id(args[0]) in self._model.parameters else args[0]
+            )
+        if overrides.holds_tensors(func, args) and any(map(self.is_deferred, args[0])):
+            with self:
+                return overrides.stacked(args[0], kwargs)
+        tensors = _tensors_in(kwargs, _tensors_in(args, [])) if kwargs else _tensors_in(args, [])
+        deferred = list(map(self.is_deferred, tensors))
+        if any(deferred):
+            if name in _OF_FIRST_SHAPE and deferred == [True]:
+                args, tensors = (self._of_its_shape(args[0]), *args[1:]), []
+            elif name in _OF_SECOND_SHAPE and deferred == [False, True] and len(args) > 1:
+                args, tensors = (args[0], self._of_its_shape(args[1]), *args[2:]), tensors[:1]
+            else:
+                return self._record(func, args, kwargs)
+        return self._compute(func, args, kwargs, tensors)
+
+    def _of_its_shape(self, tensor: Tensor) -> Tensor:
+        meta = self.stand_in(tensor).meta
+        return torch.empty((), dtype=meta.dtype).expand(meta.shape)
+
+    def _compute(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        name = func.__name__
+        if self._recorder.device != _CPU or not all(item.is_cpu for item in tensors):
+            if name == "cuda":
+                return self._model.on_host(args[0])
+            written = _written(name, args, kwargs)
+            if written is not None:
+                self._check_is_new(written)
+            args, kwargs = _mapped((args, kwargs), self._model.on_host, _CPU)
+            args = [_CPU if name == "to" and isinstance(item, str) else item for item in args]
+            kwargs.update({"device": _CPU} if "device" in kwargs else {})
+            tensors = _tensors_in((args, kwargs), [])
+        if kwargs.get("generator") is not None:
+            raise Refusal("it draws from its own torch.Generator. Use the default one.")
+        if (written := _written(name, args, kwargs)) is not None:
+            self._before_write(written)
+        tags = [self._tag(item) for item in tensors]
+        result = func(*args, **kwargs)
+        if name in _READS and tags and tags[0].is_count and type(result) in (int, float):
+            self._counts[result] = tags[0].fields, tags[0].role or "read"
+        results = [written] if written is not None else _tensors_in(result, [])
+        if results:
+            self._note_results((func, args, kwargs), tensors, tags, results, written is not None)
+        return result
+
+    def _note_results(
+        self,
+        call: Call,
+        given: list[Tensor],
+        tags: list[_Tag],
+        results: list[Tensor],
+        is_write: bool,
+    ) -> None:
+        name, first = call[0].__name__, _storage(given[0]) if given else None
+        fields = _NOTHING.union(*(tag.fields for tag in tags))
+        carries = _NOTHING.union(*(tag.carries for tag in tags)) if name in _CARRIERS else _NOTHING
+        for index, tensor in enumerate(results):
+            if (storage := _storage(tensor)) is None:
+                continue
+            if not is_write and any(tensor is item for item in given):
+                continue
+            if storage is first and not is_write:
+                setattr(tensor, _VIEW, (call, index))
+                continue
+            is_ids = not tensor.is_floating_point() and tensor.dtype != torch.bool
+            tag = _Tag(self._identity, fields, carries if is_ids else _NOTHING)
+            if not tensor.dim() and name in ("sum", "count_nonzero"):
+                tag = tag._replace(is_count=True)
+            elif name in _OF_COUNTS and len(tags) == 1 and tags[0].is_count and not is_write:
+                tag = tag._replace(role=tags[0].role, is_count=True, step=(call, tags[0]))
+            elif not tensor.dim() and tags and all(own.role or not own.fields for own in tags):
+                tag = tag._replace(role="given" if fields else "")
+            setattr(storage, _TAG, tag)
+
+    def _tag(self, tensor: Tensor) -> _Tag:
+        tag = getattr(_storage(tensor), _TAG, None) or _Tag(None)
+        if tag.fields and tag.owner is not self._identity:
+            raise Refusal(earlier_call(tensor))
+        return tag
+
+    def _check_is_new(self, tensor: Tensor) -> None:
+        storage = _storage(tensor)
+        # One that cannot be resized is numpy's, and so no mode saw it being made.
+        if (
+            storage is not None
+            and storage.resizable()
+            and self._tag(tensor).owner is not self._identity
+        ):
+            name = self._model.name_of(tensor) or "a stored tensor"
+            raise Refusal(f"it changes {name} in place. {STATE_ADVICE}")
+
+    def _before_write(self, tensor: Tensor) -> None:
+        """Inputs of the record, and the caller's batch, must keep the values that they have."""
+        self._check_is_new(tensor)
+        storage = _storage(tensor)
+        self._backups += [(own, own.clone()) for own in self._batch.pop(storage, ())]
+        self._detach_inputs(storage)
+
+    def _detach_inputs(self, storage: Any) -> None:
+        inputs = self._recorder.inputs
+        for index, (own, provenance) in enumerate(inputs):
+            if _storage(own) is storage:
+                inputs[index] = own.clone(), provenance
+        for cache in (self._inputs, self._forms):
+            for key in [key for key, (own, *_) in cache.items() if _storage(own) is storage]:
+                del cache[key]
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.__name__
+        if name in _NEED_VALUES:
+            raise NeedsValues(args[0])
+        if func == overrides.SET_DATA:
+            raise Refusal(overrides.SET_DATA_ADVICE)
+        if name == "register_hook":
+            with self:
+                return self._hook(
+                    self.stand_in(args[0]) if type(args[0]) is not Deferred else args[0], *args[1:]
+                )
+        if name in ("requires_grad_", "retain_grad", "__set__"):
+            return args[0] if name == "requires_grad_" else None  # only weights get gradients
+        if name in ("__repr__", "__format__"):
+            return repr(self.stand_in(args[0]))
+        if (named := overrides.mean_of_labels(func, args, kwargs)) is not None:
+            with self:
+                return overrides.sum_over_count(func, named)
+        self.note_context()
+        written = _written(name, args, kwargs)
+        if written is not None and not self.is_deferred(written):
+            self._take_over(written)
+        if func is F.scaled_dot_product_attention:
+            args, kwargs = (), self._attention(masks.attention_arguments(args, kwargs))
+        if name in _DIVISIONS and type(args[-1]) in (int, float) and args[-1] in self._counts:
+            args = self._with_count(*args)
+        device = self._recorder.device
+        if name in ("cpu", "cuda"):
+            return args[0]
+        args, kwargs = _mapped((args, kwargs), self.stand_in, device)
+        args, kwargs = overrides.with_wide_norms(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _with_count(self, total: Tensor, number: float) -> tuple[Any, Any]:
+        """As in `total / mask.sum().item()`, whose count must be pooled like a tensor."""
+        own = self.stand_in(total).meta
+        if own.numel() != 1 or not own.is_floating_point():
+            return total, number
+        fields, role = self._counts[number]
+        count = torch.tensor(number, dtype=torch.int64 if type(number) is int else own.dtype)
+        return total, self._recorder.input(count, Provenance(tuple(sorted(fields)), (), role))
+
+    def _attention(self, given: dict[str, Any]) -> dict[str, Any]:
+        mask = given["attn_mask"]
+        if mask is None or given["is_causal"] or self.is_deferred(mask):
+            return given
+        form, keys = self.form_of(mask)
+        return given if form is None else masks.simplest(given, self.stand_in(keys), form)
+
+    def form_of(self, mask: Tensor) -> tuple[masks.Form | None, Tensor]:
+        """With its keys, if it has one."""
+        if id(mask) not in self._forms:
+            keys = own = self._model.on_host(mask)
+            if (form := masks.find_form(own)) is not None:
+                keys = masks.keys_of(own)
+                setattr(keys.untyped_storage(), _TAG, _Tag(self._identity, self._tag(own).fields))
+            self._forms[id(mask)] = mask, form, keys
+        return self._forms[id(mask)][1:]
+
+    def _take_over(self, tensor: Tensor) -> None:
+        """Deferred values are about to be written into a host tensor, such as one of zeros."""
+        while hasattr(tensor, _VIEW):
+            tensor = _tensors_in(getattr(tensor, _VIEW)[0][1:], [])[0]
+        self._check_is_new(tensor)
+        self._taken_over[_storage(tensor)] = tensor, self.stand_in(tensor).clone()  # type: ignore[assignment]
+
+    def stand_in(self, tensor: Tensor) -> Deferred:
+        if type(tensor) is Deferred:
+            return tensor
+        with DisableTorchFunction():
+            if self._taken_over and _storage(tensor) in self._taken_over:
+                return self._view_of_deferred(tensor)
+            if (known := self._inputs.get(id(tensor))) is None:
+                known = self._inputs[id(tensor)] = tensor, self._new_stand_in(tensor)
+            return known[1]
+
+    def _new_stand_in(self, tensor: Tensor) -> Deferred:
+        if (own := self._model.stand_in(tensor)) is not None:
+            return own
+        tag = self._tag(tensor := self._model.on_host(tensor))
+        if tag.step is not None:
+            (func, args, kwargs), before = tag.step
+            if self._tag(_tensors_in((args, kwargs), [])[0]) is before:
+                args, kwargs = _mapped((args, kwargs), self.stand_in, self._recorder.device)
+                return func(*args, **kwargs)
+        fields, carries = (tuple(sorted(own)) for own in (tag.fields, tag.carries))
+        return self._recorder.input(tensor, Provenance(fields, carries, tag.role))
+
+    def _view_of_deferred(self, tensor: Tensor) -> Deferred:
+        root, own = self._taken_over[_storage(tensor)]
+        if tensor is root:
+            return own
+        if not hasattr(tensor, _VIEW):
+            raise NeedsValues
+        (func, args, kwargs), index = getattr(tensor, _VIEW)
+        args, kwargs = _mapped((args, kwargs), self.stand_in, self._recorder.device)
+        return self.stand_in(_tensors_in(func(*args, **kwargs), [])[index])
+
+
+def _storage(tensor: Tensor) -> Any:
+    try:
+        return tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):  # under vmap, or sparse
+        return None
+
+
+def _written(name: str, args: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
+    is_write = (name[-1] == "_" and name[-2] != "_") or name in _WRITES or kwargs.get("inplace")
+    found = args[0] if is_write and args and name != "requires_grad_" else kwargs.get("out")
+    return found if isinstance(found, Tensor) else None
+
+
+def _tensors_in(item: Any, found: list[Tensor]) -> list[Tensor]:
+    if isinstance(item, Tensor):
+        found.append(item)
+    elif isinstance(item, list | tuple | dict):
+        for member in item.values() if isinstance(item, dict) else item:
+            if type(member) is Tensor or type(member) is Deferred:
+                found.append(member)
+            elif type(member) not in _NO_TENSORS:
+                _tensors_in(member, found)
+    return found
+
+
+def _mapped(item: Any, change: Callable[[Tensor], Tensor], device: torch.device) -> Any:
+    if isinstance(item, Tensor):
+        return change(item)
+    if type(item) in (list, tuple):
+        return type(item)([_mapped(member, change, device) for member in item])
+    if type(item) is dict:
+        return {key: _mapped(member, change, device) for key, member in item.items()}
+    return device if isinstance(item, torch.device) else item

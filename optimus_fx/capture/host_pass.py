@@ -1,0 +1,359 @@
+"""Runs the model's own `forward` for each microbatch with no weights, and gives its record.
+
+What follows from the batch alone is computed for real. When a module cannot be recorded, the
+smallest one around the failure becomes opaque, and the pass begins again.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.batch import Microbatch
+from optimus_fx.capture.arguments import FieldIsRead
+from optimus_fx.capture.decisions import (
+    LOOP,
+    Decisions,
+    Library,
+    Restart,
+    Unknown,
+    kind_of,
+    summary_of,
+)
+from optimus_fx.capture.deferred import NeedsValues, Refusal
+from optimus_fx.capture.forward_run import ForwardRun, Frame, NoLoss, Surroundings
+from optimus_fx.capture.hugging_face import standard_attention
+from optimus_fx.capture.interception import Stub, intercepting
+from optimus_fx.capture.modules import outline
+from optimus_fx.capture.precision import computing_in, weight_of
+from optimus_fx.capture.probing import NotSeparable, RaisedInEager
+from optimus_fx.capture.record import Record, Ref
+from optimus_fx.capture.state import Attributes
+from optimus_fx.capture.weights import ModelTensors
+from optimus_fx.errors import CaptureError
+from optimus_fx.graphs import Weight, is_within, prefixes
+from optimus_fx.torch_private import MODULE_MEMBERS, has_gradient_hooks
+
+# It takes a microbatch, a seed for what `forward` draws on the host, and whether it may trace.
+Recording = Callable[[Microbatch, int, bool], Record | None]
+_MOST_STRUCTURES = 256
+_OTHER_STATE = "draws from `random` or `numpy.random`, changes a global, or reads unset memory"
+
+
+class HostPass:
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.outline = outline(model)
+        paths = (path for path, _ in model.named_modules())
+        self.inside_layers = {
+            x for x in paths if not self.outline.blocks.isdisjoint(prefixes(x)[:-1])
+        }
+        self.library = Library()
+        self.weights: dict[str, Weight] = {}  # as of the latest step
+        # Whether `forward` counts its calls. Then each rank makes them all, and nothing is undone.
+        self.is_stateful = False
+        self._model, self._device, self._dtype = model, device, dtype
+        self._parameters = dict(model.named_parameters())
+        self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
+        self._kinds: object = None
+        self._decisions = Decisions()
+        self._stubs: dict[int, Stub] = {}
+        self._checked: dict[object, None] = {}  # the structures that came out alike twice
+        self._set_by_forward: set[str] = set()
+
+    @contextlib.contextmanager
+    def recording(self, backward: bool, is_dry: bool = False) -> Iterator[Recording]:
+        """The function returns None where it would have to trace, but may not. A run that `is_dry`
+        leaves no mark on the model's counters."""
+        modules = dict(self._model.named_modules())
+        tensors = self._tensors(modules)
+        paths = {id(module): path for path, module in modules.items()}
+        holders = frozenset(own for path in self.outline.blocks for own in prefixes(path)[:-1])
+        backward &= any(weight.trains for weight in self.weights.values())
+        around = Surroundings(
+            self._model, self._device, tensors, paths, self._stubs, holders, self.library, backward
+        )
+        with (
+            intercepting(),
+            torch.inference_mode(False),
+            computing_in(self._dtype, self._device),
+            _without_autocast_cache(),
+            standard_attention(modules.values()),
+        ):
+            step = _Step(self, around, modules, is_dry)
+            try:
+                yield step.record
+            finally:
+                step.remove_stubs()
+
+    def _tensors(self, modules: dict[str, nn.Module]) -> ModelTensors:
+        parameters, buffers = (_members(modules, kind) for kind in MODULE_MEMBERS[:2])
+        for name in sorted(parameters.keys() ^ self._parameters.keys()) or parameters:
+            if parameters.get(name) is not self._parameters.get(name):
+                raise CaptureError(
+                    f"The parameter {name} was added, removed or replaced after compile. "
+                    "Finish building the model first."
+                )
+            if parameters[name].requires_grad and has_gradient_hooks(parameters[name]):
+                raise CaptureError(
+                    f"{name} has a gradient hook, which a compiled step would not call. Remove "
+                    "it, and change .grad after step."
+                )
+        kinds = (
+            [(item.dtype, item.requires_grad) for item in parameters.values()],
+            [(name, item.dtype, item.shape) for name, item in buffers.items()],
+        )
+        if kinds != self._kinds:
+            self._kinds, shapes = kinds, self._shapes
+            self.weights = {n: weight_of(p, shapes[n], self._dtype) for n, p in parameters.items()}
+            self.library.bindings.clear()
+        return ModelTensors(parameters, self.weights, buffers, self._device)
+
+    @property
+    def inlined(self) -> list[str]:
+        """Why each kind of layer that has no template has none."""
+        return [
+            f"{path}{' and the layers like it' * bool(others)}: {reason}"
+            for (path, reason), *others in self._decisions.inlined.values()
+        ]
+
+    @property
+    def buffers(self) -> list[tuple[str, torch.dtype, torch.Size]]:
+        """The names, types and shapes that they had in the latest step."""
+        return self._kinds[1]  # type: ignore[index]
+
+
+class _Step:
+    """The host passes of one step, for which the model's layers have stubs."""
+
+    def __init__(
+        self, owner: HostPass, around: Surroundings, modules: dict[str, nn.Module], is_dry: bool
+    ) -> None:
+        self._owner, self._around, self._modules = owner, around, modules
+        self._is_dry = is_dry
+        self._filled_caches: set[str] = set()
+        self._stubbed: list[Stub] = []
+        self._attributes = self._place_stubs()
+
+    def _place_stubs(self) -> Attributes:
+        self.remove_stubs()
+        owner, stubs = self._owner, {}
+        opaque = owner._decisions.opaque
+        for path, module in self._modules.items():
+            is_opaque = bool(opaque) and bool(path) and kind_of(module, path) in opaque
+            if is_opaque or path in owner.outline.blocks:
+                stub = owner._stubs.get(id(module))
+                if (
+                    stub is None
+                    or stub.own is not vars(module).get("forward")
+                    or is_opaque == (stub.handle is None)
+                ):
+                    stub = Stub(module)
+                    stub.handle = torch.empty(0) if is_opaque else None
+                if stub.handle is not None:
+                    self._around.tensors.refs[id(stub.handle)] = Ref("module", path)
+                stubs[id(module)] = vars(module)["forward"] = stub
+        if stubs != owner._stubs:
+            owner.library.bindings.clear()
+        owner._stubs.clear()
+        owner._stubs.update(stubs)
+        self._stubbed = list(stubs.values())
+        # A template's modules run no code, and whatever they read is checked.
+        is_all_traced = not opaque and not owner._decisions.inlined
+        self._watched = {
+            path: module
+            for path, module in self._modules.items()
+            if not is_all_traced or path not in owner.inside_layers
+        }
+        return Attributes(self._watched)
+
+    def remove_stubs(self) -> None:
+        for stub in self._stubbed:
+            vars(stub.module).pop("forward")
+            vars(stub.module).update({} if stub.own is None else {"forward": stub.own})
+        self._stubbed = []
+
+    def _restore(self) -> None:
+        is_exact, self._filled_caches = self._attributes.restore(self._filled_caches), set()
+        if not is_exact:
+            self._attributes = Attributes(self._watched)
+
+    def record(self, microbatch: Microbatch, seed: int, may_trace: bool) -> Record | None:
+        owner = self._owner
+        if may_trace:
+            before = owner._decisions.copy()
+            try:
+                return self._checked(microbatch, seed)
+            except Exception:
+                self._restore()
+                owner._decisions = before  # bad input must not leave modules opaque
+                self._attributes = self._place_stubs()
+                raise
+        try:
+            record = self._run(
+                ForwardRun(self._around, owner._decisions.copy(), microbatch, False), seed
+            )
+            is_known = record.structure in owner._checked
+            return (
+                record
+                if is_known and owner._set_by_forward >= self._attributes.changes().keys()
+                else None
+            )
+        except (Exception, Restart, Unknown):  # the pass that may trace will meet it again
+            return None
+        finally:
+            self._restore()
+
+    def _run(self, run: ForwardRun, seed: int) -> Record:
+        state = torch.get_rng_state()
+        torch.default_generator.manual_seed(seed)
+        self._around.library.opaque_reads.start()
+        try:
+            record = run.record()
+        finally:
+            torch.set_rng_state(state)
+            self._filled_caches.update(run.filled_caches)
+        self._around.library.opaque_reads.end()
+        return record
+
+    def _checked(self, microbatch: Microbatch, seed: int) -> Record:
+        """A pass may fill a cache, or set what it never reads, if the next comes out alike."""
+        owner, record = self._owner, self._recorded(microbatch, seed)
+        changes = self._attributes.changes()
+        if record.structure not in owner._checked or changes.keys() - owner._set_by_forward:
+            self._check_changes(changes)
+            after = Attributes(self._watched)
+            again = self._recorded(microbatch, seed, after)
+            counters = [name for name, x in after.changes().items() if type(x) in (int, float)]
+            after.restore()
+            if not record.equals(again):
+                cause = (
+                    f"changes {', '.join(sorted(changes))} and computes with it"
+                    if changes
+                    else _OTHER_STATE
+                )
+                raise CaptureError(
+                    f"The model's forward {cause}, so no one graph is right. Set it from the "
+                    "training loop, or pass it in the batch."
+                )
+            owner.is_stateful |= bool(counters)
+            owner._set_by_forward |= changes.keys()
+            owner._checked = dict.fromkeys([*owner._checked, record.structure][-_MOST_STRUCTURES:])
+        if owner.is_stateful and not self._is_dry:
+            self._attributes = Attributes(self._watched)
+        self._restore()
+        return record
+
+    def _check_changes(self, changes: dict[str, Any]) -> None:
+        opaque = [ref.key for ref in self._around.tensors.refs.values() if ref.kind == "module"]
+        for name in changes:
+            if name in self._around.tensors.buffers:
+                raise CaptureError(
+                    f"The model's forward assigns a new value to the buffer {name}, which a "
+                    "compiled step would lose. Make the update outside forward."
+                )
+            for path in (path for path in opaque if is_within(name, path)):
+                raise CaptureError(
+                    f"The model's forward sets {name}, but {path} is opaque and runs later, with "
+                    "the attributes that it has then. Pass the value as an argument."
+                )
+
+    def _recorded(
+        self, microbatch: Microbatch, seed: int, state: Attributes | None = None
+    ) -> Record:
+        first: tuple[Exception, list[Frame]] | None = None
+        while True:
+            run = ForwardRun(self._around, self._owner._decisions, microbatch, True)
+            try:
+                return self._run(run, seed)
+            except Restart:
+                pass
+            except NoLoss as error:
+                raise CaptureError(str(error)) from None
+            except Exception as error:
+                is_first = first is None or not isinstance(error, NotSeparable | RaisedInEager)
+                first = (error, run.failed_in) if is_first else first
+                if isinstance(error, NotSeparable):
+                    first[0].add_note(f"It cannot run as an opaque module either: {error}.")  # type: ignore[index]
+                if not self._work_around(error, run):
+                    assert first is not None
+                    refusal, notes = _refusal(*first), getattr(first[0], "__notes__", ())
+                    raise CaptureError(" ".join([str(refusal), *notes[:1]])) from first[0]
+            (state or self._attributes).restore()
+            if state is None:
+                self._attributes = self._place_stubs()
+
+    def _work_around(self, error: Exception, run: ForwardRun) -> bool:
+        """Changes a decision, and says whether there was one to change."""
+        decisions, frames = self._owner._decisions, run.failed_in
+        if isinstance(error, FieldIsRead) and error.field not in decisions.read_fields:
+            decisions.read_fields.add(error.field)
+            return True
+        if isinstance(error, Refusal):
+            return False
+        if run.has_deferred_tables and not decisions.computes_tables and _needs_tables(error):
+            decisions.computes_tables = True
+            return True
+        # The model itself cannot be opaque, nor can a module that it does not hold.
+        paths = self._around.paths
+        frames = [x for x in frames if isinstance(x.unit, type) or paths.get(id(x.unit))]
+        if frames and decisions.opaque.get(frames[-1].kind) == LOOP:
+            decisions.never_opaque.add(frames[-1].kind)  # it can be recorded, if slowly
+            del decisions.opaque[frames[-1].kind]
+            return True
+        if not isinstance(error, RaisedInEager):
+            reason = summary_of(error, "recording")
+            for frame in reversed(frames):
+                if frame.kind not in decisions.opaque:
+                    decisions.opaque[frame.kind] = reason
+                    decisions.inlined.clear()
+                    return True
+                reason = decisions.opaque[frame.kind]
+        if run.has_dropped_cache and not decisions.keeps_caches:
+            decisions.keeps_caches = True
+            return True
+        return False
+
+
+def _needs_tables(error: Exception) -> bool:
+    return not isinstance(error, NeedsValues) or not error.has_weights
+
+
+def _refusal(error: Exception, frames: list[Frame]) -> CaptureError:
+    where = f"module {frames[-1].path!r}" if frames and frames[-1].path else "the model's forward"
+    if isinstance(error, NeedsValues):
+        return CaptureError(
+            f"Cannot trace {where}: {error}. Use torch.where or a mask in place of .item(), "
+            ".numpy(), `if tensor` or boolean indexing. Or move that code into a submodule whose "
+            "results have the shapes of its inputs, which then runs as it is."
+        )
+    if isinstance(error, CaptureError):
+        return CaptureError(f"Cannot trace {where}: {error}")
+    cause = error.__cause__ if isinstance(error, RaisedInEager) else error
+    return CaptureError(
+        f"Cannot trace {where}: {type(cause).__name__}: {cause}\n"
+        "Try model(**microbatch) on a model that is not compiled. If that fails too, mend the "
+        "batch. If not, move what is no torch operation into a submodule, which then runs as it is."
+    )
+
+
+def _members(modules: dict[str, nn.Module], kind: str) -> dict[str, Any]:
+    """As `named_parameters` or `named_buffers` gives them, without another walk of the model."""
+    found: dict[int, tuple[str, Any]] = {}
+    for path, module in modules.items():
+        for name, item in vars(module)[kind].items():
+            if item is not None and id(item) not in found:
+                found[id(item)] = f"{path}.{name}" if path else name, item
+    return dict(found.values())
+
+
+@contextlib.contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """It takes any tensor with no history for a weight, and would miss a write to one."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

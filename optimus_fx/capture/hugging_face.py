@@ -1,0 +1,144 @@
+"""What capture knows of transformers' conventions. It does nothing unless that is imported."""
+
+import contextlib
+import contextvars
+import copy
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.capture.varlen import VARLEN_ATTENTION
+
+# transformers passes `cu_seqlens` whole only to an attention with "flash" in its name.
+_VARLEN = "optimus_fx_flash_varlen"
+_IMPLEMENTATION = "_attn_implementation_internal"
+
+
+def is_empty_cache(item: object) -> bool:
+    """A key-value cache, which `forward` makes even in training unless it is told not to."""
+    caches = sys.modules.get("transformers.cache_utils")
+    if caches is None or not isinstance(item, caches.Cache):
+        return False
+    parts = [own for own in vars(item).values() if isinstance(own, caches.Cache)] or [item]
+    return not any(_holds_tensor(layer) for part in parts for layer in getattr(part, "layers", ()))
+
+
+def _holds_tensor(layer: object) -> bool:
+    """A single number is only a setting, such as the width of a window."""
+    held = (
+        x for own in vars(layer).values() for x in (own.values() if type(own) is dict else [own])
+    )
+    return any(isinstance(item, torch.Tensor) and item.dim() for item in held)
+
+
+def is_output_collector(variable: contextvars.ContextVar[Any]) -> bool:
+    """The hooks inside a layer read only its `collected_kinds`, or else add to it."""
+    return variable.name == "output_collector"
+
+
+def _collected() -> dict[str, Any]:
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    return (capturing and capturing._active_collector.get()) or {}
+
+
+def collected_kinds() -> tuple[str, ...]:
+    return tuple(_collected())
+
+
+def collected_outputs() -> int:
+    return sum(len(own) for own in _collected().values() if isinstance(own, list))
+
+
+@contextlib.contextmanager
+def standard_attention(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Flash attention becomes SDPA, and attention over packed windows becomes one operator."""
+    own = [(module, vars(module)["config"]) for module in modules if "config" in vars(module)]
+    own = [pair for pair in own if hasattr(pair[1], _IMPLEMENTATION)]
+    with contextlib.ExitStack() as stack:
+        for config in {id(config): config for _, config in own}.values():
+            if "flash" in str(getattr(config, _IMPLEMENTATION)):
+                stack.enter_context(_setting(config, _IMPLEMENTATION, "sdpa"))
+                # Flash attention always keeps packed samples apart, but SDPA only with no cache.
+                stack.enter_context(_setting(config, "use_cache", False))
+        copies: dict[int, Any] = {}
+        for module, config in own:
+            if _attends_to_windows(module) and config._attn_implementation in ("sdpa", "eager"):
+                if id(config) not in copies:
+                    copies[id(config)] = _with_varlen(config)
+                stack.enter_context(_setting(module, "config", copies[id(config)]))
+        yield
+
+
+@contextlib.contextmanager
+def _setting(owner: object, name: str, item: object) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own.update(dict.fromkeys(before, item))
+    try:
+        yield
+    finally:
+        own.update(before)
+
+
+def _attends_to_windows(module: nn.Module) -> bool:
+    has_dropout = module.training and bool(vars(module).get("attention_dropout"))
+    return _has_packed_path(type(module).forward) and not has_dropout
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_packed_path(forward: Any) -> bool:
+    """Whether it gives its attention function the windows' bounds, if that takes them."""
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    if code is None or "cu_seqlens" not in code.co_varnames:
+        return False
+    keywords = (
+        name for item in code.co_consts for name in (item if type(item) is tuple else [item])
+    )
+    return "ALL_ATTENTION_FUNCTIONS" in code.co_names and "cu_seq_lens_q" in keywords
+
+
+def _with_varlen(config: Any) -> Any:
+    """A copy, so that the modules around the attention go on as before. The same one while the
+    config is, so that what a layer reads stays the same."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_VARLEN, _attend)
+    own = _COPIES.setdefault(id(config), copy.copy(config))
+    if type(own) is not type(config):
+        own = _COPIES[id(config)] = copy.copy(config)
+    vars(own).clear()
+    vars(own).update(vars(config), **{_IMPLEMENTATION: _VARLEN})
+    while len(_COPIES) > _MOST_COPIES:
+        del _COPIES[next(iter(_COPIES))]
+    return own
+
+
+_COPIES: dict[int, Any] = {}
+_MOST_COPIES = 16
+
+
+def _attend(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    bounds, scale = options.get("cu_seq_lens_q"), options.get("scaling")
+    is_plain = attention_mask is None and not options.get("dropout")
+    is_plain &= all(options.get(name) is None for name in ("sliding_window", "softcap", "s_aux"))
+    if not is_plain or bounds is None or options.get("cu_seq_lens_k") is not bounds:
+        raise NotImplementedError("attention over packed windows takes no mask, dropout or cap")
+    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    is_causal = bool(options.get("is_causal", getattr(module, "is_causal", False)))
+    output, _ = VARLEN_ATTENTION(query, key, value, bounds, float(scale), is_causal)
+    return output.transpose(1, 2), None

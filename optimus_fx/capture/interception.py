@@ -1,0 +1,133 @@
+"""Hands a listener the calls that no torch mode sees: modules, custom functions, checkpoints."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.torch_private import CHECKPOINT, FUNCTION_APPLY, MODULE_CALL, apply_function
+
+call_module: Callable[..., Any] = getattr(*MODULE_CALL)
+_checkpoint_steps = getattr(*CHECKPOINT)
+_MISSING = object()
+_lock = threading.RLock()  # the patches are the whole process's
+_thread = threading.local()
+
+
+class Listener:
+    """Knows which modules are running, and under which checkpoint. A checkpointed function runs
+    once, as if it were not: the compiler does the recomputation."""
+
+    def __init__(self) -> None:
+        self.checkpoint = 0
+        self._checkpoints = 0
+
+    def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def on_forward(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        """For a module that has a `Stub`. Its hooks run outside this."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        outer, self._checkpoints = self.checkpoint, self._checkpoints + 1
+        self.checkpoint = outer or self._checkpoints
+        try:
+            yield
+        finally:
+            self.checkpoint = outer
+
+
+class Stub:
+    """Takes the place of a module's `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.own = module, vars(module).get("forward")
+        self.handle: torch.Tensor | None = None  # stands for an opaque module among the inputs
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.own is not None:
+            return self.own(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """For `inspect.signature`."""
+        return self.own or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (listener := _listener()) is None:
+            return self.forward(*args, **kwargs)
+        return listener.on_forward(self.module, self, args, kwargs)
+
+
+def _listener() -> Listener | None:
+    return getattr(_thread, "listener", None)
+
+
+def _on_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if (listener := _listener()) is None:
+        return call_module(module, *args, **kwargs)
+    return listener.on_module(module, args, kwargs)
+
+
+def _on_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (listener := _listener()) is None:
+        return apply_function(function, *args, **kwargs)
+    if function is torch.utils.checkpoint.CheckpointFunction:
+        with listener.checkpointing():
+            return args[0](*args[2:])
+    return listener.on_function(function, args, kwargs)
+
+
+def _on_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
+    if (listener := _listener()) is None:
+        yield from _checkpoint_steps(*args, **kwargs)
+        return
+    with listener.checkpointing():
+        yield
+
+
+_PATCHES = (
+    (*MODULE_CALL, _on_module),
+    (*FUNCTION_APPLY, classmethod(_on_function)),
+    (*CHECKPOINT, _on_checkpoint),
+)
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, item: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _MISSING)
+    setattr(owner, name, item)
+    try:
+        yield
+    finally:
+        if before is _MISSING:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def intercepting() -> Iterator[None]:
+    with _lock, contextlib.ExitStack() as stack:
+        for patch in _PATCHES:
+            stack.enter_context(patched(*patch))
+        yield
+
+
+@contextlib.contextmanager
+def listening(listener: Listener | None) -> Iterator[None]:
+    """Inside `intercepting`. Other threads' calls go on as usual."""
+    outer, _thread.listener = _listener(), listener
+    try:
+        yield
+    finally:
+        _thread.listener = outer

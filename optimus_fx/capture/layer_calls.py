@@ -1,0 +1,285 @@
+"""Decides how a host pass records a layer's call: as one line, or operator by operator.
+
+A call that no template serves is first *rehearsed*: its code runs on deferred tensors, which is
+quick and shows what it reads and does. Only then is it traced.
+"""
+
+import functools
+import operator
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from optimus_fx.capture.arguments import Arguments, FieldIsRead, TensorKind, without_constants
+from optimus_fx.capture.checks import Uncheckable
+from optimus_fx.capture.decisions import (
+    LOOP,
+    Binding,
+    Decisions,
+    Library,
+    Restart,
+    Unknown,
+    kind_of,
+    summary_of,
+)
+from optimus_fx.capture.deferred import Deferred, Recorder, trains
+from optimus_fx.capture.host_mode import HostMode
+from optimus_fx.capture.hugging_face import collected_kinds
+from optimus_fx.capture.interception import Stub
+from optimus_fx.capture.layer_trace import LayerTrace, LoopsOverSize, NoTemplate
+from optimus_fx.capture.opaque import OpaqueCall
+from optimus_fx.capture.reads import Snapshot
+from optimus_fx.capture.record import Fixed, Line, Ref
+from optimus_fx.capture.rehearsal import Rehearsal, Unit
+from optimus_fx.capture.template import Template, keep_template, known_templates
+from optimus_fx.capture.weights import ModelTensors
+from optimus_fx.sizes import blank, evaluate
+from optimus_fx.torch_private import (
+    DisableTorchFunction,
+    tree_unflatten,
+)
+
+Tensor = torch.Tensor
+_MOST_TRACES, _MOST_PINNED = 8, 2  # for one layer and one kind of arguments
+_MOST_BINDINGS = 8
+
+
+class LayerCalls:
+    """For one host pass."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        mode: HostMode,
+        model: ModelTensors,
+        paths: Mapping[int, str],
+        library: Library,
+        decisions: Decisions,
+        may_trace: bool,
+    ) -> None:
+        self.opaque_calls: dict[object, list[OpaqueCall]] = defaultdict(list)
+        self.filled_caches: list[str] = []  # the layers that have, whose attributes must stay
+        self.signature: object = None  # of the layer that is running
+        self._recorder, self._mode, self._model, self._paths = recorder, mode, model, paths
+        self._library, self._decisions, self._may_trace = library, decisions, may_trace
+
+    def call(self, unit: Unit, args: Any, kwargs: Any) -> tuple[Any, Template]:
+        """The result, and the template that stands for the call."""
+        with DisableTorchFunction():
+            context = self._mode.note_context()
+            given = self._arguments(unit, args, kwargs)
+            signature = (
+                given.structure,
+                context.has_gradient,
+                context.autocast,
+                unit.through_hooks,
+                collected_kinds(),
+            )
+            binding = self._bound(unit, given, signature) or self._bind(unit, given, signature)
+            if binding is not None:
+                return self._emit(binding, given), binding.template
+        if not self._may_trace:
+            raise Unknown
+        return self._trace(unit, given, signature, args, kwargs)
+
+    def _arguments(self, unit: Unit, args: Any, kwargs: Any) -> Arguments:
+        given = Arguments(self._with_masks if unit.is_layer else self._tensor)
+        given.structure = given.add((args, kwargs))
+        return given
+
+    def _with_masks(self, given: Arguments, tensor: Tensor) -> Any:
+        if (
+            type(tensor) is Tensor
+            and tensor.dtype == torch.bool
+            and not self._mode.is_deferred(tensor)
+        ):
+            form, keys = self._mode.form_of(tensor)
+            if form is not None:
+                return "mask", form, self._tensor(given, keys), given.add(tensor.shape[2])
+        return self._tensor(given, tensor)
+
+    def _tensor(self, given: Arguments, tensor: Tensor) -> TensorKind:
+        own = self._mode.stand_in(tensor)
+        self._recorder.check_owner(own)
+        given.originals.append(tensor)
+        is_activation = own.has_weights or (not given.tensors and own.meta.is_floating_point())
+        return given.add_tensor(own, own.meta, trains(own), is_activation)
+
+    def _describe(self, tensor: Tensor) -> tuple[Any, list[int]]:
+        """Of a tensor that is no argument. The model's own have fixed shapes."""
+        with DisableTorchFunction(), self._mode.paused():
+            ref = self._model.refs.get(id(tensor))
+            if ref is not None and ref.kind == "parameter":
+                return self._model.weights[ref.key], []
+            if ref is not None:
+                return TensorKind(tensor.dtype, tuple(tensor.shape), False, False), []
+            is_deferred = type(tensor) is Deferred
+            own = Arguments(self._tensor)
+            like = tensor.meta if isinstance(tensor, Deferred) else tensor
+            needs_gradient = (
+                trains(tensor) if isinstance(tensor, Deferred) else tensor.requires_grad
+            )
+            return own.add_tensor(tensor, like, needs_gradient, is_deferred), own.sizes
+
+    def _bound(self, unit: Unit, given: Arguments, signature: object) -> Binding | None:
+        for binding in self._library.bindings.get((id(unit.root), signature), ()):
+            is_given = all(map(operator.is_, binding.snapshot.roots, (unit.root, *given.objects)))
+            fits = is_given and binding.template.admits(given.sizes + binding.sizes)
+            if fits and binding.snapshot.holds():
+                return binding
+        return None
+
+    def _key(self, unit: Unit, signature: object) -> object:
+        root = type(unit.root.module) if isinstance(unit.root, Stub) else unit.root
+        return root, signature, self._recorder.device
+
+    def _bind(self, unit: Unit, given: Arguments, signature: object) -> Binding | None:
+        """To a template of another layer that reads the same, if there is one."""
+        for template in known_templates(self._key(unit, signature)):
+            try:
+                snapshot = Snapshot((unit.root, *given.objects), template.reads, unit.path)
+            except Uncheckable:
+                continue
+            if snapshot.description != template.description:
+                continue
+            found = [snapshot.tensors[place] for place, _ in template.finds]
+            described = list(map(self._describe, found))
+            sizes = [size for _, own in described for size in own]
+            if [kind for kind, _ in described] != [kind for _, kind in template.finds]:
+                continue
+            if template.admits(given.sizes + sizes):
+                self._adopt(unit, signature, template, 0.0)
+                inputs: Any = [self._model.refs.get(id(item), item) for item in found]
+                inputs = Fixed(inputs) if all(type(item) is Ref for item in inputs) else inputs
+                bindings = self._library.bindings.setdefault((id(unit.root), signature), [])
+                others = [own for own in bindings if own.template is not template]
+                bindings[:] = [Binding(template, snapshot, inputs, sizes), *others][:_MOST_BINDINGS]
+                return bindings[0]
+        return None
+
+    def _adopt(self, unit: Unit, signature: object, template: Template, seconds: float) -> None:
+        library = self._library
+        if template.digest not in library.templates:
+            if not self._may_trace:
+                raise Unknown
+            library.note(seconds, unit.path or unit.root.__name__, self._cause(unit, signature))
+            library.add(template)
+            library.kinds.add(unit.kind)
+        keep_template(self._key(unit, signature), template)
+
+    def _cause(self, unit: Unit, signature: Any) -> str:
+        bindings = self._library.bindings
+        if own := bindings.get((id(unit.root), signature)):
+            snapshot = own[0].snapshot
+            return (
+                "it takes another path at these sizes"
+                if snapshot.holds()
+                else f"{snapshot.change()} changed"
+            )
+        others = [key[1] for key in bindings if key[0] == id(unit.root)]
+        if not others:
+            return (
+                "it is the first of its kind"
+                if unit.kind not in self._library.kinds
+                else "it is unlike the layers before, or a weight's requires_grad changed"
+            )
+        if all(own[1:] != signature[1:] for own in others):
+            return "autocast, no_grad or the outputs that are collected changed"
+        return "its arguments differ, as in a mask or a size of 1"
+
+    def _ref(self, item: Any) -> Ref:
+        if type(item) is Ref:
+            return item
+        self._recorder.check_owner(own := self._mode.stand_in(item))
+        return own.ref
+
+    def _emit(self, binding: Binding, given: Arguments) -> Any:
+        template, recorder, sizes = binding.template, self._recorder, given.sizes + binding.sizes
+        if template.opaque_calls:
+            self._library.opaque_reads.watch(template.opaque_calls)
+        fixed, found = binding.inputs, []
+        if type(fixed) is not Fixed:
+            fixed, found = Fixed(), list(map(self._ref, binding.inputs))
+        refs = [item.ref for item in given.tensors] + found
+        results = [
+            recorder.result(blank(shape(sizes), own.dtype, own.order), own.trains)
+            for shape, own in zip(template.shapes, template.results, strict=True)
+        ]
+        keys = tuple([own.ref.key for own in results])
+        recorder.lines.append(
+            Line(template.digest, (refs, fixed, sizes), {}, keys, recorder.context)
+        )
+        if template.tree.is_leaf() and results:
+            return results[0]
+        places: Any = {"argument": given.originals, "result": results}
+        leaves = [places[k][x] if k in places else evaluate(x, sizes) for k, x in template.leaves]
+        return tree_unflatten(leaves, template.tree)
+
+    def _trace(
+        self, unit: Unit, given: Arguments, signature: object, args: Any, kwargs: Any
+    ) -> tuple[Any, Template]:
+        recorder, start, context = self._recorder, time.perf_counter(), self._recorder.context
+        rehearsal = Rehearsal(recorder, unit, given)
+        outer = self.opaque_calls, self.signature
+        self.opaque_calls = rehearsal.opaque_calls
+        self.signature = signature if unit.is_layer else self.signature
+        try:
+            output = rehearsal.run(args, kwargs)
+        finally:
+            self.opaque_calls, self.signature = outer
+        try:
+            with self._mode.paused():
+                if unit.is_layer:
+                    rehearsal.check_is_pure(output, self._arguments(unit, args, kwargs))
+                # The rehearsal may have filled a cache, as that of a layer with a template is.
+                if not (rehearsal.has_set_attributes and self._bind(unit, given, signature)):
+                    template = self._template(rehearsal, signature)
+                    self._adopt(unit, signature, template, time.perf_counter() - start)
+        except FieldIsRead:
+            raise
+        except Exception as error:
+            if not unit.is_layer:
+                raise
+            reason = summary_of(error, "tracing")
+            self._decisions.inline(unit.kind, unit.path, reason)
+            seconds = time.perf_counter() - start
+            self._library.note(seconds, f"{unit.path}, with no template", reason)
+            rehearsal.undo()
+            raise Restart from None
+        rehearsal.take_back()
+        self.filled_caches += [unit.path] * rehearsal.has_set_attributes
+        with DisableTorchFunction():
+            binding = self._bind(unit, given, signature)
+            assert binding is not None
+            recorder.context = context
+            return self._emit(binding, given), binding.template
+
+    def _template(self, rehearsal: Rehearsal, signature: object) -> Template:
+        unit, library = rehearsal.unit, self._library
+        key, inside = (id(unit.root), without_constants(signature)), rehearsal.modules
+        if unit.is_layer and len(library.pinned[key]) >= _MOST_PINNED:
+            raise NoTemplate("it needs a size as a plain number")
+        if unit.is_layer and library.traced[key] >= _MOST_TRACES:
+            raise NoTemplate("what it reads keeps changing")
+
+        def may_be_opaque(path: str) -> bool:
+            return (
+                path in inside and kind_of(inside[path], path) not in self._decisions.never_opaque
+            )
+
+        calls = {root: iter(own) for root, own in rehearsal.opaque_calls.items()}
+        context = self._paths, unit.path, self._describe, calls, may_be_opaque
+        trace = LayerTrace(self._recorder.device, *context)
+        try:
+            with rehearsal.checking_for_effects():
+                function = functools.partial(unit.trace, trace)
+                template = trace.template(function, rehearsal.given, rehearsal.reads, unit.root)
+        except LoopsOverSize as loop:
+            self._decisions.opaque[kind_of(inside[loop.path], loop.path)] = LOOP
+            raise Restart from None
+        library.traced[key] += 1
+        library.pinned[key].add(template.pinned)
+        return template

@@ -1,0 +1,212 @@
+"""A module that cannot be traced runs its own code under autograd, as one node of a template."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.capture.arguments import rebuild
+from optimus_fx.capture.deferred import Deferred, trains
+from optimus_fx.capture.hugging_face import standard_attention
+from optimus_fx.capture.interception import listening
+from optimus_fx.capture.tracer import Call, Tracer
+from optimus_fx.errors import CaptureError
+from optimus_fx.graphs import Source
+from optimus_fx.torch_private import (
+    MODULE_MEMBERS,
+    autograd_bookkeeping,
+    hint_of,
+    tree_flatten,
+    tree_unflatten,
+)
+
+Tensor = torch.Tensor
+# A set, to which an opaque backward adds the id of each parameter that it gives a gradient.
+REACHED = Source("scalar", "reached")
+# A result's size is a number times some of the call's sizes, which are given by their places.
+Dimension = tuple[int, tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class OpaqueCall:
+    """One way in which an opaque module, or a custom `function`, is called."""
+
+    reason: str
+    function: Any
+    through_hooks: bool
+    structure: Any
+    replaced: frozenset[str]  # the keywords that it gets a stand-in for
+    weights: int  # how many; they follow the tensors among the arguments
+    differentiated: tuple[bool, ...]
+    autocast: torch.dtype | None
+    leaves: tuple[Any, ...] = ()  # of its result, with `Tensor` in place of each tensor
+    tree: Any = None
+    results: tuple[tuple[torch.dtype, tuple[Dimension, ...], bool], ...] = ()
+    reads: Any = None  # what its code read when it was probed
+    kept: int = 1  # bytes saved for backward, for each element of the first tensor
+
+    @property
+    def digest(self) -> str:
+        described = self.function, self.through_hooks, self.structure, self.results, self.autocast
+        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+    def run(self, module: Any, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
+        given, remaining = iter(tensors), iter(sizes)
+
+        def tensor(kind: Any) -> Tensor:
+            for _ in range(kind.shape.count(None)):
+                next(remaining)
+            return next(given)
+
+        args, kwargs = rebuild(self.structure, tensor, remaining.__next__, iter(()))
+        kind = tensors[0].device.type if tensors else "cpu"
+        with torch.autocast(kind, self.autocast, self.autocast is not None):
+            if self.function is not None:
+                return self.function.apply(*args, **kwargs)
+            with holding(module, list(given)):
+                return (module if self.through_hooks else module.forward)(*args, **kwargs)
+
+    def shapes(self, sizes: Sequence[Any]) -> list[list[Any]]:
+        return [
+            [math.prod((sizes[at] for at in places), start=factor) for factor, places in dimensions]
+            for _, dimensions, _ in self.results
+        ]
+
+
+def parameters_of(module: nn.Module | None) -> list[nn.Parameter]:
+    return [] if module is None else list(module.parameters())
+
+
+@contextlib.contextmanager
+def holding(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[None]:
+    """Puts `weights` in place of the module's parameters, which may hold only a rank's pieces."""
+    given = dict(zip(map(id, module.parameters()), weights, strict=True))
+    holders = [vars(own)[MODULE_MEMBERS[0]] for own in module.modules()]
+    before = [dict(own) for own in holders]
+    try:
+        for own in holders:
+            own.update({name: given.get(id(item)) for name, item in own.items()})
+        with standard_attention(module.modules()):
+            yield
+    finally:
+        for own, items in zip(holders, before, strict=True):
+            own.update(items)
+
+
+def nodes_of(call: OpaqueCall) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The targets of its forward and backward nodes."""
+
+    def opaque(module: Any, sizes: Sequence[int], *tensors: Tensor) -> tuple[Any, ...]:
+        with autograd_bookkeeping(True), torch.set_grad_enabled(any(call.differentiated)):
+            pairs = zip(tensors, call.differentiated, strict=True)
+            inputs = [tensor.detach().requires_grad_(own) for tensor, own in pairs]
+            leaves, _ = tree_flatten(call.run(module, inputs, sizes))
+        results = [item for item in leaves if isinstance(item, Tensor)]
+        found = [(item.dtype, list(item.shape)) for item in results]
+        expected = [
+            (own[0], shape) for own, shape in zip(call.results, call.shapes(sizes), strict=True)
+        ]
+        if found != expected:
+            raise CaptureError(
+                f"The opaque {type(module).__name__ if module else call.function.__name__} "
+                f"returned {found}, where its first call suggested {expected}. The shapes of an "
+                "opaque module's results must follow from those of its inputs: pad them, or move "
+                "the code that evens them out into the same module."
+            )
+        return *(item.detach() for item in results), (module, inputs, results)
+
+    def opaque_backward(saved: Any, reached: set[int], *given: Tensor | None) -> tuple[Any, ...]:
+        module, inputs, results = saved
+        pairs = [pair for pair in zip(results, given, strict=True) if pair[1] is not None]
+        pairs = [pair for pair in pairs if pair[0].requires_grad]
+        weights = inputs[len(inputs) - call.weights :]
+        # Checkpointed code runs again in backward.
+        with (
+            autograd_bookkeeping(True),
+            holding(module, weights) if module else contextlib.nullcontext(),
+        ):
+            if pairs:
+                torch.autograd.backward(*zip(*pairs, strict=True))
+        own = zip(parameters_of(module), weights, strict=True)
+        reached.update(id(parameter) for parameter, weight in own if weight.grad is not None)
+        wanted = (item for item in inputs if item.requires_grad)
+        return tuple(torch.zeros_like(item) if item.grad is None else item.grad for item in wanted)
+
+    opaque.opaque_call = opaque_backward.opaque_call = call  # type: ignore[attr-defined]
+    return opaque, opaque_backward
+
+
+def trace_opaque(
+    tracer: Tracer, call: OpaqueCall, handle: Tensor | None, weights: list[Tensor], given: Any
+) -> Any:
+    """`given` are the positional and keyword arguments, with fake tensors."""
+    tensors: list[Tensor] = []
+    sizes: list[Any] = []
+
+    def collect(item: Any) -> None:
+        if type(item) in (list, tuple, dict):
+            for member in item.values() if type(item) is dict else item:
+                collect(member)
+        elif issubclass(type(item), Tensor):
+            tensors.append(item)
+            sizes.extend(size for size in item.shape if hint_of(size) > 1)
+        elif type(item) in (int, torch.SymInt) and hint_of(item) > 1:
+            sizes.append(item)
+
+    collect(given)
+    forward, backward = nodes_of(call)
+    reached = tracer.scalar(REACHED)
+    handles = [] if handle is None else [handle]
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *inputs: Tensor) -> Any:
+            def results() -> list[Tensor]:
+                pairs = zip(call.shapes(sizes), call.results, strict=True)
+                kept = [inputs[0].numel() * call.kept if inputs else 1]
+                return [
+                    *(tracer.empty(n, own[0]) for n, own in pairs),
+                    tracer.empty(kept, torch.uint8),
+                ]
+
+            def node(nodes: list[Any]) -> Any:
+                return forward, (nodes[0] if handles else None, sizes, *nodes[len(handles) :])
+
+            *outputs, context.saved = tracer.call(Call(results, node), [*handles, *inputs])
+            context.kinds = [(item.shape, item.dtype) for item in inputs]
+            context.set_materialize_grads(False)
+            pairs = zip(outputs, call.results, strict=True)
+            context.mark_non_differentiable(*(item for item, own in pairs if not own[2]))
+            return tuple(outputs)
+
+        @staticmethod
+        def backward(context: Any, *gradients: Tensor | None) -> Any:
+            def results() -> list[Tensor]:
+                pairs = zip(context.kinds, call.differentiated, strict=True)
+                return [tracer.empty(*kind) for kind, is_wanted in pairs if is_wanted]
+
+            def node(nodes: list[Any]) -> Any:
+                rest = iter(nodes[2:])
+                return backward, (
+                    *nodes[:2],
+                    *(None if g is None else next(rest) for g in gradients),
+                )
+
+            present = [item for item in gradients if item is not None]
+            found = iter(tracer.call(Call(results, node), [context.saved, reached, *present]))
+            return tuple(next(found) if is_wanted else None for is_wanted in call.differentiated)
+
+    with listening(None):
+        outputs = iter(Function.apply(*tensors, *weights))
+    return tree_unflatten(
+        [next(outputs) if own is Tensor else own for own in call.leaves], call.tree
+    )
+
+
+def differentiated(tensors: Sequence[Deferred]) -> tuple[bool, ...]:
+    return tuple(torch.is_grad_enabled() and trains(item) for item in tensors)

@@ -1,0 +1,221 @@
+"""Runs an opaque module once on made-up weights, to see what it returns, reads and changes."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.capture.arguments import Arguments, FieldIsRead
+from optimus_fx.capture.checks import Uncheckable
+from optimus_fx.capture.deferred import STATE_ADVICE, Deferred, Refusal
+from optimus_fx.capture.hugging_face import collected_outputs
+from optimus_fx.capture.interception import Stub, listening
+from optimus_fx.capture.opaque import Dimension, OpaqueCall
+from optimus_fx.capture.reads import Draws, Reads, Snapshot
+from optimus_fx.capture.state import Attributes
+from optimus_fx.errors import CaptureError
+from optimus_fx.torch_private import (
+    MODULE_MEMBERS,
+    autograd_bookkeeping,
+    tree_flatten,
+    tree_leaves,
+    version_of,
+)
+
+Tensor = torch.Tensor
+
+
+class NotSeparable(CaptureError):
+    """The module cannot be opaque by itself, though one around it may be."""
+
+
+class RaisedInEager(Exception):
+    """The module's own code fails too, so the fault is not the tracer's."""
+
+
+class OpaqueReads:
+    """An opaque module runs after a step's host passes, so those must not change what it reads."""
+
+    def __init__(self) -> None:
+        self._watched: dict[OpaqueCall, Snapshot | None] = {}
+
+    def watch(self, calls: Sequence[OpaqueCall]) -> None:
+        """At a call of theirs."""
+        for call in calls:
+            if call not in self._watched:
+                self._watched[call] = None
+            self._check(call)
+
+    def start(self) -> None:
+        """Before a host pass. Between steps, the training loop may change anything."""
+        self._watched = dict(list(self._watched.items())[-_MOST_WATCHED:])
+        for call, snapshot in self._watched.items():
+            if snapshot is None or not snapshot.holds():
+                with contextlib.suppress(Uncheckable):
+                    self._watched[call] = Snapshot((), call.reads, "")
+
+    def end(self) -> None:
+        for call in self._watched:
+            self._check(call)
+
+    def _check(self, call: OpaqueCall) -> None:
+        if (snapshot := self._watched[call]) is not None and not snapshot.holds():
+            raise Refusal(
+                f"it changes {snapshot.change()}, which an opaque module reads, and that runs "
+                "only later. Pass the value as an argument."
+            )
+
+
+_MOST_WATCHED = 16
+
+
+def probe(
+    call: OpaqueCall,
+    root: Any,
+    path: str,
+    given: Arguments,
+    weights: Sequence[Deferred],
+    device: torch.device,
+) -> OpaqueCall:
+    """Completes `call` with what it returns."""
+    if given.objects:
+        raise NotSeparable(f"it takes a {type(given.objects[0]).__name__}")
+    module, reads = root.module if isinstance(root, Stub) else None, Reads()
+    generator = torch.Generator(device).manual_seed(0)
+
+    def made_up(tensor: Deferred) -> Tensor:
+        if tensor.host is not None:
+            return tensor.host.to(device, copy=True)
+        own = torch.zeros(tensor.meta.shape, dtype=tensor.meta.dtype, device=device)
+        return own.uniform_(0.01, 0.1, generator=generator) if own.is_floating_point() else own
+
+    saved: list[int] = []
+    with (
+        autograd_bookkeeping(True),
+        listening(None),
+        torch.random.fork_rng([device] * (device.type == "cuda")),
+    ):
+        tensors = [made_up(item) for item in (*given.tensors, *weights)]
+        # Copies, since autograd lets nothing write to a leaf.
+        tensors = [
+            t.requires_grad_(own).clone()
+            for t, own in zip(tensors, call.differentiated, strict=True)
+        ]
+        of_weights = {own.data_ptr() for own in tensors[len(given.tensors) :]}
+
+        def pack(tensor: Tensor) -> Tensor:
+            saved.append(tensor.nbytes * (tensor.data_ptr() not in of_weights))
+            return tensor.detach()
+
+        with (
+            _guarding_buffers(module, device),
+            _refusing_effects(module or root, path, reads),
+            reads.noting(is_alone=True),
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x),
+        ):
+            try:
+                output = call.run(module, tensors, given.sizes)
+            except FieldIsRead:
+                raise
+            except Exception as error:
+                raise RaisedInEager from error
+    if any(map(version_of, tensors)):
+        raise NotSeparable("it changes one of its inputs or weights in place")
+    leaves, tree = tree_flatten(output)
+    if not all(isinstance(item, Tensor | None | str | bool) for item in leaves):
+        raise NotSeparable("it returns something other than tensors")
+    fixed = {size for item in weights for size in item.meta.shape}
+    results = tuple(
+        (item.dtype, _dimensions(item, given, fixed), item.requires_grad)
+        for item in leaves
+        if isinstance(item, Tensor)
+    )
+    kept = -(-sum(saved) // max(tensors[0].numel(), 1)) if given.tensors else 1
+    marked = tuple(Tensor if isinstance(item, Tensor) else item for item in leaves)
+    return replace(call, leaves=marked, tree=tree, results=results, reads=reads, kept=max(kept, 1))
+
+
+@contextlib.contextmanager
+def _guarding_buffers(module: nn.Module | None, device: torch.device) -> Iterator[None]:
+    holders = [vars(own)[MODULE_MEMBERS[1]] for own in (module.modules() if module else ())]
+    before = [dict(own) for own in holders]
+    copies = [
+        {
+            name: torch.ones_like(item, device=device)
+            if item.is_meta
+            else item.to(device, copy=True)
+            for name, item in own.items()
+            if item is not None
+        }
+        for own in holders
+    ]
+    try:
+        for own, items in zip(holders, copies, strict=True):
+            own.update(items)
+        yield
+        for own, items in zip(holders, copies, strict=True):
+            for name, item in items.items():
+                if own[name] is not item or version_of(item):
+                    raise Refusal(f"it changes its buffer {name}. {STATE_ADVICE}")
+    finally:
+        for own, items in zip(holders, before, strict=True):
+            own.update(items)
+
+
+def _dimensions(result: Tensor, given: Arguments, fixed: set[int]) -> tuple[Dimension, ...]:
+    """A guess from one call. Each real call checks it."""
+    inputs: list[list[tuple[int, Dimension]]] = []
+    for tensor, first in zip(given.tensors, given.starts, strict=True):
+        places = iter(range(first, len(given.sizes)))
+        inputs.append([(n, (1, (next(places),)) if n > 1 else (n, ())) for n in tensor.meta.shape])
+    for own in inputs:
+        if [size for size, _ in own] == list(result.shape):
+            return tuple(dimension for _, dimension in own)
+
+    def guess(dim: int, size: int) -> Dimension:
+        if size < 2 or (size in fixed and dim == result.dim() - 1):
+            return size, ()
+        rows = [
+            (math.prod(n for n, _ in own[:-1]), (1, sum((d[1] for _, d in own[:-1]), ())))
+            for own in inputs
+        ]
+        aligned = [own[dim] for own in inputs if dim < len(own)]
+        others = [(n, (1, (place,))) for place, n in enumerate(given.sizes)]
+        for number, dimension in (*aligned, *rows, *others, *((n, (n, ())) for n in fixed)):
+            if number == size:
+                return dimension
+        raise NotSeparable("the shape of its result does not follow from those of its inputs")
+
+    return tuple(guess(dim, size) for dim, size in enumerate(result.shape))
+
+
+@contextlib.contextmanager
+def _refusing_effects(root: Any, path: str, reads: Reads) -> Iterator[None]:
+    """A term of the loss that it left behind, as an attribute or in a list, would be lost."""
+    modules = dict(root.named_modules(prefix=path)) if isinstance(root, nn.Module) else {}
+    attributes, collected = Attributes(modules), collected_outputs()
+    try:
+        yield
+        left = attributes.changes()
+        try:
+            snapshot = Snapshot((root,), reads, path)
+            left |= dict(zip(snapshot.names, snapshot.tensors, strict=True))
+        except Draws as error:
+            raise Refusal(
+                f"{error}, which would differ among ranks. Use torch's random functions."
+            ) from None
+        except Uncheckable:
+            pass
+    finally:
+        attributes.restore()
+    for name, item in left.items():
+        if any(isinstance(own, Tensor) and own.grad_fn for own in tree_leaves(item)):
+            raise NotSeparable(
+                f"it keeps a tensor that needs a gradient in {name}, and should return it"
+            )
+    if collected_outputs() != collected:
+        raise NotSeparable("transformers collects outputs from inside it")

@@ -1,0 +1,189 @@
+"""What a host pass leaves: the operators that touch weights, with one line for each layer call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from optimus_fx.sizes import Sizes
+from optimus_fx.torch_private import OpOverload, is_mutating
+
+Tensor = torch.Tensor
+Role = Literal["", "given", "read", "number"]
+
+
+class Ref(NamedTuple):
+    """A tensor in a record: a line's result or a host tensor by number, or the model's by name."""
+
+    kind: Literal["value", "input", "parameter", "buffer", "module"]
+    key: Any
+
+
+class Fixed(tuple[Ref, ...]):
+    """A layer's own weights and buffers. A record takes them as they are, without a look inside."""
+
+
+class Context(NamedTuple):
+    module: str
+    checkpoint: int
+    has_gradient: bool
+    autocast: torch.dtype | None
+
+
+class Line(NamedTuple):
+    """`op` is an ATen operator that PyTorch has not yet decomposed, or a template's digest.
+    A structure has an operator's name, such as `aten::mul.Tensor`."""
+
+    op: Any
+    args: Any
+    kwargs: Any
+    results: tuple[int | None, ...]  # None for a result that is one of its arguments
+    context: Context
+
+
+class Provenance(NamedTuple):
+    """The batch's `fields` that a host tensor follows from, and those whose values it `carries`
+    unchanged, as token ids are. A single number may have a `role`: it is "given" in the batch, was
+    "read" from a sum into Python, or is a plain "number" that varies."""
+
+    fields: tuple[str, ...] = ()
+    carries: tuple[str, ...] = ()
+    role: Role = ""
+
+
+class Structure(NamedTuple):
+    """A record without its sizes and numbers. Records that have one share their compilation."""
+
+    inputs: tuple[tuple[torch.dtype, Any, Provenance], ...]  # with each one's shape
+    lines: tuple[Line, ...]
+    loss: Ref
+    media: tuple[str, ...]  # the fields that hold pixels or samples of sound
+    backward: bool
+
+
+class Blank(NamedTuple):
+    """Stands in a structure for the next size, for its negative, or for the next number."""
+
+    kind: Literal["size", "negative", "number"]
+
+
+SIZE, NEGATIVE, NUMBER = Blank("size"), Blank("negative"), Blank("number")
+
+
+class Flag(NamedTuple):
+    """A boolean, which in a structure must not equal a size of 0 or 1."""
+
+    text: str
+
+
+class BatchView(NamedTuple):
+    """An input that every rank can take from its own copy of the batch."""
+
+    field: str
+    shape: Sizes
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    structure: Structure
+    sizes: Sizes
+    numbers: tuple[float, ...]
+    inputs: tuple[Any, ...]
+
+    def equals(self, other: "Record") -> bool:
+        if (self.structure, self.sizes) != (other.structure, other.sizes):
+            return False
+        pairs = zip(self.inputs, other.inputs, strict=True)
+        return repr(self.numbers) == repr(other.numbers) and all(
+            ((one == two) | ((one != one) & (two != two))).all() for one, two in pairs
+        )
+
+    def packed(self, batch: dict[str, Tensor]) -> "Record":
+        """For another rank of the replica."""
+
+        def pack(tensor: Tensor) -> Any:
+            for name, own in batch.items():
+                offset = tensor.storage_offset() - own.storage_offset()
+                is_alike = own.dtype == tensor.dtype and 0 <= offset <= own.numel() - tensor.numel()
+                if is_alike and own.untyped_storage() is tensor.untyped_storage():
+                    return BatchView(name, tuple(tensor.shape), int(offset))
+            return tensor.clone()  # a view would be pickled with its whole storage
+
+        return Record(self.structure, self.sizes, self.numbers, tuple(map(pack, self.inputs)))
+
+    def unpacked(self, batch: dict[str, Tensor]) -> "Record":
+        def unpack(item: Any) -> Tensor:
+            if not isinstance(item, BatchView):
+                return item
+            count = torch.Size(item.shape).numel()
+            return batch[item.field].view(-1)[item.offset : item.offset + count].view(item.shape)
+
+        return Record(self.structure, self.sizes, self.numbers, tuple(map(unpack, self.inputs)))
+
+
+def refs_in(items: Any) -> list[Ref]:
+    """Among a line's arguments, at any depth."""
+    found = []
+    for item in items.values() if type(items) is dict else items:
+        if type(item) is Ref:
+            found.append(item)
+        elif type(item) in (list, tuple, dict):
+            found += refs_in(item)
+    return found
+
+
+def make_record(
+    lines: Sequence[Line],
+    inputs: Sequence[tuple[Tensor, Provenance]],
+    loss: Ref,
+    media: tuple[str, ...],
+    backward: bool,
+) -> Record:
+    """Drops what the loss does not need, and numbers the rest in the order of first use."""
+    sizes: list[int] = []
+    numbers: list[float] = []
+    values: dict[int | None, int | None] = {None: None}
+    used: dict[int, int] = {}
+
+    def encoded(item: Any) -> Any:
+        kind = type(item)
+        if kind is Ref:
+            if item.kind == "input":
+                return Ref("input", used.setdefault(item.key, len(used)))
+            return Ref("value", values[item.key]) if item.kind == "value" else item
+        if kind is int and abs(item) > 1:
+            sizes.append(abs(item))
+            return SIZE if item > 0 else NEGATIVE
+        if kind is float:
+            numbers.append(item)
+            return NUMBER
+        if kind is Fixed:
+            return item
+        if kind is bool:
+            return Flag(str(item))
+        return tuple(map(encoded, item)) if isinstance(item, list | tuple) else item
+
+    encoded_lines = []
+    for op, args, kwargs, results, context in _needed(lines, loss):
+        args, kwargs = encoded(args), encoded(tuple(kwargs.items()))
+        for own in results:
+            values.setdefault(own, len(values))
+        name = op.name() if isinstance(op, OpOverload) else op
+        encoded_lines.append(Line(name, args, kwargs, tuple(map(values.get, results)), context))
+    loss = encoded(loss)
+    taken = [inputs[index] for index in used]
+    described = tuple((tensor.dtype, encoded(tensor.shape), own) for tensor, own in taken)
+    structure = Structure(described, tuple(encoded_lines), loss, media, backward)
+    tensors = tuple(tensor.detach().contiguous() for tensor, _ in taken)
+    return Record(structure, tuple(sizes), tuple(numbers), tensors)
+
+
+def _needed(lines: Sequence[Line], loss: Ref) -> list[Line]:
+    needed, kept = {loss.key} if loss.kind == "value" else set(), []
+    for line in reversed(lines):
+        if not needed.isdisjoint(line.results) or is_mutating(line.op):
+            needed.update(ref.key for ref in refs_in(line[1:3]) if ref.kind == "value")
+            kept.append(line)
+    return kept[::-1]

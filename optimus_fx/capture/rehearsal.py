@@ -1,0 +1,109 @@
+"""Runs a layer's code on deferred tensors, which is quick, to see if it can have a template."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from optimus_fx.capture.arguments import Arguments
+from optimus_fx.capture.deferred import Deferred, Recorder
+from optimus_fx.capture.hugging_face import collected_outputs
+from optimus_fx.capture.interception import Stub
+from optimus_fx.capture.layer_trace import LayerTrace, NoTemplate
+from optimus_fx.capture.opaque import OpaqueCall
+from optimus_fx.capture.reads import Reads, Snapshot
+from optimus_fx.capture.record import refs_in
+from optimus_fx.capture.state import Attributes
+from optimus_fx.graphs import aten
+from optimus_fx.torch_private import is_mutating, tree_leaves
+
+# Partitioning and the pooling of the loss must see these in the record, and their indices are
+# checked on the host.
+_IN_THE_RECORD = {
+    aten.embedding.default: "it looks up an embedding",
+    aten.cross_entropy_loss.default: "it computes a cross-entropy",
+    aten.nll_loss_nd.default: "it computes a cross-entropy",
+}
+
+
+class Unit(NamedTuple):
+    """What a template stands for: a layer, a custom function or an opaque module.
+
+    `root` leads to all that it reads. `rehearse` runs its code in the host pass, and `trace` in a
+    `LayerTrace`. One that `is_layer` can be recorded operator by operator instead.
+    """
+
+    root: Any
+    path: str
+    kind: object
+    rehearse: Callable[[Arguments, Any, Any], Any]
+    trace: Callable[[LayerTrace, Any, Any], Any]
+    is_layer: bool
+    through_hooks: bool = False
+
+
+class Rehearsal:
+    def __init__(self, recorder: Recorder, unit: Unit, given: Arguments) -> None:
+        self.unit, self.given, self.reads = unit, given, Reads()
+        self.opaque_calls: dict[object, list[OpaqueCall]] = defaultdict(list)
+        self.has_set_attributes = False
+        self.undo: Callable[[], object] = bool  # what it has done to attributes
+        is_module = isinstance(unit.root, Stub)
+        self.modules = dict(unit.root.module.named_modules(prefix=unit.path)) if is_module else {}
+        self._recorder, self._collected = recorder, collected_outputs()
+        self._first_line, self._first_value = len(recorder.lines), len(recorder.values)
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        attributes = Attributes(self.modules)
+        with self.reads.noting():
+            output = self.unit.rehearse(self.given, args, kwargs)
+        self.has_set_attributes, self.undo = bool(attributes.changes()), attributes.restore
+        return output
+
+    def take_back(self) -> None:
+        """Nothing reads its results, so the record drops its lines, but for those that write."""
+        lines = self._recorder.lines
+        lines[self._first_line :] = [x for x in lines[self._first_line :] if not is_mutating(x.op)]
+
+    def check_is_pure(self, output: Any, after: Arguments) -> None:
+        """`after` are its arguments as they are now."""
+        given = self.given
+        for line in self._recorder.lines[self._first_line :]:
+            if line.op in _IN_THE_RECORD:
+                raise NoTemplate(_IN_THE_RECORD[line.op])
+            if is_mutating(line.op) and not self._is_own(refs_in(line.args)[0].key):
+                raise NoTemplate("it changes one of its arguments in place")
+        tensors = (list(map(id, own.tensors)) for own in (given, after))
+        if after.structure != given.structure or next(tensors) != next(tensors):
+            raise NoTemplate("it changes one of its arguments")
+        for item in filter(torch.is_tensor, tree_leaves(output)):
+            is_result = type(item) is Deferred and item.ref.kind == "value"
+            is_given = any(item is own for own in given.originals)
+            if not is_given and not (is_result and self._is_own(item.ref.key)):
+                raise NoTemplate("it returns a view of an input, or a tensor that needs no weight")
+        if collected_outputs() != self._collected:
+            raise NoTemplate("transformers collects outputs from inside it")
+
+    def _is_own(self, value: int) -> bool:
+        """Whether the layer made the memory of the record's value with this number."""
+        return self._recorder.values[value].memory.first >= self._first_value
+
+    @contextlib.contextmanager
+    def checking_for_effects(self) -> Iterator[None]:
+        """Around the trace, which runs the code again. It must then leave everything as it is."""
+        before = Snapshot((self.unit.root, *self.given.objects), self.reads, self.unit.path)
+        for item, name in zip(before.tensors, before.names, strict=True):
+            is_result = type(item) is Deferred and item.ref.kind == "value"
+            if is_result and item.ref.key >= self._first_value:  # type: ignore[attr-defined]
+                raise NoTemplate(f"it keeps a tensor that it computes, in {name}")
+        attributes = Attributes(self.modules)
+        try:
+            yield
+            if changes := attributes.changes():
+                raise NoTemplate(f"it sets {min(changes)}")
+            if not before.holds():
+                raise NoTemplate(f"it changes {before.change()}")
+        finally:
+            attributes.restore()

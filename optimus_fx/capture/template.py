@@ -1,0 +1,190 @@
+"""A kind of layer, traced once: ATen graphs of its forward and backward, with symbolic sizes."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from optimus_fx.capture.gradients import accumulate, total_of
+from optimus_fx.capture.reads import Reads
+from optimus_fx.graphs import (
+    Weight,
+    is_accumulation,
+    is_opaque,
+    is_source,
+    kernel_name,
+    opaque_call,
+    operations,
+    origin,
+    remove_dead_nodes,
+    result,
+    shape,
+    source,
+    value,
+)
+from optimus_fx.sizes import Size, evaluator, is_tensor, memory_order
+
+
+class Result(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+    order: tuple[int, ...]  # of its dimensions in memory
+    trains: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """A template's graph, when some of its results get gradients.
+
+    A placeholder's name is its input's place, and `grad_0` is the first result's gradient. The
+    graph returns the results, and then each input's gradient or None. It adds those of the weights
+    to their totals.
+    """
+
+    template: "Template"
+    graph: Graph
+    derived: dict[object, Any] = field(default_factory=dict, repr=False)  # what passes make of it
+
+    @functools.cached_property
+    def inputs(self) -> frozenset[int]:
+        """Those that it reads."""
+        names = (
+            source(n).name
+            for n in self.graph.find_nodes(op="placeholder")
+            if not is_source(n, "constant")
+        )
+        return frozenset(int(name) for name in names if name.isdigit())
+
+    @functools.cached_property
+    def summed(self) -> frozenset[int]:
+        """The weights that get a gradient."""
+        nodes = self.graph.find_nodes(op="placeholder")
+        return frozenset(int(source(node).name) for node in nodes if is_source(node, "gradient"))
+
+    @functools.cached_property
+    def uncertain(self) -> frozenset[int]:
+        """Those of them that only an opaque module gives one, which may leave it out."""
+        sums = [node.all_input_nodes for node in operations(self.graph) if is_accumulation(node)]
+        certain = (t for t, share in sums if not any(map(is_opaque, share.all_input_nodes)))
+        return self.summed - {int(source(total).name) for total in certain}
+
+    @functools.cached_property
+    def opaque(self) -> dict[str, str]:
+        """Why each opaque module in it is so, by its path within the layer."""
+        nodes = filter(is_opaque, operations(self.graph))
+        found = ((origin(node), opaque_call(node)) for node in nodes)
+        return {where.module: call.reason for where, call in found if not where.backward}
+
+
+class Template:
+    """Its inputs are the tensors among a call's arguments, and then those that it `finds` in a
+    snapshot, each given by its place there and its kind. Its sizes follow the same order."""
+
+    def __init__(
+        self,
+        *,
+        reads: Reads,
+        description: object,
+        finds: Sequence[tuple[int, Any]],
+        weights: dict[int, Weight],
+        differentiated: Sequence[bool],
+        admits: Callable[[Sequence[int]], bool],
+        pinned: object,
+        leaves: Sequence[Any],
+        tree: Any,
+        graph: Graph,
+        trains: Sequence[bool],
+        constants: dict[str, torch.Tensor],
+        trace_backward: Callable[[tuple[bool, ...]], Graph] | None,
+    ) -> None:
+        self.reads, self.description, self.finds = reads, description, finds
+        self.weights, self.differentiated = weights, differentiated
+        self.admits, self.pinned = admits, pinned  # the latter are the sizes that it needs fixed
+        self.leaves, self.tree, self.constants = leaves, tree, constants
+        self.results = [
+            Result(value(node).dtype, shape(node), memory_order(value(node)), own)
+            for node, own in zip(result(graph)[0], trains, strict=True)
+        ]
+        self.shapes = [evaluator(own.shape) for own in self.results]
+        self.digest = _digest(graph, weights)
+        self._trace_backward = trace_backward
+        self._joints = {tuple(trains): self._with_sums(graph)}
+        self._whole = self._joints[tuple(trains)]
+
+    @property
+    def graph(self) -> Graph:
+        return self._whole.graph
+
+    @functools.cached_property
+    def opaque_calls(self) -> list[Any]:
+        nodes = filter(is_opaque, operations(self.graph))
+        return [opaque_call(node) for node in nodes if not origin(node).backward]
+
+    def joint(self, graded: tuple[bool, ...]) -> Joint:
+        """`graded` says which results get a gradient."""
+        if graded not in self._joints:
+            if any(graded):
+                assert self._trace_backward is not None
+                self._joints[graded] = self._with_sums(self._trace_backward(graded))
+            else:
+                self._joints[graded] = Joint(self, _forward_only(self.graph))
+        return self._joints[graded]
+
+    def _with_sums(self, graph: Graph) -> Joint:
+        results, gradients = result(graph)
+        kept = [None if index in self.weights else own for index, own in enumerate(gradients)]
+        graph.output_node().args = ((results, kept),)
+        for index, weight in self.weights.items():
+            if gradients[index] is not None:
+                total = total_of(graph, str(index), tuple(weight.shape), weight.master)
+                accumulate(graph, total, gradients[index])
+        remove_dead_nodes(graph)
+        return Joint(self, graph)
+
+
+def _forward_only(joint: Graph) -> Graph:
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in joint.nodes:
+        if node.op != "output" and not origin(node).backward:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    results, gradients = result(joint)
+    graph.output((map_arg(results, copies.__getitem__), [None] * len(gradients)))
+    remove_dead_nodes(graph)
+    return graph
+
+
+def _digest(graph: Graph, weights: dict[int, Weight]) -> str:
+    """Equal across processes for equal graphs."""
+    places = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
+
+    def described(node: Node) -> object:
+        val = node.meta.get("val")
+        kind = (tuple(val.shape), val.dtype) if is_tensor(val) else None  # type: ignore[union-attr]
+        name = opaque_call(node).digest if is_opaque(node) else kernel_name(node)
+        args = map_arg((node.args, node.kwargs), places.__getitem__)
+        return name, node.meta.get("source"), args, kind, origin(node).checkpoint
+
+    text = repr((list(map(described, graph.nodes)), sorted(weights.items())))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+_MOST_KEPT = 256
+_kept: dict[Template, object] = {}  # with the key of each; the least recently used comes first
+
+
+def known_templates(key: object) -> list[Template]:
+    """Of this process, so that `explain`, and every model that it compiles, share them."""
+    return [template for template, own in reversed(_kept.items()) if own == key]
+
+
+def keep_template(key: object, template: Template) -> None:
+    _kept.pop(template, None)
+    _kept[template] = key
+    if len(_kept) > _MOST_KEPT:
+        del _kept[next(iter(_kept))]

@@ -1,0 +1,64 @@
+"""The model's own tensors, as a host pass sees them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from optimus_fx.capture.deferred import Deferred, Memory, Refusal, defer
+from optimus_fx.capture.record import Ref
+from optimus_fx.graphs import Weight
+
+Tensor = torch.Tensor
+
+
+class ModelTensors:
+    """For one step. A parameter may hold only a rank's piece, but its stand-in is whole."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        weights: Mapping[str, Weight],
+        buffers: Mapping[str, Tensor],
+        device: torch.device,
+    ) -> None:
+        self.weights, self.buffers, self._device = weights, buffers, device
+        self.refs = {id(item): Ref("buffer", name) for name, item in buffers.items()}
+        self.refs |= {id(item): Ref("parameter", name) for name, item in parameters.items()}
+        self.parameters = frozenset(map(id, parameters.values()))
+        self.tables = frozenset(id(own) for own in buffers.values() if own.is_floating_point())
+        self.stand_ins: dict[Ref, Deferred] = {}
+        self._on_host: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def name_of(self, tensor: Tensor) -> str:
+        """Of the buffer that it is, or is a view of."""
+        storage = tensor.untyped_storage()
+        return next((n for n, own in self.buffers.items() if own.untyped_storage() is storage), "")
+
+    def stand_in(self, tensor: Tensor) -> Deferred | None:
+        if (ref := self.refs.get(id(tensor))) is None:
+            if tensor.requires_grad or isinstance(tensor, nn.Parameter):
+                raise Refusal(
+                    f"it reaches a weight of shape {tuple(tensor.shape)} through a plain list, a "
+                    "closure or a global, so its gradient would be lost. Register it as an "
+                    "nn.Parameter and read it from its module (nn.ModuleList, nn.ParameterList)."
+                )
+            return None
+        if ref not in self.stand_ins:
+            own = self.weights[ref.key] if ref.kind == "parameter" else tensor
+            meta = torch.empty(own.shape, dtype=own.dtype, device="meta")
+            trains = isinstance(own, Weight) and own.trains
+            self.stand_ins[ref] = defer(ref, meta, self._device, Memory(False, ref.key), trains)
+            self.stand_ins[ref].has_weights = ref.kind == "parameter"
+            if ref.kind == "buffer" and (tensor.is_cpu or not tensor.is_floating_point()):
+                self.stand_ins[ref].host = self.on_host(tensor)
+        return self.stand_ins[ref]
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        """`explain` takes tensors on the meta device too. It runs nothing, so any values do."""
+        if tensor.is_cpu:
+            return tensor
+        if id(tensor) not in self._on_host:
+            own = torch.ones_like(tensor, device="cpu") if tensor.is_meta else tensor.cpu()
+            self._on_host[id(tensor)] = tensor, own
+        return self._on_host[id(tensor)][1]

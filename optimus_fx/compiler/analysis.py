@@ -1,0 +1,62 @@
+"""A trace with the part of each of its nodes, and a microbatch as the compiler sees it."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch.fx import Graph, Node
+
+from optimus_fx.capture.trace import Trace, layer_call
+from optimus_fx.graphs import calls, is_layer, layer_backward, operations, origin, with_sizes
+from optimus_fx.partitioner.frozen import Frozen, find_frozen
+from optimus_fx.partitioner.parts import Dataflow, find_parts
+from optimus_fx.plan import Plan
+from optimus_fx.sizes import Sizes, evaluate
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    flow: Dataflow
+    part_of: dict[Node, str]
+
+    @property
+    def trace(self) -> Trace:
+        return self.flow.trace
+
+    @functools.cached_property
+    def frozen(self) -> dict[str, Frozen]:
+        """Maps each frozen encoder to the work that may be cached."""
+        return find_frozen(self.flow, self.part_of)
+
+
+class Sample(NamedTuple):
+    """A microbatch: its record's analysis and sizes, and the encoders whose work is `cached`."""
+
+    analysis: Analysis
+    sizes: Sizes
+    cached: frozenset[str] = frozenset()
+
+    def kernels(self) -> dict[Node, list[Node]]:
+        """What each node of the record runs on one device, with its real shapes."""
+        found = {}
+        for node, fixed in at_sizes(self.analysis.trace.graph, self.sizes).items():
+            found[node] = [fixed]
+            if is_layer(node):
+                call, is_backward = layer_call(node), calls(node, layer_backward)
+                sizes = tuple(evaluate(size, self.sizes) for size in call.sizes)
+                inside = at_sizes(call.joint.graph, sizes).values()
+                found[node] = [item for item in inside if origin(item).backward == is_backward]
+        return found
+
+
+def analyse(trace: Trace, plan: Plan) -> Analysis:
+    flow = Dataflow(trace, plan)
+    return Analysis(flow, find_parts(flow, plan))
+
+
+@functools.lru_cache(maxsize=16)
+def at_sizes(graph: Graph, sizes: Sizes) -> dict[Node, Node]:
+    """A copy of each of the graph's calls, with numbers for its sizes."""
+    nodes = operations(graph)
+    copies = with_sizes(nodes, lambda size: evaluate(size, sizes))
+    return {node: copies[node] for node in nodes}

@@ -1,0 +1,255 @@
+"""Turns a lowered microbatch and its real sizes into the operations that the scheduler takes.
+
+Each kernel's FLOPs and bytes are formulas in its graph's sizes. A segment is timed, or estimated,
+at the first sizes that a run meets, and the formulas scale that to any others.
+"""
+
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from optimus_fx.compiler.analysis import at_sizes
+from optimus_fx.cost.hardware import Hardware, Slicing
+from optimus_fx.cost.kernels import flops, nbytes, traffic
+from optimus_fx.cost.model import CostModel
+from optimus_fx.graphs import is_layer, is_triton, is_view, kernel_name, value
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.passes.calls import Body, Call, Lowered, Value
+from optimus_fx.passes.footprints import Footprint, footprints, lifetimes, peak
+from optimus_fx.passes.segment import Segment
+from optimus_fx.passes.slices import sliced
+from optimus_fx.schedule.work import LLM, Input, Operation
+from optimus_fx.sizes import Sizes, evaluator
+
+_KERNELS_NAMED = 3
+
+
+class Figures(NamedTuple):
+    """Of a body at some sizes. `seconds` are by formula."""
+
+    seconds: dict[Segment, float]
+    nbytes: dict[Node, int]  # a kernel's several results count one by one, as they are taken
+    cuts: dict[Segment, tuple[int, int, int]]  # its rows, the most slices, and the bytes repeated
+
+
+class Load(NamedTuple):
+    """A microbatch in brief: the seconds of its record and templates, and each tensor's bytes."""
+
+    seconds: list[float]
+    nbytes: list[int]
+
+
+class _Formulas:
+    def __init__(self, body: Body) -> None:
+        self.segments = [own for own in body.segments if not is_layer(own.nodes[0])]
+        self.lifetimes = {segment: lifetimes(segment) for segment in self.segments}
+        self._nodes = [node for node in body.graph.nodes if node.op != "output"]
+        self._kernels = [[n for n in own.nodes if not is_view(n)] for own in self.segments]
+        kernels = [node for own in self._kernels for node in own]
+        self._work = evaluator([own for node in kernels for own in (flops(node), traffic(node))])
+        self._nbytes = evaluator(
+            [0 if isinstance(value(n), tuple | list) else nbytes(value(n)) for n in self._nodes]
+        )
+        cuts = {
+            own: sliced(own) for own in self.segments if own.site.part != LLM or own.phase == "W"
+        }
+        self._cuts = {
+            own: evaluator((cut.rows, cut.most_slices, cut.repeated_bytes))
+            for own, cut in cuts.items()
+            if cut
+        }
+
+    def at(self, sizes: Sizes, hardware: Hardware) -> Figures:
+        work, seconds = iter(self._work(sizes)), {}
+        for segment, kernels in zip(self.segments, self._kernels, strict=True):
+            views = (len(segment.nodes) - len(kernels)) * hardware.launch_seconds / 2
+            seconds[segment] = views + sum(
+                hardware.kernel_seconds(next(work), next(work)) for _ in kernels
+            )
+        sized = dict(zip(self._nodes, self._nbytes(sizes), strict=True))
+        return Figures(seconds, sized, {own: cut(sizes) for own, cut in self._cuts.items()})
+
+
+def _formulas(body: Body) -> _Formulas:
+    if _Formulas not in body.derived:
+        body.derived[_Formulas] = _Formulas(body)
+    return body.derived[_Formulas]
+
+
+class _Basis(NamedTuple):
+    """A segment at the sizes at which it is timed."""
+
+    signature: int  # equal, across processes too, for the same kernels and shapes
+    kernels: list[Node]
+    by_formula: float
+    label: str
+
+
+class Costing:
+    def __init__(self, costs: CostModel) -> None:
+        self.costs = costs
+        self._bases: weakref.WeakKeyDictionary[Body, dict[Segment, _Basis]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._met: weakref.WeakSet[Body] = weakref.WeakSet()
+
+    def knows(self, lowered: Lowered) -> bool:
+        return all(scope.body in self._met for scope in lowered.scopes)
+
+    def doubt(self) -> None:
+        """Has `meet` return each body again, since the costs' times have been replaced."""
+        self._met.clear()
+
+    def meet(self, microbatches: Iterable[tuple[Lowered, Sizes]]) -> list[_Basis]:
+        """Notes the sizes of the bodies that are new. Returns each of their segments' calls."""
+        new: set[Body] = set()
+        found: list[_Basis] = []
+        for lowered, sizes in microbatches:
+            bound = lowered.bind(sizes)
+            for scope in lowered.scopes:
+                if scope.body not in self._bases:
+                    self._bases[scope.body] = self._basis(scope.body, bound[scope.binding])
+                if scope.body not in self._met:
+                    new.add(scope.body)
+                    found += self._bases[scope.body].values()
+        self._met.update(new)
+        return found
+
+    def _basis(self, body: Body, sizes: Sizes) -> dict[Segment, _Basis]:
+        fixed, formulas = at_sizes(body.graph, sizes), _formulas(body)
+        seconds, found = formulas.at(sizes, self.costs.hardware).seconds, {}
+        for segment in formulas.segments:
+            kernels = [fixed[node] for node in segment.nodes]
+            values = (value(item) for node in kernels for item in (*node.all_input_nodes, node))
+            kinds = [(item.shape, item.dtype) for item in values if torch.is_tensor(item)]
+            signature = zlib.crc32(repr((list(map(kernel_name, kernels)), kinds)).encode())
+            found[segment] = _Basis(signature, kernels, seconds[segment], _label(kernels))
+        return found
+
+    def measure(self, segments: Sequence[_Basis]) -> dict[int, float]:
+        """The seconds of what `meet` returned, by signature."""
+        known = self.costs.timings.segments
+        self.costs.calibrate(
+            n for own in segments if own.signature not in known for n in own.kernels
+        )
+        return {
+            own.signature: self.costs.segment_seconds(own.signature, own.kernels)
+            for own in segments
+        }
+
+    def signatures(self, lowered: Lowered) -> list[int]:
+        return [self._bases[call.scope.body][call.segment].signature for call in lowered.calls]
+
+    def _figures(self, lowered: Lowered, sizes: Sizes) -> dict[tuple[Body, int], Figures]:
+        bound = lowered.bind(sizes)
+        uses = dict.fromkeys((scope.body, scope.binding) for scope in lowered.scopes)
+        return {(body, at): _formulas(body).at(bound[at], self.costs.hardware) for body, at in uses}
+
+    def load(self, lowered: Lowered, sizes: Sizes) -> Load:
+        figures = self._figures(lowered, sizes)
+        uses = Counter((scope.body, scope.binding) for scope in lowered.scopes)
+        seconds = [count * sum(figures[key].seconds.values()) for key, count in uses.items()]
+        return Load(seconds, [size for own in figures.values() for size in own.nbytes.values()])
+
+    def operations(self, lowered: Lowered, sizes: Sizes, layout: Layout) -> tuple[Operation, ...]:
+        figures = self._figures(lowered, sizes)
+        of_scope = {scope: figures[scope.body, scope.binding] for scope in lowered.scopes}
+        timed: dict[tuple[Segment, int], tuple[float, int, Slicing, str]] = {}
+
+        def size(own: Value) -> int:
+            return of_scope[own.scope].nbytes[own.node]
+
+        found = []
+        for call, (inputs, weights, gradients, (gained, freed)) in zip(
+            lowered.calls, _outlines(lowered), strict=True
+        ):
+            segment, scope, site = call
+            if (segment, scope.binding) not in timed:
+                timed[segment, scope.binding] = self._timed(call, of_scope[scope], layout)
+            seconds, scratch, slicing, label = timed[segment, scope.binding]
+            gain = sum(map(size, gained))
+            found.append(
+                Operation(
+                    site.part,
+                    site.stage,
+                    segment.phase,
+                    seconds,
+                    inputs=tuple(
+                        [Input(producer, name, size(own)) for producer, name, own in inputs]
+                    ),
+                    is_collective=segment.collective is not None,
+                    weights=weights,
+                    gradients=gradients,
+                    kept=gain - sum(map(size, freed)),
+                    scratch=max(gain, scratch),
+                    slicing=slicing,
+                    label=label,
+                    collective=segment.collective or "all-reduce",
+                )
+            )
+        return tuple(found)
+
+    def _timed(
+        self, call: Call, figures: Figures, layout: Layout
+    ) -> tuple[float, int, Slicing, str]:
+        segment, hardware = call.segment, self.costs.hardware
+        basis, slicing = self._bases[call.scope.body][segment], Slicing()
+        if segment.collective:
+            link, ranks = hardware.links.tensor, layout.parts[call.site.part].grid.tp
+            whole = max(figures.nbytes[node] for node in (*segment.inputs, *segment.nodes))
+            is_sum = segment.collective == "all-reduce"
+            seconds = (link.all_reduce_seconds if is_sum else link.gather_seconds)(whole, ranks)
+        else:
+            known = self.costs.segment_seconds(basis.signature, basis.kernels)
+            seconds = known * (figures.seconds[segment] / basis.by_formula)
+        if segment in figures.cuts:
+            rows, most, repeated = figures.cuts[segment]
+            slicing = hardware.slicing(seconds, rows, repeated)
+            slicing = replace(slicing, units=max(min(slicing.units, most), 1))
+        scratch = peak(_formulas(call.scope.body).lifetimes[segment], figures.nbytes)
+        return seconds, scratch, slicing, basis.label
+
+
+class _Outline(NamedTuple):
+    """What a call's operation has at every size."""
+
+    inputs: list[tuple[int, str, Value]]  # each one's producer, name and value
+    weights: frozenset[str]
+    gradients: frozenset[str]
+    footprint: Footprint
+
+
+def _outlines(lowered: Lowered) -> list[_Outline]:
+    if _Outline not in lowered.derived:
+        producers = {
+            Value(call.scope, node): index
+            for index, call in enumerate(lowered.calls)
+            for node in call.segment.outputs
+        }
+        found = []
+        for call, footprint in zip(lowered.calls, footprints(lowered.calls), strict=True):
+            taken = dict.fromkeys(map(call.scope.resolve, call.segment.inputs))
+            inputs = [(producers[own], own.name, own) for own in taken if isinstance(own, Value)]
+            weights, gradients = call.reads("parameter"), call.reads("gradient")
+            found.append(_Outline(inputs, weights, gradients, footprint))
+        lowered.derived[_Outline] = found
+    return lowered.derived[_Outline]
+
+
+def _label(nodes: Sequence[Node]) -> str:
+    """A segment's heaviest kernels, and a count of the others."""
+
+    def weight(node: Node) -> tuple[float, bool, int]:
+        return flops(node), is_triton(node), traffic(node)
+
+    working = sorted(filter(traffic, nodes), key=weight, reverse=True) or nodes
+    names = [kernel_name(node).replace("_scaled_dot_product_", "") for node in working]
+    shown = list(dict.fromkeys(names))[:_KERNELS_NAMED]
+    others = sum(name not in shown for name in names)
+    return ", ".join(shown) + (f" +{others}" if others else "")

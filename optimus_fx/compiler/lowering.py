@@ -1,0 +1,258 @@
+"""Runs the passes: once on each template, and once on the record around them."""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from optimus_fx.capture.template import Joint
+from optimus_fx.capture.trace import layer_call
+from optimus_fx.compiler.analysis import Sample
+from optimus_fx.errors import PlanError
+from optimus_fx.graphs import (
+    Site,
+    Source,
+    arguments,
+    calls,
+    is_layer,
+    layer_backward,
+    layer_forward,
+    operations,
+    origin,
+    result,
+    shape,
+    site,
+    source,
+    value,
+)
+from optimus_fx.partitioner.layout import Layout, Part, Placement
+from optimus_fx.partitioner.partition import locate
+from optimus_fx.passes.accumulate import accumulate_in_place
+from optimus_fx.passes.calls import Body, Call, Lowered, Scope, Value, connect
+from optimus_fx.passes.features import keep_features, take_features
+from optimus_fx.passes.lowering.choices import KernelChoices
+from optimus_fx.passes.multiples import Multiples, graph_in_shares, in_shares, shares
+from optimus_fx.passes.place import place
+from optimus_fx.passes.recompute import recompute
+from optimus_fx.passes.segment import cut_segments
+from optimus_fx.passes.shard import shard, token_dimension
+from optimus_fx.passes.simplify import simplify
+from optimus_fx.plan import Plan, is_reproducible
+from optimus_fx.schedule.work import LLM, Grid
+from optimus_fx.sizes import Size, Sizes, evaluate, evaluator, index_of
+
+_ENCODER = "encoder"  # a template's graph is the same in any of them
+_MOST_BODIES = 32  # of one template
+
+
+class Target(NamedTuple):
+    """What is lowered for. With `choices`, a Triton kernel is used only where it won its trial."""
+
+    plan: Plan
+    device: torch.device
+    choices: KernelChoices | None = None
+
+
+class _Variant(NamedTuple):
+    """All that the passes take from a layer's place in the layout. It does not name a stage."""
+
+    part: str
+    tp: int
+    recompute: str
+    sequence_parallel: bool
+    stream: int | None  # the dimension along which its first input and result are scattered
+    weights: tuple[tuple[str, Placement], ...]  # by their places among the template's inputs
+
+
+def lower(sample: Sample, layout: Layout, target: Target) -> Lowered:
+    """It serves every microbatch with the same analysis, cached encoders and `multiples`."""
+    analysis, divided = sample.analysis, multiples(sample, layout)
+    graph = place(analysis.trace.graph, locate(layout, analysis.flow, analysis.part_of))
+    for part, frozen in analysis.frozen.items() if target.plan.encoder_cache else ():
+        positions = [analysis.flow.position[node] for node in frozen.features]
+        (take_features if part in sample.cached else keep_features)(graph, part, positions)
+    graph, sizes = graph_in_shares(graph, divided), shares(sample.sizes, divided)
+    streams = {
+        node: dim
+        for node in filter(is_layer, operations(graph))
+        if (dim := _stream(node, layout, divided)) is not None
+    }
+    body = _run_passes(graph, layout, streams, target, sizes)
+    return _with_layers(body, layout, streams, divided, target, sizes)
+
+
+def _run_passes(
+    graph: Graph, layout: Layout, streams: Mapping[Node, int], target: Target, sizes: Sizes
+) -> Body:
+    """The `sizes` only say at what sizes a Triton kernel is tried."""
+    shard(graph, layout, streams)
+    accumulate_in_place(graph)
+    if target.plan.kernels == "triton" or target.choices:
+        # Triton has no wheels on some systems.
+        from optimus_fx.passes.lowering.lower import lower_to_triton
+
+        choices = target.choices
+        objection = functools.partial(choices.objection, sizes=sizes) if choices else None
+        lower_to_triton(graph, target.device, objection)
+    simplify(graph)
+    recompute(graph, layout.recompute)
+    return Body(graph, cut_segments(graph, layout))
+
+
+def multiples(sample: Sample, layout: Layout) -> Multiples:
+    """The varying sizes that sequence parallelism divides in this microbatch."""
+    found: dict[sympy.Symbol, int] = {}
+    for node in sample.analysis.trace.layers if layout.sequence_parallel else ():
+        tp, sizes = layout.parts[sample.analysis.part_of[node]].grid.tp, value(node)[0].shape
+        dim = token_dimension([evaluate(size, sample.sizes) for size in sizes], tp)
+        if tp > 1 and dim is not None and isinstance(sizes[dim], sympy.Symbol):
+            found[sizes[dim]] = math.lcm(tp, found.get(sizes[dim], 1))
+    return tuple(found.items())
+
+
+def _stream(layer: Node, layout: Layout, divided: Multiples) -> int | None:
+    """Along which dimension a layer's first input and result are scattered, if they are."""
+    call, tp = layer_call(layer), layout.parts[site(layer).part].grid.tp
+    if not layout.sequence_parallel or tp == 1 or not call.template.results:
+        return None
+    inputs = call.joint.graph.find_nodes(op="placeholder")
+    first = next((node for node in inputs if source(node) == Source("activation", "0")), None)
+    if first is None or shape(first) != call.template.results[0].shape:
+        return None
+
+    def in_record(size: Size) -> Size:
+        """A template can divide only a number or a plain symbol."""
+        if isinstance(size, sympy.Symbol):
+            return in_shares(call.sizes[index_of(size)], divided)
+        return size if type(size) is int else 1
+
+    return token_dimension(list(map(in_record, shape(first))), tp)
+
+
+def _with_layers(
+    body: Body,
+    layout: Layout,
+    streams: Mapping[Node, int],
+    divided: Multiples,
+    target: Target,
+    sizes: Sizes,
+) -> Lowered:
+    """Puts the segments of each layer's template in the place of its two nodes."""
+    record, scopes, found = Scope(body, 0), {}, []
+    bindings: dict[tuple[Size, ...], int] = {}
+    for segment in body.segments:
+        node = segment.nodes[0]
+        if not is_layer(node):
+            found.append(Call(segment, record, segment.site))
+            continue
+        call, is_forward = layer_call(node), calls(node, layer_forward)
+        if is_forward:
+            variant = _variant(node, layout, streams.get(node))
+            bound = shares(
+                [in_shares(size, divided) for size in call.sizes], _scattered(call.joint, variant)
+            )
+            now = tuple(evaluate(size, sizes) for size in bound)
+            template = _lower_template(call.joint, variant, target, now)
+            binding = bindings.setdefault(bound, len(bindings) + 1)
+            scopes[call] = Scope(template, binding, 1 + node.meta["draw"], origin(node).module)
+        scope = scopes[call]
+        connect(record, scope, node)
+        found += [
+            Call(inner, scope, site(node))
+            for inner in scope.body.segments
+            if (inner.phase == "F") == is_forward
+        ]
+    evaluators = list(map(evaluator, bindings))
+
+    def bind(sizes: Sizes) -> list[Sizes]:
+        sizes = shares(sizes, divided) if divided else sizes
+        return [sizes, *(of_binding(sizes) for of_binding in evaluators)]
+
+    loss = record.resolve(result(body.graph))
+    assert isinstance(loss, Value)
+    return Lowered(found, loss, bind)
+
+
+def _variant(forward: Node, layout: Layout, stream: int | None) -> _Variant:
+    call, part = layer_call(forward), site(forward).part
+    weights = dict(enumerate(arguments(forward)[1:]))
+    # A layer may give a weight a gradient without reading its values.
+    for backward in (user for token in forward.users for user in token.users):
+        if calls(backward, layer_backward) and layer_call(backward) is call:
+            totals = arguments(backward)[2 + len(call.graded) :]
+            weights |= {index: totals[index] for index in call.joint.summed}
+    placements = tuple(
+        (str(index), replace(layout.parameters[source(node).name], homes=frozenset()))
+        for index, node in weights.items()
+        if node is not None and index in call.template.weights
+    )
+    return _Variant(
+        part=LLM if part == LLM else _ENCODER,
+        tp=layout.parts[part].grid.tp,
+        recompute="full" if origin(forward).checkpoint else layout.recompute,
+        sequence_parallel=layout.sequence_parallel,
+        stream=stream,
+        weights=placements,
+    )
+
+
+def _scattered(joint: Joint, variant: _Variant) -> Multiples:
+    """The size of the template's stream, if it is scattered and varies."""
+    size = None if variant.stream is None else joint.template.results[0].shape[variant.stream]
+    return ((size, variant.tp),) if isinstance(size, sympy.Symbol) else ()
+
+
+def _lower_template(joint: Joint, variant: _Variant, target: Target, sizes: Sizes) -> Body:
+    """The passes run once for all layers of a `variant`, in any model of this process."""
+    key = variant, target.plan.kernels, target.device, target.choices and target.choices.version
+    bodies = joint.derived.setdefault(Body, {})
+    if key not in bodies:
+        grid = Grid(tp=variant.tp)
+        layout = Layout(
+            world_size=variant.tp,
+            llm=grid,
+            recompute=variant.recompute,
+            sequence_parallel=variant.sequence_parallel,
+            parts={variant.part: Part(grid, {})},
+            parameters=dict(variant.weights),
+        )
+        graph = graph_in_shares(_placed(joint, variant.part), _scattered(joint, variant))
+        streams = {} if variant.stream is None else {graph.output_node(): variant.stream}
+        bodies[key] = _run_passes(graph, layout, streams, target, sizes)
+        if len(bodies) > _MOST_BODIES:
+            del bodies[next(iter(bodies))]
+    return bodies[key]
+
+
+def _placed(joint: Joint, part: str) -> Graph:
+    sites = {
+        node: Site(part, 0, origin(node).backward, "layer") for node in operations(joint.graph)
+    }
+    graph = place(joint.graph, sites)
+    graph.output_node().meta["site"] = Site(part, 0, False, "layer")
+    return graph
+
+
+def check_triton(plan: Plan) -> None:
+    if plan.kernels == "triton" and not _has_triton():
+        raise PlanError("Plan.kernels='triton' needs the triton package. Use kernels='aten'.")
+
+
+def tries_kernels(plan: Plan, device: torch.device) -> bool:
+    return (
+        plan.kernels == "auto" and device.type == "cuda" and _has_triton() and not is_reproducible()
+    )
+
+
+def uses_inductor(plan: Plan, device: torch.device) -> bool:
+    return device.type == "cuda" and _has_triton() if plan.inductor is None else plan.inductor
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None

@@ -1,0 +1,115 @@
+"""A compiled step: what each rank of a replica runs, and all that the tables show of it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from optimus_fx.capture.decisions import Tracing
+from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.lowering import uses_inductor
+from optimus_fx.cost.model import CostModel
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.passes.calls import Call, Lowered
+from optimus_fx.passes.interleave import (
+    Context,
+    communications_on_tape,
+    interleave,
+    interleave_on_tape,
+)
+from optimus_fx.passes.tape import Tape
+from optimus_fx.plan import Plan
+from optimus_fx.schedule.dispatch import collector_paused
+from optimus_fx.schedule.program import Action, Program, Task
+from optimus_fx.schedule.project import project
+from optimus_fx.schedule.search import retime
+from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.schedule.verify import verify
+from optimus_fx.schedule.work import Work
+from optimus_fx.sizes import Sizes
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledStep:
+    """One replica's. It runs in the `order` of a timeline, which may be an earlier step's."""
+
+    plan: Plan
+    layout: Layout
+    costs: CostModel
+    device: torch.device
+    samples: Sequence[Sample]
+    lowered: Sequence[Lowered]
+    signatures: Sequence[Sequence[int]]  # of each call's segment, under which it is timed
+    order: Timeline
+    ranking: str = ""  # the planner's table, if it chose the LLM's plan
+    history: Sequence[Tracing] = ()
+    inlined: Sequence[str] = ()
+    own_work: Callable[[], Work] | None = None  # if the order was made for other sizes
+    _written: dict[object, Any] = field(default_factory=dict)  # what follows from the order
+
+    def reused(self, samples: Sequence[Sample], work: Callable[[], Work] | None) -> "CompiledStep":
+        return self if work is None else replace(self, samples=samples, own_work=work)
+
+    def rescheduled(self, timeline: Timeline) -> "CompiledStep":
+        return replace(self, order=timeline, own_work=None, _written={})
+
+    @functools.cached_property
+    def timeline(self) -> Timeline:
+        """As predicted at this step's own sizes."""
+        return self.order if self.own_work is None else retime(self.own_work(), self.order.choice)
+
+    @functools.cached_property
+    def sizes(self) -> list[list[Sizes]]:
+        """Of each microbatch, for each binding."""
+        return [own.bind(x.sizes) for own, x in zip(self.lowered, self.samples, strict=True)]
+
+    @property
+    def program(self) -> Program:
+        if Program not in self._written:
+            with collector_paused():
+                program = project(self.order)
+                verify(program)
+            self._written[Program] = program
+        return self._written[Program]
+
+    def graph_module(self, rank: int) -> GraphModule:
+        return interleave(self.program, self._context(rank))
+
+    def tape(self, rank: int) -> Tape:
+        if (Tape, rank) not in self._written:
+            self._written[Tape, rank] = interleave_on_tape(self.program, self._context(rank))
+        return self._written[Tape, rank]
+
+    def communications(self, rank: int) -> Tape:
+        return communications_on_tape(self.program, self._context(rank))
+
+    def call(self, task: Task) -> Call:
+        assert task.microbatch is not None
+        return self.lowered[task.microbatch].calls[task.index]
+
+    def actions(self, rank: int) -> tuple[Action, ...]:
+        return self.program.actions[rank % self.layout.llm.size]
+
+    def starts(self, rank: int) -> list[tuple[Task, tuple[int, ...]]]:
+        """The communications that a rank starts, in order, each with its world ranks."""
+        if (Task, rank) not in self._written:
+            first = rank - rank % self.layout.llm.size
+            in_all = functools.cache(self.layout.in_all_replicas)
+            self._written[Task, rank] = [
+                (
+                    task,
+                    in_all(task.ranks)
+                    if task.phase is None
+                    else tuple(first + r for r in task.ranks),
+                )
+                for verb, task in self.actions(rank)
+                if verb == "start"
+            ]
+        return self._written[Task, rank]
+
+    def _context(self, rank: int) -> Context:
+        inductor = uses_inductor(self.plan, self.device)
+        return Context(self.lowered, self.layout, rank, self.device, inductor)

@@ -1,0 +1,72 @@
+"""Gets a step's records. Each rank of a replica runs the host pass for a share of them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from optimus_fx.batch import Microbatch
+from optimus_fx.capture.host_pass import HostPass
+from optimus_fx.capture.record import Record
+from optimus_fx.runtime.ranks.world import World
+
+
+class StepRecords:
+    """What `forward` draws on the host follows from the `step`, the replica, the microbatch, and
+    the seed of the rank whose share that is."""
+
+    def __init__(
+        self,
+        host: HostPass,
+        microbatches: Sequence[Microbatch],
+        backward: bool,
+        is_dry: bool,
+        step: int,
+        world: World,
+        replica: tuple[int, ...],
+    ) -> None:
+        """Records this rank's share. If it has others to share with, it traces nothing yet."""
+        self._host, self._microbatches, self._backward, self._step = (
+            host,
+            microbatches,
+            backward,
+            step,
+        )
+        self._world, self._replica, self._is_dry = world, replica, is_dry
+        self._own: dict[int, Record] = {}
+        self.unknown: set[int] = set()  # what all of the replica must record, since it is new
+        share = range(replica.index(world.rank), len(microbatches), len(replica))
+        if host.is_stateful and len(replica) > 1:
+            self.unknown.update(range(len(microbatches)))
+        elif share:
+            self._record(share, [torch.initial_seed()], may_trace=len(replica) == 1)
+
+    def _record(self, indices: Sequence[int], seeds: Sequence[int], may_trace: bool) -> None:
+        with self._host.recording(self._backward, self._is_dry) as record:
+            for index in indices:
+                stream = seeds[index % len(seeds)], self._step, self._replica[0], index
+                seed = hash(stream) % 2**63
+                found = record(self._microbatches[index], seed, may_trace)
+                if found is None:
+                    self.unknown.add(index)
+                else:
+                    self._own[index] = found
+
+    def trace(self, unknown: Sequence[int], seeds: Sequence[int]) -> None:
+        """All ranks of a replica trace the same, in one order, and so have the same templates."""
+        self._record(unknown, seeds, may_trace=True)
+
+    def gathered(self) -> list[Record]:
+        """Collective, in a replica. Each comes from one rank, so a set's order cannot matter."""
+        replica, batches = self._replica, [own.tensors for own in self._microbatches]
+        place = replica.index(self._world.rank)
+        if len(replica) == 1:
+            return [self._own[index] for index in range(len(batches))]
+        share = range(place, len(batches), len(replica))
+        packed = {index: self._own[index].packed(batches[index]) for index in share}
+        of_ranks = self._world.exchange(packed, replica)
+        return [
+            self._own[index]
+            if index in share
+            else of_ranks[index % len(replica)][index].unpacked(batch)
+            for index, batch in enumerate(batches)
+        ]

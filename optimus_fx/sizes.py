@@ -1,0 +1,210 @@
+"""Sizes that vary from microbatch to microbatch, as sympy expressions.
+
+A graph runs with a tuple of *sizes*, and the symbol `s3` stands for `sizes[3]`. Expressions compare
+by their form: equal ones are equal for every microbatch, but unequal ones may agree by chance.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from optimus_fx.torch_private import as_python, tree_leaves, tree_map
+
+Size = Any  # an int, or an expression
+Sizes = tuple[int, ...]
+_STAND_IN = 2  # for a size of which only the place in memory matters
+
+
+def symbol(index: int) -> sympy.Symbol:
+    return sympy.Symbol(f"s{index}", integer=True, positive=True)
+
+
+def index_of(size: sympy.Symbol) -> int:
+    return int(size.name[1:])
+
+
+def is_symbolic(item: object) -> bool:
+    return isinstance(item, sympy.Basic)
+
+
+def plain(size: Size) -> Size:
+    """A Python number, if it has no symbol."""
+    return evaluate(size, ()) if is_symbolic(size) and not size.free_symbols else size
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def quotient(dividend: Size, divisor: Size) -> Size | None:
+    """None unless it is a whole number for every microbatch."""
+    if not is_symbolic(dividend) and not is_symbolic(divisor):
+        return None if dividend % divisor else dividend // divisor
+    ratio = sympy.sympify(dividend) / divisor
+    ratio = sympy.cancel(ratio) if ratio.has(sympy.Add) else ratio
+    return plain(ratio) if ratio.as_numer_denom()[1] == 1 else None
+
+
+@functools.lru_cache(maxsize=1 << 14, typed=True)
+def _code(item: Any) -> str:
+    return as_python(item) if is_symbolic(item) else repr(item)
+
+
+def _compiled(body: str, items: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+    symbols = set().union(*(item.free_symbols for item in set(items) if is_symbolic(item)))
+    lines = "".join(f"    {own} = sizes[{index_of(own)}]\n" for own in symbols)
+    names: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
+    exec(f"def sizes_of(sizes):\n{lines}    return {body}", names)
+    return names["sizes_of"]
+
+
+def evaluator(items: Sequence[Size]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """A function from a graph's sizes to the values of `items`."""
+    return _compiled(f"({''.join(f'{_code(item)}, ' for item in items)})", items)
+
+
+evaluator_of_shape = functools.lru_cache(maxsize=1024)(evaluator)
+
+
+def checker(conditions: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
+    """It stops at the first that fails, since a later one may then divide by zero."""
+    return _compiled(" and ".join(f"({_code(own)})" for own in conditions) or "True", conditions)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _evaluator_of(item: sympy.Basic) -> Callable[[Sequence[Any]], Any]:
+    return _compiled(_code(item), [item])
+
+
+def evaluate(item: Any, sizes: Sequence[Any]) -> Any:
+    """Anything but an expression stays as it is."""
+    return _evaluator_of(item)(sizes) if is_symbolic(item) else item
+
+
+def substitute(item: Any, symbols: Mapping[sympy.Symbol, Size]) -> Any:
+    return plain(item.xreplace(symbols)) if is_symbolic(item) else item
+
+
+@dataclass(frozen=True, eq=False)
+class SymbolicTensor:
+    """Takes a meta tensor's place where a size varies. `example` has its type and layout."""
+
+    shape: tuple[Size, ...]
+    example: torch.Tensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.example.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.example.device
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> Size:
+        return plain(math.prod(self.shape))
+
+    def element_size(self) -> int:
+        return self.example.element_size()
+
+    def is_floating_point(self) -> bool:
+        return self.example.is_floating_point()
+
+
+def is_tensor(val: object) -> bool:
+    return isinstance(val, torch.Tensor | SymbolicTensor)
+
+
+def example_of(val: Any) -> torch.Tensor:
+    """A tensor with the layout of `val`, though perhaps not with its sizes."""
+    return val.example if isinstance(val, SymbolicTensor) else val
+
+
+def memory_order(val: Any) -> tuple[int, ...]:
+    """Its dimensions in memory, the outermost first."""
+    example = example_of(val)
+    return tuple(sorted(range(example.dim()), key=example.stride, reverse=True))
+
+
+def blank(sizes: Sequence[Size], dtype: torch.dtype, order: Sequence[int] | None = None) -> Any:
+    """A node's value: dense, with its dimensions in this `order` in memory."""
+    sizes = tuple(map(plain, sizes))
+    numbers = [_STAND_IN if is_symbolic(size) else size for size in sizes]
+    order = range(len(sizes)) if order is None else order
+    example = torch.empty_permuted(numbers, tuple(order), dtype=dtype, device="meta")
+    return SymbolicTensor(sizes, example) if any(map(is_symbolic, sizes)) else example
+
+
+def resized(val: Any, change: Callable[[Size], Size]) -> Any:
+    """A node's value, or its several, with each symbolic size changed."""
+    if isinstance(val, tuple | list):
+        return tuple(resized(item, change) for item in val)
+    if not isinstance(val, SymbolicTensor):
+        return val
+    sizes, example = [change(size) for size in val.shape], val.example
+    if any(map(is_symbolic, sizes)):
+        return SymbolicTensor(tuple(sizes), example)
+    if tuple(sizes) == example.shape:
+        return example
+    stored = [
+        size if step else min(size, 1) for size, step in zip(sizes, example.stride(), strict=True)
+    ]
+    return blank(stored, val.dtype, memory_order(val)).expand(sizes)
+
+
+def infer(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The value of a call, each of whose sizes must be a product of sizes that it is given.
+
+    The call runs on meta tensors, with a prime in place of each symbolic factor. Factorising the
+    result's sizes then says which of those they are made of.
+    """
+    leaves = tree_leaves((args, kwargs))
+    given = [size for item in leaves for size in (item.shape if is_tensor(item) else [item])]
+    if not any(map(is_symbolic, given)):
+        return function(*args, **kwargs)
+    fixed = math.prod(size for size in given if type(size) is int and size)
+    unused = (prime for prime in sympy.primerange(101, 2000) if fixed % prime)
+    primes: dict[sympy.Basic, int] = {}
+
+    def encoded(size: Size) -> int:
+        coefficient, powers = _factors(size)
+        primes.update({base: next(unused) for base, _ in powers if base not in primes})
+        return coefficient * math.prod(primes[base] ** power for base, power in powers)
+
+    def decoded(number: int) -> Size:
+        size = 1
+        for base, prime in primes.items():
+            while number and number % prime == 0:
+                number, size = number // prime, size * base
+        return _expanded(number * size)
+
+    def encode(item: Any) -> Any:
+        if isinstance(item, SymbolicTensor):
+            return blank(list(map(encoded, item.shape)), item.dtype, memory_order(item))
+        return encoded(item) if is_symbolic(item) else item
+
+    def decode(item: Any) -> Any:
+        if not torch.is_tensor(item):
+            return item
+        return blank(list(map(decoded, item.shape)), item.dtype, memory_order(item))
+
+    args, kwargs = tree_map(encode, (args, kwargs))
+    return tree_map(decode, function(*args, **kwargs))
+
+
+@functools.lru_cache(maxsize=4096)
+def _factors(size: Size) -> tuple[int, list[tuple[sympy.Basic, int]]]:
+    coefficient, rest = sympy.factor(size).as_coeff_Mul()
+    powers = [] if rest == 1 else [own.as_base_exp() for own in sympy.Mul.make_args(rest)]
+    if coefficient < 0:  # as in `8 - s0`
+        return 1, [(size, 1)]
+    return int(coefficient), [(base, int(power)) for base, power in powers]
+
+
+def _expanded(size: Size) -> Size:
+    """In the form that tracing gives."""
+    return size.expand() if is_symbolic(size) else size
