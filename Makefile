@@ -7,10 +7,11 @@ LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
 TORCHRUN := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=$(LOOPBACK) \
 	$(BIN)/torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 TWO_RANKS := $(TORCHRUN) --nproc-per-node 2
+ONE_THREAD := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python
 
 .PHONY: demo test test-oldest test-newest test-install test-two-hosts test-pretrained lint
-.PHONY: bench bench-data bench-predictions bench-learning bench-memory bench-host
-.PHONY: bench-planner paper gpu-check
+.PHONY: bench bench-data bench-fine-tuning bench-predictions bench-learning bench-memory
+.PHONY: bench-host bench-planner paper gpu-check
 
 demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
@@ -36,12 +37,13 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # glibc keeps freed memory, as a GPU's allocator does, so no contender is timed on page faults.
-bench bench-data bench-predictions bench-learning: export MALLOC_TRIM_THRESHOLD_ := 8000000000
-bench bench-data bench-predictions bench-learning: export MALLOC_MMAP_MAX_ := 0
+KEEP_MEMORY := MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_MAX_=0
+bench bench-predictions bench-learning: TWO_RANKS := env $(KEEP_MEMORY) $(TWO_RANKS)
+bench: ONE_THREAD := env $(KEEP_MEMORY) $(ONE_THREAD)
 bench: $(READY)
 	$(TWO_RANKS) benchmarks/compare.py pp --rounds 13 $(ARGS)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp --rounds 13 $(ARGS)
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python benchmarks/compare.py one-rank $(ARGS)
+	$(ONE_THREAD) benchmarks/compare.py one-rank $(ARGS)
 	$(TWO_RANKS) benchmarks/compare.py pp --microbatches 8 --fills none full --rounds 5 $(ARGS)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp --microbatches 8 \
 		--fills none full --peers megatron --rounds 5 $(ARGS)
@@ -52,12 +54,16 @@ bench: $(READY)
 		$(TWO_RANKS) benchmarks/compare.py smolvlm --peers $$peer --rounds 5 $(ARGS) || exit; \
 	done
 
-bench-data: $(READY)
-	$(TWO_RANKS) benchmarks/batch_aware.py skew
-	$(TWO_RANKS) benchmarks/batch_aware.py second-epoch
-	$(TWO_RANKS) benchmarks/retracing.py llava
-	$(TWO_RANKS) benchmarks/retracing.py smolvlm
-	$(TWO_RANKS) benchmarks/retracing.py qwen-vl --steps 2
+# Batches that never repeat are measured with glibc's defaults, as a user would run them.
+bench-fine-tuning: $(READY)
+	$(TWO_RANKS) benchmarks/fine_tuning.py $(ARGS)
+
+bench-data: bench-fine-tuning
+	$(TWO_RANKS) benchmarks/mixed_images.py
+	$(TWO_RANKS) benchmarks/varied_memory.py
+	$(ONE_THREAD) benchmarks/varlen.py
+	$(KEEP_MEMORY) $(TWO_RANKS) benchmarks/batch_aware.py skew
+	$(KEEP_MEMORY) $(TWO_RANKS) benchmarks/batch_aware.py second-epoch
 
 bench-predictions: $(READY)
 	$(TWO_RANKS) benchmarks/predictions.py pp
@@ -75,6 +81,7 @@ bench-memory: $(READY)
 	done
 
 bench-host: $(READY)
+	$(ONE_THREAD) benchmarks/host_pass.py
 	$(TWO_RANKS) benchmarks/host_overhead.py
 	$(TWO_RANKS) benchmarks/startup.py smolvlm --microbatches 2
 	$(TWO_RANKS) benchmarks/startup.py narrow --layers 4 --microbatches 8

@@ -1,7 +1,8 @@
 """Python's time for a step of a 7B LLaVA, beside that step as simulated on GPUs.
 
 The model has the 7B's layers, so its graphs make the same calls, on tiny tensors. The time is the
-main thread's CPU time. Guards and checksums read the batch, so they are timed at its real size.
+main thread's CPU time. The host pass and the checksums also read the batch, so a shallow model's
+are timed at its real size and added, though that counts their fixed costs twice.
 
 gloo reduces on threads that share the cores with the main one, which NCCL does not. So the step is
 also timed with PyTorch's fake backend for the tensor-parallel group, which takes the same calls.
@@ -64,27 +65,27 @@ def rows(name: str, llm: Parallel) -> Iterator[list[object]]:
     calls = {
         name: step,
         "timed": lambda: step(is_timed=True),
-        "guards": lambda: shallow._engine.prepare(lambda: split(real, 1), True),
+        "batch": lambda: shallow._engine.prepare(lambda: split(real, 1), True),
     }
     if llm.tp > 1:
         fake = {("tensor", world.everyone): dist.new_group(backend="fake")}
         calls[f"{name}, fake backend"] = lambda: step(groups=fake)
     graph = host_seconds(calls)
-    guards, timing = graph.pop("guards"), graph.pop("timed") - graph[name]
+    reading, timing = graph.pop("batch"), graph.pop("timed") - graph[name]
     jobs = (replace(JOB, cluster=replace(gpu, gpus=JOB.cluster.gpus)) for gpu in GPUS.values())
     steps = [
         simulate(job.with_plan(llm=llm, encoder=Parallel(), chunks=1)).timeline.seconds
         for job in jobs
     ]
     for label, seconds in graph.items():
-        shares = [f"{(seconds + guards) / step:.0%} of {step:.2f} s" for step in steps]
-        yield [label, count, seconds, guards, timing, *shares]
+        shares = [f"{(seconds + reading) / step:.0%} of {step:.2f} s" for step in steps]
+        yield [label, count, seconds, reading, timing, *shares]
 
 
 def main() -> None:
     torch.set_num_threads(1)
     table = [row for item in LAYOUTS.items() for row in rows(*item)]
-    headers = "", "microbatches", "graph s", "guards s", "more if timed", *GPUS
+    headers = "", "microbatches", "step s", "real batch s", "more if timed", *GPUS
     ranks.say(f"\nThe target is under 50%.\n{tabulate(table, headers, floatfmt='.3f')}")
 
 

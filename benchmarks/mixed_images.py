@@ -69,7 +69,8 @@ def tile_count(one: Batch) -> int:
 
 
 def trace_count(compiled: optimus_fx.CompiledModel) -> int:
-    return len(compiled.table(view="traces").splitlines()[2:])
+    """The number of the table's last row, since it keeps only the latest rows."""
+    return int(compiled.table(view="traces").splitlines()[-1].split()[0])
 
 
 def parse() -> argparse.Namespace:

@@ -6,9 +6,9 @@ import transformers as hf
 VOCABULARY = 64
 
 
-def narrow_llava(layers: int, vision_layers: int, side: int = 2) -> torch.nn.Module:
+def narrow_llava(layers: int, vision_layers: int, side: int = 2, width: int = 8) -> torch.nn.Module:
     """An image has `side` squared patches."""
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 2}
     config = hf.LlavaConfig(
         vision_config=hf.CLIPVisionConfig(
             **sizes, num_hidden_layers=vision_layers, image_size=14 * side, patch_size=14

@@ -30,8 +30,9 @@ def main() -> None:
         workload = variants.smolvlm(options.microbatches)
         model, batch = workload.model(), workload.microbatches
     else:
-        # So that imports and process groups do not flatter the larger model.
-        optimus_fx.compile(narrow_llava(2, 2), plan).step([narrow_microbatch()])
+        # So that imports and process groups do not flatter the larger model. It has another
+        # width, since the models of a process share their templates.
+        optimus_fx.compile(narrow_llava(2, 2, width=16), plan).step([narrow_microbatch()])
         model = narrow_llava(options.layers, options.layers)
         batch = [narrow_microbatch()] * options.microbatches
 

@@ -71,9 +71,9 @@ def qwen3_vl(sizes: Sizes) -> hf.Qwen3VLForConditionalGeneration:
     return hf.Qwen3VLForConditionalGeneration(config).to(DEVICE, DTYPE).train()
 
 
-def _grid(sizes: Sizes, rng: random.Random) -> tuple[int, int, int]:
+def random_grid(patch_range: tuple[int, int], rng: random.Random) -> tuple[int, int, int]:
     """An image's frames, rows and columns of patches. One side is at most twice the other."""
-    least, most = sizes.patches
+    least, most = patch_range
     while True:
         patches, aspect = rng.uniform(least, most), 2 ** rng.uniform(-1, 1)
         rows, columns = (
@@ -93,7 +93,7 @@ def microbatch(sizes: Sizes, rng: random.Random) -> Batch:
     for _ in range(SAMPLES):
         prompt = []
         for _ in range(rng.randint(1, 3)):
-            grids.append(_grid(sizes, rng))
+            grids.append(random_grid(sizes.patches, rng))
             prompt += [VISION_START, *[IMAGE] * (math.prod(grids[-1]) // MERGE**2), VISION_END]
         prompt += words(sizes.prompt_tokens)
         answer = words(sizes.answer_tokens)
