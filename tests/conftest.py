@@ -1,5 +1,8 @@
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from optimus_fx.runtime import engine
 
 settings.register_profile(
     "seeded",
@@ -10,3 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def assumed_links(monkeypatch):
+    """Timing the links between threads would say nothing, and take half of a test's time."""
+    monkeypatch.setattr(engine, "measure_links", lambda world, layout, links: links)

@@ -10,6 +10,7 @@ from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record, Structure
 from optimus_fx.capture.trace import Generality, Trace, trace_record
 from optimus_fx.errors import CaptureError
+from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.sizes import Size, is_symbolic, symbol
 
 MAX_TRACES = 64
@@ -62,7 +63,8 @@ class TraceCache:
             )
         buffers = {name: (dtype, shape) for name, dtype, shape in host.buffers}
         context = host.library.templates, host.weights, buffers, host.outline, self._device
-        trace = trace_record(record, generality, *context)
+        with collector_paused():
+            trace = trace_record(record, generality, *context)
         host.library.note(
             time.perf_counter() - start,
             "the record",

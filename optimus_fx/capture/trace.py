@@ -252,6 +252,11 @@ class _Replay:
         self._tracer, self._record, self._generality = tracer, record, generality
         self._templates, self._weights, self._buffers = templates, weights, buffers
         self._values: dict[Ref, Tensor] = {}
+        self._outside_layers: dict[Ref, None] = {}
+        # An input of every layer that has weights to train, so that autograd runs its backward.
+        fake = tracer.empty((), torch.float32)
+        self._anchor = tracer.placeholder(Source("scalar", "anchor"), fake)
+        self._anchor.requires_grad = record.structure.backward
         self._sizes: list[Any] = []
         for index, (hint, size) in enumerate(zip(record.sizes, generality.sizes, strict=True)):
             if size == symbol(index):
@@ -277,16 +282,13 @@ class _Replay:
         loss = self._tensor(structure.loss)
         if not isinstance(tracer.node_of(loss).target, OpOverload):
             loss = loss.clone()  # the loss needs a node of its own, which has a site
-        trained = {
-            ref.key: x
-            for ref, x in self._values.items()
-            if ref.kind == "parameter" and x.requires_grad
-        }
+        weights = {ref.key: self._values[ref] for ref in self._outside_layers}
+        trained = {name: own for name, own in weights.items() if own.requires_grad}
         if not loss.requires_grad:
             return loss, {}
         tracer.where = functools.partial(Origin, backward=True)
         scale = tracer.scalar(LOSS_SCALE, torch.float64).to(loss.dtype)
-        found = tracer.gradients([loss], [scale], list(trained.values()))
+        _, *found = tracer.gradients([loss], [scale], [self._anchor, *trained.values()])
         return loss, dict(zip(trained, found, strict=True))
 
     def _filled(self, item: Any) -> Any:
@@ -299,7 +301,10 @@ class _Replay:
             return item.text == "True"
         return list(map(self._filled, item)) if type(item) is tuple else item
 
-    def _tensor(self, ref: Ref) -> Tensor:
+    def _tensor(self, ref: Ref, is_a_layers: bool = False) -> Tensor:
+        """A layer sums its own weights' gradients, so autograd need not look for those."""
+        if ref.kind == "parameter" and not is_a_layers:
+            self._outside_layers[ref] = None
         if ref not in self._values:
             if ref.kind == "parameter":
                 weight = self._weights[ref.key]
@@ -341,8 +346,12 @@ class _Replay:
             torch.autocast(kind, autocast, autocast is not None, False),
         ):
             if "::" not in line.op:
-                given, fixed, sizes = self._argument([args[0], list(args[1]), args[2]])
-                output = self._layer(self._templates[line.op], given + fixed, sizes)
+                template = self._templates[line.op]
+                inputs = [
+                    self._tensor(ref, is_a_layers=place in template.weights)
+                    for place, ref in enumerate((*args[0], *args[1]))
+                ]
+                output = self._layer(template, inputs, args[2])
             else:
                 op = operator_named(line.op)
                 if op in _TAKE_TENSORS and type(args[1]) is _Number:
@@ -375,7 +384,7 @@ class _Replay:
 
         class Layer(torch.autograd.Function):
             @staticmethod
-            def forward(context: Any, *inputs: Tensor) -> Any:
+            def forward(context: Any, anchor: Tensor | None, *inputs: Tensor) -> Any:
                 def results() -> list[Tensor]:
                     pairs = zip(template.shapes, template.results, strict=True)
                     made = [
@@ -395,7 +404,7 @@ class _Replay:
             def backward(context: Any, *given: Tensor | None) -> Any:
                 call.graded = tuple(item is not None for item in given)
                 if not any(call.graded):
-                    return (None,) * len(inputs)
+                    return (None,) * (1 + len(inputs))
                 with outside_tracing():
                     gradients = result(call.joint.graph)[1]
                 call.returned = tuple(at for at, own in enumerate(gradients) if own is not None)
@@ -416,11 +425,11 @@ class _Replay:
 
                 present = [item for item in given if item is not None]
                 found = tracer.call(Call(results, node), [context.token, *present])
-                return tuple(
-                    map(dict(zip(call.returned, found, strict=False)).get, range(len(inputs)))
-                )
+                by_place = dict(zip(call.returned, found, strict=False))
+                return None, *map(by_place.get, range(len(inputs)))
 
-        return Layer.apply(*inputs)
+        trains = any(template.differentiated[place] for place in template.weights)
+        return Layer.apply(self._anchor if trains else None, *inputs)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,12 @@ class Tracer(TorchDispatchMode):
 
     def empty(self, sizes: Sequence[Any], dtype: torch.dtype, order: Any = None) -> Tensor:
         """A fake tensor that is not yet in the graph."""
-        order = tuple(range(len(sizes)) if order is None else order)
+        dense = tuple(range(len(sizes)))
+        order = dense if order is None else tuple(order)
+        if order == dense and all(type(size) is int for size in sizes):
+            with outside_tracing():  # a model has thousands of weights, and this way is quicker
+                meta = torch.empty(tuple(sizes), dtype=dtype, device="meta")
+                return FakeTensor(self.symbols.mode, meta, self.device)
         with outside_tracing(), enable_python_dispatcher(), self.symbols.mode:
             return torch.empty_permuted(tuple(sizes), order, dtype=dtype, device=self.device)
 

@@ -56,7 +56,8 @@ def analyse(trace: Trace, plan: Plan) -> Analysis:
 
 @functools.lru_cache(maxsize=16)
 def at_sizes(graph: Graph, sizes: Sizes) -> dict[Node, Node]:
-    """A copy of each of the graph's calls, with numbers for its sizes."""
+    """A copy of each of the graph's kernels, with numbers for its sizes."""
     nodes = operations(graph)
-    copies = with_sizes(nodes, lambda size: evaluate(size, sizes))
-    return {node: copies[node] for node in nodes}
+    kernels = (node for node in nodes if not is_layer(node))
+    copies = with_sizes(kernels, lambda size: evaluate(size, sizes))
+    return {node: node if is_layer(node) else copies[node] for node in nodes}

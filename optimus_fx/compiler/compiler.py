@@ -39,6 +39,8 @@ from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Work
 
 Result = TypeVar("Result")
+# Generated code is a little quicker than a list of calls, but takes ten times as long to write.
+_USES_FOR_A_GRAPH = 3
 _MORE_RECOMPUTE = {"none": "selective", "selective": "full"}
 
 
@@ -179,10 +181,16 @@ class Compiler:
             context = self._plan, self._costs, self._device
             return plan_layout(self._layout, samples, *context) if peers.rank == planner else None
 
-        return peers.agree(plan)[planner]
+        with collector_paused():
+            return peers.agree(plan)[planner]
 
     def known_program(
-        self, samples: Sequence[Sample], backward: bool, synced: Collection[int], is_timed: bool
+        self,
+        samples: Sequence[Sample],
+        backward: bool,
+        synced: Collection[int],
+        is_timed: bool,
+        rank: int,
     ) -> Program | None:
         """If an earlier step's order serves. One that `is_timed` needs its own predictions."""
         self._note_synced(synced)
@@ -202,6 +210,8 @@ class Compiler:
         if order is None:
             return None
         self._orders.note(order, sizes)
+        if order.uses == _USES_FOR_A_GRAPH and order.was_searched:
+            order.module = order.step.graph_module(rank)
         work = None if order.sizes == sizes else self._work(lowered, samples, backward)
         return Program(order.step.reused(samples, work), order.module)
 
@@ -345,7 +355,7 @@ class Compiler:
         )
         module: Any = None
         if self._is_live:  # `explain` writes a rank's graph only when it is asked for one
-            module = step.graph_module(rank) if was_searched else step.tape(rank)
+            module = step.tape(rank)
         loads = list(map(functools.cache(self._costing.load), lowered, sizes))
         self._orders.note(Order(key, sizes, loads, step, module, was_searched), sizes)
         return Program(step, module)

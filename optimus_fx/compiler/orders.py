@@ -18,7 +18,7 @@ _TOLERANCE = 0.1  # of a microbatch's time, that its costs may have moved by
 
 @dataclass(eq=False)
 class Order:
-    """`module` runs the `step`. Only one that `was_searched` is written as a graph."""
+    """`module` runs the `step`. Only one that `was_searched` comes to be written as a graph."""
 
     key: Key
     sizes: Sequence[Sizes]
@@ -26,6 +26,7 @@ class Order:
     step: CompiledStep
     module: Callable[..., Any]
     was_searched: bool
+    uses: int = 0
 
 
 class Orders:
@@ -81,6 +82,7 @@ class Orders:
             self._kept = {
                 own: None for own in self._kept if own.was_searched or own.key != order.key
             }
+        order.uses += 1
         _use(self._kept, order)
         _use(self._seen, (order.key, tuple(sizes)))
 

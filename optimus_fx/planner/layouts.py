@@ -20,7 +20,7 @@ from optimus_fx.schedule.search import schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import LLM, Grid
 
-_LARGE_MODEL = 15_000  # kernels in a microbatch
+_LARGE_MODEL = 8_000  # kernels in a microbatch
 _RESTRICTED = (
     "\nA replica could only have {sizes} ranks, as dp_rank was read or the batches differ."
     "\nPass compile an example, the same on all ranks, to search every layout."

@@ -228,7 +228,7 @@ class Engine:
         self.store.update_synced(self.layout)
         is_timed = draft.profile or (draft.backward and self.learner.is_due(self.steps_run))
         draft.program = self.compiler.known_program(
-            draft.samples, draft.backward, self.store.synced, is_timed
+            draft.samples, draft.backward, self.store.synced, is_timed, self.world.rank
         )
         traces = [sample.analysis.trace for sample in samples]
         reached = frozenset().union(*(trace.certain_gradients for trace in traces))
