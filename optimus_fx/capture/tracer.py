@@ -22,6 +22,7 @@ from optimus_fx.graphs import Origin, Source, aten, calls, is_random, operations
 from optimus_fx.sizes import SymbolicTensor, plain
 from optimus_fx.torch_private import (
     SYMBOLIC_NUMBERS,
+    DisableTorchFunction,
     FakeTensor,
     Symbols,
     TorchDispatchMode,
@@ -86,7 +87,8 @@ class Tracer(TorchDispatchMode):
         dense = tuple(range(len(sizes)))
         order = dense if order is None else tuple(order)
         if order == dense and all(type(size) is int for size in sizes):
-            with outside_tracing():  # a model has thousands of weights, and this way is quicker
+            # A model has thousands of weights, and this way is quicker.
+            with outside_tracing(), DisableTorchFunction():
                 meta = torch.empty(tuple(sizes), dtype=dtype, device="meta")
                 return FakeTensor(self.symbols.mode, meta, self.device)
         with outside_tracing(), enable_python_dispatcher(), self.symbols.mode:
