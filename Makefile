@@ -59,7 +59,7 @@ bench-fine-tuning: $(READY)
 	$(TWO_RANKS) benchmarks/fine_tuning.py $(ARGS)
 
 bench-data: bench-fine-tuning
-	$(TWO_RANKS) benchmarks/mixed_images.py
+	$(TWO_RANKS) benchmarks/mixed_images.py --tile 128
 	$(TWO_RANKS) benchmarks/varied_memory.py
 	$(ONE_THREAD) benchmarks/varlen.py
 	$(KEEP_MEMORY) $(TWO_RANKS) benchmarks/batch_aware.py skew
