@@ -163,6 +163,7 @@ class LayerTrace(TorchFunctionMode, Listener):
             return overrides.stacked(args[0], kwargs)
         if func is F.scaled_dot_product_attention:
             args, kwargs = (), masks.attention_arguments(args, kwargs)
+            masks.check_sizes(kwargs)
             if id(kwargs["attn_mask"]) in self._masks and not kwargs["is_causal"]:
                 return masks.attend(kwargs, *self._masks[id(kwargs["attn_mask"])][1:])
         args, kwargs = overrides.with_wide_norms(func, args, kwargs)

@@ -52,6 +52,13 @@ def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
     return {"attn_mask": None, "is_causal": False, **dict(zip(names, args, strict=False)), **kwargs}
 
 
+def check_sizes(given: dict[str, Any]) -> None:
+    """Fake SDPA does not read its mask. Comparing their sizes gives them the same symbols."""
+    if given["attn_mask"] is not None:
+        scores = *given["query"].shape[:-1], given["key"].shape[-2]
+        torch.broadcast_shapes(given["attn_mask"].shape, scores)
+
+
 def simplest(given: dict[str, Any], keys: Tensor, form: Form) -> dict[str, Any]:
     """SDPA's arguments, with as little of a mask as it needs."""
     if not form.is_padded:

@@ -210,7 +210,7 @@ class Compiler:
         if order is None:
             return None
         self._orders.note(order, sizes)
-        if order.uses == _USES_FOR_A_GRAPH and order.was_searched:
+        if order.step.has_graph(rank) or (order.uses == _USES_FOR_A_GRAPH and order.was_searched):
             order.module = order.step.graph_module(rank)
         work = None if order.sizes == sizes else self._work(lowered, samples, backward)
         return Program(order.step.reused(samples, work), order.module)

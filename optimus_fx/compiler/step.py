@@ -76,7 +76,12 @@ class CompiledStep:
         return self._written[Program]
 
     def graph_module(self, rank: int) -> GraphModule:
-        return interleave(self.program, self._context(rank))
+        if not self.has_graph(rank):
+            self._written[GraphModule, rank] = interleave(self.program, self._context(rank))
+        return self._written[GraphModule, rank]
+
+    def has_graph(self, rank: int) -> bool:
+        return (GraphModule, rank) in self._written
 
     def tape(self, rank: int) -> Tape:
         if (Tape, rank) not in self._written:

@@ -66,6 +66,10 @@ def _read(node: Node) -> _Call:
         raise Declined("its mask is learnt")
     scale = 1 / math.sqrt(shape(query)[3]) if given["scale"] is None else given["scale"]
     mask, is_causal = _plain_mask(mask, node) if mask else (None, False)
+    scores = *shape(query)[:3], shape(key)[_TOKENS]
+    pairs = zip(shape(mask)[::-1] if mask else (), scores[::-1], strict=False)
+    if any(own not in (1, size) for own, size in pairs):
+        raise Declined("its mask's sizes are not known to be those of its scores")
     return _Call(
         node, backward, inputs, mask, scale, is_causal or given["is_causal"], given.get("bounds")
     )
