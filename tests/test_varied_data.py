@@ -158,7 +158,8 @@ def test_a_model_that_uses_the_length_matches_eager_at_each(use):
     for length in (5, 6, 7, 13, 36, 37, 38, 49, 2):
         assert_step_matches(compiled, eager, plain_microbatch(0, length=length))
     assert said in compiled.table(view="traces") + compiled.table()
-    assert len(traced(compiled)) <= 9
+    # Two layers each try two templates before their whole kind is given up.
+    assert len(traced(compiled)) <= (14 if said == "No template" else 9)
 
 
 def test_the_table_says_why_each_trace_was_made():
