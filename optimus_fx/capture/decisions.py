@@ -97,6 +97,7 @@ class Library:
 
     def __init__(self) -> None:
         self.templates: dict[str, Template] = {}
+        self.scope = object()  # marks templates that no other model may use
         self.history: deque[Tracing] = deque(maxlen=_MOST_ROWS)
         self.bindings: dict[tuple[int, Any], list[Binding]] = {}  # by unit and signature
         self.opaque_reads = OpaqueReads()

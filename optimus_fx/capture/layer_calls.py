@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from optimus_fx.capture.arguments import Arguments, FieldIsRead, TensorKind, without_constants
 from optimus_fx.capture.checks import Uncheckable
@@ -134,7 +135,9 @@ class LayerCalls:
 
     def _key(self, unit: Unit, signature: object) -> object:
         root = type(unit.root.module) if isinstance(unit.root, Stub) else unit.root
-        return root, signature, self._recorder.device
+        # Ranks must pick the same templates, and other models may have left each different ones.
+        is_alone = not dist.is_initialized() or dist.get_world_size() == 1
+        return root, signature, self._recorder.device, None if is_alone else self._library.scope
 
     def _bind(self, unit: Unit, given: Arguments, signature: object) -> Binding | None:
         """To a template of another layer that reads the same, if there is one."""

@@ -179,7 +179,7 @@ _kept: dict[Template, object] = {}  # with the key of each; the least recently u
 
 
 def known_templates(key: object) -> list[Template]:
-    """Of this process, so that `explain`, and every model that it compiles, share them."""
+    """Of this process, so that a lone rank's models, and `explain`, share them."""
     return [template for template, own in reversed(_kept.items()) if own == key]
 
 
