@@ -139,7 +139,8 @@ def qwen_audio_microbatch(seed):
     """A convolution and a pooling each halve a clip's frames."""
     draw = Draw(seed)
     counts = draw.counts()
-    frames = [draw.randint(8, 24) for _ in range(sum(counts))]
+    # The first clip is always padded, since a mask that hides nothing is another kind of call.
+    frames = [draw.randint(8, 24 if clip else 20) for clip in range(sum(counts))]
     batch = draw.text(counts, [[MEDIA_TOKEN] * ((count + 1) // 4) for count in frames])
     mask = (torch.arange(24) < torch.tensor(frames)[:, None]).long()
     features = draw.normal(len(frames), 6, 24)
