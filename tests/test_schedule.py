@@ -25,6 +25,13 @@ def filled(work, fill, **request):
     return schedule(work, Request(fill, **request))
 
 
+@settings(max_examples=10)
+@given(works(), st.sampled_from(FILLS))
+def test_a_schedule_like_an_earlier_one_fills_no_more_than_that_did(work, fill):
+    earlier = schedule(work, Request(fill), effort=0).choice
+    assert schedule(work, Request("full"), effort=0, like=earlier).choice.fill == earlier.fill
+
+
 @settings(max_examples=80)
 @given(works(), st.sampled_from(["auto", "zero-bubble"]), st.booleans())
 def test_every_schedule_verifies_and_lies_between_the_bound_and_the_level_below(

@@ -91,6 +91,16 @@ def _index(op: Any, x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     return _empty((*first.shape, *x.shape[len(indices) :]), x.dtype) if x.is_contiguous() else None
 
 
+def _cat(op: Any, tensors: list[Tensor], dim: int = 0) -> Tensor | None:
+    first = tensors[0]
+    kinds = {(x.dtype, x.dim(), x.is_contiguous()) for x in tensors}
+    if kinds != {(first.dtype, first.dim(), True)} or not 0 < first.dim() < 4:
+        return None  # with more dimensions, the result may have its channels last
+    sizes = list(first.shape)
+    sizes[dim] = sum(x.shape[dim] for x in tensors)
+    return _empty(sizes, first.dtype)
+
+
 def _cross_entropy(op: Any, logits: Tensor, labels: Tensor, *options: Any) -> Tensor | None:
     is_each = options[1:2] == (_NO_REDUCTION,) and not labels.is_floating_point()
     return _empty(labels.shape, logits.dtype) if is_each else None
@@ -104,6 +114,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     aten.index_put.default: lambda op, x, *_: _copy(op, x),
     aten.index_put_.default: lambda op, x, *_: x,
     aten.index.Tensor: _index,
+    aten.cat.default: _cat,
     aten.cross_entropy_loss.default: _cross_entropy,
     **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList, aten.mean.dim), _reduction),
 }

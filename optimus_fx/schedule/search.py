@@ -65,7 +65,7 @@ def schedule(
     """
     with collector_paused():
         search = _Search(work, request, effort, like)
-        return search.timeline(search.best(request.fill))
+        return search.timeline(search.best(like.fill if like else request.fill))
 
 
 def retime(work: Work, choice: Choice) -> Timeline:
@@ -127,7 +127,7 @@ class _Search:
                 choice = replace(choice, spare=self._least_spare)
         if fill == "full":
             choice = replace(choice, room=USUAL_ROOM, ahead=True, stretch=math.inf, slices=True)
-        if self._like and self._like.fill == fill:
+        if self._like:
             choice = replace(self._like, shares=shares)
 
         tried = [choice]
