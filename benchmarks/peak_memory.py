@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.profiler import profile
 
+from optimus_fx.runtime.weights.sharded import Sharded
+
 
 def peak_bytes(compiled, optimizer: torch.optim.Optimizer, batch) -> int:
     """Collective. The fullest rank's weights and optimizer state, and all that a step allocates."""
@@ -40,5 +42,6 @@ def peak_of(
 
 def _storages(tensors: list[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
     pieces = (own.to_local() if isinstance(own, DTensor) else own for own in tensors)
+    pieces = (own.cell.piece if isinstance(own, Sharded) else own for own in pieces)
     storages = (piece.untyped_storage() for piece in pieces)
     return {storage.data_ptr(): storage for storage in storages}

@@ -20,13 +20,15 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 
 @dataclass(frozen=True, eq=False)
 class Microbatch:
-    """The keyword arguments of one forward pass, flattened by name."""
+    """The keyword arguments of one forward pass, flattened by name. It `is_cut` if it is one of
+    several that `step` made of a dict."""
 
     leaves: dict[str, Any]
     structure: Any
+    is_cut: bool = False
 
     @staticmethod
-    def of(arguments: object) -> "Microbatch":
+    def of(arguments: object, is_cut: bool = False) -> "Microbatch":
         if not isinstance(arguments, Mapping) or not arguments:
             found = "an empty dict" if isinstance(arguments, Mapping) else type(arguments).__name__
             raise BatchError(f"A microbatch must be a dict of forward's arguments, not {found}.")
@@ -35,7 +37,7 @@ class Microbatch:
         for path, leaf in flat:
             name = str(path[0].key) + keystr(path[1:])  # type: ignore[attr-defined]
             leaves[name] = _checked(name, leaf)
-        return Microbatch(leaves, structure)
+        return Microbatch(leaves, structure, is_cut)
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -50,6 +52,10 @@ class Microbatch:
         leaves = [tensors.get(name, leaf) for name, leaf in self.leaves.items()]
         return tree_unflatten(leaves, self.structure)
 
+    def doubled(self) -> "Microbatch":
+        """With each of its samples twice."""
+        return Microbatch.of(_twice(self.arguments({})))
+
     def checksums(self) -> dict[str, int]:
         """Enough of each argument to notice that two ranks were given different data."""
         return {
@@ -60,8 +66,6 @@ class Microbatch:
 def split(batch: Batch, pieces: int) -> list[Microbatch]:
     """A list stands as it is. A dict is cut by sample, into `pieces` or as many as it can fill."""
     if isinstance(batch, list | tuple):
-        if not batch:
-            raise BatchError("The batch is an empty list. Pass at least one microbatch.")
         return [Microbatch.of(arguments) for arguments in batch]
     whole = Microbatch.of(batch)
     if pieces == 1:
@@ -83,7 +87,8 @@ def split(batch: Batch, pieces: int) -> list[Microbatch]:
             {
                 name: item[int(rows[0]) : int(rows[-1]) + 1] if name in columns else item
                 for name, item in batch.items()
-            }
+            },
+            is_cut=samples > 1,
         )
         for rows in torch.arange(samples).tensor_split(min(pieces, samples))
     ]
@@ -91,11 +96,19 @@ def split(batch: Batch, pieces: int) -> list[Microbatch]:
 
 def from_example(example: Batch, pieces: int) -> list[Microbatch]:
     """A step's worth of one example microbatch. A list stands as it is."""
-    return (
-        split(example, pieces)
-        if isinstance(example, list | tuple)
-        else [Microbatch.of(example)] * pieces
-    )
+    if not isinstance(example, list | tuple):
+        return [Microbatch.of(example)] * pieces
+    if not example:
+        raise BatchError("The example is an empty list. Pass at least one microbatch.")
+    return split(example, pieces)
+
+
+def _twice(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {name: _twice(member) for name, member in item.items()}
+    if _rows(item) is None:
+        return item
+    return torch.cat([item, item]) if torch.is_tensor(item) else item * 2
 
 
 def _rows(item: Any) -> int | None:
@@ -130,8 +143,12 @@ def _digest(leaf: Any) -> object:
         return leaf
     if leaf.numel() <= 1:
         return leaf.shape, leaf.tolist()
-    # Integer sums are exact, so they agree across devices and thread counts.
-    bits = leaf.flatten().view(_INTEGER_OF_SIZE.get(leaf.element_size(), torch.int64))
-    strips = bits[: len(bits) // 61 * 61].view(61, -1)
-    sums = torch.cat([strips.sum(1, dtype=bits.dtype), bits[strips.numel() :]])
-    return leaf.shape, sums.tolist()
+    return leaf.shape, bit_sums(leaf).tolist()
+
+
+def bit_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """A checksum. Integer sums are exact, so they agree across devices and thread counts."""
+    kind = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int64)
+    bits = tensor.contiguous().view(-1).view(kind)
+    strips = bits[: len(bits) // 61 * 61].view(61, len(bits) // 61)
+    return torch.cat([strips.sum(1, dtype=bits.dtype), bits[strips.numel() :]])

@@ -19,14 +19,17 @@ from optimus_fx.cost.model import Timings
 from optimus_fx.errors import CaptureError, PlanError
 from optimus_fx.explanation import Explanation
 from optimus_fx.files.timings import read_timings
+from optimus_fx.graphs import aten
 from optimus_fx.plan import NO_PLAN, Plan
 from optimus_fx.profile import Profile
 from optimus_fx.report.table import table
 from optimus_fx.runtime.engine import Engine
+from optimus_fx.runtime.execution import Prepared
 from optimus_fx.runtime.ranks.launch import join
 from optimus_fx.runtime.ranks.world import TIMEOUT_SECONDS, World
-from optimus_fx.runtime.start import check_agreement, take_weights, watch_state_dicts
+from optimus_fx.runtime.start import check_agreement, take_weights
 from optimus_fx.runtime.weights.optimizers import watch_optimizers
+from optimus_fx.runtime.weights.state_dicts import watch_state_dicts
 from optimus_fx.storage.pretrained import Weights
 
 P = ParamSpec("P")
@@ -90,8 +93,8 @@ class CompiledModel:
                 lambda: profile and not world.rank and read_timings(Path(profile))
             )[0]
             self._engine = Engine(model, plan, world)
-            take_weights(model, self._engine.store, world, weights)
-            watch_optimizers(self._engine.store, world.size)
+            self._sources = take_weights(model, self._engine.store, world, weights)
+            watch_optimizers()
             watch_state_dicts(model)
             if isinstance(timings, Timings):
                 self._engine.use_timings(timings)
@@ -131,28 +134,33 @@ class CompiledModel:
                     module.train(training)
 
     def _run(self, batch: Batch, backward: bool, profile: bool = False) -> torch.Tensor:
+        prepared = self._prepare(batch, backward, profile)
+        if backward or self._latest is None:
+            self._latest = prepared.step, prepared.module
+        return self._engine.run(prepared)
+
+    def _prepare(
+        self, batch: Batch, backward: bool, profile: bool = False, is_dry: bool = False
+    ) -> Prepared:
         pieces = self._plan.microbatches
+        cut, uncut = (functools.partial(split, batch, count) for count in (pieces, 1))
         try:
-            prepared = self._engine.prepare(lambda: split(batch, pieces), backward, profile)
+            return self._engine.prepare(cut, backward, profile, is_dry, uncut)
         except CaptureError as error:
             if pieces > 1 and not isinstance(batch, list | tuple):
                 error.add_note(f"If a value of the batch is not indexed by sample: {LIST_ADVICE}")
             raise
-        if backward or self._latest is None:
-            self._latest = prepared.step, prepared.module
-        return self._engine.run(prepared)
 
     @_collective
     def calibrate(self, batch: Batch) -> None:
         """Collective. Times each segment in a dry run of `step(batch)`, which changes no weight or
         gradient. Later schedules and predictions use those times."""
-        cut = functools.partial(split, batch, self._plan.microbatches)
-        self._engine.calibrate(self._engine.prepare(cut, backward=True, is_dry=True))
-        prepared = self._engine.prepare(cut, backward=True, is_dry=True)
+        self._engine.calibrate(self._prepare(batch, backward=True, is_dry=True))
+        prepared = self._prepare(batch, backward=True, is_dry=True)
         self._latest = prepared.step, prepared.module
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """The model's own objects. From the first trace, each holds only this rank's piece."""
+        """The model's own objects. They keep their shapes, but each rank holds only a piece."""
         return iter(self._engine.store.parameters.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -163,7 +171,14 @@ class CompiledModel:
         """Collective. Clips by the whole model's 2-norm, and returns that norm."""
         world = self._engine.world
         world.exchange(None, world.everyone)  # a rank that is in another call is told so
-        return self._engine.store.clip_gradients(max_norm)
+        gradients = [own.grad for own in self.parameters() if own.grad is not None]
+        # Unlike PyTorch's own clipping, it does not round each norm to a narrow type.
+        types = (own.dtype for own in gradients)
+        wide = functools.reduce(torch.promote_types, types, torch.float32)
+        norms = aten._foreach_norm.Scalar(gradients, 2, dtype=wide) if gradients else []
+        norm = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
+        nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
+        return norm.to(world.device, torch.get_default_dtype())
 
     @_collective
     def full_state_dict(self) -> dict[str, Any]:
@@ -171,9 +186,12 @@ class CompiledModel:
         return exporting.full_state_dict(self._engine)
 
     @_collective
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Collective. Writes safetensors, and the configs that `from_pretrained` needs."""
-        exporting.export(self._engine, Path(folder))
+    def export(
+        self, folder: str | os.PathLike[str], *, module: str = "", merge: bool = False
+    ) -> None:
+        """Collective. Writes what `from_pretrained` needs of the model, or of the `module` at a
+        path. For a peft model that is the adapter, unless it is to `merge` it into the weights."""
+        exporting.export(self._engine, Path(folder), module, merge, self._sources)
 
     @_collective
     def save(

@@ -6,7 +6,7 @@ class OptimusError(Exception):
 
 
 class PlanError(OptimusError, ValueError):
-    """The plan is malformed, or does not fit the ranks, the model or the optimizer."""
+    """The plan is malformed, or does not fit the ranks, the model or what is done to its shards."""
 
 
 class CaptureError(OptimusError, RuntimeError):

@@ -32,7 +32,7 @@ class Source:
     A "gradient" is the tensor into which a parameter's gradient is summed. A "batch" tensor is one
     that the host pass computed, an "activation" is what a template takes from its record, and a
     "module" is an opaque one. The scalars are "loss_scale", "seed", "tp_rank", "sizes", "reached",
-    "kept_features", and the mean label count of each cross-entropy.
+    "kept_features", and the loss's pooled counts.
     """
 
     kind: SourceKind

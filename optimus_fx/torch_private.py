@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
 import torch
 import torch.utils.checkpoint
-from torch._C import DisableTorchFunction, _DisableTorchDispatch
+from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass, _DisableTorchDispatch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import SLoc
 from torch._ops import OpOverload
@@ -36,6 +36,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "DisableTorchFunction",
+    "DisableTorchFunctionSubclass",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -204,8 +205,57 @@ def named_arguments(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     }
 
 
-def has_gradient_hooks(parameter: torch.Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def gradient_hooks(parameter: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def state_dict_hooks(module: torch.nn.Module) -> Iterable[Any]:
+    return module._state_dict_hooks.values()
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Lets clipping and optimizers take a list of such tensors in one call, as for DTensor."""
+    from torch.optim.optimizer import _foreach_supported_types as of_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as of_clipping
+
+    of_optimizers.append(kind)
+    of_clipping.append(kind)
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """A subclass keeps its type, and only passes for a parameter."""
+    if type(tensor) is torch.Tensor:
+        return torch.nn.Parameter(tensor, tensor.requires_grad)
+    tensor._is_param = True
+    return tensor
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Gives an object the type and contents of a new tensor, so that ties, hooks and optimizers
+    stay. `swap_tensors` would refuse one to which an LSTM or an old graph refers."""
+    if isinstance(tensor, torch.nn.Parameter):
+        other = as_parameter(other.requires_grad_(tensor.requires_grad))
+    for name in getattr(type(tensor), "STATE", ()):
+        vars(tensor).pop(name, None)
+    vars(tensor).update(vars(other))
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    torch._C._swap_tensor_impl(tensor, other)
+
+
+def launched_collectives() -> dict[str, int]:
+    """How many each of this process's groups has begun, by the group's name."""
+    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+    found = {}
+    for group in groups:
+        with contextlib.suppress(RuntimeError):  # a third party's back end may not count them
+            found[group.group_name] = group._get_sequence_number_for_group()
+    return found
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -66,9 +66,10 @@ def assert_same_training(actual, expected, rank=0):
         torch.testing.assert_close(actual[1], dict(expected[1]), rtol=1e-4, atol=2e-6)
 
 
-def assert_step_matches(compiled, eager, batch, **tolerances):
+def assert_step_matches(compiled, eager, batch, microbatches=None, **tolerances):
+    """The compiled model takes the `microbatches` in place of the batch, if there are any."""
     untouched = copy.deepcopy(batch)
-    loss, expected = compiled.step(batch), eager(**copy.deepcopy(batch))
+    loss, expected = compiled.step(microbatches or batch), eager(**copy.deepcopy(batch))
     expected.backward()
     torch.testing.assert_close(batch, untouched)
     torch.testing.assert_close(loss, expected.detach(), **tolerances)

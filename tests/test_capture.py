@@ -316,10 +316,8 @@ def test_a_cast_after_sharding_is_refused():
         compiled.step(custom_batch(1))
 
 
-def test_hooks_and_late_parameters_are_refused():
+def test_late_parameters_are_refused():
     compiled = optimus_fx.compile(model := Custom(BEHAVIOURS["item"]))
-    with model.first.weight.register_hook(torch.neg), pytest.raises(CaptureError, match="hook"):
-        compiled.step(custom_batch(1))
     model.first = nn.Linear(4, 4)
     with pytest.raises(CaptureError, match=r"first\.weight was added, removed or replaced"):
         compiled.step(custom_batch(1))

@@ -1,6 +1,8 @@
 """`save` and `load`. `test_restarts.py` kills real ranks."""
 
 import errno
+import hashlib
+import json
 import math
 import os
 import pickle
@@ -24,7 +26,7 @@ import optimus_fx
 from optimus_fx import CheckpointError, Parallel, Plan
 from optimus_fx.checkpoint import saving
 from optimus_fx.cost import model as cost_model
-from optimus_fx.storage import folders
+from optimus_fx.storage import folders, pointer
 from optimus_fx.storage.chunks import chunks_of_run
 
 STEPS = steps_of(plain_microbatch, 4, steps=3)
@@ -89,7 +91,7 @@ def test_a_meta_model_resumes_after_its_checkpoint_is_replaced(tmp_path):
     def resume(compiled):
         optimizer = adamw(compiled.parameters())
         compiled.load(path, optimizer)
-        assert all(item.untyped_storage().nbytes() == 4 for item in compiled.parameters())
+        assert all("not yet read" in repr(item) for item in compiled.parameters())
         compiled.save(path, optimizer, extra={"epoch": 3})
         trained = train(compiled, optimizer, STEPS[1:])
         compiled.save(tmp_path / "later")
@@ -167,7 +169,7 @@ def test_a_save_survives_a_pointer_that_cannot_be_read_back(tmp_path, monkeypatc
     compiled = optimus_fx.compile(Plain())
     compiled.save(tmp_path, extra="first")
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="Stale"):
-        patch.setattr(folders, "_sync", sync_or_fail)
+        patch.setattr(pointer, "sync", sync_or_fail)
         compiled.save(tmp_path, extra="second")
     assert compiled.load(tmp_path) == "second"
 
@@ -179,7 +181,7 @@ def test_pytorchs_own_tools_read_it_under_the_models_names(tmp_path):
         return state
 
     state = on_ranks(Plain(), Plan(llm=Parallel(dp=3, tp=2)), run)[0]
-    dcp_to_torch_save(folders.current_folder(tmp_path), tmp_path / "all.pt")
+    dcp_to_torch_save(pointer.current_folder(tmp_path), tmp_path / "all.pt")
     stored = torch.load(tmp_path / "all.pt")
     torch.testing.assert_close(
         {key: stored[f"model.{key}"] for key in state}, state, rtol=0, atol=0
@@ -283,11 +285,11 @@ class Tiny(nn.Module):
         return nn.functional.cross_entropy(self.head(self.words(text)) * self.scale, text)
 
 
-VERSION_1 = Path(__file__).parent / "data" / "checkpoint-version-1"
+VERSION_2 = Path(__file__).parent / "data" / "checkpoint-version-2"
 
 
-def test_format_version_1_resumes():
-    """The release with that format saved it, after one step of AdamW from seed 0."""
+def test_format_version_2_resumes():
+    """Commit b30a3d4 saved it from two TP ranks, after one step of AdamW from seed 0."""
     batch = {"text": torch.arange(6)}
     torch.manual_seed(0)
     optimizer = torch.optim.AdamW((eager := Tiny()).parameters(), lr=0.1)
@@ -298,7 +300,7 @@ def test_format_version_1_resumes():
 
     def resume(compiled):
         optimizer = torch.optim.AdamW(compiled.parameters())
-        assert compiled.load(VERSION_1, optimizer) == {"step": 1}
+        assert compiled.load(VERSION_2, optimizer) == {"step": 1}
         compiled.step(batch)
         optimizer.step()
         return compiled.full_state_dict()
@@ -312,8 +314,11 @@ def test_metadata_cannot_call_a_function(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    path = shutil.copytree(VERSION_1, tmp_path / "copy")
-    (folders.current_folder(path) / ".metadata").write_bytes(pickle.dumps(Payload()))
+    path = shutil.copytree(VERSION_2, tmp_path / "copy")
+    folder, data = pointer.current_folder(path), pickle.dumps(Payload())
+    (folder / ".metadata").write_bytes(data)
+    checksums = {".metadata": [len(data), hashlib.sha256(data).hexdigest()]}
+    (folder / "checksums.json").write_text(json.dumps(checksums))
     with pytest.raises(CheckpointError, match="it would run"):
         optimus_fx.compile(Tiny()).load(path)
     assert not (tmp_path / "made").exists()

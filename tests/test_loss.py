@@ -1,12 +1,14 @@
-"""However a mean cross-entropy is written, microbatches add up to one batch."""
+"""However a sum or a mean is written, microbatches add up to one batch."""
 
 import copy
+import logging
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Plain, concatenated, plain_microbatch, steps_of
-from parity import assert_step_matches, check_plan
+from models import Block, Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
+from parity import assert_step_matches, check_plan, on_ranks
 from torch.utils.checkpoint import checkpoint
 
 import optimus_fx
@@ -37,6 +39,14 @@ def by_hand(logits, labels):
     return (losses * (labels >= 0)).sum() / (labels >= 0).sum().clamp(min=1)
 
 
+def in_place(logits, labels):
+    loss = each(logits, labels).sum().view(())
+    loss /= (labels >= 0).sum()
+    loss += logits.square().mean()
+    loss *= 0.5
+    return loss
+
+
 mean = F.cross_entropy
 SPELLINGS = {
     "smoothed": lambda z, y: mean(z, y, label_smoothing=0.1),
@@ -55,8 +65,35 @@ SPELLINGS = {
     "count read": lambda z, y: each(z, y).sum() / (y >= 0).sum().item(),
     "soft labels": lambda z, y: mean(z[y >= 0], F.one_hot(y[y >= 0], 20).float()),
     "by hand": by_hand,
+    "masked": lambda z, y: mean(z, y) + (z**2 * (y >= 0)[:, None]).sum() / (y >= 0).sum(),
+    "summed": lambda z, y: mean(z, y, reduction="sum"),
+    "summed and scaled": lambda z, y: each(z, y).sum() / 12 + 0.1 * z.abs().sum(),
+    "by length": lambda z, y: mean(z, y, reduction="sum") / len(z),
+    "by inverse length": lambda z, y: each(z, y).sum() * (0.5 / z.numel()),
+    "by a tensor of the length": lambda z, y: each(z, y).sum() / torch.tensor(len(z)),
+    "count with epsilon": lambda z, y: each(z, y).sum() / ((y >= 0).sum().item() + 1e-3),
+    "count at least 1": lambda z, y: each(z, y).sum() / max(int((y >= 0).sum()), 1),
+    "function of a count": lambda z, y: each(z, y).sum() / ((y >= 0).sum() + 5).sqrt(),
+    "ratio of means": lambda z, y: each(z, y).mean() / (y >= 0).float().mean().clamp(min=1e-3),
+    "weights from the host": lambda z, y: (
+        each(z, y) * ((y >= 0) / (y >= 0).sum().clamp(min=1))
+    ).sum(),
+    "dot": lambda z, y: each(z, y) @ (y % 3).float() / (y % 3).sum(),
+    "squared error": lambda z, y: F.mse_loss(z[y >= 0], F.one_hot(y[y >= 0], 20).float()),
+    "divergence": lambda z, y: F.kl_div(
+        z.log_softmax(1), z.detach().square().softmax(1), reduction="batchmean"
+    ),
+    "binary": lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0], (y > 9).float()),
+    "mean of rows": lambda z, y: z.square().mean(0).sum(),
+    "in place": in_place,
+    "loop": lambda z, y: (
+        sum(each(*own).sum() for own in zip(z.split(6), y.split(6), strict=True)) / len(z)
+    ),
     "checkpointed": lambda z, y: checkpoint(mean, z, y, use_reentrant=False),
 }
+
+
+ROWS = slice(1), slice(1, 6), slice(6, 8)  # the last have no labels
 
 
 def with_loss(loss):
@@ -71,8 +108,83 @@ def test_microbatches_with_unequal_labels_equal_one_batch(name):
     model = with_loss(SPELLINGS[name])
     microbatches = steps_of(plain_microbatch, senses=())[0]
     microbatches.append({**microbatches[0], "labels": torch.full((2, 6), -100)})
+    whole = concatenated(microbatches)
     compiled = optimus_fx.compile(copy.deepcopy(model), Plan(microbatches=4))
-    assert_step_matches(compiled, model, concatenated(microbatches))
+    unequal = [{key: item[rows] for key, item in whole.items()} for rows in ROWS]
+    assert_step_matches(compiled, model, whole, unequal, rtol=1e-4, atol=1e-5)
+    assert_step_matches(compiled, model, whole, rtol=1e-4, atol=1e-5)
+    assert len(compiled._traced()[0].samples) == 4
+
+
+def test_evaluate_pools_a_loss_that_is_built_in_place():
+    model, parts = with_loss(in_place), steps_of(plain_microbatch, 2, senses=())[0]
+    expected = model(**concatenated(parts)).detach()
+    torch.testing.assert_close(optimus_fx.compile(model).evaluate(parts), expected)
+
+
+def similarities(logits):
+    pooled = logits.view(-1, 6, 20).mean(1)
+    return pooled[:, :10] @ pooled[:, 10:].T
+
+
+MIXING = {
+    "contrastive": lambda z, y: mean(similarities(z), torch.arange(len(z) // 6)),
+    "pairwise": lambda z, y: mean(z, y) + similarities(z).square().sum() / len(z),
+    "root": lambda z, y: mean(z, y).sqrt(),
+    "centred": lambda z, y: (z - z.mean(0)).square().mean(),
+    "negatives": lambda z, y: (z * z.roll(6, 0)).mean(),
+    "preference": lambda z, y: F.softplus(torch.sub(*each(z, y).chunk(2))).mean(),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_dict_is_not_cut_where_samples_meet(name, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("optimus_fx"), "warning", warn := Mock())
+    model = with_loss(MIXING[name])
+    compiled = optimus_fx.compile(copy.deepcopy(model), Plan(microbatches=4))
+    assert_step_matches(compiled, model, concatenated(steps_of(plain_microbatch, 2, senses=())[0]))
+    assert "It runs as one microbatch" in warn.call_args.args[0]
+
+
+def test_a_contrastive_term_is_averaged_over_the_users_microbatches_beside_a_pooled_one():
+    whole = concatenated(steps_of(plain_microbatch, 4, senses=())[0])
+    parts = [{key: item[rows] for key, item in whole.items()} for rows in (slice(3), slice(3, 8))]
+    model, other = with_loss(mean), with_loss(MIXING["contrastive"])
+    other.words, other.head = model.words, model.head
+    (expected := model(**whole) + sum(other(**own) for own in parts) / 2).backward()
+    both = with_loss(lambda z, y: mean(z, y) + MIXING["contrastive"](z, y))
+    torch.testing.assert_close(optimus_fx.compile(both).step(parts), expected.detach())
+    torch.testing.assert_close(both.head.weight.grad, model.head.weight.grad)
+
+
+def test_a_dict_is_not_cut_where_a_layer_takes_statistics_of_the_batch():
+    class Centred(Block):
+        def forward(self, x):
+            return super().forward(x - x.mean(0))
+
+    model = Plain((), Centred)
+    compiled = optimus_fx.compile(copy.deepcopy(model), Plan(microbatches=2))
+    assert_step_matches(compiled, model, concatenated(steps_of(plain_microbatch, 2, senses=())[0]))
+
+
+def test_a_hugging_face_models_dict_is_cut():
+    compiled = optimus_fx.compile(llava(layers=1), Plan(microbatches=2))
+    compiled.step(microbatch(0, padded=True))
+    assert len(compiled._traced()[0].samples) == 2
+
+
+def test_a_frozen_transformer_encoder_gives_zeros_at_padding_as_in_eager():
+    class Padded(Plain):
+        def forward(self, text, labels):
+            x = self.encoder(
+                self.words(text), src_key_padding_mask=torch.arange(6) > text[:, :1] % 6
+            )
+            return self.loss(self.head(x), labels)
+
+    model, layer = Padded(()), torch.nn.TransformerEncoderLayer(16, 2, 8, batch_first=True)
+    model.encoder = torch.nn.TransformerEncoder(layer, 2, torch.nn.LayerNorm(16))
+    model.requires_grad_(False).eval().head.requires_grad_(True)
+    assert_step_matches(optimus_fx.compile(copy.deepcopy(model)), model, plain_microbatch(0, ()))
 
 
 class Captioning(Plain):
@@ -98,7 +210,7 @@ def test_terms_that_cannot_be_paired_across_microbatches_are_refused():
 
     batch = plain_microbatch(0, ())
     microbatches = [batch | {name: batch["text"]} for name in ("captions", "transcripts")]
-    with pytest.raises(CaptureError, match=r"different sets of cross-entropies from head\.weight"):
+    with pytest.raises(CaptureError, match=r"different sets of means from head"):
         optimus_fx.compile(Either(())).step(microbatches)
 
 
@@ -112,12 +224,21 @@ class GivenCount(Plain):
 
 
 @pytest.mark.parametrize("items", [10, torch.tensor(10)])
-def test_a_count_from_the_caller_serves_one_microbatch_only(items):
-    model, batch = GivenCount(()), plain_microbatch(0, ()) | {"items": items}
-    compiled = optimus_fx.compile(copy.deepcopy(model))
-    assert_step_matches(compiled, model, batch)
-    with pytest.raises(CaptureError, match="by items, which may count one microbatch or all"):
-        compiled.step([batch, batch])
+def test_a_count_from_the_caller_is_the_whole_steps(items):
+    model, parts = GivenCount(()), steps_of(plain_microbatch, 2, senses=())[0]
+    compiled, given = optimus_fx.compile(copy.deepcopy(model)), {"items": items}
+    assert_step_matches(
+        compiled, model, concatenated(parts) | given, [own | given for own in parts]
+    )
+    with pytest.raises(CaptureError, match="10 in one microbatch and 11 in another"):
+        compiled.step([parts[0] | given, parts[1] | {"items": items + 1}])
+
+
+def test_num_items_in_batch_gives_eagers_result_over_replicas():
+    model, parts = llava(layers=1), [microbatch(n) | {"num_items_in_batch": 40} for n in (0, 1)]
+    expected = sum(model(**own).loss for own in parts).detach()
+    actual = on_ranks(model, Plan(), lambda c: c.step(parts[c.dp_rank]), size=2)
+    torch.testing.assert_close(actual, [expected] * 2)
 
 
 def test_labels_drawn_from_the_logits_are_refused():

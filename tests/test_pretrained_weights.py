@@ -110,28 +110,14 @@ def test_a_path_of_the_wrong_kind_is_told_where_it_belongs(tmp_path, monkeypatch
         optimus_fx.compile(Plain(), weights="traned")
 
 
-def test_saving_a_sharded_model_by_itself_warns(tmp_path, recwarn):
-    def train(compiled):
-        compiled.step(plain_microbatch(0))
-        compiled.save(tmp_path / "run")
-        compiled.export(tmp_path / "trained")
-        return compiled._engine.model
-
-    on_ranks(Plain(), Plan(), train, size=1)[0].state_dict()
-    sharded = on_ranks(Plain(), Plan(), train, size=2)[0]
-    assert not [own for own in recwarn if "pieces" in str(own.message)]
-    with pytest.warns(UserWarning, match=r"Use compiled\.export"):
-        sharded.head.state_dict()
-
-
 def test_a_change_to_an_unread_weight_is_not_lost_in_silence(tmp_path):
     save_file(Plain().state_dict(), tmp_path / "model.safetensors")
     compiled = optimus_fx.compile(model := on_meta(Plain), weights=tmp_path)
     with pytest.raises(CheckpointError, match="still read from there"):
         compiled.export(tmp_path)
-    model.head.bias.data.zero_()
-    with pytest.raises(CaptureError, match=r"head\.bias was changed before it was read"):
-        compiled.step(plain_microbatch(0))
+    torch.testing.assert_close(copy.deepcopy(model).state_dict(), Plain().state_dict())
+    with pytest.raises(CaptureError, match=r"head\.bias cannot be changed before it is read"):
+        model.head.bias.data[:3].zero_()
 
 
 def test_a_file_that_changes_before_it_is_read_is_refused(tmp_path):

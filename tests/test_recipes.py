@@ -14,8 +14,7 @@ from test_families import PLANS
 from torch import nn
 
 import optimus_fx
-from optimus_fx import Plan, PlanError, explain
-from optimus_fx.runtime.weights import optimizers
+from optimus_fx import Plan, explain
 
 FROZEN = {
     "encoder": ("vision_tower",),
@@ -179,18 +178,18 @@ def step_once(optimize):
     return on_ranks(Plain(), PLANS["DP"], train)[0]
 
 
-@pytest.mark.parametrize("optimize", [hf.Adafactor, lambda own: Signs(own, torch.linalg.norm)])
-def test_another_librarys_optimizer_that_needs_whole_matrices_is_refused(optimize):
-    with pytest.raises(PlanError, match="needs whole matrices"):
-        step_once(optimize)
+@pytest.mark.parametrize("kind", ["Adafactor", "Muon"])
+def test_an_optimizer_that_needs_whole_matrices_matches_eager(kind):
+    def optimize(parameters):
+        matrices = [own for own in parameters if own.dim() == 2]
+        return hf.Adafactor(matrices) if kind == "Adafactor" else torch.optim.Muon(matrices, 1e-6)
+
+    check_plan(Plain(), PLANS["DP"], steps_of(plain_microbatch, 2), optimize=optimize)
 
 
-def test_trying_an_optimizer_leaves_it_as_it_was_and_warns_if_it_cannot_tell(monkeypatch):
-    warnings = []
-    monkeypatch.setattr(optimizers.logger, "warning", lambda *args: warnings.append(args))
-    assert step_once(Signs).steps == [None] and not warnings
-    step_once(lambda own: Signs(own, torch.rand_like))
-    assert warnings
+def test_trying_an_optimizer_leaves_it_as_it_was():
+    assert step_once(Signs).steps == [None]
+    assert step_once(lambda own: Signs(own, torch.rand_like)).steps == [None]
 
 
 class Skipping(Block):

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torchrun
 
-from optimus_fx.storage.folders import Folder, current_folder
+from optimus_fx.storage.folders import Folder
+from optimus_fx.storage.pointer import hold_current
 
 SCRIPT, OPTIONS = "tests/digits_with_faults.py", ("--steps", "12", "--save-every", "4")
 
@@ -23,7 +24,7 @@ def train(ranks, checkpoint, restarts=0):
 
 
 def state_in(checkpoint):
-    tensors = Folder(current_folder(checkpoint)).tensors()
+    tensors = Folder(hold_current(checkpoint)).tensors()
     return {k: t.whole() for k, t in tensors.items() if k.startswith(("model.", "optimizer."))}
 
 

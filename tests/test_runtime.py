@@ -22,7 +22,6 @@ from optimus_fx import (
     CaptureError,
     Parallel,
     Plan,
-    PlanError,
     RankError,
 )
 from optimus_fx.batch import split
@@ -35,7 +34,7 @@ def test_optimizer_state_is_sharded_over_replicas():
         optimizer = adamw(compiled.parameters())
         compiled.step(STEPS[0][compiled.dp_rank])
         optimizer.step()
-        return sum(state["exp_avg"].numel() for state in optimizer.state.values())
+        return sum(state["exp_avg"].cell.piece.numel() for state in optimizer.state.values())
 
     sizes = on_ranks(Plain(), Plan(), state_size, size=4)
     assert sum(sizes) == sum(parameter.numel() for parameter in Plain().parameters())
@@ -54,9 +53,9 @@ def test_an_optimizer_built_before_the_first_step_matches_eager(optimize):
     check_plan(Plain(), Plan(llm=Parallel(dp=2, tp=2)), STEPS, optimize=optimize)
 
 
-def test_an_optimizer_that_needs_whole_matrices_is_refused():
-    with pytest.raises(PlanError, match="Adafactor needs whole matrices"):
-        on_ranks(Plain(), Plan(), lambda c: train_compiled(c, STEPS, torch.optim.Adafactor), size=2)
+@pytest.mark.parametrize("llm", [Parallel(dp=3), Parallel(dp=2, pp=2)])
+def test_a_replica_with_no_data_passes_an_empty_list(llm):
+    check_plan(Plain(), Plan(llm=llm), [STEPS[0][:1], STEPS[1], STEPS[0][:1]])
 
 
 def test_steps_add_up_and_evaluate_leaves_no_trace():
@@ -194,14 +193,6 @@ def test_ranks_that_disagree_are_told_how():
         return train_compiled(compiled, STEPS)
 
     assert_same_training(on_ranks(Plain(), Plan(), run, size=2)[0], train_eager(Plain(), STEPS))
-
-
-def test_a_sharded_or_meta_model_cannot_be_compiled():
-    compiled = check_plan(Plain(), Plan(llm=Parallel(dp=2)), STEPS[:1])[0]
-    with pytest.raises(PlanError, match="sharded by an earlier compile"):
-        optimus_fx.compile(compiled._engine.model)
-    with pytest.raises(PlanError, match="meta device"):
-        optimus_fx.compile(Plain().to("meta"))
 
 
 class Moody(Plain):

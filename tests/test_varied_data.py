@@ -75,8 +75,8 @@ def test_one_image_and_several_share_a_record():
 
 
 def test_a_replicas_ranks_share_the_host_passes(monkeypatch):
-    runs, record = [], forward_run.ForwardRun.record
-    monkeypatch.setattr(forward_run.ForwardRun, "record", lambda run: runs.append(1) or record(run))
+    runs, record = [], forward_run.ForwardRun.draft
+    monkeypatch.setattr(forward_run.ForwardRun, "draft", lambda run: runs.append(1) or record(run))
     steps = [[varied.plain_microbatch(4 * step + index) for index in range(4)] for step in range(4)]
 
     def train(compiled):

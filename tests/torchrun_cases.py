@@ -8,8 +8,10 @@ import sys
 import time
 from pathlib import Path
 
+import habits
 import pytest
 import torch
+import torch.distributed as dist
 from faults import BeforeProducts
 from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
 from parity import assert_same_training, sgd, train_compiled, train_eager
@@ -180,6 +182,26 @@ def names_a_slow_rank_and_a_slow_link():
     assert "The link between ranks 2 and 3" in repr(compiled.profile)
 
 
+def keeps_users_habits():
+    model = Plain()
+    compiled = optimus_fx.compile(model, Plan(llm=Parallel(tp=2)), example=habits.BATCH)
+    actual = habits.results_of(habits.HABITS, habits.Trainee(model, compiled))
+    for name, expected in habits.results_of(habits.HABITS, habits.Trainee(Plain())).items():
+        habits.assert_same(actual[name], expected)
+    with pytest.raises(PlanError, match="already summed"):
+        dist.all_reduce(model.head.weight.grad)
+
+
+def names_a_barrier_that_the_others_wait_in():
+    compiled, steps = optimus_fx.compile(Plain()), [[plain_microbatch(0)], [plain_microbatch(1)]]
+    message = r"rank 0 called save, and rank 1 called torch\.distributed\.barrier at .*_cases\.py"
+    if RANK == 0:
+        with pytest.raises(RankError, match=message):
+            compiled.save(Path(sys.argv[1]) / "alone")
+    dist.barrier()
+    assert_same_training(train_compiled(compiled, steps), train_eager(Plain(), steps), RANK)
+
+
 def until_the_others_have_reported(ranks):
     while len(list(Path(sys.argv[1]).glob("timeout on rank *"))) < ranks:
         time.sleep(0.1)
@@ -227,6 +249,8 @@ CASES = {
         "no encoder": trains_with_no_encoder,
         "broadcast": takes_rank_zeros_weights,
         "resume": resumes_under_another_plan,
+        "habits": keeps_users_habits,
+        "barrier": names_a_barrier_that_the_others_wait_in,
         "refusals": refuses_on_every_rank,
         "timeout": reports_a_call_that_the_others_never_make,
     },

@@ -103,6 +103,7 @@ class Recorder:
         self.values: list[Deferred] = []
         self.inputs: list[tuple[Tensor, Provenance]] = []
         self.context = Context("", 0, False, None)
+        self.has_read_zero = False  # from a count, which `max(count, 1)` would then hide
         self.stand_in: Callable[[Tensor], Deferred] = self.input
 
     def input(self, tensor: Tensor, provenance: Provenance = Provenance()) -> Deferred:  # noqa: B008

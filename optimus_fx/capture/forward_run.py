@@ -17,10 +17,12 @@ from optimus_fx.capture.deferred import Deferred, NeedsValues, Recorder
 from optimus_fx.capture.gathers import fold_gathers
 from optimus_fx.capture.host_mode import HostMode
 from optimus_fx.capture.hugging_face import is_empty_cache
-from optimus_fx.capture.interception import Listener, Stub, call_module, listening
+from optimus_fx.capture.interception import Listener, Stub, listening
 from optimus_fx.capture.layer_calls import LayerCalls
+from optimus_fx.capture.loss.draft import Draft
+from optimus_fx.capture.nested import NestedEncoders
 from optimus_fx.capture.probing import probe
-from optimus_fx.capture.record import Fixed, Record, Ref, make_record
+from optimus_fx.capture.record import Fixed, Ref
 from optimus_fx.capture.rehearsal import Unit
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
@@ -72,12 +74,13 @@ class ForwardRun(Listener):
         self.failed_in: list[Frame] = []  # the innermost comes last
         self.has_dropped_cache = False
         self._around, self._decisions = around, decisions
-        self._microbatch, self._may_trace = microbatch, may_trace
+        self.microbatch, self.may_trace = microbatch, may_trace
         self._stack: list[Frame] = []
         self._failure: BaseException | None = None
         self._counted = 0  # the lines that some frame has counted
         self._cache_users: dict[int, tuple[object, set[str]]] = {}
         self._fields: dict[str, Any] = {}
+        self._encoders = NestedEncoders()
         self._recorder = Recorder(around.device)
         self._mode = HostMode(
             self._recorder, around.tensors, self._where, self._hook, decisions.computes_tables
@@ -92,9 +95,9 @@ class ForwardRun(Listener):
             may_trace,
         )
 
-    def record(self) -> Record:
+    def draft(self) -> Draft:
         around, mode, recorder = self._around, self._mode, self._recorder
-        arguments = mode.arguments(self._microbatch)
+        arguments = mode.arguments(self.microbatch)
         self._fields = {
             name: item
             for name, item in arguments.items()
@@ -109,13 +112,7 @@ class ForwardRun(Listener):
         finally:
             deferred.current.recorder = None
             mode.restore_batch()
-        batch = self._microbatch.tensors.items()
-        media = [name for name, x in batch if x.is_floating_point() or x.dtype == torch.uint8]
-        record = make_record(
-            lines, recorder.inputs, loss.ref, tuple(sorted(media)), around.backward
-        )
-        recorder.close()
-        return record
+        return Draft(recorder, around.tensors, lines, loss.ref, self.microbatch.numbers)
 
     @property
     def has_deferred_tables(self) -> bool:
@@ -154,7 +151,7 @@ class ForwardRun(Listener):
         frame = Frame(module, self._where()[0] if path is None else path)
         with self._running(frame):
             if not has_backward_hooks(module):
-                result = call_module(module, *args, **kwargs)
+                result = self._encoders.call(module, args, kwargs)
             elif (stub := around.stubs.get(id(module))) is None or stub.handle is None:
                 raise CaptureError("it has a backward hook")
             else:
@@ -170,7 +167,7 @@ class ForwardRun(Listener):
         ]
         if frame.lines in lengths or frame.kind in self._decisions.never_opaque:
             return
-        if not self._may_trace:
+        if not self.may_trace:
             raise Unknown
         lengths.add(frame.lines)
         is_loop = frame.lines > _MOST_LINES or len(lengths) > _MOST_LENGTHS

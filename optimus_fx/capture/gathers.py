@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from optimus_fx.capture.deferred import Deferred, Recorder
+from optimus_fx.capture.loss.draft import name_of
 from optimus_fx.capture.record import Line, Ref, refs_in
 from optimus_fx.graphs import aten
-from optimus_fx.torch_private import OpOverload
 
 Tensor = torch.Tensor
 _CUTS = frozenset(("split", "split_with_sizes", "unbind", "select", "chunk", "tensor_split"))
@@ -40,10 +40,6 @@ def fold_gathers(recorder: Recorder, stand_ins: dict[Ref, Deferred]) -> list[Lin
     return _Folder(recorder, stand_ins).lines()
 
 
-def _name(line: Line) -> str:
-    return line.op.overloadpacket.__name__ if isinstance(line.op, OpOverload) else ""
-
-
 class _Folder:
     def __init__(self, recorder: Recorder, stand_ins: dict[Ref, Deferred]) -> None:
         self._recorder, self._stand_ins = recorder, stand_ins
@@ -57,14 +53,14 @@ class _Folder:
         given, joins = self._recorder.lines, []
         for line in given:
             if (
-                _name(line) in _MOVES
+                name_of(line) in _MOVES
                 and line.context.has_gradient == given[-1].context.has_gradient
             ):
                 results = [Ref("value", key) for key in line.results if key is not None]
                 self._makers.update(dict.fromkeys(results, line))
-                if _name(line) in _CUTS or not self._cut.isdisjoint(refs_in(line.args)):
+                if name_of(line) in _CUTS or not self._cut.isdisjoint(refs_in(line.args)):
                     self._cut.update(results)
-                    joins += [line] if _name(line) in _JOINS else []
+                    joins += [line] if name_of(line) in _JOINS else []
         folded = {id(line): self._gather(line) for line in joins}
         return [own for line in given for own in folded.get(id(line)) or [line]]
 
@@ -93,7 +89,7 @@ class _Folder:
         if (tensor.memory.is_written and not is_join) or tensor.meta.dtype != like.dtype:
             raise _NotRows
         is_whole = ref not in self._cut and tensor.meta.shape[-1:] == like.shape[-1:]
-        if line is None or (is_whole and _name(line) != "expand"):
+        if line is None or (is_whole and name_of(line) != "expand"):
             self._rows[ref] = self._source(ref, list(tensor.meta.shape), like.shape[-1])
             return self._rows[ref]
         inputs = [self._moved(own, like) for own in refs_in(line.args)]
@@ -137,7 +133,7 @@ class _Folder:
 
 
 def _move(line: Line, inputs: list[_Rows], results: list[Tensor], width: int) -> list[_Rows]:
-    name, (numbers, dim) = _name(line), inputs[0]
+    name, (numbers, dim) = name_of(line), inputs[0]
     if name in _COPIES:
         return inputs
     if name in _RESHAPES or name == "expand":

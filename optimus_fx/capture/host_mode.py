@@ -2,6 +2,7 @@
 other, the host's tensors become inputs of the record."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ from optimus_fx.torch_private import DisableTorchFunction
 Tensor = torch.Tensor
 Call = tuple[Any, Any, Any]  # a function, and its positional and keyword arguments
 _CPU = torch.device("cpu")
-_TAG, _VIEW = "optimus_tag", "optimus_view"  # attributes of a storage, and of a tensor
+_TAG = "optimus_tag"  # an attribute of a storage
+_VIEW, _STEP = "optimus_view", "optimus_step"  # attributes of a tensor: how it was made
 _NO_TENSORS = frozenset((int, float, bool, slice, type(None), torch.dtype, torch.device))
 _NOTHING: frozenset[str] = frozenset()
 # Their results hold the same token ids as an input.
@@ -36,12 +38,16 @@ _CARRIERS = {
     *("where", "masked_fill", "masked_fill_", "clamp", "clamp_", "clamp_min", "mul", "__mul__"),
     *("copy_", "__getitem__", "__setitem__", "reshape", "flatten", "repeat"),
 }
-# Of a label count, the record keeps these steps, so that the count under them can be pooled.
-_OF_COUNTS = {
-    *("clamp", "clamp_min", "clip", "reciprocal", "__rdiv__", "__rtruediv__"),
-    *("mul", "__mul__", "__rmul__", "float", "to"),
+# The record keeps the steps from a count to these operators, so that it can be pooled.
+_SCALINGS = {
+    *("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__rtruediv__"),
+    *("__rdiv__", "mul", "mul_", "multiply", "__mul__", "__imul__", "__rmul__"),
 }
-_DIVISIONS = frozenset(("div", "__truediv__", "true_divide", "divide", "div_", "__itruediv__"))
+_OF_COUNTS = _SCALINGS | {
+    *("add", "__add__", "__radd__", "sub", "__sub__", "__rsub__", "pow", "__pow__", "sqrt"),
+    *("clamp", "clamp_min", "clip", "maximum", "max", "reciprocal", "float", "double", "to"),
+    *("type_as", "type", "long", "clone"),
+}
 _METADATA = frozenset(("size", "dim", "numel", "__len__", "is_floating_point", "is_contiguous"))
 _READS = frozenset(("item", "tolist", "__int__", "__float__", "__index__"))
 _NEED_VALUES = _READS | {
@@ -60,14 +66,12 @@ _OF_SECOND_SHAPE = frozenset(("expand_as", "view_as", "reshape_as", "type_as", "
 
 
 class _Tag(NamedTuple):
-    """Of a host tensor's storage. `step` is how a count was made from another."""
+    """Of a host tensor's storage."""
 
     owner: object  # the pass that made it
     fields: frozenset[str] = _NOTHING
     carries: frozenset[str] = _NOTHING
     role: Role = ""
-    is_count: bool = False
-    step: "tuple[Call, _Tag] | None" = None
 
 
 class HostMode(TorchFunctionMode):
@@ -94,7 +98,6 @@ class HostMode(TorchFunctionMode):
         self._batch: dict[Any, list[Tensor]] = {}
         self._tagged: Collection[Any] = ()
         self._backups: list[tuple[Tensor, Tensor]] = []
-        self._counts: dict[float, tuple[frozenset[str], Role]] = {}
         recorder.stand_in = self.stand_in
 
     def arguments(self, microbatch: Microbatch) -> dict[str, Any]:
@@ -107,12 +110,8 @@ class HostMode(TorchFunctionMode):
             tags[storage] = tags.get(storage, _NOTHING) | {name}
             self._batch.setdefault(storage, []).append(tensor)
             role: Role = "" if tensor.dim() else "given"
-            setattr(
-                storage, _TAG, _Tag(self._identity, tags[storage], tags[storage], role, bool(role))
-            )
+            setattr(storage, _TAG, _Tag(self._identity, tags[storage], tags[storage], role))
         self._tagged = list(tags)
-        for name, number in microbatch.numbers.items():
-            self._counts[number] = frozenset([name]), "given"
         return microbatch.arguments(tensors)
 
     def restore_batch(self) -> None:
@@ -189,8 +188,8 @@ class HostMode(TorchFunctionMode):
             self._before_write(written)
         tags = [self._tag(item) for item in tensors]
         result = func(*args, **kwargs)
-        if name in _READS and tags and tags[0].is_count and type(result) in (int, float):
-            self._counts[result] = tags[0].fields, tags[0].role or "read"
+        if name in _READS and tags and tags[0].role == "count":
+            self._recorder.has_read_zero |= result == 0
         results = [written] if written is not None else _tensors_in(result, [])
         if results:
             self._note_results((func, args, kwargs), tensors, tags, results, written is not None)
@@ -217,13 +216,26 @@ class HostMode(TorchFunctionMode):
                 continue
             is_ids = not tensor.is_floating_point() and tensor.dtype != torch.bool
             tag = _Tag(self._identity, fields, carries if is_ids else _NOTHING)
-            if not tensor.dim() and name in ("sum", "count_nonzero"):
-                tag = tag._replace(is_count=True)
-            elif name in _OF_COUNTS and len(tags) == 1 and tags[0].is_count and not is_write:
-                tag = tag._replace(role=tags[0].role, is_count=True, step=(call, tags[0]))
-            elif not tensor.dim() and tags and all(own.role or not own.fields for own in tags):
-                tag = tag._replace(role="given" if fields else "")
+            is_number = not tensor.dim() and bool(fields) and not is_write
+            has_count = any(own.role == "count" for own in tags) or any(
+                hasattr(x, _STEP) for x in given
+            )
+            if is_number and all(own.role == "given" or not own.fields for own in tags):
+                tag = tag._replace(role="given")
+            elif is_number and name in ("sum", "count_nonzero"):
+                tag = tag._replace(role="count")
+            elif is_number and name == "mean" and given[0].numel():
+                self._note_mean(tensor, given[0], tag)
+            elif has_count and name in _OF_COUNTS and not is_write:
+                setattr(tensor, _STEP, (call, [*tags, tag]))
             setattr(storage, _TAG, tag)
+
+    def _note_mean(self, mean: Tensor, of: Tensor, tag: _Tag) -> None:
+        """It is one count over another."""
+        counts, own = (of.sum(), mean.new_tensor(of.numel())), tag._replace(role="count")
+        for count in counts:
+            setattr(count.untyped_storage(), _TAG, own)
+        setattr(mean, _STEP, ((torch.div, counts, {}), [own, own, tag]))
 
     def _tag(self, tensor: Tensor) -> _Tag:
         tag = getattr(_storage(tensor), _TAG, None) or _Tag(None)
@@ -282,23 +294,28 @@ class HostMode(TorchFunctionMode):
             self._take_over(written)
         if func is F.scaled_dot_product_attention:
             args, kwargs = (), self._attention(masks.attention_arguments(args, kwargs))
-        if name in _DIVISIONS and type(args[-1]) in (int, float) and args[-1] in self._counts:
-            args = self._with_count(*args)
         device = self._recorder.device
+        if name in _SCALINGS:
+            args = _mapped(args, self._from_counts, device)
         if name in ("cpu", "cuda"):
             return args[0]
         args, kwargs = _mapped((args, kwargs), self.stand_in, device)
         args, kwargs = overrides.with_wide_norms(func, args, kwargs)
         return func(*args, **kwargs)
 
-    def _with_count(self, total: Tensor, number: float) -> tuple[Any, Any]:
-        """As in `total / mask.sum().item()`, whose count must be pooled like a tensor."""
-        own = self.stand_in(total).meta
-        if own.numel() != 1 or not own.is_floating_point():
-            return total, number
-        fields, role = self._counts[number]
-        count = torch.tensor(number, dtype=torch.int64 if type(number) is int else own.dtype)
-        return total, self._recorder.input(count, Provenance(tuple(sorted(fields)), (), role))
+    def _from_counts(self, tensor: Tensor) -> Tensor:
+        """Records the steps by which the host made it from counts, unless one has since changed."""
+        if type(tensor) is not Tensor or not hasattr(tensor, _STEP):
+            return tensor
+        (func, args, kwargs), tags = getattr(tensor, _STEP)
+        now = map(self._tag, [*_tensors_in((args, kwargs), []), tensor])
+        if not all(map(operator.is_, now, tags)) or _storage(tensor) in self._taken_over:
+            return tensor
+        device = self._recorder.device
+        args, kwargs = _mapped(
+            (args, kwargs), lambda x: self.stand_in(self._from_counts(x)), device
+        )
+        return func(*args, **kwargs)
 
     def _attention(self, given: dict[str, Any]) -> dict[str, Any]:
         mask = given["attn_mask"]
@@ -338,11 +355,6 @@ class HostMode(TorchFunctionMode):
         if (own := self._model.stand_in(tensor)) is not None:
             return own
         tag = self._tag(tensor := self._model.on_host(tensor))
-        if tag.step is not None:
-            (func, args, kwargs), before = tag.step
-            if self._tag(_tensors_in((args, kwargs), [])[0]) is before:
-                args, kwargs = _mapped((args, kwargs), self.stand_in, self._recorder.device)
-                return func(*args, **kwargs)
         fields, carries = (tuple(sorted(own)) for own in (tag.fields, tag.carries))
         return self._recorder.input(tensor, Provenance(fields, carries, tag.role))
 

@@ -26,19 +26,23 @@ from optimus_fx.capture.deferred import NeedsValues, Refusal
 from optimus_fx.capture.forward_run import ForwardRun, Frame, NoLoss, Surroundings
 from optimus_fx.capture.hugging_face import standard_attention
 from optimus_fx.capture.interception import Stub, intercepting
+from optimus_fx.capture.loss.doubling import Facts, compare
+from optimus_fx.capture.loss.draft import Draft
+from optimus_fx.capture.loss.terms import Terms
 from optimus_fx.capture.modules import outline
 from optimus_fx.capture.precision import computing_in, weight_of
 from optimus_fx.capture.probing import NotSeparable, RaisedInEager
-from optimus_fx.capture.record import Record, Ref
+from optimus_fx.capture.record import Record, Ref, make_record
 from optimus_fx.capture.state import Attributes
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
 from optimus_fx.graphs import Weight, is_within, prefixes
-from optimus_fx.torch_private import MODULE_MEMBERS, has_gradient_hooks
+from optimus_fx.torch_private import MODULE_MEMBERS
 
 # It takes a microbatch, a seed for what `forward` draws on the host, and whether it may trace.
 Recording = Callable[[Microbatch, int, bool], Record | None]
 _MOST_STRUCTURES = 256
+_MOST_RESTARTS = 4
 _OTHER_STATE = "draws from `random` or `numpy.random`, changes a global, or reads unset memory"
 
 
@@ -55,11 +59,11 @@ class HostPass:
         self.is_stateful = False
         self._model, self._device, self._dtype = model, device, dtype
         self._parameters = dict(model.named_parameters())
-        self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self._kinds: object = None
         self._decisions = Decisions()
         self._stubs: dict[int, Stub] = {}
         self._checked: dict[object, None] = {}  # the structures that came out alike twice
+        self._facts: dict[object, Facts | None] = {}  # by a draft's outline
         self._set_by_forward: set[str] = set()
 
     @contextlib.contextmanager
@@ -95,18 +99,13 @@ class HostPass:
                     f"The parameter {name} was added, removed or replaced after compile. "
                     "Finish building the model first."
                 )
-            if parameters[name].requires_grad and has_gradient_hooks(parameters[name]):
-                raise CaptureError(
-                    f"{name} has a gradient hook, which a compiled step would not call. Remove "
-                    "it, and change .grad after step."
-                )
         kinds = (
-            [(item.dtype, item.requires_grad) for item in parameters.values()],
+            [(item.dtype, item.shape, item.requires_grad) for item in parameters.values()],
             [(name, item.dtype, item.shape) for name, item in buffers.items()],
         )
         if kinds != self._kinds:
-            self._kinds, shapes = kinds, self._shapes
-            self.weights = {n: weight_of(p, shapes[n], self._dtype) for n, p in parameters.items()}
+            self._kinds = kinds
+            self.weights = {name: weight_of(own, self._dtype) for name, own in parameters.items()}
             self.library.bindings.clear()
         return ModelTensors(parameters, self.weights, buffers, self._device)
 
@@ -210,12 +209,48 @@ class _Step:
         torch.default_generator.manual_seed(seed)
         self._around.library.opaque_reads.start()
         try:
-            record = run.record()
+            draft = run.draft()
+            terms = self._terms(draft, run)
         finally:
             torch.set_rng_state(state)
             self._filled_caches.update(run.filled_caches)
         self._around.library.opaque_reads.end()
+        batch, recorder = run.microbatch.tensors.items(), draft.recorder
+        media = sorted(name for name, x in batch if x.is_floating_point() or x.dtype == torch.uint8)
+        context = tuple(media), self._around.backward, terms.pooling
+        record = make_record(terms.lines, recorder.inputs, terms.loss, *context)
+        recorder.close()
         return record
+
+    def _terms(self, draft: Draft, run: ForwardRun) -> Terms:
+        """A mean cross-entropy needs no second pass, unless `step` has cut its microbatch."""
+        terms, known = Terms(draft, None), self._owner._facts
+        if not terms.is_in_doubt and not run.microbatch.is_cut:
+            return terms
+        if (outline := draft.outline) not in known:
+            if not run.may_trace:
+                raise Unknown
+            known[outline] = self._doubled(draft, run.microbatch)
+            if len(known) > _MOST_STRUCTURES:
+                del known[next(iter(known))]
+        return terms if known[outline] is None else Terms(draft, known[outline])
+
+    def _doubled(self, draft: Draft, microbatch: Microbatch) -> Facts | None:
+        """None if the model cannot take the microbatch joined to itself."""
+        owner, state = self._owner, Attributes(self._watched)
+        decisions, doubled = owner._decisions.copy(), microbatch.doubled()
+        for _ in range(_MOST_RESTARTS):
+            try:
+                other = ForwardRun(self._around, decisions, doubled, True).draft()
+            except Restart:
+                continue
+            except Exception:
+                break
+            finally:
+                state.restore()
+            layers = owner.inside_layers | owner.outline.blocks
+            return compare(draft, other, owner.library.templates, layers)
+        return None
 
     def _checked(self, microbatch: Microbatch, seed: int) -> Record:
         """A pass may fill a cache, or set what it never reads, if the next comes out alike."""

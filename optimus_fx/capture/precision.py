@@ -12,8 +12,8 @@ import torch
 from optimus_fx.graphs import Weight
 
 
-def weight_of(parameter: torch.Tensor, shape: torch.Size, dtype: torch.dtype | None) -> Weight:
-    own, trains = parameter.dtype, parameter.requires_grad
+def weight_of(parameter: torch.Tensor, dtype: torch.dtype | None) -> Weight:
+    shape, own, trains = parameter.shape, parameter.dtype, parameter.requires_grad
     if dtype is None or not parameter.is_floating_point():
         return Weight(shape, own, own, trains)
     master = torch.promote_types(torch.promote_types(own, dtype), torch.float32)

@@ -1,7 +1,7 @@
 """What a host pass leaves: the operators that touch weights, with one line for each layer call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,13 +10,15 @@ from optimus_fx.sizes import Sizes
 from optimus_fx.torch_private import OpOverload, is_mutating
 
 Tensor = torch.Tensor
-Role = Literal["", "given", "read", "number"]
+Role = Literal["", "given", "count", "number"]
+Use = Literal["sum", "mean", "count", "reciprocal", "given"]
 
 
 class Ref(NamedTuple):
-    """A tensor in a record: a line's result or a host tensor by number, or the model's by name."""
+    """A tensor in a record: by number, a line's result, a host tensor or a `Count`'s pooled value;
+    or the model's by name."""
 
-    kind: Literal["value", "input", "parameter", "buffer", "module"]
+    kind: Literal["value", "input", "pooled", "parameter", "buffer", "module"]
     key: Any
 
 
@@ -44,8 +46,8 @@ class Line(NamedTuple):
 
 class Provenance(NamedTuple):
     """The batch's `fields` that a host tensor follows from, and those whose values it `carries`
-    unchanged, as token ids are. A single number may have a `role`: it is "given" in the batch, was
-    "read" from a sum into Python, or is a plain "number" that varies."""
+    unchanged, as token ids are. A single number may have a `role`: it is "given" in the batch, is a
+    "count" that sums over it, or is a plain "number" that varies."""
 
     fields: tuple[str, ...] = ()
     carries: tuple[str, ...] = ()
@@ -77,6 +79,33 @@ class Flag(NamedTuple):
     text: str
 
 
+class Name(NamedTuple):
+    """Of a count. `head` is the module that made what is summed, with the batch's `fields`."""
+
+    head: str
+    kind: str
+    fields: tuple[str, ...]
+    ordinal: int
+
+
+class Count(NamedTuple):
+    """One microbatch's `value`, and the `use` that its graph makes of the whole step's."""
+
+    name: Name
+    use: Use
+    value: float
+    offset: float
+
+
+class Pooling(NamedTuple):
+    """`obstacle` says why the loss is right only if a step has one microbatch. If it `may_cut`, the
+    result does not depend on which samples share a microbatch."""
+
+    counts: tuple[Count, ...]
+    obstacle: str | None
+    may_cut: bool
+
+
 class BatchView(NamedTuple):
     """An input that every rank can take from its own copy of the batch."""
 
@@ -91,6 +120,7 @@ class Record:
     sizes: Sizes
     numbers: tuple[float, ...]
     inputs: tuple[Any, ...]
+    pooling: Pooling
 
     def equals(self, other: "Record") -> bool:
         if (self.structure, self.sizes) != (other.structure, other.sizes):
@@ -111,7 +141,7 @@ class Record:
                     return BatchView(name, tuple(tensor.shape), int(offset))
             return tensor.clone()  # a view would be pickled with its whole storage
 
-        return Record(self.structure, self.sizes, self.numbers, tuple(map(pack, self.inputs)))
+        return replace(self, inputs=tuple(map(pack, self.inputs)))
 
     def unpacked(self, batch: dict[str, Tensor]) -> "Record":
         def unpack(item: Any) -> Tensor:
@@ -120,7 +150,7 @@ class Record:
             count = torch.Size(item.shape).numel()
             return batch[item.field].view(-1)[item.offset : item.offset + count].view(item.shape)
 
-        return Record(self.structure, self.sizes, self.numbers, tuple(map(unpack, self.inputs)))
+        return replace(self, inputs=tuple(map(unpack, self.inputs)))
 
 
 def refs_in(items: Any) -> list[Ref]:
@@ -140,6 +170,7 @@ def make_record(
     loss: Ref,
     media: tuple[str, ...],
     backward: bool,
+    pooling: Pooling,
 ) -> Record:
     """Drops what the loss does not need, and numbers the rest in the order of first use."""
     sizes: list[int] = []
@@ -166,7 +197,7 @@ def make_record(
         return tuple(map(encoded, item)) if isinstance(item, list | tuple) else item
 
     encoded_lines = []
-    for op, args, kwargs, results, context in _needed(lines, loss):
+    for op, args, kwargs, results, context in needed_lines(lines, loss):
         args, kwargs = encoded(args), encoded(tuple(kwargs.items()))
         for own in results:
             values.setdefault(own, len(values))
@@ -177,10 +208,10 @@ def make_record(
     described = tuple((tensor.dtype, encoded(tensor.shape), own) for tensor, own in taken)
     structure = Structure(described, tuple(encoded_lines), loss, media, backward)
     tensors = tuple(tensor.detach().contiguous() for tensor, _ in taken)
-    return Record(structure, tuple(sizes), tuple(numbers), tensors)
+    return Record(structure, tuple(sizes), tuple(numbers), tensors, pooling)
 
 
-def _needed(lines: Sequence[Line], loss: Ref) -> list[Line]:
+def needed_lines(lines: Sequence[Line], loss: Ref) -> list[Line]:
     needed, kept = {loss.key} if loss.kind == "value" else set(), []
     for line in reversed(lines):
         if not needed.isdisjoint(line.results) or is_mutating(line.op):

@@ -11,7 +11,6 @@ from torch.fx import Graph, Node
 from optimus_fx.capture import overrides
 from optimus_fx.capture.gradients import accumulate, total_of
 from optimus_fx.capture.interception import listening
-from optimus_fx.capture.loss import LabelCounts, Term, count_labels, pool_label_counts
 from optimus_fx.capture.modules import Outline
 from optimus_fx.capture.record import Blank, Flag, Line, Provenance, Record, Ref
 from optimus_fx.capture.template import Joint, Template
@@ -47,6 +46,10 @@ Tensor = torch.Tensor
 LOSS_SCALE = Source("scalar", "loss_scale")
 _TAKE_TENSORS = aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor
 _TAKE_TENSORS += aten.mul_.Tensor, aten.div_.Tensor, aten.add_.Tensor, aten.sub_.Tensor  # type: ignore[assignment]
+
+
+def pooled_count(index: int) -> Source:
+    return Source("scalar", f"count_{index}")
 
 
 @dataclass(eq=False, repr=False)
@@ -91,12 +94,10 @@ class Trace:
     graph: Graph
     admits: Callable[[Record], bool]
     lifted: Mapping[int, torch.dtype]  # the plain numbers that are inputs
-    counts: Mapping[Term, Any]
     constants: Mapping[str, Tensor]
     media: frozenset[str]
     outline: Outline
     weights: Mapping[str, Weight]
-    single_only: str | None  # why the loss is right only if a step has one microbatch
     derived: dict[object, Any] = field(default_factory=dict, repr=False)  # what passes make of it
 
     @functools.cached_property
@@ -138,14 +139,6 @@ class Trace:
             found[f"number_{index}"] = torch.tensor(record.numbers[index], dtype=dtype)
         return found
 
-    def labels(self, record: Record, model: torch.nn.Module) -> LabelCounts:
-        inputs = self.inputs(record)
-
-        def given(item: Source) -> Tensor:
-            return model.get_buffer(item.name).cpu() if item.kind == "buffer" else inputs[item.name]
-
-        return count_labels(self.counts, given, record.sizes)
-
 
 def trace_record(
     record: Record,
@@ -179,28 +172,14 @@ def trace_record(
     constants = dict(tracer.constants)
     for node in graph.find_nodes(op="call_function", target=layer_forward):
         constants |= layer_call(node).template.constants
-    counts, single_only = pool_label_counts(graph, loss)
     for name, gradient in gradients.items():
         if gradient is not None:
             own = weights[name]
             accumulate(graph, total_of(graph, name, tuple(own.shape), own.master), gradient)
-    kept = Graph()
-    counts = {term: _copied(count, kept) for term, count in counts.items()}
     remove_dead_nodes(graph)
     admits = _checker(generality, tracer.symbols.guards(), replay.fixed)
     media = frozenset(structure.media)
-    return Trace(
-        graph, admits, replay.lifted, counts, constants, media, outline, weights, single_only
-    )
-
-
-def _copied(count: Any, graph: Graph) -> Any:
-    """The nodes of a count, which the trace's own graph may no longer need."""
-    return (
-        graph.node_copy(count, lambda item: _copied(item, graph))
-        if isinstance(count, Node)
-        else count
-    )
+    return Trace(graph, admits, replay.lifted, constants, media, outline, weights)
 
 
 def _checker(
@@ -305,6 +284,8 @@ class _Replay:
         """A layer sums its own weights' gradients, so autograd need not look for those."""
         if ref.kind == "parameter" and not is_a_layers:
             self._outside_layers[ref] = None
+        if ref.kind == "pooled":
+            return self._tracer.scalar(pooled_count(ref.key), torch.float64)
         if ref not in self._values:
             if ref.kind == "parameter":
                 weight = self._weights[ref.key]

@@ -13,7 +13,7 @@ Tensor = torch.Tensor
 
 
 class ModelTensors:
-    """For one step. A parameter may hold only a rank's piece, but its stand-in is whole."""
+    """For one step."""
 
     def __init__(
         self,

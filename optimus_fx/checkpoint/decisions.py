@@ -1,30 +1,28 @@
 """What a run decided by the clock: its layout, and the times from which it schedules.
 
 They fix the order of every sum, so a resumed run that takes them over goes on bit for bit. They are
-only a hint: a checkpoint loads without them, as it must if the plan or these classes have changed.
+only a hint: a checkpoint loads without them, as it must if the plan or their form has changed.
 """
 
 import dataclasses
-import pickle
-import re
+import json
 from collections.abc import Callable, Mapping
+from typing import Any
 
-from optimus_fx.cost.hardware import Link, Links
 from optimus_fx.cost.model import Timings
+from optimus_fx.files.timings import timings_from
 from optimus_fx.partitioner.layout import Bucket, Layout, Part, Placement
 from optimus_fx.partitioner.sharding import Shard
 from optimus_fx.runtime.engine import Engine
 from optimus_fx.schedule.work import Grid
 from optimus_fx.storage.chunks import Stored
-from optimus_fx.storage.folders import unpickle
-
-_CLASSES = Layout, Part, Placement, Bucket, Shard, Grid, Timings, Links, Link
-_NAMES = re.compile("|".join(re.escape(f"{c.__module__}.{c.__name__}") for c in _CLASSES))
 
 
 def decisions_of(engine: Engine) -> bytes:
-    """On a replica's first rank."""
-    return _premises(engine) + pickle.dumps((engine.layout, engine.compiler.timings))
+    """On a replica's first rank. They are JSON."""
+    layout, timings = dataclasses.asdict(engine.layout), dataclasses.asdict(engine.compiler.timings)
+    content = {"premises": _premises(engine), "layout": layout, "timings": timings}
+    return json.dumps(content, default=list).encode()
 
 
 def follow_decisions(
@@ -35,11 +33,12 @@ def follow_decisions(
     found: list[tuple[Layout, Timings]] = []
 
     def read(rank: int) -> tuple[Layout, Timings] | None:
-        if not (data := of_rank(rank)) or not data.startswith(premises):
-            return None
         try:
-            return unpickle(data.removeprefix(premises), _NAMES)
-        except pickle.UnpicklingError:
+            content = json.loads(of_rank(rank) or "")
+            if content["premises"] != premises:
+                return None
+            return _layout_from(content["layout"]), timings_from(content["timings"])
+        except (ValueError, KeyError, TypeError):  # another release wrote them
             return None
 
     def can_follow() -> bool:
@@ -54,9 +53,28 @@ def follow_decisions(
         engine.take(layout, weights)
 
 
-def _premises(engine: Engine) -> bytes:
-    fields = [[field.name for field in dataclasses.fields(kind)] for kind in _CLASSES]
+def _premises(engine: Engine) -> str:
     kinds = [(item.dtype, item.requires_grad) for item in engine.store.parameters.values()]
-    return repr(
-        (engine.compiler.given_plan, engine.world.size, engine.world.device.type, fields, kinds)
-    ).encode()
+    return repr((engine.compiler.given_plan, engine.world.size, engine.world.device.type, kinds))
+
+
+def _layout_from(content: dict[str, Any]) -> Layout:
+    def placement(own: dict[str, Any]) -> Placement:
+        shard = own["shard"] and Shard(own["shard"]["dim"], bytes(own["shard"]["owners"]))
+        homes = frozenset((part, stage) for part, stage in own["homes"])
+        return Placement(homes, tuple(own["shape"]), shard, own["summed"])
+
+    def bucket(own: dict[str, Any]) -> Bucket:
+        return dataclasses.replace(
+            Bucket(**own), ranks=tuple(own["ranks"]), names=tuple(own["names"])
+        )
+
+    parts = content["parts"].items()
+    built: dict[str, Any] = {
+        "llm": Grid(**content["llm"]),
+        "parts": {name: Part(**own | {"grid": Grid(**own["grid"])}) for name, own in parts},
+        "parameters": {name: placement(own) for name, own in content["parameters"].items()},
+        "buckets": tuple(map(bucket, content["buckets"])),
+        "reduction_order": tuple(content["reduction_order"]),
+    }
+    return Layout(**content | built)

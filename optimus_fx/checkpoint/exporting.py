@@ -3,49 +3,53 @@
 import json
 import shutil
 import tempfile
-from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
-from optimus_fx.errors import CheckpointError
+from optimus_fx.errors import CheckpointError, PlanError
 from optimus_fx.runtime.engine import Engine
+from optimus_fx.runtime.weights.standins import whole
+from optimus_fx.storage import adapters
 from optimus_fx.storage.folders import failing_as
 from optimus_fx.storage.hugging_face import write_configs
-from optimus_fx.storage.pretrained import INDEX, SINGLE, Pretrained
+from optimus_fx.storage.pretrained import INDEX, SINGLE, Pretrained, Source, indexed_files
+from optimus_fx.words import suggest
 
+Tensor = torch.Tensor
 _MOST_FILE_BYTES = 2 << 30
 _LEAST_FILE_BYTES = 16 << 20
 
 
 def full_state_dict(engine: Engine) -> dict[str, Any]:
     """Collective. Empty on all ranks but 0."""
-    store, is_first = engine.store, engine.world.rank == 0
-    engine.world.agree(store.relink)
-    wholes = {}
-    for name, parameter in store.parameters.items():
-        whole = store.gather(name)
-        wholes.update({id(parameter): whole} if is_first else {})
-
-    def whole_of(item: Any) -> Any:
-        if id(item) in wholes:
-            return wholes[id(item)]
-        return item.detach().to("cpu", copy=True) if torch.is_tensor(item) else item
-
-    items = engine.model.state_dict(keep_vars=True).items() if is_first else ()
-    return {key: whole_of(item) for key, item in items}
+    engine.world.agree(engine.store.relink)
+    items = engine.model.state_dict(keep_vars=True)
+    wholes = _gathered(engine, {id(own): own for own in items.values() if torch.is_tensor(own)})
+    return {} if engine.world.rank else {key: wholes.get(id(x), x) for key, x in items.items()}
 
 
-def export(engine: Engine, folder: Path) -> None:
-    """Collective. Rank 0 holds one file at a time, and moves them into `folder` once all exist."""
-    world, store, state = engine.world, engine.store, engine.state()
+def _gathered(engine: Engine, tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+    """Collective. Only rank 0 keeps them, as copies in host memory."""
+    found = {}
+    for key, tensor in tensors.items():
+        own = whole(tensor)
+        if not engine.world.rank:
+            found[key] = own.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return found
+
+
+def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequence[Source]) -> None:
+    """Collective. Rank 0 writes the module at `path`, and moves its files in once all exist."""
+    world, modules = engine.world, dict(engine.model.named_modules())
     message = f"Cannot export to {folder}"
-    files = _files(engine)
     staging: list[Path] = []
 
-    def on_first_rank(action: Any, *args: Any) -> None:
+    def on_first_rank(action: Callable[..., object], *args: Any) -> None:
         def act() -> None:
             if world.rank == 0:
                 with failing_as(message):
@@ -53,78 +57,104 @@ def export(engine: Engine, folder: Path) -> None:
 
         world.agree(act)
 
+    def check() -> None:
+        engine.store.relink()
+        if path not in modules:
+            raise PlanError(f"The model has no module {path!r}.{suggest(path, modules)}")
+        if merge and not adapters.is_peft_model(modules[path]):
+            raise PlanError(f"merge=True needs a PeftModel, and {path or 'the model'} is none.")
+
     def begin() -> None:
-        sources = (one.file.parent for one in store.unread.values() if isinstance(one, Pretrained))
-        if folder.resolve() in {source.resolve() for source in sources}:
-            raise CheckpointError(f"{message}: some weights are still read from there.")
+        if merge or not adapters.has_adapters(modules[path]):
+            _check_loses_nothing(engine, folder, path, sources)
         folder.mkdir(parents=True, exist_ok=True)
         staging.append(Path(tempfile.mkdtemp(prefix=".export-", dir=folder)))
 
-    def write(file: str, tensors: dict[str, torch.Tensor]) -> None:
-        (path := staging[0] / file).touch()
-        mode = path.stat().st_mode  # safetensors would leave it for its owner alone
-        save_file(tensors, path, {"format": "pt"})
-        path.chmod(mode)
-
-    world.agree(store.relink)
+    world.agree(check)
+    module = modules[path]
     try:
         on_first_rank(begin)
-        for file, keys in files.items():
-            tensors = {}
-            for key in keys:
-                name, tensor = state[key]
-                whole = store.gather(name) if name else tensor.detach().cpu().contiguous().clone()
-                tensors.update({} if world.rank else {key: whole})
-            on_first_rank(write, file, tensors)
-        on_first_rank(lambda: _describe(engine, files, staging[0]))
+        if adapters.has_adapters(module):
+            wanted = list(module.parameters()) if merge else adapters.saved_parameters(module)
+            wholes = _gathered(engine, {id(own): own for own in wanted})
+            on_first_rank(lambda: adapters.write(module, wholes, merge, staging[0]))
+        else:
+            files = _files(module, world.size)
+            for file, tensors in files.items():
+                on_first_rank(_write, staging, file, _gathered(engine, tensors))
+            on_first_rank(lambda: _describe(module, files, staging[0]))
         on_first_rank(lambda: _move_in(staging.pop()))  # from here on, it is the only whole export
     finally:
         for own in staging:
             shutil.rmtree(own, ignore_errors=True)
 
 
-def _sizes(engine: Engine) -> dict[str, int]:
-    """By key. Tied weights count once, under their first name, as `from_pretrained` expects."""
-    first_keys = {id(item): key for key, (_, item) in reversed(engine.state().items())}
-    return {
-        key: (engine.store.shapes[name] if name else item.shape).numel() * item.element_size()
-        for key, (name, item) in engine.state().items()
-        if first_keys[id(item)] == key
-    }
+def _check_loses_nothing(
+    engine: Engine, folder: Path, path: str, sources: Sequence[Source]
+) -> None:
+    """Where the folder is one that `weights` named."""
+    message = f"Cannot export to {folder}"
+    unread = (one for one in engine.store.unread.values() if isinstance(one, Pretrained))
+    if folder.resolve() in {one.file.parent.resolve() for one in unread}:
+        raise CheckpointError(f"{message}: some weights are still read from there.")
+    for source in (own for own in sources if own.folder == folder.resolve()):
+        if source.unused or source.module != path:
+            lost = min(source.unused, default=f"the weights of {source.module or 'the model'}")
+            raise CheckpointError(
+                f"{message}: it holds {lost}, which the export would drop. Use another folder."
+            )
 
 
-def _files(engine: Engine) -> dict[str, list[str]]:
-    sizes = _sizes(engine)
-    share = sum(sizes.values()) // (2 * engine.world.size)
+def _files(module: nn.Module, ranks: int) -> dict[str, dict[str, Tensor]]:
+    """Tied weights count once, under their first name, as `from_pretrained` expects."""
+    firsts: dict[int, tuple[str, Tensor]] = {}
+    for key, item in module.state_dict(keep_vars=True).items():
+        if torch.is_tensor(item):
+            firsts.setdefault(id(item), (key, item))
+    share = sum(item.nbytes for _, item in firsts.values()) // (2 * ranks)
     limit = min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES)
-    groups: list[list[str]] = [[]]
+    groups: list[dict[str, Tensor]] = [{}]
     held = 0
-    for key, size in sizes.items():
-        if held and held + size > limit:
-            groups.append([])
+    for key, item in firsts.values():
+        if held and held + item.nbytes > limit:
+            groups.append({})
             held = 0
-        groups[-1].append(key)
-        held += size
+        groups[-1][key] = item
+        held += item.nbytes
     if len(groups) == 1:
         return {SINGLE: groups[0]}
     return {f"model-{i:05}-of-{len(groups):05}.safetensors": own for i, own in enumerate(groups, 1)}
 
 
-def _describe(engine: Engine, files: dict[str, list[str]], staging: Path) -> None:
-    sizes, state = _sizes(engine), engine.state()
+def _write(staging: list[Path], file: str, tensors: dict[str, Tensor]) -> None:
+    (path := staging[0] / file).touch()
+    mode = path.stat().st_mode  # safetensors would leave it for its owner alone
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)
+
+
+def _describe(module: nn.Module, files: dict[str, dict[str, Tensor]], staging: Path) -> None:
     if SINGLE not in files:
+        size = sum(item.nbytes for tensors in files.values() for item in tensors.values())
         weight_map = {key: file for file, keys in files.items() for key in keys}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (staging / INDEX).write_text(json.dumps(index, indent=2))
-    dtypes = Counter(state[key][1].dtype for key in sizes if state[key][0])
-    write_configs(engine.model, staging, max(dtypes, key=lambda dtype: dtype.itemsize))
+    dtypes = (own.dtype for own in module.parameters())
+    write_configs(module, staging, max(dtypes, key=lambda own: own.itemsize, default=torch.float32))
 
 
 def _move_in(staging: Path) -> None:
-    """With the index gone first and back last, no mix of two exports can be loaded."""
+    """With the index gone first and back last, no mix of two exports can be loaded. An adapter
+    leaves the weights beside it alone."""
     folder = staging.parent
-    for old in (folder / INDEX, folder / SINGLE, *folder.glob("model-*-of-*.safetensors")):
-        old.unlink(missing_ok=True)
-    for file in sorted(staging.iterdir(), key=lambda file: file.name in (INDEX, SINGLE)):
-        file.replace(folder / file.name)
-    staging.rmdir()
+    if (staging / INDEX).exists() or (staging / SINGLE).exists():
+        indexed = indexed_files(folder) if (folder / INDEX).exists() else []
+        for old in (folder / INDEX, folder / SINGLE, *(x for x in indexed if x.parent == folder)):
+            old.unlink(missing_ok=True)
+    files = (file for file in staging.rglob("*") if file.is_file())
+    for file in sorted(files, key=lambda file: file.name in (INDEX, SINGLE)):
+        target = folder / file.relative_to(staging)
+        if file.name != adapters.CARD or not target.exists():
+            target.parent.mkdir(exist_ok=True)
+            file.replace(target)
+    shutil.rmtree(staging)

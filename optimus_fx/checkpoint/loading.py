@@ -13,7 +13,8 @@ from optimus_fx.checkpoint.randomness import set_random_state
 from optimus_fx.errors import CheckpointError
 from optimus_fx.runtime.engine import Engine
 from optimus_fx.storage.chunks import Chunk, Stored
-from optimus_fx.storage.folders import Folder, current_folder, failing_as
+from optimus_fx.storage.folders import Folder, failing_as
+from optimus_fx.storage.pointer import Hold, hold_current
 
 
 def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
@@ -22,14 +23,22 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
     message = f"Cannot read a checkpoint from {path}"
     header: dict[str, Any] = {}
     tensors: dict[str, Stored] = {}
+    holds: list[Hold] = []
 
-    def check() -> str:
+    def choose() -> str | None:
+        """Rank 0 does, for all, since another job may be saving there."""
         store.relink()
         with failing_as(message):
-            folder = Folder(current_folder(path))
+            holds.extend([] if world.rank else [hold_current(path)])
+        return holds[0].folder.name if holds else None
+
+    def check(name: str) -> None:
+        if not (path / name).exists():
+            raise CheckpointError(f"Ranks see different folders at {path}. Use a shared one.")
+        with failing_as(message):
+            folder = Folder(Hold(path / name))
             folder.check(world.rank, world.size)
             tensors.update(folder.tensors())
-        return folder.path.name
 
     def check_fit() -> None:
         with failing_as(message):
@@ -37,10 +46,7 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
         if header["version"] > saving.FORMAT_VERSION:
             version = header["version"]
             raise CheckpointError(f"{path} has format version {version}. Upgrade optimus_fx.")
-        if header["version"] > 1 and not Folder(current_folder(path)).has_checksums:
-            raise CheckpointError(f"{path} is incomplete: its checksums are missing.")
-        shapes = {key: store.shapes[n] if n else item.shape for key, (n, item) in state.items()}
-        _check_model(path, shapes, tensors)
+        _check_model(path, {key: item.shape for key, (_, item) in state.items()}, tensors)
         firsts: dict[str, Stored] = {}
         for key, (name, _) in state.items() if world.rank == 0 else ():
             stored = tensors[f"model.{key}"]
@@ -51,8 +57,8 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
         if optimizer is not None:
             check_optimizer(path, optimizer, header.get("optimizer"))
 
-    if len(set(world.agree(check))) > 1:
-        raise CheckpointError(f"Ranks see different checkpoints at {path}. Use one shared folder.")
+    chosen = str(world.agree(choose)[0])
+    world.agree(lambda: check(chosen))
     world.agree(check_fit)
     weights = {name: tensors[f"model.{key}"] for key, (name, _) in state.items() if name}
 
@@ -84,8 +90,6 @@ def _random_state(
 ) -> dict[str, Any]:
     """Ranks that drew alike must go on doing so, since the user may shuffle with that generator.
     Any other comes from the same rank, or else from the saved replica with this one's number."""
-    if header["version"] < 2:
-        return {}
 
     def of_rank(rank: int) -> dict[str, Any]:
         return saving.decode(_bytes(tensors[f"random.{rank}"])) if rank < header["ranks"] else {}

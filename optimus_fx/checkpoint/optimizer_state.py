@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from optimus_fx.errors import CheckpointError
 from optimus_fx.runtime.ranks.world import World
-from optimus_fx.runtime.weights.optimizers import is_per_element, names_in, shard_state
+from optimus_fx.runtime.weights.optimizers import is_per_element, shard_state
 from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.storage.chunks import Stored
 
@@ -20,21 +20,22 @@ logger = logging.getLogger("optimus_fx")
 def per_element_state(
     optimizer: Optimizer, store: ParameterStore
 ) -> Iterator[tuple[str, str, torch.Tensor | Stored]]:
-    return (item for item in _state(optimizer, store) if is_per_element(store, *item))
+    items = _state(optimizer, store)
+    return (item for item in items if is_per_element(store.parameters[item[0]], *item[1:]))
 
 
 def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World) -> dict[str, Any]:
     """Collective. All but the values of the per-element state."""
 
     def own() -> tuple[dict[Any, Any], set[tuple[str, str]]]:
-        shard_state(optimizer, store)
         counters = {
             (name, key): item.cpu() if torch.is_tensor(item) else item
             for name, key, item in _state(optimizer, store)
-            if not is_per_element(store, name, key, item) and store.holds(name)
+            if not is_per_element(store.parameters[name], key, item)
         }
         return counters, {item[:2] for item in per_element_state(optimizer, store)}
 
+    shard_state(optimizer)
     counters, per_element = zip(*world.agree(own), strict=True)
     return {
         "type": type(optimizer).__name__,
@@ -63,7 +64,7 @@ def restore_optimizer(
     """A parameter that the saved optimizer did not train starts afresh."""
     members = (item for group in optimizer.param_groups for item in group["params"])
     position = {id(parameter): index for index, parameter in enumerate(members)}
-    index_of = {name: position[id(item)] for name, item in names_in(optimizer, store).items()}
+    index_of = {name: position[id(item)] for name, item in _names_in(optimizer, store).items()}
     known = {name for name, _ in (*saved["counters"], *saved["per_element"])}
     # An optimizer such as Adagrad makes its state in its constructor alone.
     fresh = _state(optimizer, store) if type(optimizer) is torch.optim.Adagrad else ()
@@ -84,11 +85,16 @@ def restore_optimizer(
     for name, key in saved["per_element"]:
         if name in index_of:
             optimizer.state[store.parameters[name]][key] = tensors[f"optimizer.{name}.{key}"]
-    shard_state(optimizer, store)
+    shard_state(optimizer)
+
+
+def _names_in(optimizer: Optimizer, store: ParameterStore) -> dict[str, torch.Tensor]:
+    own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return {name: parameter for name, parameter in store.parameters.items() if id(parameter) in own}
 
 
 def _state(optimizer: Optimizer, store: ParameterStore) -> Iterator[tuple[str, str, Any]]:
-    for name, parameter in names_in(optimizer, store).items():
+    for name, parameter in _names_in(optimizer, store).items():
         yield from ((name, key, item) for key, item in optimizer.state.get(parameter, {}).items())
 
 

@@ -1,9 +1,13 @@
 """Writes a checkpoint from all ranks, at once or in the background. docs/checkpoints.md gives the
 format. No rank waits for another while it writes: the last to finish commits."""
 
+import atexit
+import contextlib
 import io
 import logging
+import os
 import pickle
+import sys
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
@@ -20,13 +24,24 @@ from optimus_fx.checkpoint.randomness import random_state
 from optimus_fx.errors import CheckpointError
 from optimus_fx.runtime.engine import Engine
 from optimus_fx.runtime.ranks.world import World
-from optimus_fx.storage import folders
+from optimus_fx.storage import folders, pointer
 from optimus_fx.storage.chunks import Chunk
 from optimus_fx.storage.folders import Entry, failing_as
 
 logger = logging.getLogger("optimus_fx")
 
 FORMAT_VERSION = 2
+_unheard: set["Save"] = set()  # the background saves that have failed, and that nobody has awaited
+
+
+@atexit.register
+def _exit_if_a_save_is_lost() -> None:
+    """Python ignores an exit handler's exception, and a scheduler reads only the status."""
+    if _unheard:
+        logger.error("Exiting with status 1, since a save in the background failed.")
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
 
 
 class Save:
@@ -39,6 +54,7 @@ class Save:
         self._message = f"Cannot write a checkpoint to {path}"
         self._error: CheckpointError | None = None
         self._thread: threading.Thread | None = None
+        self._hold: pointer.Hold | None = None
         random = random_state(world.device)
         header = _header(engine, optimizer, extra, random)
         entries: list[Iterable[Entry]] = []
@@ -48,7 +64,8 @@ class Save:
             own = _entries(engine, optimizer, header, random)
             with failing_as(self._message):
                 entries.append(list(map(_copied, own)) if background else own)
-                return None if world.rank else folders.new_folder(path.absolute())
+                self._hold = None if world.rank else pointer.new_folder(path.absolute())
+                return self._hold.folder if self._hold else None
 
         arguments = world.agree(begin)[0], entries.pop()
         if background:
@@ -63,10 +80,21 @@ class Save:
         def outcome() -> None:
             if self._thread is not None:
                 self._thread.join()
+            _unheard.discard(self)
             if self._error is not None:
                 raise self._error
 
-        self._world.agree(outcome)
+        try:
+            self._world.agree(outcome)
+        finally:
+            self._tidy()
+
+    def _tidy(self) -> None:
+        """On rank 0, once no rank writes any more."""
+        if self._hold is not None:
+            self._hold.release()
+            with contextlib.suppress(OSError, CheckpointError):
+                pointer.remove_unused(self._hold.folder.parent)
 
     def _write(self, folder: Path, entries: Iterable[Entry]) -> None:
         world, written = self._world, None
@@ -79,6 +107,7 @@ class Save:
         except CheckpointError as error:
             self._error = error
             if self._thread is not None:
+                _unheard.add(self)
                 logger.error("%s", error)
 
 
@@ -87,15 +116,12 @@ def _commit_if_last(world: World, folder: Path, written: folders.Written | None)
     world.board.set(keys[world.rank], pickle.dumps(written))  # type: ignore[arg-type]
     if world.board.add(folder.name, 1) < world.size:
         return
-    is_committed = False
     try:
         of_ranks = [pickle.loads(world.board.get(key)) for key in keys]
         if None not in of_ranks:
             folders.commit(folder, of_ranks)
-            is_committed = True
+            pointer.remove_unused(folder.parent)
     finally:
-        if not is_committed:
-            folders.discard(folder)
         for key in (*keys, folder.name):
             world.board.delete_key(key)
 
@@ -149,14 +175,13 @@ def _entries(
             yield _whole(key, torch.frombuffer(bytearray(data), dtype=torch.uint8))
         for key, (name, tensor) in engine.state().items():
             if name is not None:
-                yield from (
-                    Entry(f"model.{key}", store.shapes[name], c) for c in store.own_chunks(name)
-                )
+                chunks = store.own_chunks(name, tensor)
+                yield from (Entry(f"model.{key}", tensor.shape, chunk) for chunk in chunks)
             elif world.rank == 0:
                 yield _whole(f"model.{key}", tensor.detach())
         for name, key, item in per_element_state(optimizer, store) if optimizer else ():
             for chunk in store.own_chunks(name, item):
-                yield Entry(f"optimizer.{name}.{key}", store.shapes[name], chunk)
+                yield Entry(f"optimizer.{name}.{key}", item.shape, chunk)
 
     return generate()
 

@@ -26,20 +26,22 @@ def read_timings(path: Path) -> Timings:
             raise PlanError(
                 f"{path} has format version {content['version']!r}. Upgrade optimus_fx."
             )
-        links = {
-            name: Link(
-                _number(own["latency"]), _number(own["bandwidth"], 1), _number(own["slowdown"])
-            )
-            for name, own in content["links"].items()
-        }
-        segments = {int(key): _number(seconds) for key, seconds in content["segments"].items()}
-        return Timings(Links(**links), segments, _number(content["scale"], 1e-6))
+        return timings_from(content)
     except PlanError:
         raise
     except OSError as cause:
         raise PlanError(f"{path} cannot be read: {cause.strerror}.") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as cause:
         raise PlanError(f"{path} is not a file that Profile.save wrote: {cause!r}") from None
+
+
+def timings_from(content: Any) -> Timings:
+    links = {
+        name: Link(_number(own["latency"]), _number(own["bandwidth"], 1), _number(own["slowdown"]))
+        for name, own in content["links"].items()
+    }
+    segments = {int(key): _number(seconds) for key, seconds in content["segments"].items()}
+    return Timings(Links(**links), segments, _number(content["scale"], 1e-6))
 
 
 def _number(item: Any, least: float = 0.0) -> float:

@@ -1,5 +1,6 @@
 """Runs steps on live ranks: agrees on what to run, has it compiled if new, and calls the graph."""
 
+import logging
 import sys
 import time
 import weakref
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from optimus_fx.batch import Microbatch
+from optimus_fx.batch import LIST_ADVICE, Microbatch
 from optimus_fx.capture.record import Record
 from optimus_fx.compiler.analysis import Sample
 from optimus_fx.compiler.compiler import Compiler, Program
@@ -29,6 +30,8 @@ from optimus_fx.runtime.ranks.agreement import (
     Start,
     check_reports,
     check_starts,
+    own_counts,
+    own_or_borrowed,
     replica_sizes,
 )
 from optimus_fx.runtime.ranks.rehearsal import Rehearsal
@@ -45,6 +48,8 @@ from optimus_fx.schedule.search import retime
 from optimus_fx.storage.chunks import Stored
 from optimus_fx.torch_private import is_profiler_running, tree_map_only
 
+logger = logging.getLogger("optimus_fx")
+
 
 @dataclass
 class _Draft:
@@ -53,7 +58,8 @@ class _Draft:
     backward: bool
     profile: bool
     is_dry: bool  # whether it is only compiled or timed, and so is no step of the model's
-    microbatches: list[Microbatch] = field(default_factory=list)
+    microbatches: list[Microbatch]
+    is_idle: bool  # whether they are only borrowed from another replica
     records: list[Record] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
@@ -71,7 +77,7 @@ class Engine:
         self.steps_run = 0
         self.measured: Measured | None = None
         self._executor, self._probe = Executor(model, self.store, world), LinkProbe(world)
-        self._has_trained = self._is_promised = False
+        self._has_trained = self._is_promised = self._has_warned = False
         self._knows_links = is_reproducible()
         self._rehearsed: weakref.WeakKeyDictionary[Segment, set[object]] = (
             weakref.WeakKeyDictionary()
@@ -131,25 +137,36 @@ class Engine:
         backward: bool,
         profile: bool = False,
         is_dry: bool = False,
+        uncut: Callable[[], list[Microbatch]] | None = None,
     ) -> Prepared:
-        """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks."""
-        world, draft = self.world, _Draft(backward, profile, is_dry)
+        """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks.
+        It takes those of `uncut()` where cutting a dict would change the result."""
+        world = self.world
+        draft = _Draft(backward, profile, is_dry, *own_or_borrowed(world, cut))
         if self.compiler.plan.llm is None:
-            self._choose_llm(cut)
-        reports = self._record(draft, cut)
+            self._choose_llm(draft.microbatches)
+        reports = self._record(draft)
+        if uncut is not None and any(report.must_not_cut for report in reports):
+            self._warn_of_uncut_dict()
+            return self.prepare(uncut, backward, profile, is_dry)
         waited = time.perf_counter() - draft.ready
         if self.features and any(report.has_stale_features for report in reports):
             self.features.clear()
             reports = world.agree(lambda: self._report(draft))
         check_reports(reports, self.layout.llm.size)
+        of_replicas = reports[:: len(self.replica)]
+        pooled = own_counts(of_replicas, world.rank // len(self.replica))
         is_new = not all(report.is_compiled for report in reports)
         program = self._compile(draft) if is_new else draft.program
         assert program is not None
+        self.store.refresh()
         prepared = Prepared(
             *program,
             records=draft.records,
             lookups=draft.lookups,
-            reports=reports[:: len(self.replica)],
+            reports=of_replicas,
+            pooled=pooled or [[1.0] * len(draft.records[0].pooling.counts)],
+            is_idle=draft.is_idle,
             backward=backward,
             is_profiled=any(report.is_profiled for report in reports),
             waited=0.0 if is_new else waited,
@@ -157,6 +174,15 @@ class Engine:
         if is_new and world.device.type == "cuda" and world.size > 1:
             world.agree(lambda: self._rehearse_new_kernels(prepared))
         return prepared
+
+    def _warn_of_uncut_dict(self) -> None:
+        if not self._has_warned and not self.world.rank:
+            logger.warning(
+                "The loss compares samples, or is no sum over them, so cutting the batch would "
+                "change it. It runs as one microbatch. %s",
+                LIST_ADVICE,
+            )
+        self._has_warned = True
 
     def _records(self, microbatches: list[Microbatch], backward: bool, is_dry: bool) -> StepRecords:
         self.store.relink()
@@ -170,12 +196,11 @@ class Engine:
             self.replica,
         )
 
-    def _record(self, draft: _Draft, cut: Callable[[], list[Microbatch]]) -> list[Report]:
+    def _record(self, draft: _Draft) -> list[Report]:
         """Collective. A replica of one rank has nothing to share, and so takes one exchange."""
         world, made = self.world, []
 
         def start() -> Start:
-            draft.microbatches = cut()
             made.append(self._records(draft.microbatches, draft.backward, draft.is_dry))
             checksums = (
                 [own.checksums() for own in draft.microbatches] if len(self.replica) > 1 else []
@@ -198,17 +223,17 @@ class Engine:
             draft.records = made[0].gathered()
         return world.agree(report)
 
-    def _choose_llm(self, cut: Callable[[], list[Microbatch]]) -> None:
+    def _choose_llm(self, microbatches: list[Microbatch]) -> None:
         """Collective. Only ranks that were given the same batch can form a replica."""
         world = self.world
-        starts = world.agree(lambda: Start([own.checksums() for own in cut()]))
+        starts = world.agree(lambda: Start([own.checksums() for own in microbatches]))
         is_promised = any(world.exchange(self._is_promised, world.everyone))
         # It plans for training, even if the first call is to evaluate. Every rank records, so that
         # those which come to form a replica have traced the same.
         samples: list[Sample] = []
         world.agree(
             lambda: samples.extend(
-                self.compiler.samples(self._records(cut(), True, True).gathered())
+                self.compiler.samples(self._records(microbatches, True, True).gathered())
             )
         )
         ranking = self.compiler.choose_llm(
@@ -232,11 +257,14 @@ class Engine:
         )
         traces = [sample.analysis.trace for sample in samples]
         reached = frozenset().union(*(trace.certain_gradients for trace in traces))
+        poolings = [record.pooling for record in draft.records]
         report = Report(
             trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
+            changed=self.store.changed(),
             training=bytes(module.training for module in self.model.modules()),
-            labels=[sample.analysis.trace.labels(record, self.model) for sample, record in pairs],
-            single_only=next(filter(None, (trace.single_only for trace in traces)), None),
+            counts=[] if draft.is_idle else [own.counts for own in poolings],
+            single_only=next(filter(None, (own.obstacle for own in poolings)), None),
+            must_not_cut=draft.microbatches[0].is_cut and not all(x.may_cut for x in poolings),
             gradients=bytes(name in reached for name in parameters),
             may_reach_more=any(not reached >= trace.gradients for trace in traces),
             loss_dtype=traces[0].loss_dtype,
@@ -276,7 +304,11 @@ class Engine:
 
     def run(self, prepared: Prepared) -> torch.Tensor:
         """Collective. Returns the loss of all replicas' microbatches."""
-        world, reports, relay = self.world, prepared.reports, Relay(self.world, prepared.step)
+        world, reports, relay = (
+            self.world,
+            prepared.reports,
+            Relay(self.world, prepared.step, prepared.is_idle),
+        )
         learns = prepared.backward and self.learner.is_due(self.steps_run)
         is_timed = learns or prepared.is_profiled or is_profiler_running()
         stopwatch = Stopwatch(world.device) if is_timed else None
@@ -285,8 +317,9 @@ class Engine:
             lambda: self._executor.drain(prepared, relay),
         )
         self._cache_features(prepared.lookups, results.kept)
-        total = sum(results.losses, torch.zeros((), dtype=torch.float64, device=world.device))
-        mean = world.sum(total) / sum(len(report.labels) for report in reports)
+        losses = [] if prepared.is_idle else results.losses
+        total = sum(losses, torch.zeros((), dtype=torch.float64, device=world.device))
+        mean = world.sum(total) / prepared.microbatches
         if stopwatch and prepared.is_profiled:
             self.measured = gather_measurements(world, prepared, stopwatch.times(), self._probe)
         if stopwatch and learns:
@@ -369,5 +402,5 @@ class Engine:
         """Returns whether cached features are stale."""
         if self.features is None:
             return False
-        frozen = [item for item in self.store.parameters.values() if not item.requires_grad]
-        return self.features.note_weights([*frozen, *self.model.buffers()], self.store.assignments)
+        frozen, others = self.store.frozen()
+        return self.features.note_weights([*frozen, *self.model.buffers()], others)

@@ -1,6 +1,7 @@
 """Calls a step's graph on this rank's weights and microbatches."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +11,12 @@ from torch import nn
 
 from optimus_fx.capture.opaque import REACHED
 from optimus_fx.capture.record import Record
+from optimus_fx.capture.trace import LOSS_SCALE, pooled_count
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.passes.features import KEPT
 from optimus_fx.passes.segment import SEED, SIZES
 from optimus_fx.runtime.features import Lookup
-from optimus_fx.runtime.ranks.agreement import Report, loss_scalars
+from optimus_fx.runtime.ranks.agreement import Report
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.stopwatch import Stopwatch
 from optimus_fx.runtime.weights.parameters import ParameterStore
@@ -32,9 +34,16 @@ class Prepared:
     records: list[Record]
     lookups: list[Lookup]
     reports: list[Report]  # one for each replica
+    pooled: list[list[float]]  # what each microbatch takes for its counts
+    is_idle: bool  # whether the replica has no data, and only goes through the motions
     backward: bool
     is_profiled: bool
     waited: float  # seconds, for the last rank to bring its batch
+
+    @property
+    def microbatches(self) -> int:
+        """Of all replicas."""
+        return sum(len(report.counts) for report in self.reports)
 
 
 class Results(NamedTuple):
@@ -84,10 +93,11 @@ class Executor:
         self, prepared: Prepared, steps_run: int, kept: list[dict[str, Tensor]], reached: set[int]
     ) -> Iterator[dict[str, Any]]:
         device, reports = self._world.device, prepared.reports
-        scalars = {
-            name: torch.full((), number, dtype=torch.float64, device=device)
-            for name, number in loss_scalars(reports).items()
-        }
+
+        @functools.cache
+        def scalar(number: float) -> Tensor:
+            return torch.full((), number, dtype=torch.float64, device=device)
+
         stream = reports[0].seed, steps_run, self._world.rank // prepared.step.layout.llm.size
         for index, record in enumerate(prepared.records):
             trace = prepared.step.samples[index].analysis.trace
@@ -97,7 +107,11 @@ class Executor:
                 "batch": {name: _on_device(tensor, device) for name, tensor in tensors.items()},
                 "constant": trace.constants,
                 "scalar": {
-                    **scalars,
+                    **{
+                        pooled_count(at).name: scalar(x)
+                        for at, x in enumerate(prepared.pooled[index])
+                    },
+                    LOSS_SCALE.name: scalar(1 / prepared.microbatches),
                     **own,
                     REACHED.name: reached,
                     SEED.name: hash((*stream, index)),

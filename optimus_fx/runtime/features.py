@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from optimus_fx.batch import bit_sums
 from optimus_fx.cost.kernels import nbytes
 from optimus_fx.graphs import shape
 from optimus_fx.partitioner.frozen import Frozen, content_digest
@@ -20,8 +21,6 @@ from optimus_fx.words import in_bytes
 
 Tensor = torch.Tensor
 Entry = tuple[Tensor, ...]  # one item's share of each feature, flat
-
-_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -55,17 +54,16 @@ class FeatureCache:
             f"inputs were hits. It holds {in_bytes(self.nbytes)} of {in_bytes(self.capacity)}."
         )
 
-    def note_weights(self, frozen: Sequence[Tensor], assignments: int) -> bool:
-        """Returns whether entries are stale.
+    def note_weights(self, frozen: Sequence[Tensor], others: object) -> bool:
+        """Returns whether entries are stale. `others` shows a change to the sharded weights.
 
-        A change through `.data` leaves no version, so some elements of each are compared too.
+        A change through `.data` leaves no version, so checksums are compared too.
         """
-        samples = defaultdict(list)
+        sums = defaultdict(list)
         for tensor in frozen:
-            stride = max(tensor.numel() // _SAMPLES, 1) | 1  # odd, so that it crosses the columns
-            samples[tensor.device, tensor.dtype].append(tensor.detach().reshape(-1)[::stride])
-        digests = [content_digest(torch.cat(own)) for own in samples.values()]
-        weights = assignments, [(id(tensor), version_of(tensor)) for tensor in frozen], digests
+            sums[tensor.device].append(bit_sums(tensor.detach()).view(torch.uint8))
+        digests = [content_digest(torch.cat(own)) for own in sums.values()]
+        weights = others, [(tensor.data_ptr(), version_of(tensor)) for tensor in frozen], digests
         has_changed, self._weights = weights != self._weights, weights
         return has_changed and bool(self._entries)
 

@@ -1,20 +1,13 @@
-"""A checkpoint's files: a `torch.distributed.checkpoint`, its checksums, and a pointer to it.
-
-The pointer moves last, in one step, so a save that fails leaves the previous one whole.
-"""
+"""A checkpoint's folder: a `torch.distributed.checkpoint`, and its checksums."""
 
 import contextlib
 import hashlib
 import io
 import json
 import math
-import os
 import pickle
 import re
-import shutil
-import uuid
-import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,19 +18,17 @@ from torch.distributed.checkpoint import metadata, planner
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from optimus_fx.errors import CheckpointError
+from optimus_fx.storage import pointer
 from optimus_fx.storage.chunks import Chunk, Stored
+from optimus_fx.storage.pointer import CHECKSUMS, Hold
 
-_POINTER = "current"  # a file that names the folder of the last complete save
-_FOLDER = re.compile("state-[0-9a-f]{32}")
-_METADATA, _CHECKSUMS = ".metadata", "checksums.json"
+_METADATA = ".metadata"
 _FILE_BYTES = 64 << 20  # PyTorch copies all that goes into one file
 _METADATA_NAMES = re.compile(
     r"torch\.distributed\.checkpoint\.metadata\.\w*(Metadata|MetadataIndex|Properties|Meta|ENCODING)"
     r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
     r"|torch\.(Size|serialization\._get_layout)|pathlib(\._local)?\.(Posix|Windows)Path"
 )
-
-_open_folders: weakref.WeakSet["Folder"] = weakref.WeakSet()
 
 
 class Entry(NamedTuple):
@@ -71,28 +62,6 @@ def failing_as(message: str) -> Iterator[None]:
         raise CheckpointError(f"{message}: {cause}") from error
 
 
-def new_folder(path: Path) -> Path:
-    """It first makes room, by removing what unfinished saves have left."""
-    with contextlib.suppress(FileNotFoundError, CheckpointError):
-        _remove_all_but(current_folder(path))
-    folder = path / f"state-{uuid.uuid4().hex}"
-    folder.mkdir(parents=True)
-    return folder
-
-
-def is_checkpoint(path: Path) -> bool:
-    return (path / _POINTER).exists()
-
-
-def current_folder(path: Path) -> Path:
-    if not is_checkpoint(path) and any(path.glob("*.safetensors")):
-        raise FileNotFoundError("it holds safetensors, which compile reads as `weights`")
-    name = (path / _POINTER).read_text(errors="replace").strip()
-    if not _FOLDER.fullmatch(name):
-        raise CheckpointError(f"{path / _POINTER} is corrupt: it must name a folder beside it.")
-    return path / name
-
-
 def write(folder: Path, entries: Iterable[Entry], rank: int, ranks: int) -> Written:
     written = Written()
     for number, batch in enumerate(_batches(entries)):
@@ -116,31 +85,18 @@ def commit(folder: Path, of_ranks: Sequence[Written]) -> None:
             )
     described = metadata.Metadata(_described(item for own in of_ranks for item in own.items))
     dcp.FileSystemWriter(folder).finish(described, [own.results for own in of_ranks])
-    _write_durably(
-        folder / _CHECKSUMS, json.dumps(files | {_METADATA: _checksum(folder / _METADATA)})
-    )
-    _write_durably(folder / _POINTER, folder.name)
-    _sync(folder)
-    (folder / _POINTER).replace(folder.parent / _POINTER)
-    _sync(folder.parent)
-    _remove_all_but(folder)
+    files[_METADATA] = _checksum(folder / _METADATA)
+    pointer.write_durably(folder / CHECKSUMS, json.dumps(files))
+    pointer.point_to(folder)
 
 
-def discard(folder: Path) -> None:
-    """After a failed save, unless the pointer may have moved to it."""
-    pointer = folder.parent / _POINTER
-    with contextlib.suppress(OSError):
-        if _POINTER not in os.listdir(folder.parent) or folder.name not in pointer.read_text():
-            shutil.rmtree(folder)
-
-
-def unpickle(data: bytes, names: re.Pattern[str]) -> Any:
-    """It may call nothing but these `names`."""
+def _unpickle(data: bytes) -> Any:
+    """It may call nothing but the index's own classes."""
 
     class Restricted(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             is_type = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-            if "." in name or not (is_type or names.fullmatch(f"{module}.{name}")):
+            if "." in name or not (is_type or _METADATA_NAMES.fullmatch(f"{module}.{name}")):
                 raise pickle.UnpicklingError(f"it would run {module}.{name}")
             return super().find_class(module, name)
 
@@ -150,30 +106,25 @@ def unpickle(data: bytes, names: re.Pattern[str]) -> Any:
 class Folder:
     """A complete save. Later saves leave it alone while any of its `tensors` is in use."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        self.has_checksums = (path / _CHECKSUMS).exists()
-        self._files = json.loads((path / _CHECKSUMS).read_text()) if self.has_checksums else {}
-        if self.has_checksums:
-            self._check_file(_METADATA)
-        self._metadata = unpickle((path / _METADATA).read_bytes(), _METADATA_NAMES)
+    def __init__(self, hold: Hold) -> None:
+        self.path, self._hold = hold.folder.absolute(), hold
+        self._files = json.loads((self.path / CHECKSUMS).read_text())
+        self._check_file(_METADATA)
+        self._metadata = _unpickle((self.path / _METADATA).read_bytes())
         self._reader = dcp.FileSystemReader(self.path)
         self._reader.set_up_storage_reader(self._metadata, False)
-        _open_folders.add(self)
 
     def tensors(self) -> dict[str, Stored]:
         entries = self._metadata.state_dict_metadata
         return {key: _Saved(self, key, entry) for key, entry in entries.items()}
 
     def check(self, rank: int, ranks: int) -> None:
-        """This rank's share of the data. Without checksums, it must at least be readable."""
+        """This rank's share of the data."""
         names = sorted({info.relative_path for info in self._metadata.storage_data.values()})
         if any(Path(name).name != name for name in names):
             raise CheckpointError(f"{self.path} names a file outside itself.")
-        for name in names[rank::ranks] if self.has_checksums else ():
+        for name in names[rank::ranks]:
             self._check_file(name)
-        for tensor in () if self.has_checksums else list(self.tensors().values())[rank::ranks]:
-            tensor.whole()
 
     def read(self, items: list[planner.ReadItem], chunks: Sequence[Chunk]) -> None:
         with failing_as(f"Cannot read a checkpoint from {self.path.parent}"):
@@ -267,23 +218,3 @@ def _described(items: Iterable[planner.WriteItem]) -> dict[str, Any]:
 def _checksum(file: Path) -> tuple[int, str]:
     with file.open("rb") as stream:
         return file.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _write_durably(file: Path, text: str) -> None:
-    file.write_text(text)
-    _sync(file)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _remove_all_but(folder: Path) -> None:
-    kept: Collection[str] = {folder.name, *(one.path.name for one in _open_folders)}
-    for other in folder.parent.iterdir():
-        if _FOLDER.fullmatch(other.name) and other.name not in kept:
-            shutil.rmtree(other, ignore_errors=True)

@@ -40,7 +40,7 @@ def renamer(model: Any) -> Callable[[str], str]:
     rules: Any = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    own = model.state_dict()
+    own = model.state_dict(keep_vars=True)
 
     def rename(key: str) -> str:
         name, is_converted = loading.rename_source_key(

@@ -25,7 +25,7 @@ def values_of_buffers(model: nn.Module, found: Mapping[str, Stored]) -> dict[str
     if found and lacking:
         first = next(iter(lacking))
         logger.warning("%d parameters, such as %s, are not in `weights`.", len(lacking), first)
-    values, persistent = {}, model.state_dict().keys()
+    values, persistent = {}, model.state_dict(keep_vars=True).keys()
     for name, buffer in model.named_buffers():
         if name in found:
             values[name] = found[name].whole()
@@ -37,13 +37,3 @@ def values_of_buffers(model: nn.Module, found: Mapping[str, Stored]) -> dict[str
                 )
             values[name] = value
     return values
-
-
-def replace_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """The object stays, so that ties and optimizers do."""
-    if not tensor.is_meta:
-        tensor.data = data
-        return
-    other = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
-    vars(other).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, other)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -12,7 +13,8 @@ from torch import nn
 from optimus_fx.errors import CheckpointError, PlanError
 from optimus_fx.storage import hugging_face
 from optimus_fx.storage.chunks import Chunk, Stored
-from optimus_fx.storage.folders import failing_as, is_checkpoint
+from optimus_fx.storage.folders import failing_as
+from optimus_fx.storage.pointer import is_checkpoint
 from optimus_fx.words import suggest
 
 Location = str | os.PathLike[str]
@@ -40,7 +42,17 @@ def _identity(file: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def find_weights(model: nn.Module, weights: Weights, checks_ties: bool) -> dict[str, Pretrained]:
+class Source(NamedTuple):
+    """A folder with the weights of a `module`, and the keys there that the module lacks."""
+
+    folder: Path
+    module: str
+    unused: frozenset[str]
+
+
+def find_weights(
+    model: nn.Module, weights: Weights, checks_ties: bool
+) -> tuple[dict[str, Pretrained], list[Source]]:
     """By the names of the model's parameters and buffers. Files need not have them all.
 
     Those of an inner module outrank those of one around it.
@@ -48,13 +60,14 @@ def find_weights(model: nn.Module, weights: Weights, checks_ties: bool) -> dict[
     names = {id(item): name for name, item in (*model.named_parameters(), *model.named_buffers())}
     modules = dict(model.named_modules())
     found: dict[str, Pretrained] = {}
+    sources = []
     locations = weights if isinstance(weights, Mapping) else {"": weights}
     for path, location in sorted(locations.items(), key=lambda item: len(item[0])):
         if path not in modules:
             raise PlanError(f"weights names {path!r}, which is no module.{suggest(path, modules)}")
         own = modules[path].state_dict(keep_vars=True)
         with failing_as(f"Cannot read weights from {location}"):
-            listed = _listed(_files(location), own, modules[path])
+            listed, unused = _listed(files := _files(location), own, modules[path])
         if not listed:
             raise CheckpointError(f"{location} has none of the weights of {path or 'the model'}.")
         here: dict[str, Pretrained] = {}
@@ -69,26 +82,35 @@ def find_weights(model: nn.Module, weights: Weights, checks_ties: bool) -> dict[
             if checks_ties and not first.equals(stored):
                 raise CheckpointError(f"{location} holds another model: {key} is not tied there.")
         found |= here
-    return found
+        sources.append(Source(files[0].parent.resolve(), path, unused))
+    return found, sources
 
 
 def _listed(
     files: Sequence[Path], own: Mapping[str, torch.Tensor], module: nn.Module
-) -> dict[str, tuple[Path, str, list[int]]]:
-    listed, rename = {}, hugging_face.renamer(module)
+) -> tuple[dict[str, tuple[Path, str, list[int]]], frozenset[str]]:
+    """With the keys that the module lacks."""
+    listed, unused, rename = {}, set(), hugging_face.renamer(module)
     for path in files:
         with safe_open(path, "pt") as file:
             for key in sorted(file.keys()):
                 if (name := rename(key)) in own or (name := key) in own:
                     _check_not_quantised(key, file.get_slice(key).get_dtype(), own[name])
                     listed[name] = path.absolute(), key, file.get_slice(key).get_shape()
-    return listed
+                else:
+                    unused.add(key)
+    return listed, frozenset(unused)
 
 
 def _check_not_quantised(key: str, kind: str, target: torch.Tensor) -> None:
     is_narrow = kind.startswith(("I", "U", "F8", "F6", "F4"))
     if is_narrow and target.is_floating_point() and target.element_size() > 1:
         raise ValueError(f"{key} is quantised to {kind}. Use the model's unquantised weights.")
+
+
+def indexed_files(folder: Path) -> list[Path]:
+    names = json.loads((folder / INDEX).read_text())["weight_map"].values()
+    return [folder / name for name in sorted(set(names))]
 
 
 def _files(location: Location) -> list[Path]:
@@ -101,8 +123,7 @@ def _files(location: Location) -> list[Path]:
     if (path / SINGLE).exists():
         return [path / SINGLE]
     if (path / INDEX).exists():
-        names = json.loads((path / INDEX).read_text())["weight_map"].values()
-        return [path / name for name in sorted(set(names))]
+        return indexed_files(path)
     if not (files := sorted(path.glob("*.safetensors"))):
         if is_checkpoint(path):
             raise FileNotFoundError("it is a checkpoint, which compiled.load reads")

@@ -1,13 +1,16 @@
 """What ranks tell each other before a step, so that a difference is an error and not a hang."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from optimus_fx.capture.loss import LabelCounts, average_counts
+from optimus_fx.batch import Microbatch
+from optimus_fx.capture.loss.totals import pooled_values
+from optimus_fx.capture.record import Count
 from optimus_fx.errors import BatchError, CaptureError, PlanError
 from optimus_fx.plan import divisors
+from optimus_fx.runtime.ranks.world import World
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,11 @@ class Report:
     """The `bytes` hold one flag for each parameter, or for `training`, each module."""
 
     trainable: bytes
+    changed: bytes
     training: bytes
-    labels: list[LabelCounts]  # of each microbatch
+    counts: list[tuple[Count, ...]]  # of each microbatch
     single_only: str | None
+    must_not_cut: bool  # though a dict has been cut
     gradients: bytes
     may_reach_more: bool  # through an opaque module
     loss_dtype: torch.dtype
@@ -39,19 +44,46 @@ class Report:
 
 _MUST_AGREE = {
     "trainable": "they have different parameters frozen",
+    "changed": "they have changed different parameters since the last step",
     "training": "they have different modules in training mode",
 }
 
 
-def loss_scalars(reports: Sequence[Report]) -> dict[str, float]:
-    """What turns the microbatches' losses into that of one batch. Takes a report a replica."""
-    microbatches = [counts for report in reports for counts in report.labels]
-    return {**average_counts(microbatches), "loss_scale": 1 / len(microbatches)}
+def own_or_borrowed(
+    world: World, cut: Callable[[], list[Microbatch]]
+) -> tuple[list[Microbatch], bool]:
+    """Collective. A replica with no data must still gather weights and reduce gradients in step
+    with the others. So it borrows a microbatch, whose results it drops, and says so."""
+    own: list[Microbatch] = []
+    sizes = world.agree(lambda: own.extend(cut()) or len(own))  # type: ignore[func-returns-value]
+    if all(sizes):
+        return own, False
+    if not any(sizes):
+        raise BatchError("The batch is an empty list on every rank. Pass at least one microbatch.")
+    lender = sizes.index(max(sizes))
+    copies = (
+        {name: item.to("cpu", copy=True) for name, item in own[0].tensors.items()} if own else {}
+    )
+    lent = world.exchange(
+        own[0].arguments(copies) if world.rank == lender else None, world.everyone
+    )
+    return (own, False) if own else ([Microbatch.of(lent[lender])], True)
+
+
+def own_counts(of_replicas: Sequence[Report], replica: int) -> list[list[float]]:
+    """What each of a replica's microbatches takes for its counts."""
+    first = sum(len(report.counts) for report in of_replicas[:replica])
+    pooled = pooled_values([counts for report in of_replicas for counts in report.counts])
+    return pooled[first : first + len(of_replicas[replica].counts)]
 
 
 def check_reports(reports: Sequence[Report], replica_size: int) -> None:
     for rank, report in enumerate(reports):
-        if report.single_only and (len(report.labels) > 1 or len(reports) > replica_size):
+        if len(report.counts) != len(reports[first := rank - rank % replica_size].counts):
+            raise BatchError(
+                f"Ranks {first} and {rank} are in one LLM replica, but only one has an empty list."
+            )
+        if report.single_only and sum(len(own.counts) for own in reports) > replica_size:
             raise CaptureError(report.single_only)
         for name, meaning in _MUST_AGREE.items():
             if getattr(report, name) != getattr(reports[0], name):

@@ -14,7 +14,7 @@ import torch
 
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.errors import RankError
-from optimus_fx.passes.communication import Pending
+from optimus_fx.passes.communication import Pending, Ranks
 from optimus_fx.passes.interleave import node_name
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.schedule.program import Task
@@ -34,8 +34,8 @@ class _WaitNode(NamedTuple):
 
 
 class Relay:
-    def __init__(self, world: World, step: CompiledStep) -> None:
-        self._world, self._step = world, step
+    def __init__(self, world: World, step: CompiledStep, is_idle: bool) -> None:
+        self._world, self._step, self._is_idle = world, step, is_idle
         self._starts = step.starts(world.rank)
         self._started = 0
         self._open: dict[int, Pending] = {}
@@ -45,6 +45,12 @@ class Relay:
         """Each method of a `Transport`."""
         vars(self)[name] = functools.partial(self._start, getattr(self._world, name))
         return vars(self)[name]
+
+    def reduce_scatter(self, flat: torch.Tensor, ranks: Ranks) -> Pending:
+        """A replica with no data of its own adds nothing to the gradients."""
+        return self._start(
+            self._world.reduce_scatter, flat.zero_() if self._is_idle else flat, ranks
+        )
 
     def run(self, step: Callable[[], Any], drain: Callable[[], object]) -> Any:
         """Collective. What `step()` returns; or if any rank's raises, an error on all of them."""

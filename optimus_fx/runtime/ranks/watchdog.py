@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ class Watchdog:
         self.call = ""  # the collective call that this rank is in
         self.failures = 0  # how many mid-step failures it has heard of
         self._rank, self._board = rank, board
+        self.on_tick: Callable[[], None] = lambda: None
         self._wait: Wait | None = None
         self._on_device: deque[tuple[Wait, Any]] = deque()
         self._device_moved = time.monotonic()
@@ -90,6 +91,7 @@ class Watchdog:
                 if (news := self._board.add(_NEWS, 0)) != heard:
                     heard, self.failures = news, self._board.add(_FAILURES, 0)
                     self._answer(news)
+                self.on_tick()
                 self._drop_finished()
                 wait = self._oldest_wait()
                 if wait and wait != warned and time.monotonic() - wait.since > WARNING_SECONDS:

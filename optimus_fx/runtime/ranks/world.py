@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from optimus_fx.errors import OptimusError, RankError
 from optimus_fx.passes.communication import Pending, Ranks
+from optimus_fx.runtime.ranks.standoff import Standoff
 from optimus_fx.runtime.ranks.watchdog import Watchdog
 from optimus_fx.words import named_ranks
 
@@ -32,24 +33,28 @@ class World:
         self.everyone = tuple(range(size))
         self.board = board  # it works from any thread, and needs no other rank to take part
         self.watchdog = Watchdog(rank, board)
+        self._standoff = Standoff(
+            board, lambda call: self._gather_objects((call, None), self.everyone)
+        )
+        self.watchdog.on_tick = lambda: self._standoff.tick(bool(self.watchdog.call))
         self.failures_handled = 0
         self._timeout = timedelta(seconds=TIMEOUT_SECONDS)
         self._groups: dict[tuple[str, Ranks], Any] = {}
         self._connected: set[Route] = set()
 
     @contextlib.contextmanager
-    def collective(self, call: str, timeout: float) -> Iterator[None]:
+    def collective(self, call: str, timeout: float | None = None) -> Iterator[None]:
         """Around each public call that all ranks must make. It must begin with an exchange."""
-        if timedelta(seconds=timeout) != self._timeout:
+        if timeout is not None and timedelta(seconds=timeout) != self._timeout:
             self._timeout = timedelta(seconds=timeout)
             for (_, ranks), group in self._groups.items():
                 if group is not None and self.rank in ranks:
                     group.set_timeout(self._timeout)
-        self.watchdog.call = call
+        outer, self.watchdog.call = self.watchdog.call, call
         try:
             yield
         finally:
-            self.watchdog.call = ""
+            self.watchdog.call = outer
 
     def agree(self, compute: Callable[[], Result]) -> list[Result]:
         """Every rank's result. If any rank raises, all do, so none is left waiting."""
@@ -71,7 +76,8 @@ class World:
     def exchange(self, item: Any, ranks: Ranks) -> list[Any]:
         if len(ranks) == 1:
             return [item]
-        with self.watchdog.waiting(ranks):
+        turn = self._standoff.exchanging() if ranks == self.everyone else contextlib.nullcontext()
+        with turn, self.watchdog.waiting(ranks):
             calls, items = zip(
                 *self._gather_objects((self.watchdog.call, item), ranks), strict=True
             )
@@ -90,6 +96,8 @@ class World:
             if len(ranks) > 1 and (purpose, ranks) not in self._groups:
                 backend = "gloo" if purpose == "host" or self.device.type == "cpu" else "nccl"
                 group = self._groups[purpose, ranks] = dist.new_group(ranks, self._timeout, backend)
+                if self.rank in ranks:
+                    self._standoff.own_groups.add(group.group_name)
                 if backend == "nccl" and self.rank in ranks:
                     dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
@@ -188,4 +196,7 @@ def _different_calls(calls: dict[int, str]) -> str:
     for rank, call in calls.items():
         alike[call].append(rank)
     words = [f"{named_ranks(ranks)} called {call}" for call, ranks in alike.items()]
-    return f"Ranks disagree: {', and '.join(words)}. These are collective: call each on every rank."
+    text = f"Ranks disagree: {', and '.join(words)}. These are collective: call each on every rank."
+    if "step" in alike or "evaluate" in alike:
+        text += " A replica whose data has ended can pass an empty list."
+    return text

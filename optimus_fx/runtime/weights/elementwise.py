@@ -13,13 +13,13 @@ _NEED_MATRICES = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
 _STEPS, _SIZES = 3, (16, 8)
 
 
-def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool | None:
-    """Whether its steps on a matrix equal those on two flat pieces. None if it cannot be tried."""
-    if isinstance(optimizer, _NEED_MATRICES):
-        return False
+def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
+    """Whether its steps on a matrix are seen to equal those on two flat pieces."""
     is_wrapper = any(isinstance(item, Optimizer) for item in vars(optimizer).values())
-    if is_wrapper or type(optimizer).__module__.startswith("torch.optim."):
-        return True  # the optimizer in a wrapper is asked when it steps
+    if is_wrapper or isinstance(optimizer, _NEED_MATRICES):
+        return False  # the optimizer in a wrapper is asked when it steps
+    if type(optimizer).__module__.startswith("torch.optim."):
+        return True
     generator = torch.Generator().manual_seed(0)
     values = torch.randn(1 + _STEPS, *_SIZES, generator=generator).to(device)
     pieces = values.flatten(1).tensor_split([_SIZES[0] + 1], dim=1)
@@ -27,12 +27,12 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool | None:
         for group in optimizer.param_groups:
             whole, again = (_change(optimizer, group, values) for _ in range(2))
             if not torch.equal(whole, again):
-                return None  # it draws random numbers
+                return False  # it draws random numbers
             apart = torch.cat([_change(optimizer, group, piece) for piece in pieces])
             if not (apart - whole).norm() <= 1e-3 * whole.norm():
                 return False
     except Exception:
-        return None
+        return False
     return True
 
 

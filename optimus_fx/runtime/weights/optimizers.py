@@ -1,79 +1,177 @@
-"""Watches the user's optimizers, which see pieces of parameters and not the whole."""
+"""Watches the user's optimizers. An elementwise one steps on this rank's plain pieces, which is
+quick. Any other steps on the sharded tensors, which gather what it needs."""
 
-import logging
+import functools
+import sys
 import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from optimus_fx.errors import PlanError
+from optimus_fx.graphs import aten
 from optimus_fx.runtime.weights.elementwise import is_elementwise
-from optimus_fx.runtime.weights.parameters import ParameterStore
-from optimus_fx.storage.chunks import InMemory, Stored
+from optimus_fx.runtime.weights.parameters import IS_COMPILED
+from optimus_fx.runtime.weights.sharded import SCALER_ADVICE, Sharded, sharded_as
+from optimus_fx.runtime.weights.standins import Unread, whole
+from optimus_fx.storage.chunks import Stored
+from optimus_fx.torch_private import has_step_hooks
 
-logger = logging.getLogger("optimus_fx")
-
-
-def watch_optimizers(store: ParameterStore, world_size: int) -> None:
-    """Check each optimizer step for as long as `store` lives."""
-    reference = weakref.ref(store)
-    accepted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-    def before_step(optimizer: Optimizer, *_: object) -> None:
-        if (live := reference()) is not None and (own := names_in(optimizer, live)):
-            if world_size > 1 and optimizer not in accepted:
-                _check_elementwise(optimizer, next(iter(own.values())).device)
-                accepted.add(optimizer)
-            shard_state(optimizer, live)
-
-    weakref.finalize(store, register_optimizer_step_pre_hook(before_step).remove)
+Tensor = torch.Tensor
+_COUNTERS = "step", "mu_product", "eta", "mu"  # a scalar parameter's state would resemble them
+_ORIGINALS = "optimus_originals"  # a twin's attribute, which maps its pieces to their parameters
+_takes_pieces: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+_watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def _check_elementwise(optimizer: Optimizer, device: torch.device) -> None:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        verdict = is_elementwise(optimizer, device)
-    name = type(optimizer).__name__
-    if verdict is None:
-        logger.warning(
-            "Cannot tell whether %s is elementwise. Each rank holds flat pieces of the weights, so "
-            "if it uses their shapes or norms, its updates are wrong.",
-            name,
-        )
-    elif not verdict:
-        raise PlanError(
-            f"{name} needs whole matrices, but each rank holds pieces of them. Use an elementwise "
-            "optimizer, such as AdamW or SGD, or one rank."
-        )
+@functools.cache
+def watch_optimizers() -> None:
+    """It leaves alone those that have no parameter of a compiled model."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
-def names_in(optimizer: Optimizer, store: ParameterStore) -> dict[str, torch.Tensor]:
-    own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    return {name: parameter for name, parameter in store.parameters.items() if id(parameter) in own}
+def is_per_element(parameter: Tensor, key: str, item: object) -> bool:
+    is_tensor = isinstance(item, Tensor | Stored) and key not in _COUNTERS
+    return is_tensor and item.shape == parameter.shape  # type: ignore[attr-defined]
 
 
-def shard_state(optimizer: Optimizer, store: ParameterStore) -> None:
-    """Cut down state that was made or loaded while its parameter was still whole, or unread."""
-    for name, parameter in store.parameters.items():
-        state = optimizer.state.get(parameter, {}) if name not in store.unread else {}
-        for key, item in state.items():
-            if isinstance(item, Stored):
-                piece = store.piece_of(name, item)
-                state[key] = piece.to(parameter.dtype) if piece.is_floating_point() else piece
-            elif is_per_element(store, name, key, item) and item.shape == store.shapes[name]:
-                piece = (
-                    item if item.shape == parameter.shape else store.piece_of(name, InMemory(item))
-                )
-                state[key] = piece.to(parameter.device)
+def shard_state(optimizer: Optimizer) -> None:
+    """Cuts down state that was made or loaded whole. Collective if some is sharded otherwise."""
+    if optimizer not in _watched:
+        _watched.add(optimizer)
+        optimizer.register_state_dict_post_hook(_with_whole_state)
     for group in optimizer.param_groups:
-        for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
-            state = optimizer.state.get(parameter, {})
-            if torch.is_tensor(state.get("step")) and state["step"].device != parameter.device:
-                state["step"] = state["step"].to(parameter.device)
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {}) if type(parameter) is not Unread else {}
+            for key, item in state.items():
+                if type(item) is Sharded and item.cell.place is _place_of(parameter):
+                    continue
+                if is_per_element(parameter, key, item):
+                    state[key] = _like(parameter, item)
+                elif key == "step" and counts_on_device and torch.is_tensor(item):
+                    state[key] = item.to(parameter.device)
 
 
-def is_per_element(store: ParameterStore, name: str, key: str, item: object) -> bool:
-    """The named ones are counters, which a scalar parameter's state would otherwise resemble."""
-    if not isinstance(item, torch.Tensor | Stored) or key in ("step", "mu_product", "eta", "mu"):
-        return False
-    return item.shape in (store.shapes[name], store.parameters[name].shape)
+def _place_of(parameter: Tensor) -> Any:
+    return parameter.cell.place if type(parameter) is Sharded else None
+
+
+def _like(parameter: Tensor, item: Tensor | Stored) -> Tensor:
+    place, device = _place_of(parameter), parameter.device
+    if isinstance(item, Tensor):
+        return item.to(device) if place is None else sharded_as(place, item, device)
+    own = item.whole().to(device) if place is None else Sharded.of(place, place.cut(item, device))
+    return own.to(parameter.dtype) if own.is_floating_point() else own
+
+
+def _with_whole_state(optimizer: Optimizer, described: dict[str, Any]) -> None:
+    """Collective. Makes `state_dict()` the same on all ranks, and right under any plan."""
+
+    def of(item: Any) -> Any:
+        if isinstance(item, Stored):
+            return item.whole()
+        return whole(item).cpu() if type(item) is Sharded else item
+
+    states = described["state"]
+    for index in sorted(own for own in states if type(own) is int):
+        states[index] = {key: of(states[index][key]) for key in states[index]}
+
+
+def _members(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """A step runs on its first argument, which becomes a twin. So an error leaves no trace."""
+    if not any(type(own) is Sharded or hasattr(own, IS_COMPILED) for own in _members(optimizer)):
+        return None
+    _refuse_scaler()
+    shard_state(optimizer)
+    first = next((own for own in _members(optimizer) if type(own) is Sharded), None)
+    # A closure or a hook may set gradients, or read the state, in mid-step.
+    has_closure = any(own is not None for own in (*args[1:], *kwargs.values()))
+    if first is None or has_closure or has_step_hooks(optimizer):
+        return None
+    if optimizer not in _takes_pieces:
+        with torch.random.fork_rng([first.device] if first.is_cuda else []):
+            _takes_pieces[optimizer] = is_elementwise(optimizer, first.device)
+    return ((_twin(optimizer), *args[1:]), kwargs) if _takes_pieces[optimizer] else None
+
+
+def _refuse_scaler() -> None:
+    """`GradScaler.step` leaves no mark on an optimizer, but it is among the nearest callers."""
+    frame: Any = sys._getframe(2)
+    for _ in range(8):
+        if frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__:
+            if frame.f_locals["self"].get_scale() != 1:
+                raise PlanError(SCALER_ADVICE)
+            return
+        frame = frame.f_back or frame
+
+
+def _twin(optimizer: Optimizer) -> Optimizer:
+    twin = object.__new__(type(optimizer))
+    originals: dict[Tensor, Sharded] = {}
+    vars(twin).update(vars(optimizer), **{_ORIGINALS: originals})
+    twin.state, twin.param_groups = defaultdict(dict), []
+    is_stock, steps = type(optimizer).__module__.startswith("torch.optim."), []
+    for group in optimizer.param_groups:
+        twin.param_groups.append({**group, "params": (members := [])})
+        for parameter in group["params"]:
+            if type(parameter) is not Sharded:
+                members.append(parameter)
+                twin.state[parameter] = optimizer.state.get(parameter, {})
+                continue
+            cell, state, gradient = parameter.cell, optimizer.state.get(parameter), parameter.grad
+            if gradient is not None:
+                cell.note_change()
+            if is_stock and (gradient is None or (state and _only_counts(cell.piece, state))):
+                steps += [state["step"]] if gradient is not None and "step" in state else []  # type: ignore[index,operator]
+                continue
+            members.append(piece := nn.Parameter(cell.piece, parameter.requires_grad))
+            originals[piece] = parameter
+            if gradient is not None:
+                piece.grad = sharded_as(cell.place, gradient, piece.device).cell.piece
+            twin.state[piece] = {
+                key: item.cell.piece if type(item) is Sharded else item
+                for key, item in (state or {}).items()
+            }
+    if steps:
+        aten._foreach_add_.Scalar(steps, 1)
+    return twin
+
+
+def _only_counts(piece: Tensor, state: dict[str, Any]) -> bool:
+    """Whether a step would only count itself, as for a parameter of another pipeline stage."""
+    return not piece.numel() and all(type(x) is Sharded or k == "step" for k, x in state.items())
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if (twin := args[0]) is optimizer:
+        return
+    originals = vars(twin).pop(_ORIGINALS)
+    for piece, state in vars(twin).pop("state").items():
+        if piece not in originals:
+            optimizer.state.update({piece: state} if state else {})
+            continue
+        cell = originals[piece].cell
+        if piece.data_ptr() != cell.piece.data_ptr():  # it has assigned to `.data`
+            cell.piece.copy_(piece.detach())
+        for key, item in state.items():
+            own = optimizer.state[originals[piece]]
+            if type(own.get(key)) is not Sharded or own[key].cell.piece is not item:
+                is_piece = is_per_element(piece, key, item)
+                own[key] = Sharded.of(cell.place, item) if is_piece else item
+    for group, stepped in zip(optimizer.param_groups, vars(twin).pop("param_groups"), strict=True):
+        group.update(stepped, params=group["params"])
+    vars(optimizer).update(vars(twin))

@@ -1,12 +1,13 @@
 """Keeps this rank's share of the weights, behind the model's own `Parameter` objects.
 
-Until a trace uses it, a parameter is whole on every rank, or *unread*: still in a file. Once
-placed, its `.data` is only the piece that this rank optimizes (empty if none), so an optimizer
-built earlier follows along. With `Plan.dtype`, that is a master copy of what graphs read.
+Until a trace uses it, a parameter is whole on every rank, or `Unread`: still in a file. Once placed
+on several ranks, it is `Sharded`, and holds only the piece that this rank optimizes. With
+`Plan.dtype`, that is a master copy of what graphs read.
 """
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,55 +16,49 @@ from optimus_fx.capture.precision import weight_of
 from optimus_fx.errors import CaptureError, PlanError
 from optimus_fx.partitioner.layout import Bucket, Layout
 from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.weights.places import Place
+from optimus_fx.runtime.weights.sharded import Sharded, sharded_as
 from optimus_fx.runtime.weights.slots import Slot
+from optimus_fx.runtime.weights.standins import StandIn, Unread, whole
 from optimus_fx.storage.chunks import Chunk, InMemory, Stored
-from optimus_fx.storage.meta import replace_data
-from optimus_fx.torch_private import version_of
+from optimus_fx.torch_private import become, gradient_hooks
 
 Tensor = torch.Tensor
-IS_PIECE = "is_optimus_piece"  # an attribute of sharded and unread parameters
+IS_COMPILED = "is_compiled_by_optimus"  # an attribute of a store's parameters
 _LEFTOVER_SHARE = 0.1
 _ALIGNMENT = 64  # elements; GPU matrix kernels want aligned weights
 
 
 class ParameterStore:
     def __init__(self, model: nn.Module, world: World, dtype: torch.dtype | None) -> None:
-        self.parameters = dict(model.named_parameters())
-        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        self.unread: dict[str, Stored] = {}
-        self.assignments = 0  # counts changes that a frozen parameter's version does not show
+        self.parameters: dict[str, Any] = dict(model.named_parameters())
         self._world, self._dtype = world, dtype
-        self._unread_versions: dict[str, tuple[int, int]] = {}
+        self._places: dict[str, Place] = {}
         self._pieces: dict[str, Tensor] = {}  # of all that are placed
+        self._versions: dict[str, int] = {}  # of the sharded ones, when `weights` last had them
         self._slots: dict[str, Slot] = {}
         self._masters: dict[int, tuple[Tensor, Tensor]] = {}  # a bucket's piece, and its copy
+        self._holders: dict[int, tuple[int, ...]] = {}
         self.flats: dict[int, Tensor] = {}
         self.weights: dict[str, Tensor] = {}
         self.synced: frozenset[int] = frozenset()  # the buckets that each step gathers
+        for parameter in self.parameters.values():
+            vars(parameter)[IS_COMPILED] = True
 
-    def is_placed(self, name: str) -> bool:
-        return name in self._pieces
+    @property
+    def unread(self) -> dict[str, Stored]:
+        return {name: own.stored for name, own in self.parameters.items() if type(own) is Unread}
 
-    def holds(self, name: str) -> bool:
-        return name in self._slots or not self.is_placed(name)
-
-    def read_later(self, name: str, stored: Stored) -> None:
-        """The parameter keeps its shape, but has no memory."""
-        parameter = self.parameters[name]
-        nothing = math.nan if parameter.is_floating_point() else 0
-        blank = torch.full((), nothing, dtype=parameter.dtype, device="cpu")
-        parameter.grad = None
-        replace_data(parameter, blank.expand(self.shapes[name]))
-        vars(parameter)[IS_PIECE] = True
-        self.unread[name] = stored
-        self._unread_versions[name] = version_of(parameter), parameter.data_ptr()
+    def read_later(self, name: str, stored: Stored, dtype: torch.dtype | None = None) -> None:
+        become(self.parameters[name], Unread.of(name, stored, dtype or self.parameters[name].dtype))
 
     def unplace(self, values: Mapping[str, Stored]) -> None:
         """Give up the layout, so that another can be adopted. `values` has every parameter's."""
         for name in self._pieces:
             self.read_later(name, values[name])
-        for placed in (self._pieces, self._slots, self._masters, self.flats, self.weights):
-            placed.clear()
+        placed = self._places, self._pieces, self._versions, self._slots, self._masters
+        for own in (*placed, self.flats, self.weights):
+            own.clear()
         self.synced = frozenset()
 
     def update_synced(self, layout: Layout) -> None:
@@ -75,26 +70,25 @@ class ParameterStore:
         """Shard the parameters that `layout` places for the first time."""
         self.update_synced(layout)
         for index, bucket in enumerate(layout.buckets):
-            if not self.is_placed(bucket.names[0]) and self._world.rank in layout.holders(bucket):
+            if bucket.names[0] not in self._places and self._world.rank in layout.holders(bucket):
                 self._allocate(index, bucket, layout)
                 for name in bucket.names:
-                    self._read(name, self._source(name))
                     self._place(name)
         for name in layout.parameters:
-            if not self.is_placed(name):
+            if name not in self._places:
                 self._place(name)
         self._read_leftovers()
 
     def _read_leftovers(self) -> None:
         """Dead code's, so that the run does not depend on their files. But not a whole encoder that
         no batch has used yet: every rank would hold all of it."""
-        unread, total = (
-            sum(self.shapes[n].numel() for n in of) for of in (self.unread, self.shapes)
+        unread = self.unread
+        size, total = (
+            sum(self.parameters[n].numel() for n in of) for of in (unread, self.parameters)
         )
-        for name, stored in list(self.unread.items()):
-            if unread <= _LEFTOVER_SHARE * total or not stored.is_lasting:
-                self.parameters[name].data = stored.whole(self.parameters[name].dtype)
-                del self.unread[name]
+        for name, stored in unread.items():
+            if size <= _LEFTOVER_SHARE * total or not stored.is_lasting:
+                become(self.parameters[name], stored.whole(self.parameters[name].dtype))
 
     def _allocate(self, index: int, bucket: Bucket, layout: Layout) -> None:
         holders, first = layout.holders(bucket), self.parameters[bucket.names[0]]
@@ -102,9 +96,9 @@ class ParameterStore:
         total = sum(_round_up(size, _ALIGNMENT) for size in sizes)
         piece = _round_up(total, len(holders) * _ALIGNMENT) // len(holders)
         start = piece * holders.index(self._world.rank)
-        dtype = weight_of(first, first.shape, self._dtype).dtype
+        dtype = weight_of(first, self._dtype).dtype
         flat = torch.zeros(piece * len(holders), dtype=dtype, device=self._world.device)
-        self.flats[index] = flat
+        self.flats[index], self._holders[index] = flat, holders
         self._masters[index] = (own := flat[start : start + piece]).to(first.dtype), own
         offset = 0
         for name, size in zip(bucket.names, sizes, strict=True):
@@ -115,66 +109,111 @@ class ParameterStore:
             self.weights[name] = self._slots[name].shard_in(flat)
             offset += _round_up(size, _ALIGNMENT)
 
-    def _source(self, name: str) -> Stored:
-        return self.unread.get(name) or InMemory(self.parameters[name])
+    def _place(self, name: str) -> None:
+        """One that another compiled model has sharded is left for `refresh` to gather."""
+        parameter, slot = self.parameters[name], self._slots.get(name)
+        self._places[name] = Place(name, parameter.shape, slot, self._world)
+        nothing = torch.empty(0, dtype=parameter.dtype, device=self._world.device)
+        self._pieces[name] = slot.piece_in(self._masters[slot.bucket][0]) if slot else nothing
+        if type(parameter) is not Sharded:
+            self._read(name, parameter.stored if type(parameter) is Unread else InMemory(parameter))
+            self._link(name)
 
     def _read(self, name: str, stored: Stored) -> None:
         """The next step gathers the rest of a synced bucket."""
-        slot = self._slots[name]
-        stored.fill(slot.chunks_of_piece(slot.piece_in(self._masters[slot.bucket][0])))
-        if slot.bucket not in self.synced and slot.owned is not None:
-            stored.fill(slot.chunks_of_shard(self.weights[name]))
+        if (slot := self._slots.get(name)) is not None:
+            stored.fill(slot.chunks_of_piece(self._pieces[name]))
+            if slot.bucket not in self.synced and slot.owned is not None:
+                stored.fill(slot.chunks_of_shard(self.weights[name]))
 
-    def _place(self, name: str) -> None:
-        parameter, slot = self.parameters[name], self._slots.get(name)
-        nothing = parameter.new_empty(0, device=self._world.device)
-        parameter.grad = None
-        self._pieces[name] = slot.piece_in(self._masters[slot.bucket][0]) if slot else nothing
-        parameter.data = self._pieces[name]
-        vars(parameter)[IS_PIECE] = self._world.size > 1
-        self.unread.pop(name, None)
+    def _link(self, name: str) -> None:
+        """Gives the parameter this store's memory."""
+        parameter, piece = self.parameters[name], self._pieces[name]
+        if self._world.size > 1:
+            become(parameter, Sharded.of(self._places[name], piece))
+            self._versions[name] = parameter.cell.version
+        elif isinstance(parameter, StandIn):
+            become(parameter, piece.detach())
+        else:
+            parameter.grad, parameter.data = None, piece
+
+    def _version(self, name: str) -> int | None:
+        parameter = self.parameters[name]
+        return parameter.cell.version if type(parameter) is Sharded else None
+
+    def changed(self) -> bytes:
+        """A flag for each parameter: whether it is sharded, and has changed since `refresh`."""
+        return bytes(
+            name in self._places and self._version(name) != self._versions.get(name)
+            for name in self.parameters
+        )
+
+    def refresh(self) -> None:
+        """Collective. Brings `weights` up to date with the changes that no step gathers."""
+        buckets = set()
+        for (name, parameter), has_changed in zip(
+            self.parameters.items(), self.changed(), strict=True
+        ):
+            if type(parameter) is not Sharded or name not in self._places:
+                continue
+            is_own = parameter.cell.piece is self._pieces[name]
+            if not is_own and (has_changed or parameter.requires_grad):
+                self._read(name, InMemory(whole(parameter)))
+            if not is_own and parameter.requires_grad:  # the model that trains it takes it over
+                gradient = parameter.grad
+                self._link(name)
+                parameter.grad = gradient
+            if (
+                is_own
+                and has_changed
+                and (slot := self._slots.get(name))
+                and slot.owned is not None
+            ):
+                buckets.add(slot.bucket)
+            self._versions[name] = parameter.cell.version
+        for bucket in sorted(buckets - self.synced):
+            self._masters[bucket][1].copy_(self._masters[bucket][0])
+            with self._world.watchdog.waiting(self._holders[bucket]):
+                self._world.all_gather(self.flats[bucket], self._holders[bucket])()
+
+    def frozen(self) -> tuple[list[Tensor], object]:
+        """The frozen parameters that are whole here, and what shows a change to the others."""
+        frozen = {name: own for name, own in self.parameters.items() if not own.requires_grad}
+        plain = [own for own in frozen.values() if not isinstance(own, StandIn)]
+        return plain, [self._version(name) for name in frozen]
 
     def relink(self) -> None:
         """Take in what the user has done to the parameters, other than update them in place."""
         for name, parameter in self.parameters.items():
-            if name in self.unread:
-                self._check_untouched(name)
             if self._dtype is not None:
                 self._widen(name)
-            own = self._pieces.get(name, parameter)
-            if (parameter.data_ptr(), parameter.dtype) == (own.data_ptr(), own.dtype):
+            if name not in self._slots or isinstance(parameter, StandIn):
                 continue
-            if (parameter.shape, parameter.dtype) != (own.shape, own.dtype):
+            own, slot = self._pieces[name], self._slots[name]
+            if (parameter.shape, parameter.dtype) != (self._places[name].shape, own.dtype):
                 raise CaptureError(
                     f"{name} became a {parameter.dtype} tensor of shape {tuple(parameter.shape)} "
-                    "after it was sharded. Cast or resize the model before compile."
+                    "after its first step. Cast or resize the model before compile."
                 )
-            parameter.data = own.copy_(parameter.detach())
-            self.assignments += not parameter.requires_grad
-
-    def _check_untouched(self, name: str) -> None:
-        parameter = self.parameters[name]
-        is_same = self._unread_versions[name] == (version_of(parameter), parameter.data_ptr())
-        is_blank = not parameter.is_floating_point() or parameter[(0,) * parameter.dim()].isnan()
-        if not (is_same and is_blank):
-            raise CaptureError(
-                f"{name} was changed before it was read from its file, which happens at the first "
-                "trace. Pass compile an `example`, and change it afterwards."
-            )
+            weight = slot.shard_in(self.flats[slot.bucket])
+            if parameter.data_ptr() != own.data_ptr() or not parameter.is_contiguous():
+                # After `p.data = x`, the old values may be kept to be put back, and must stay.
+                parameter.data = parameter.data.to(own.device)
+                weight = parameter.detach().to(weight.dtype).contiguous()
+            self.weights[name] = weight
 
     def _widen(self, name: str) -> None:
         parameter = self.parameters[name]
-        master = weight_of(parameter, self.shapes[name], self._dtype).master
+        master = weight_of(parameter, self._dtype).master
         if master == parameter.dtype:
             return
-        if self.is_placed(name):
+        if name in self._places or type(parameter) is Sharded:
             raise PlanError(
                 f"{name} was frozen when it was sharded, so it has no {master} master to train. "
                 f"Cast it to {master} before compile."
             )
-        if name in self.unread:
-            parameter.data = torch.empty(0, dtype=master, device="cpu")
-            self.read_later(name, self.unread[name])
+        if type(parameter) is Unread:
+            self.read_later(name, parameter.stored, master)
         else:
             parameter.grad, parameter.data = None, parameter.detach().to(master)
 
@@ -194,78 +233,47 @@ class ParameterStore:
         return flats, {name: slot.shard_in(flats[slot.bucket]) for name, slot in slots.items()}
 
     def add_gradients(self, pieces: Mapping[int, Tensor], names: Collection[str]) -> None:
-        """`pieces` are this rank's pieces of the summed buckets."""
-        for name, slot in self._slots.items():
+        """`pieces` are this rank's pieces of the summed buckets. Each parameter's hooks are called
+        once, as in one backward pass over the whole step."""
+        for name, parameter in self.parameters.items():
             if name not in names:
                 continue
-            parameter, gradient = self.parameters[name], slot.piece_in(pieces[slot.bucket])
+            place, slot = self._places[name], self._slots.get(name)
+            gradient = slot.piece_in(pieces[slot.bucket]) if slot else self._pieces[name].clone()
+            gradient = Sharded.of(place, gradient) if self._world.size > 1 else gradient
+            before, after = gradient_hooks(parameter)
+            for hook in before:
+                changed = hook(gradient)
+                gradient = gradient if changed is None else changed
             if parameter.grad is None:
-                parameter.grad = gradient
+                parameter.grad = gradient.detach().clone() if before else gradient
+            elif self._world.size > 1:
+                parameter.grad = sharded_as(place, parameter.grad, parameter.device).add_(gradient)
             else:
                 parameter.grad += gradient
-
-    def clip_gradients(self, max_norm: float) -> Tensor:
-        counted = [
-            gradient
-            for name, slot in self._slots.items()
-            if (gradient := self.parameters[name].grad) is not None and not slot.is_repeat
-        ]
-        device = self._world.device
-        norms = [
-            torch.linalg.vector_norm(item, dtype=torch.promote_types(item.dtype, torch.float32))
-            for item in counted
-        ]
-        square = torch.stack(norms).double().square().sum() if norms else torch.zeros(())
-        norm = self._world.sum(square.to(device, torch.float64)).sqrt()
-        nn.utils.clip_grads_with_norm_(self.parameters.values(), max_norm, norm)
-        return norm.to(torch.get_default_dtype())
+            for hook in after:
+                hook(parameter)
 
     def assign(self, name: str, stored: Stored) -> None:
         """Set a parameter from its whole value."""
-        self.assignments += 1
-        if name in self._slots:
-            self._read(name, stored)
-        elif name in self.unread:
+        parameter = self.parameters[name]
+        if type(parameter) is Unread:
             self.read_later(name, stored)
-        elif not self.is_placed(name):
-            stored.fill([Chunk.all_of(self.parameters[name].detach())])
+        elif type(parameter) is Sharded:
+            stored.fill(parameter.cell.place.chunks(parameter.cell.piece))
+            parameter.cell.note_change()
+        else:
+            stored.fill([Chunk.all_of(parameter.detach())])
 
-    def piece_of(self, name: str, stored: Stored) -> Tensor:
-        """This rank's piece of anything that has a parameter's whole shape."""
-        device = self.parameters[name].device
-        if not self.is_placed(name):
-            return stored.whole().to(device)
-        piece = torch.empty(self._pieces[name].shape, dtype=stored.dtype, device=device)
-        if name in self._slots:
-            stored.fill(self._slots[name].chunks_of_piece(piece))
-        return piece
-
-    def own_chunks(self, name: str, piece: Tensor | Stored | None = None) -> list[Chunk]:
-        """Of a parameter, or of a `piece` like it. Each element is in one rank's chunks."""
-        if piece is None:
-            piece = self.unread.get(name, self.parameters[name])
-        if self.is_placed(name):
-            slot = self._slots.get(name)
-            assert isinstance(piece, Tensor)
-            return slot.chunks_of_piece(piece.detach()) if slot and not slot.is_repeat else []
+    def own_chunks(self, name: str, item: Tensor | Stored) -> list[Chunk]:
+        """Of a parameter, or of state in its shape. Each element is in one rank's chunks."""
+        if type(item) is Sharded:
+            place = item.cell.place
+            return place.chunks(item.cell.piece) if place.is_counted else []
         if sum(name.encode()) % self._world.size != self._world.rank:
             return []
-        if isinstance(piece, Stored):
-            piece = piece.whole(self.parameters[name].dtype)
-        return [Chunk.all_of(piece.detach())]
-
-    def gather(self, name: str) -> Tensor:
-        """Collective. The whole parameter, on the CPU."""
-
-        def own_part() -> None:
-            dtype, device = self.parameters[name].dtype, self._world.device
-            whole.append(torch.zeros(self.shapes[name], dtype=dtype, device=device))
-            for chunk in self.own_chunks(name):
-                whole[0][chunk.slices] = chunk.values
-
-        whole: list[Tensor] = []
-        self._world.agree(own_part)
-        return self._world.sum(whole[0]).cpu()
+        is_stored = isinstance(item, Stored)
+        return [Chunk.all_of(item.whole(self.parameters[name].dtype) if is_stored else whole(item))]  # type: ignore[arg-type,union-attr]
 
 
 def _round_up(number: int, multiple: int) -> int:

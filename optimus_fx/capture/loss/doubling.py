@@ -1,0 +1,223 @@
+"""Finds what follows the samples, by comparing a pass with one on its microbatch joined to itself.
+
+A tensor whose size doubles has a value for each sample, and a number that doubles counts them.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from optimus_fx.capture.loss.draft import ARITHMETIC, DIVISIONS, HEADS, LAYER, Draft, name_of
+from optimus_fx.capture.record import Line, Ref, refs_in
+from optimus_fx.capture.template import Template
+from optimus_fx.graphs import kernel_name, operations, origin, value
+from optimus_fx.sizes import is_symbolic, symbol
+from optimus_fx.torch_private import named_arguments
+
+Place = tuple[int, int]  # a line, and one of its results or arguments
+_COPIES = {"contiguous", "clone", "alias", "reshape", "expand", "slice"}  # a size of 1 skips some
+_PICKS = {"select", "slice", "narrow", "split", "split_with_sizes", "chunk", "unbind"}
+_LOOKUPS = {"index", "index_select", "gather"}
+_ALONG = {"softmax", "log_softmax", "roll", "flip", "cumsum", "cumprod", "sort", "argsort", "topk"}
+_STATISTICS = ("sum", "mean", "var", "native_batch_norm", "_native_batch_norm")
+
+
+class Growth(NamedTuple):
+    """A number is a count to the `power` of 1 or -1, plus an `offset`. With a power of 0, it
+    follows the samples in some other way."""
+
+    power: int
+    offset: float = 0.0
+
+
+@dataclass
+class Facts:
+    """Of the lines that both passes have."""
+
+    is_sampled: dict[Place, bool] = field(default_factory=dict)
+    growths: dict[Place, Growth] = field(default_factory=dict)  # of the arguments that change
+    loops: set[int] = field(default_factory=set)  # Python sums, with a term for each sample
+    mixed: set[Place] = field(default_factory=set)  # since the last layer, samples have met in them
+    keeps_samples_apart: bool = True
+
+
+def compare(one: Draft, two: Draft, templates: Mapping[str, Template], layers: set[str]) -> Facts:
+    """`layers` are the paths of the modules whose own code may pack samples into one sequence."""
+    return _Comparison(one, two, templates, layers).facts
+
+
+class _Comparison:
+    def __init__(
+        self, one: Draft, two: Draft, templates: Mapping[str, Template], layers: set[str]
+    ) -> None:
+        self.facts = facts = Facts()
+        self._one, self._two, self._templates = one, two, templates
+        self._pairs: dict[Ref, Ref] = {}
+        self._pair_all()
+
+        def is_layer(line: Line) -> bool:
+            return name_of(line) == LAYER or line.context.module in layers
+
+        tail = set(one.ancestors(one.loss, is_layer))
+        own_code = set(one.ancestors(one.loss, lambda line: name_of(line) in HEADS))
+        self._statistics: set[Ref] = set()
+        for ref in sorted(self._pairs.keys() & one.places.keys(), key=one.places.__getitem__):
+            place, line, other = one.places[ref], one.maker(ref), two.maker(self._pairs[ref])
+            assert line is not None
+            facts.is_sampled[place] = self._is_sampled(ref, line)
+            if other is None or name_of(line) != name_of(other):
+                continue
+            if name_of(line) == LAYER:
+                facts.keeps_samples_apart &= not self._has_statistics(line, other)
+            if is_layer(line):
+                continue
+            has_counts = self._note_numbers(place[0], line, other)
+            if self._mixes(ref, line):
+                facts.mixed.add(place)
+            if place in facts.mixed or (has_counts and ref not in own_code):
+                facts.keeps_samples_apart = False
+            if ref in tail and self._moves_samples(line, other):
+                facts.keeps_samples_apart = False
+
+    def _pair_all(self) -> None:
+        one, two, pending = self._one, self._two, [(self._one.loss, self._two.loss)]
+        while pending:
+            first, second = pending.pop()
+            lines = one.maker(first), two.maker(second)
+            names = [line and name_of(line) for line in lines]
+            if names[0] != names[1] and lines[1] and names[1] in _COPIES:
+                pending.append((first, lines[1].args[0]))
+                continue
+            if first in self._pairs:
+                continue
+            self._pairs[first] = second
+            if lines[0] is None:
+                continue
+            terms = _terms(one, first), _terms(two, second)
+            if terms[1] == 2 * terms[0]:
+                self.facts.loops.add(one.places[first][0])
+            elif terms[0] != terms[1]:
+                self.facts.growths[one.places[first][0], 0] = Growth(0)
+            elif lines[1] and names[0] == names[1]:
+                pending += zip(refs_in(lines[0][1:3]), refs_in(lines[1][1:3]), strict=False)
+            elif names[0] in _COPIES:
+                pending.append((lines[0].args[0], second))
+
+    def _grown(self, ref: Ref) -> list[int]:
+        """The dimensions that follow the samples."""
+        if ref not in self._pairs or ref.kind not in ("value", "input"):
+            return []
+        one, two = self._one.meta(ref).shape, self._two.meta(self._pairs[ref]).shape
+        if len(one) != len(two):  # `squeeze` has dropped a single sample's
+            return [0] if one.numel() != two.numel() else []
+        return [dim for dim in range(len(one)) if one[dim] != two[dim] or not one[dim]]
+
+    def _is_sampled(self, ref: Ref, line: Line) -> bool:
+        """A random mask may pick as many rows from twice the samples."""
+        is_picked = name_of(line) == "index" and self._one.meta(ref).dim()
+        return bool(self._grown(ref) or (is_picked and self._grown(line.args[0])))
+
+    def _mixes(self, ref: Ref, line: Line) -> bool:
+        name, given, places = name_of(line), refs_in(line[1:3]), self._one.places
+        is_sampled = self.facts.is_sampled[places[ref]]
+        takes_statistic = not self._statistics.isdisjoint(given)
+        reduces = name not in _PICKS and any(map(self._grown, given))
+        if not is_sampled and (takes_statistic or reduces) and not self._one.is_known_on_host(ref):
+            self._statistics.add(ref)
+        if len(self._grown(ref)) > 1 or name == "pdist" or (is_sampled and takes_statistic):
+            return True
+        if name == "batch_norm" and named_arguments(line.op, *line[1:3])["training"]:
+            return True
+        return (name in _ALONG and self._is_along(line)) or any(
+            places.get(own) in self.facts.mixed for own in given
+        )
+
+    def _is_along(self, line: Line) -> bool:
+        given, first = named_arguments(line.op, *line[1:3]), line.args[0]
+        dims, grown = given.get("dim", given.get("dims", 0)), self._grown(first)
+        dims = [dims] if type(dims) is int else dims or grown
+        return any(dim % max(self._one.meta(first).dim(), 1) in grown for dim in dims)
+
+    def _moves_samples(self, line: Line, other: Line) -> bool:
+        """Whether it takes samples by their position, as in `chosen, rejected = x.chunk(2)`."""
+        name = name_of(line)
+        if name in _PICKS:
+            is_whole = self._one.meta(Ref("value", line.results[0])).shape
+            return self._is_along(line) and is_whole != self._one.meta(line.args[0]).shape
+        if name not in _LOOKUPS or not self._is_along(line):
+            return False
+        first, second = (refs_in(own.args[1:])[0] for own in (line, other))
+        if first.kind != "input" or second.kind != "input":
+            return True
+        index, rows = self._one.meta(first).flatten(), len(self._one.meta(line.args[0]))
+        return not torch.equal(self._two.meta(second).flatten(), torch.cat([index, index + rows]))
+
+    def _note_numbers(self, at: int, line: Line, other: Line) -> bool:
+        """Returns whether it computes with a count."""
+        if name_of(line) not in ARITHMETIC:
+            return False
+        has_counts = False
+        # A count of zero does not grow, and nor does `max(count, 1)` or `count + epsilon`.
+        may_be_zero = self._one.recorder.has_read_zero and name_of(line) in DIVISIONS
+        for place, (first, second) in enumerate(zip(line.args, other.args, strict=False)):
+            if self._one.provenance(first).role == "count":
+                has_counts = True
+            elif (growth := self._growth(first, second)) is not None:
+                self.facts.growths[at, place], has_counts = growth, True
+            elif may_be_zero and place == 1 and type(first) in (int, float) and 0 <= first <= 1:
+                self.facts.growths[at, place], has_counts = Growth(1, first), True
+        return has_counts
+
+    def _growth(self, first: Any, second: Any) -> Growth | None:
+        if type(first) is Ref and type(second) is Ref and first.kind == second.kind == "input":
+            one, two = self._one.meta(first), self._two.meta(second)
+            if one.numel() != two.numel():  # the host may have divided its values by a count
+                halves = one.is_floating_point() and one.any() and two.shape[1:] == one.shape[1:]
+                return Growth(0) if halves and torch.allclose(2 * two[: len(one)], one) else None
+            if one.numel() != 1:
+                is_scaled = one.any() and torch.allclose(two.double(), 2 * one.double())
+                return Growth(0) if is_scaled else None
+            first, second = one.item(), two.item()
+        if type(first) not in (int, float) or type(second) not in (int, float):
+            return None
+        if math.isclose(first, second, rel_tol=1e-6) or math.isnan(first):
+            return None
+        if abs(offset := 2 * first - second) <= 1e-3 * first:
+            return Growth(1, offset)
+        return Growth(-1 if math.isclose(first, 2 * second, rel_tol=1e-3) else 0)
+
+    def _has_statistics(self, line: Line, other: Line) -> bool:
+        """Whether a template sums over the samples."""
+        pairs = enumerate(zip(line.args[2], other.args[2], strict=False))
+        grown = [at for at, (one, two) in pairs if one != two] if line.op == other.op else [0]
+        symbols = set(map(symbol, grown))
+
+        def follows(tensor: Any) -> bool:
+            return any(is_symbolic(size) and size.free_symbols & symbols for size in tensor.shape)
+
+        nodes = operations(self._templates[other.op].graph)
+        return any(
+            follows(value(node.args[0])) and not all(map(follows, _listed(value(node))))
+            for node in nodes
+            if not origin(node).backward
+            if kernel_name(node).startswith(_STATISTICS) and value(node.args[0]).is_floating_point()
+        )
+
+
+def _listed(result: Any) -> Iterator[Any]:
+    yield from result if isinstance(result, list | tuple) else [result]
+
+
+def _terms(draft: Draft, ref: Ref) -> int:
+    """How many single numbers it is the sum of."""
+    count, pending = 0, [ref]
+    while pending:
+        line = draft.maker(own := pending.pop())
+        if line and name_of(line) in ("add", "sub") and draft.meta(own).numel() == 1:
+            pending += (item for item in line.args[:2] if draft.maker(item))
+        else:
+            count += 1
+    return count

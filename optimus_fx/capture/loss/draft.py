@@ -1,0 +1,157 @@
+"""A host pass's lines as a graph that can be walked from the loss, before they become a record."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from optimus_fx.capture.deferred import Deferred, Recorder, trains
+from optimus_fx.capture.record import Line, Provenance, Ref, needed_lines, refs_in
+from optimus_fx.capture.weights import ModelTensors
+from optimus_fx.graphs import aten
+from optimus_fx.torch_private import OpOverload, is_mutating
+
+Tensor = torch.Tensor
+LAYER = "a template"
+PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "inner", "einsum", "tensordot"}
+# The loss's own code begins after the last of these.
+HEADS = PRODUCTS | {LAYER, "linear", "addmm", "embedding", "conv1d", "conv2d", "conv3d"}
+DIVISIONS = {"div", "divide", "true_divide"}
+SCALINGS = DIVISIONS | {"mul", "multiply"}
+ARITHMETIC = SCALINGS | {"add", "sub", "pow", "clamp", "clamp_min", "maximum", "sqrt", "reciprocal"}
+_OUT_OF_PLACE = {
+    getattr(aten, f"{name}_").Tensor: getattr(aten, name).Tensor
+    for name in ("add", "sub", "mul", "div")
+}
+
+
+def name_of(line: Line) -> str:
+    return line.op.overloadpacket.__name__ if isinstance(line.op, OpOverload) else LAYER
+
+
+def mapped(item: Any, change: Callable[[Ref], Any]) -> Any:
+    """A line's arguments, with each tensor changed."""
+    if type(item) is Ref:
+        return change(item)
+    if type(item) is dict:
+        return {name: mapped(member, change) for name, member in item.items()}
+    return [mapped(member, change) for member in item] if type(item) in (list, tuple) else item
+
+
+class Draft:
+    """`numbers` are the plain ones of the batch."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        model: ModelTensors,
+        lines: list[Line],
+        loss: Ref,
+        numbers: Mapping[str, float],
+    ) -> None:
+        self.recorder, self.model, self.numbers = recorder, model, numbers
+        self.lines, self.loss = needed_lines(lines, loss), loss
+        if any(line.op in _OUT_OF_PLACE for line in self.lines):
+            self._rewrite_in_place_arithmetic()
+        self.places = {
+            Ref("value", key): (at, place)
+            for at, line in enumerate(self.lines)
+            for place, key in enumerate(line.results)
+        }
+
+    def _rewrite_in_place_arithmetic(self) -> None:
+        """`loss += term` becomes `loss = loss + term`, where no view would notice."""
+        given, self.lines = self.lines, []
+        last_uses = {ref: at for at, line in enumerate(given) for ref in refs_in(line[1:3])}
+        last_uses[self.loss] = len(given)
+        renamed: dict[Ref, Ref] = {}
+        aliases: dict[object, list[Ref]] = defaultdict(list)
+        for at, original in enumerate(given):
+            args, kwargs = mapped(original[1:3], lambda ref: renamed.get(ref, ref))
+            self.lines.append(original._replace(args=args, kwargs=kwargs))
+            for ref in (Ref("value", key) for key in original.results if key is not None):
+                aliases[self.tensor(ref).memory].append(ref)
+            if original.op not in _OUT_OF_PLACE:
+                continue
+            target = self.tensor(original.args[0])
+            others = (ref for ref in aliases[target.memory] if ref != target.ref)
+            is_seen = any(last_uses.get(ref, 0) > at for ref in others)
+            if not is_seen and (original.context.has_gradient or not trains(target)):
+                renamed[target.ref] = self._out_of_place(self.lines.pop(), target)
+        self.loss = renamed.get(self.loss, self.loss)
+        for line in (line for line in self.lines if is_mutating(line.op)):
+            for ref in (ref for ref in refs_in([line.args[0], line.kwargs]) if ref.kind == "value"):
+                self.tensor(ref).memory.is_written = True
+
+    def _out_of_place(self, line: Line, target: Deferred) -> Ref:
+        def add(line: Line) -> Ref:
+            own = self.recorder.result(target.meta, trains(target), target.memory).ref
+            self.lines.append(line._replace(results=(own.key,)))
+            return own
+
+        target.memory.is_written, other = False, line.args[1]
+        result = add(line._replace(op=_OUT_OF_PLACE[line.op]))
+        if type(other) is Ref and self.meta(other).dtype != target.meta.dtype:
+            return add(line._replace(op=aten.to.dtype, args=[result, target.meta.dtype], kwargs={}))
+        return result
+
+    @property
+    def outline(self) -> object:
+        """Equal for passes that take the same path. Only sizes of 0 and 1 change what they do."""
+        shapes = (tensor.shape for tensor, _ in self.recorder.inputs)
+        return (
+            tuple([(line.op, line.context.module) for line in self.lines]),
+            frozenset(own.fields for _, own in self.recorder.inputs),
+            any(0 in shape for shape in shapes),
+            self.recorder.has_read_zero,
+        )
+
+    def tensor(self, ref: Ref) -> Deferred:
+        return self.recorder.values[ref.key] if ref.kind == "value" else self.model.stand_ins[ref]
+
+    def meta(self, ref: Ref) -> Tensor:
+        return self.recorder.inputs[ref.key][0] if ref.kind == "input" else self.tensor(ref).meta
+
+    def provenance(self, ref: Any) -> Provenance:
+        is_input = type(ref) is Ref and ref.kind == "input"
+        return self.recorder.inputs[ref.key][1] if is_input else Provenance()
+
+    def maker(self, ref: Any) -> Line | None:
+        return self.lines[self.places[ref][0]] if type(ref) is Ref and ref in self.places else None
+
+    def ancestors(self, ref: Ref, stop: Callable[[Line], bool] = lambda _: False) -> Iterator[Ref]:
+        """With `ref` itself. It does not look behind a line at which it is to `stop`."""
+        seen, pending = {ref}, [ref]
+        while pending:
+            yield (own := pending.pop())
+            if (line := self.maker(own)) is not None and not stop(line):
+                new = [item for item in refs_in(line[1:3]) if item not in seen]
+                seen.update(new)
+                pending += new
+
+    def follows_batch(self, ref: Ref) -> bool:
+        return any(self.provenance(own).fields for own in self.ancestors(ref))
+
+    def is_known_on_host(self, ref: Ref) -> bool:
+        """Whether it needs no weight and no random draw, though it was left to the device."""
+        for own in self.ancestors(ref):
+            line = self.maker(own)
+            if own.kind == "parameter" or (line and name_of(line) == LAYER):
+                return False
+            if line and torch.Tag.nondeterministic_seeded in line.op.tags:
+                return False
+            if line and self.tensor(own).memory.is_written:
+                return False
+        return True
+
+    def on_host(self, ref: Ref) -> Tensor:
+        if ref.kind != "value":
+            return self.meta(ref) if ref.kind == "input" else self.model.buffers[ref.key].cpu()
+        at, place = self.places[ref]
+        args, kwargs = mapped(self.lines[at][1:3], self.on_host)
+        cpu = torch.device("cpu")
+        args = [cpu if isinstance(item, torch.device) else item for item in args]
+        kwargs.update({"device": cpu} if "device" in kwargs else {})
+        result = self.lines[at].op(*args, **kwargs)
+        return result if isinstance(result, Tensor) else result[place]

@@ -1,0 +1,53 @@
+"""Adds up the counts of all of a step's microbatches."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from optimus_fx.capture.record import Count, Name
+from optimus_fx.errors import CaptureError
+
+
+def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
+    """For each microbatch of the step, what its graph takes in place of each of its counts."""
+    groups: dict[Name, list[Count]] = defaultdict(list)
+    shared = _shared_names(microbatches)
+    for count in (count for counts in microbatches for count in counts):
+        groups[shared[count.name]].append(count)
+    totals = {name: sum(count.value for count in counts) for name, counts in groups.items()}
+    for counts in groups.values():
+        if len(given := {count.value for count in counts if count.use == "given"}) > 1:
+            raise CaptureError(
+                f"The loss divides a sum by a number from the batch, such as num_items_in_batch, "
+                f"which is {min(given):g} in one microbatch and {max(given):g} in another. Give "
+                "each the count of the whole step, over all replicas, or leave it out."
+            )
+
+    def pooled(count: Count) -> float:
+        total = totals[shared[count.name]] or 1.0  # with nothing to count, the sum is 0 too
+        return {
+            "sum": len(microbatches),
+            "mean": len(microbatches) * count.value / total,
+            "count": total + count.offset,
+            "reciprocal": 1 / total,
+            "given": count.value,
+        }[count.use]
+
+    return [list(map(pooled, counts)) for counts in microbatches]
+
+
+def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[Name, Name]:
+    """Where no microbatch has two counts from one head, all of them are the same one."""
+    names: dict[object, dict[Name, None]] = defaultdict(dict)
+    most: dict[object, int] = defaultdict(int)
+    for own in {tuple(count.name for count in counts) for counts in microbatches}:
+        for name in own:
+            names[name[:2]][name] = None
+            most[name[:2]] = max(most[name[:2]], sum(name[:2] == other[:2] for other in set(own)))
+    for key, alike in names.items():
+        if len(alike) > most[key] > 1:
+            raise CaptureError(
+                f"Microbatches take different sets of means from {min(alike).head or 'one head'}, "
+                "so it is unclear which share a count. Compute the same terms in each, with -100 "
+                "or a mask of zeros for the labels that it lacks."
+            )
+    return {n: min(alike) if most[key] == 1 else n for key, alike in names.items() for n in alike}

@@ -1,0 +1,81 @@
+"""Ends a standoff: some ranks are in one of our calls, and others in a collective of the user's.
+
+As after `if rank == 0: compiled.save(...)` and `dist.barrier()`, each side would wait for the other
+until the timeout. So a rank that waits in an exchange says so in the store. One that is stuck in
+torch.distributed, in a collective which that rank has not begun, joins the exchange from its
+watchdog's thread. The calls then differ, and the ranks that wait raise an error that names both.
+"""
+
+import contextlib
+import json
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from optimus_fx.torch_private import launched_collectives
+
+_WAITER = "waiter"  # a key in the store
+_TORCH = str(Path(torch.__file__).parent)
+_DISTRIBUTED = str(Path(dist.__file__).parent)
+_PATIENCE = 2  # ticks of the watchdog
+
+
+class Standoff:
+    """`join` enters the next exchange of all ranks, under the name of a call."""
+
+    def __init__(self, board: dist.Store, join: Callable[[str], object]) -> None:
+        self.own_groups: set[str] = set()  # whose counts may differ between ranks
+        self._board, self._join = board, join
+        self._turn = threading.Lock()  # held during an exchange
+        self._exchanges, self._main = 0, threading.get_ident()
+        self._state: object = None
+        self._ticks = 0
+
+    @contextlib.contextmanager
+    def exchanging(self) -> Iterator[None]:
+        with self._turn:
+            self._main = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._exchanges += 1
+
+    def tick(self, is_in_a_call: bool) -> None:
+        stuck = None if is_in_a_call else self._stuck_in()
+        if not stuck and not self._turn.locked():
+            self._state = None
+            return
+        launched = {k: n for k, n in launched_collectives().items() if k not in self.own_groups}
+        state = self._exchanges, stuck, launched
+        self._state, self._ticks = state, self._ticks + 1 if state == self._state else 1
+        if not stuck and self._ticks == _PATIENCE:
+            self._board.set(_WAITER, json.dumps([self._exchanges, launched]))
+        if stuck and self._ticks >= _PATIENCE and self._board.check([_WAITER]):
+            number, theirs = json.loads(self._board.get(_WAITER))
+            is_ahead = any(count > theirs.get(name, count) for name, count in launched.items())
+            if is_ahead and self._turn.acquire(blocking=False):
+                try:
+                    if number == self._exchanges:
+                        self._exchanges += 1
+                        self._join(stuck)
+                finally:
+                    self._turn.release()
+
+    def _stuck_in(self) -> str | None:
+        """The collective that the main thread is in, and where it was called."""
+        if (frame := sys._current_frames().get(self._main)) is None:
+            return None
+        stack = traceback.extract_stack(frame)
+        inside = [one for one in stack if one.filename.startswith(_DISTRIBUTED)]
+        calls = [one.name for one in inside if one.name != "wrapper"]
+        if not calls or not stack[-1].filename.startswith(_DISTRIBUTED):
+            return None
+        if calls[0].startswith(("send", "recv")):
+            return None
+        caller = next((x for x in reversed(stack) if not x.filename.startswith(_TORCH)), stack[0])
+        return f"torch.distributed.{calls[0]} at {caller.filename}:{caller.lineno}"

@@ -1,0 +1,114 @@
+"""Tensors that have their whole shape, but not their values, on this rank."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.errors import CaptureError, PlanError
+from optimus_fx.graphs import aten
+from optimus_fx.storage.chunks import InMemory, Stored
+from optimus_fx.torch_private import (
+    NO_TORCH_FUNCTION,
+    as_parameter,
+    tree_map_only,
+    without_storage,
+    written_arguments,
+)
+
+Tensor = torch.Tensor
+ALIASES = aten.detach.default, aten.alias.default
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with its values. Collective for a sharded one."""
+    return aten.alias_copy(tensor.detach()) if isinstance(tensor, StandIn) else tensor.detach()
+
+
+class StandIn(Tensor):
+    """Has the methods that go past PyTorch's dispatcher go through it."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    def like(cls, meta: Tensor, device: torch.device) -> Any:
+        with torch.inference_mode(False):  # autograd cannot make one of its views otherwise
+            return without_storage(cls, meta, device, False)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if other is self:  # as `Module.to` does when there is nothing to move
+            return
+        if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
+            raise CaptureError(
+                f"{self!r} cannot become a {other.dtype} tensor of shape {tuple(other.shape)} on "
+                f"{other.device}. Cast or resize the model before compile, which also moves it."
+            )
+        self._rebind(other)
+
+    def _rebind(self, other: Tensor) -> None:
+        self.detach().copy_(other)
+
+    def tolist(self) -> Any:
+        return whole(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return whole(self).numpy(force=force)
+
+    def data_ptr(self) -> int:
+        raise PlanError(
+            f"{self!r} has no memory of its own to hand to a library. Take whole tensors from "
+            "model.state_dict() on every rank, or use compiled.export(folder)."
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        own = whole(self)
+        is_parameter = isinstance(self, nn.Parameter)
+        own = nn.Parameter(own, self.requires_grad) if is_parameter else own
+        return own.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        own = self.detach().clone().requires_grad_(self.requires_grad)
+        return as_parameter(own) if isinstance(self, nn.Parameter) else own
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
+
+class Unread(StandIn):
+    """A parameter that is still in its file. Each use reads it from there."""
+
+    STATE = "label", "stored"  # the attributes that a parameter loses with this type
+    label: str
+    stored: Stored
+
+    @staticmethod
+    def of(label: str, stored: Stored, dtype: torch.dtype) -> "Unread":
+        meta = torch.empty(stored.shape, dtype=dtype, device="meta")
+        own = Unread.like(meta, torch.device("cpu"))
+        own.label, own.stored = label, stored
+        return own
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if op in ALIASES:
+            return Unread.of(first.label, first.stored, first.dtype)
+        for own in written_arguments(op, args, kwargs):
+            if type(own) is Unread:
+                raise CaptureError(
+                    f"{own.label} cannot be changed before it is read from its file, which happens "
+                    "at the first trace. Pass compile an `example`, and change it afterwards."
+                )
+        args, kwargs = tree_map_only(Unread, lambda x: x.stored.whole(x.dtype), (args, kwargs))
+        result = op(*args, **kwargs)
+        if not op.is_view:
+            return result
+        return tree_map_only(Tensor, lambda x: Unread.of(first.label, InMemory(x), x.dtype), result)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{self.label}, {self.dtype} of shape {tuple(self.shape)}, not yet read>"

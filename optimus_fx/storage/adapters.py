@@ -1,0 +1,54 @@
+"""Has peft write a model's adapters, or the model with them merged in."""
+
+import copy
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from optimus_fx.storage.hugging_face import is_pretrained_model
+
+CARD = "README.md"  # peft writes one, which must not replace the user's
+
+
+def is_peft_model(module: nn.Module) -> bool:
+    library = sys.modules.get("peft")
+    return library is not None and isinstance(module, library.PeftModel)
+
+
+def has_adapters(module: nn.Module) -> bool:
+    """From `get_peft_model`, or from transformers' own `add_adapter`."""
+    is_added = is_pretrained_model(module) and getattr(module, "_hf_peft_config_loaded", False)
+    return is_peft_model(module) or is_added
+
+
+def saved_parameters(module: Any) -> list[nn.Parameter]:
+    """Those that `save_pretrained` reads: what a copy with no values shows, and all that train."""
+    select = sys.modules["peft"].get_peft_model_state_dict
+    blank = _copy_with(module, {})
+    state = blank.state_dict()
+    saved = {
+        item.untyped_storage()
+        for name in module.peft_config
+        for item in select(blank, state, name).values()
+    }
+    pairs = zip(module.parameters(), blank.parameters(), strict=True)
+    return [own for own, twin in pairs if own.requires_grad or twin.untyped_storage() in saved]
+
+
+def write(module: nn.Module, wholes: Mapping[int, torch.Tensor], merge: bool, folder: Path) -> None:
+    """`wholes` are the values of its parameters, by their ids."""
+    twin = _copy_with(module, wholes)
+    (twin.merge_and_unload() if merge else twin).save_pretrained(folder)
+
+
+def _copy_with(module: nn.Module, wholes: Mapping[int, torch.Tensor]) -> Any:
+    """Any other parameter is on the meta device."""
+    copies: dict[int, Any] = {id(own): own.cpu().clone() for own in module.buffers()}
+    for own in module.parameters():
+        blank = torch.empty(own.shape, dtype=own.dtype, device="meta")
+        copies[id(own)] = nn.Parameter(wholes.get(id(own), blank), own.requires_grad)
+    return copy.deepcopy(module, copies)
