@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _simulate(options: argparse.Namespace) -> str:
     job = read_job(options.job, options.plan, options.profile)
     job = job.with_plan(fill=options.fill) if options.fill else job
-    simulation = simulate(job, options.system)
+    simulation = simulate(job, options.system, is_drawn=bool(options.timeline))
     figures = simulation.figures()
     if options.noise:
         figures["noisy_step_seconds"] = seconds_with_noise(simulation.timeline, options.noise)

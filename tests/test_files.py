@@ -107,7 +107,7 @@ def test_a_job_as_people_save_it_reads_the_same(read, variant):
         ("gpus = 16", "gpus = 18", "multiple of 4 ranks.*Change cluster.gpus"),
         ("gpus = 16", "gpus = 2_000_000", "the limit is 1,048,576"),
         ("layers = 8", "layers = 100000", "the limit is 2,048"),
-        ("global = 32", "global = 16000000", "the limit is 1,000,000"),
+        ("global = 32", "global = 16000000", "the limit is 140,000"),
         ("global = 32", "global = 30", "not a multiple of 4 replicas"),
         ("heads = 8", "heads = 7", "does not divide hidden"),
         ("heads = 8", "heads = 1", r"Use tp in \[1\]"),

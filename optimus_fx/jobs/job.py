@@ -7,9 +7,6 @@ from optimus_fx.cost.hardware import Cluster
 from optimus_fx.plan import Plan
 from optimus_fx.schedule.work import LLM
 
-# A replica's microbatches times its layers. A trillion-parameter GPT's published run has 65,536.
-MAX_LAYER_PASSES = 1_000_000
-
 
 @dataclass(frozen=True)
 class Transformer:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from optimus_fx.errors import PlanError
-from optimus_fx.jobs.job import MAX_LAYER_PASSES, Job
+from optimus_fx.jobs.job import Job
 from optimus_fx.jobs.work import layer_load, optimus_work, part_layers
 from optimus_fx.plan import divisors
 from optimus_fx.planner.candidates import Candidate, Space, grid_of
@@ -27,6 +27,10 @@ from optimus_fx.schedule.work import LLM, Work
 SEARCHED = {"llm": None, "encoder": None, "chunks": None, "schedule": "auto", "recompute": "auto"}
 _LARGEST_MICROBATCH = 16
 _HEATS = 3
+# So many passes of a microbatch through a layer, over all the timelines that are held, fit in 4 GB.
+_MOST_LAYER_PASSES = 700_000
+_SEARCHED_TIMELINES = 4  # one for each fill level
+_ENDS = 2  # a part's embedding and head take as much memory as layers do
 
 
 def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
@@ -63,14 +67,14 @@ def open_space(job: Job, keep: Collection[str]) -> Space:
 def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) -> Ranking:
     """The best `count`, and the job's own plan. Estimates are a few percent off, so several times
     as many get a quick schedule first."""
-    space = open_space(job, keep)
-    ranker = Ranker(JobSubject(job), request_of(space.plan, job.cluster.memory), shows_progress)
+    space, subject = open_space(job, keep), JobSubject(job, timelines=count + 1)
+    ranker = Ranker(subject, request_of(space.plan, job.cluster.memory), shows_progress)
     own = []
     with contextlib.suppress(PlanError):  # the search may yet find one that runs
         own = [ranker.estimate(space_of(job))] if job.plan.llm else []
     ranker.estimate(space)
-    heats = ranker.finals(ranker.shortlist(_HEATS * count), effort=0.0)
-    return ranker.ranking(ranker.race([*(one for one, _ in heats[:count]), *own], effort=1.0))
+    best = [one for one, _ in ranker.finals(ranker.shortlist(_HEATS * count), 0.0, count)]
+    return ranker.ranking(ranker.race([*best, *own], effort=1.0))
 
 
 def settled(job: Job, candidate: Candidate) -> Job:
@@ -83,8 +87,10 @@ def settled(job: Job, candidate: Candidate) -> Job:
 
 
 class JobSubject:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    """It refuses a candidate of which so many `timelines` would not fit in the host's memory."""
+
+    def __init__(self, job: Job, timelines: int = 1) -> None:
+        self._job, self._timelines = job, timelines
         self._layers = functools.cache(self._layers_of)
         self._hardware = functools.cache(job.cluster.hardware)
 
@@ -135,11 +141,13 @@ class JobSubject:
                 f"times batch.microbatch = {candidate.microbatch}. Change one of the three.",
                 "cannot share the batch evenly",
             )
-        if (passes := count * sum(part.layers for part in job.parts.values())) > MAX_LAYER_PASSES:
+        passes = count * sum(part.layers + _ENDS for part in job.parts.values())
+        if passes > (limit := _MOST_LAYER_PASSES // (_SEARCHED_TIMELINES + self._timelines)):
+            other = ", or do without --timeline or with a smaller --top" * (self._timelines > 1)
             raise Misfit(
                 f"A replica's {count:,} microbatches times its layers make {passes:,}, and the "
-                f"limit is {MAX_LAYER_PASSES:,}. Use a smaller batch.global or a larger "
-                "batch.microbatch.",
+                f"limit is {limit:,}. Use a smaller batch.global or a larger "
+                f"batch.microbatch{other}.",
                 "are too large to simulate",
             )
         return count

@@ -20,6 +20,7 @@ from optimus_fx.schedule.work import LLM
 SYSTEMS = ("optimus", "megatron", "megatron-balanced")
 _FINALISTS = 2
 _FEW_STEPS = 50_000
+_DRAWING = 10  # takes the memory of so many timelines
 
 
 @dataclass(frozen=True)
@@ -79,23 +80,26 @@ class Simulation:
         }
 
 
-def simulate(job: Job, system: str = "optimus") -> Simulation:
-    started = time.perf_counter()
-    candidate, timeline = _as_optimus(job) if system == "optimus" else _as_megatron(job, system)
+def simulate(job: Job, system: str = "optimus", is_drawn: bool = False) -> Simulation:
+    started, timelines = time.perf_counter(), _DRAWING if is_drawn else 1
+    is_ours = system == "optimus"
+    candidate, timeline = (
+        _as_optimus(job, timelines) if is_ours else _as_megatron(job, system, timelines)
+    )
     seconds = time.perf_counter() - started
     check_memory(timeline, job.plan.memory_limit)
     return Simulation(settled(job, candidate), system, candidate, timeline, seconds)
 
 
-def _as_optimus(job: Job) -> tuple[Candidate, Timeline]:
+def _as_optimus(job: Job, timelines: int) -> tuple[Candidate, Timeline]:
     subject, request = JobSubject(job), request_of(job.plan, job.cluster.memory)
     ranker = Ranker(subject, request)
-    finalists = ranker.race([_best(job)], effort=1.0)
+    finalists = ranker.race([_best(job, timelines)], effort=1.0)
     first = finalists[0]
     # Where the levels are close, the layout that suits the one below may be the better one.
     is_close = first.candidate.llm.tp == 1 or first.timeline.passes.size < _FEW_STEPS
     if job.plan.fill == "full" and is_close:
-        other = _best(job.with_plan(fill="fine"))
+        other = _best(job.with_plan(fill="fine"), timelines)
         finalists += ranker.race({other} - {first.candidate}, effort=1.0)
     return min(finalists, key=lambda finalist: _merit(job, finalist.timeline))
 
@@ -104,28 +108,29 @@ def _merit(job: Job, timeline: Timeline) -> tuple[int, float]:
     return timeline.excess(job.memory_limit), timeline.seconds
 
 
-def _best(job: Job) -> Candidate:
-    subject, space = JobSubject(job), space_of(job)
+def _best(job: Job, timelines: int) -> Candidate:
+    subject, space = JobSubject(job, timelines), space_of(job)
     candidates = list(space)
     if len(candidates) == 1:
         subject.check(candidates[0])
         return candidates[0]
     ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
     ranker.estimate(space)
-    return ranker.finals(ranker.shortlist(_FINALISTS, CLOSE_CALL), effort=0.0)[0].candidate
+    return ranker.finals(ranker.shortlist(_FINALISTS, CLOSE_CALL), 0.0, most=1)[0].candidate
 
 
-def _as_megatron(job: Job, system: str) -> tuple[Candidate, Timeline]:
+def _as_megatron(job: Job, system: str, timelines: int) -> tuple[Candidate, Timeline]:
     """It takes the job's LLM layout, at its own best chunks if those are open. Its encoders share
     the LLM's TP, and it has no zero-bubble schedule."""
     if job.plan.llm is None or job.plan.recompute == "auto":
-        chosen = settled(job, _best(job)).plan
+        chosen = settled(job, _best(job, timelines)).plan
         job = job.with_plan(llm=chosen.llm, recompute=chosen.recompute)
     assert job.plan.llm is not None
     job = job.with_plan(encoder=replace(job.plan.llm, dp=None, pp=1))
     options = []
     for candidate in space_of(job):
-        JobSubject(job).check(candidate)
+        JobSubject(job, timelines).check(candidate)
         work = megatron_work(job, candidate.llm, balanced=system == "megatron-balanced")
         options.append((candidate, schedule(work, Request("none"))))
-    return min(options, key=lambda option: _merit(job, option[1]))
+        options = [min(options, key=lambda option: _merit(job, option[1]))]
+    return options[0]

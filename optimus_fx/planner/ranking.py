@@ -96,25 +96,33 @@ class Ranker:
         slowest = self._pace(first) * (1 + margin)
         return [first, *(c for c in others if not self._excess(c) and self._pace(c) <= slowest)]
 
-    def race(self, candidates: Iterable[Candidate], effort: float) -> list[Finalist]:
-        """Schedules each. The best comes first."""
-        finalists = [
-            Finalist(candidate, schedule(self._subject.work(candidate), self._request, effort))
-            for candidate in self._progress(dict.fromkeys(candidates), "scheduling")
-        ]
-        return sorted(finalists, key=lambda finalist: self._merit(*finalist))
+    def race(
+        self, candidates: Iterable[Candidate], effort: float, most: int | None = None
+    ) -> list[Finalist]:
+        """Schedules each, and keeps the `most` best. The best comes first."""
+        finalists: list[Finalist] = []
+        for candidate in self._progress(dict.fromkeys(candidates), "scheduling"):
+            work = self._subject.work(candidate)
+            finalists.append(Finalist(candidate, schedule(work, self._request, effort)))
+            finalists = self._best(finalists, most)
+        return finalists
 
-    def finals(self, candidates: Iterable[Candidate], effort: float) -> list[Finalist]:
+    def _best(self, finalists: list[Finalist], most: int | None) -> list[Finalist]:
+        return sorted(finalists, key=lambda finalist: self._merit(*finalist))[:most]
+
+    def finals(
+        self, candidates: Sequence[Candidate], effort: float, most: int | None = None
+    ) -> list[Finalist]:
         """A race. Estimates of memory are a little off, so if none fits, leaner ones join it."""
-        finalists, limit = self.race(candidates, effort), self._request.memory_limit
+        finalists, limit = self.race(candidates, effort, most), self._request.memory_limit
         estimates = self._ranking.estimates
         if not limit or not estimates or not finalists[0].timeline.excess(limit):
             return finalists
         safe = [c for c in self._by_estimate() if estimates[c].least_bytes <= _SURELY_FITS * limit]
         largest_first = sorted(estimates, key=lambda one: -estimates[one].least_bytes)
         leaner = {*safe[:1], *{one.recompute: one for one in largest_first}.values()}
-        untried = [c for c in self._by_estimate() if c in leaner - {one for one, _ in finalists}]
-        return sorted([*finalists, *self.race(untried, effort)], key=lambda one: self._merit(*one))
+        untried = [c for c in self._by_estimate() if c in leaner.difference(candidates)]
+        return self._best([*finalists, *self.race(untried, effort, most)], most)
 
     def ranking(self, finalists: list[Finalist]) -> Ranking:
         ranking, chosen = self._ranking, {candidate for candidate, _ in finalists}
