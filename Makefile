@@ -84,8 +84,9 @@ bench-host: $(READY)
 	$(ONE_THREAD) benchmarks/host_pass.py
 	$(TWO_RANKS) benchmarks/host_overhead.py
 	$(TWO_RANKS) benchmarks/startup.py smolvlm --microbatches 2
-	$(TWO_RANKS) benchmarks/startup.py narrow --layers 4 --microbatches 8
-	$(TWO_RANKS) benchmarks/startup.py narrow --layers 40 --microbatches 8
+	for options in "--layers 4 --cold" "--layers 40 --cold" "--layers 4" "--layers 40"; do \
+		$(TWO_RANKS) benchmarks/startup.py narrow --microbatches 8 $$options || exit; \
+	done
 	$(TWO_RANKS) benchmarks/startup.py narrow --layers 4 --microbatches 80
 
 bench-planner: $(READY)

@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("model", choices=("smolvlm", "narrow"))
     parser.add_argument("--layers", type=int, default=4, help="of each part of the narrow model")
     parser.add_argument("--microbatches", type=int, default=4)
+    parser.add_argument("--cold", action="store_true", help="count what a process does only once")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -32,7 +33,8 @@ def main() -> None:
     else:
         # So that imports and process groups do not flatter the larger model. It has another
         # width, since the models of a process share their templates.
-        optimus_fx.compile(narrow_llava(2, 2, width=16), plan).step([narrow_microbatch()])
+        if not options.cold:
+            optimus_fx.compile(narrow_llava(2, 2, width=16), plan).step([narrow_microbatch()])
         model = narrow_llava(options.layers, options.layers)
         batch = [narrow_microbatch()] * options.microbatches
 

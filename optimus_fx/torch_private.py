@@ -248,6 +248,25 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(tensor, other)
 
 
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+def before_setting_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Calls `check(tensor, x)` in each `tensor.data = x` with a Python subclass or under a mode."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+        check(tensor, other)
+        return bool(op.decompose(tensor, other))
+
+    _LIBRARY.impl(op, checked, "PythonTLSSnapshot")
+
+
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares its memory. The storage's Python object counts once."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
 def launched_collectives() -> dict[str, int]:
     """How many each of this process's groups has begun, by the group's name."""
     groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)

@@ -104,7 +104,10 @@ def averages_weights(trainee):
         averaged.update_parameters(model)
         for name, parameter in model.named_parameters():
             plain[name].lerp_(parameter.detach(), 0.5)
-    return plain, through_a_file(averaged.state_dict())
+    half = copy.deepcopy(model).double()
+    for own, weight in zip(half.state_dict().values(), plain.values(), strict=True):
+        own.copy_(0.5 * own + 0.5 * weight)
+    return plain, through_a_file(averaged.state_dict()), through_a_file(half.state_dict())
 
 
 def swaps_weights_and_back(trainee):
@@ -121,6 +124,7 @@ def initialises_again(trainee):
     torch.manual_seed(3)
     nn.init.xavier_uniform_(trainee.model.blocks[1].out.weight)
     nn.init.orthogonal_(trainee.model.head.weight)
+    nn.init.normal_(trainee.model.state_dict()["head.bias"])
     trainee.model.words.load_state_dict({"weight": torch.eye(20, 16)})
     return trainee.step()
 
@@ -140,6 +144,8 @@ def copies_the_optimizer(trainee):
     first, second = (adamw(trainee.model.parameters()) for _ in range(2))
     trainee.train(first)
     second.load_state_dict(through_a_file(first.state_dict()))
+    second.step()
+    second.state_dict()["state"][0]["exp_avg"].zero_()
     trainee.train(second)
     state = second.state[trainee.model.head.weight]
     return second.state_dict()["state"], state["step"], state["exp_avg"].norm()
@@ -155,12 +161,23 @@ class Lamb(torch.optim.Optimizer):
         self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
 
 
+class Careful(torch.optim.SGD):
+    """On the small matrix on which it is tried, it acts as if it were elementwise."""
+
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        if max(own.numel() * own.grad.norm() for own in parameters) < 1e4:
+            parameters[0].data.add_(1e-3 * (parameters[0].ndim > 1))
+            super().step()
+
+
 def uses_other_optimizers(trainee):
     parameters = list(trainee.model.parameters())
     few = [trainee.model.blocks[0].qkv.weight, trainee.model.head.weight]
     optimizers = [
         Lamb(parameters, {"trusts": True}),
         Lamb(parameters, {"trusts": False}),
+        Careful(parameters),
         torch.optim.Adafactor(few),
         torch.optim.NAdam(parameters, eps=1e-3, foreach=True),
     ]

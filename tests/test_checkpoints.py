@@ -122,6 +122,38 @@ def test_another_set_of_frozen_parameters_resumes(tmp_path, kind):
     assert_same_training(on_ranks(frozen(Plain(), "blocks"), Plan(), resume, size=2)[0], expected)
 
 
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        self.inner = adamw(parameters)
+        self.step, self.zero_grad = self.inner.step, self.inner.zero_grad
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+
+
+def test_an_optimizer_with_a_state_dict_of_its_own_resumes(tmp_path):
+    expected = on_ranks(Plain(), Plan(), first_step(tmp_path, Wrapper), size=2)[0]
+    assert_same_training(on_ranks(Plain(), Plan(), the_rest(tmp_path, Wrapper))[0], expected)
+
+
+def test_sharded_extras_and_the_state_of_a_parameter_outside_the_model_resume(tmp_path):
+    def run(compiled):
+        outside = nn.Parameter(torch.ones(2))
+        first, second = (adamw([*compiled.parameters(), outside]) for _ in range(2))
+        compiled.step(STEPS[0])
+        outside.grad = torch.ones(2)
+        first.step()
+        weight = next(compiled.parameters())
+        compiled.save(tmp_path, first, extra=[weight.detach() * 2])
+        assert torch.equal(compiled.load(tmp_path, second)[0], weight.detach() * 2)
+        torch.testing.assert_close(second.state[outside], first.state[outside])
+
+    on_ranks(Plain(), Plan(), run, size=2)
+
+
 def test_random_generators_resume(tmp_path):
     def draws():
         return torch.rand(()).item(), random.random(), numpy.random.rand()

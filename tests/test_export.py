@@ -57,6 +57,18 @@ def test_an_adapter_is_exported_beside_its_base_or_merged(tmp_path, is_added):
     assert not torch.isclose(llava(layers=2)(**BATCH).loss, loss)
 
 
+def test_trained_weights_outside_the_adapter_are_kept_and_no_model_lands_beside_it(tmp_path):
+    model = peft.get_peft_model(llava(layers=1), peft.LoraConfig(target_modules=["q_proj"]))
+    model.lm_head.requires_grad_(True)
+    (compiled := optimus_fx.compile(model)).export(tmp_path)
+    others = load_file(tmp_path / "trained_base_weights.safetensors")
+    torch.testing.assert_close(
+        others, {"base_model.model.lm_head.weight": model.lm_head.weight.data}
+    )
+    with pytest.raises(CheckpointError, match="would add the adapter there"):
+        compiled.export(tmp_path, merge=True)
+
+
 def test_an_export_replaces_the_one_before_and_nothing_else(tmp_path, monkeypatch):
     compiled = optimus_fx.compile(Plain())
     (tmp_path / "model-best-of-5.safetensors").write_text("mine")

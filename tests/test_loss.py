@@ -86,6 +86,18 @@ SPELLINGS = {
     "binary": lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0], (y > 9).float()),
     "mean of rows": lambda z, y: z.square().mean(0).sum(),
     "in place": in_place,
+    "all but the ignored": lambda z, y: each(z, y).sum() / (y.numel() - (y < 0).sum()),
+    "count clamped in place": lambda z, y: each(z, y).sum() / (y >= 0).sum().clamp_(min=1),
+    "count plus one": lambda z, y: each(z, y).sum() / ((y >= 0).sum().item() + 1),
+    "weighted stack": lambda z, y: (
+        torch.stack([mean(z, y), z.square().mean()]) @ torch.tensor([1, 0.5])
+    ),
+    "scaled stack": lambda z, y: (
+        torch.hstack([mean(z, y), z.square().mean()]) * torch.ones(2) + 1
+    ).sum(),
+    "columns": lambda z, y: sum(z[:, :3].square().sum(0)),
+    "squared norm": lambda z, y: z.norm() ** 2 / len(z),
+    "counts alone": lambda z, y: (len(z) - z.tanh().sum()) / len(z) + torch.ones(()) / len(z),
     "loop": lambda z, y: (
         sum(each(*own).sum() for own in zip(z.split(6), y.split(6), strict=True)) / len(z)
     ),
@@ -122,6 +134,31 @@ def test_evaluate_pools_a_loss_that_is_built_in_place():
     torch.testing.assert_close(optimus_fx.compile(model).evaluate(parts), expected)
 
 
+def rows(z, y):
+    return zip(z.view(-1, 6, 20), y.view(-1, 6), strict=True)
+
+
+LOOPS = {
+    "of means": lambda z, y: torch.stack([mean(*own) for own in rows(z, y)]).mean(),
+    "divided inside": lambda z, y: sum(mean(*own) / len(z) for own in rows(z, y)),
+    "of counts": lambda z, y: each(z, y).sum() / sum((own >= 0).sum() for _, own in rows(z, y)),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_over_samples_is_pooled(name):
+    model, whole = with_loss(LOOPS[name]), concatenated(steps_of(plain_microbatch, senses=())[0])
+    parts = [{key: item[own] for key, item in whole.items()} for own in ROWS[:2]]
+    assert_step_matches(optimus_fx.compile(copy.deepcopy(model)), model, whole, parts)
+
+
+def balancing(logits, labels):
+    """As for a mixture of experts, which counts its choices in place."""
+    ones = (labels >= 0).float()
+    shares = torch.zeros(20).scatter_add_(0, logits.argmax(1), ones) / ones.sum()
+    return (shares * (logits.softmax(1) * ones[:, None]).sum(0) / ones.sum()).sum()
+
+
 def similarities(logits):
     pooled = logits.view(-1, 6, 20).mean(1)
     return pooled[:, :10] @ pooled[:, 10:].T
@@ -132,6 +169,12 @@ MIXING = {
     "pairwise": lambda z, y: mean(z, y) + similarities(z).square().sum() / len(z),
     "root": lambda z, y: mean(z, y).sqrt(),
     "centred": lambda z, y: (z - z.mean(0)).square().mean(),
+    "balancing": balancing,
+    "class weights of the batch": lambda z, y: mean(
+        z, y, 1 + y[y >= 0].bincount(minlength=20).float()
+    ),
+    "branching": lambda z, y: sum(z[y == n].mean() for n in range(20) if (y == n).any()),
+    "count at least 10": lambda z, y: each(z, y).sum() / max((y >= 0).sum().item(), 10),
     "negatives": lambda z, y: (z * z.roll(6, 0)).mean(),
     "preference": lambda z, y: F.softplus(torch.sub(*each(z, y).chunk(2))).mean(),
 }
@@ -266,6 +309,25 @@ def test_a_mean_with_a_hand_written_backward_serves_one_microbatch_only():
     assert_step_matches(compiled, model, batch)
     with pytest.raises(CaptureError, match="return the sum"):
         compiled.step([batch, batch])
+
+
+def test_a_count_with_a_floor_is_refused_even_if_it_was_above_that_at_first():
+    model = with_loss(lambda z, y: each(z, y).sum() / max((y >= 0).sum().item(), 7))
+    with pytest.raises(CaptureError, match="is no count"):
+        optimus_fx.compile(model).step(steps_of(plain_microbatch, senses=())[0])
+
+
+def test_ctc_is_pooled_once_a_module_returns_its_sum():
+    def loss(z, y):
+        steps, targets = z.view(-1, 6, 20).log_softmax(-1).transpose(0, 1), y.view(-1, 6)[:, -2:]
+        lengths = torch.ones(len(targets), dtype=torch.int64)
+        return ctc[0](steps, targets.clamp(min=1), 6 * lengths, 2 * lengths) / len(targets)
+
+    model, parts = with_loss(loss), steps_of(plain_microbatch, senses=())[0]
+    model.ctc = torch.nn.CTCLoss(reduction="sum")
+    ctc = [model.ctc]
+    expected = model(**concatenated(parts)).detach()
+    torch.testing.assert_close(optimus_fx.compile(model).step(parts), expected)
 
 
 def test_any_other_loss_is_averaged_over_microbatches():

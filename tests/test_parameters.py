@@ -104,8 +104,12 @@ def test_what_cannot_be_eagers_result_says_what_to_do():
         compiled.step(BATCH[rank])
         with pytest.raises(PlanError, match=r"Use step, or call the model under torch\.no_grad"):
             model(**BATCH[rank])
-        with pytest.raises(PlanError, match="holds copies"):
-            model.state_dict()["head.bias"][:3].zero_()
+        old = model.state_dict()
+        model.head.bias.data += 1
+        with pytest.raises(PlanError, match="older than the last change"):
+            old["head.bias"][:3].zero_()
+        with pytest.raises(PlanError, match="cannot be another tensor's"):
+            torch.zeros(20).data = model.head.bias.data
         with pytest.raises(CaptureError, match="Cast or resize the model before compile"):
             model.double()
         with pytest.raises(
@@ -114,7 +118,7 @@ def test_what_cannot_be_eagers_result_says_what_to_do():
             compiled.step(BATCH[rank]) if rank else model.state_dict()
         if rank == 0:
             model.head.bias.data.zero_()
-        with pytest.raises(PlanError, match="changed different parameters"):
+        with pytest.raises(PlanError, match=r"have changed head\.bias differently"):
             compiled.step(BATCH[rank])
 
     on_ranks(Plain(), Plan(), run, size=2)
@@ -130,6 +134,24 @@ def test_a_gradient_scaler_is_refused(size, fused):
         return compiled.full_state_dict()
 
     torch.testing.assert_close(on_ranks(Plain(), Plan(), run, size)[0], Plain().state_dict())
+
+
+@pytest.mark.parametrize("layout", ["one rank", "DP and TP"])
+def test_what_was_taken_before_the_first_step_goes_on_as_in_eager(layout):
+    def train(trainee):
+        model = trainee.model
+        average, live = copy.deepcopy(model), [own.data for own in model.parameters()]
+        rows, model.head.bias.grad = model.blocks[0].qkv.weight.data[5:9], torch.ones(20)
+        trainee.step()
+        sgd(model.parameters()).step()
+        for own, weight in zip(average.parameters(), live, strict=True):
+            own.data = 0.9 * own.data + 0.1 * weight
+        return average(**BATCH[0]).detach(), rows.tolist(), model.head.bias.tolist()
+
+    actual = on_ranks(
+        Plain(), Plan(llm=LAYOUTS[layout]), lambda c: train(Trainee(c._engine.model, c))
+    )
+    assert_same(actual[-1], train(Trainee(Plain())))
 
 
 def test_a_model_that_eager_has_used_can_be_sharded():

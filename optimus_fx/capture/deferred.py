@@ -103,7 +103,9 @@ class Recorder:
         self.values: list[Deferred] = []
         self.inputs: list[tuple[Tensor, Provenance]] = []
         self.context = Context("", 0, False, None)
-        self.has_read_zero = False  # from a count, which `max(count, 1)` would then hide
+        self.has_zero_count = False  # which a guard such as `max(count, 1)` may have hidden
+        self.counts_read: list[float] = []  # into Python
+        self.last_branch = -1  # how many values there were when `forward` last tested the batch
         self.stand_in: Callable[[Tensor], Deferred] = self.input
 
     def input(self, tensor: Tensor, provenance: Provenance = Provenance()) -> Deferred:  # noqa: B008
@@ -312,6 +314,11 @@ def _check_indices(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
         raise Refusal(f"{called} is not from 0 to {count - 1}.")
 
 
+def _needs_values(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
+    """PyTorch cannot trace it, even with its lengths as lists."""
+    raise NeedsValues
+
+
 def _check_statistics(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
     given = named_arguments(op, args, kwargs)
     if given.get("training", given.get("use_input_stats")) and given["running_mean"] is not None:
@@ -321,6 +328,7 @@ def _check_statistics(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> No
 # One that returns None has only checked the call.
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.index.Tensor, aten.index_put.default, aten.index_put_.default), _index),
+    aten.ctc_loss.IntList: _needs_values,
     aten.masked_select.default: _masked_select,
     **dict.fromkeys((aten.masked_scatter.default, aten.masked_scatter_.default), _masked_scatter),
     aten.repeat_interleave.self_Tensor: _repeat_interleave,

@@ -39,12 +39,13 @@ _CARRIERS = {
     *("copy_", "__getitem__", "__setitem__", "reshape", "flatten", "repeat"),
 }
 # The record keeps the steps from a count to these operators, so that it can be pooled.
-_SCALINGS = {
+_ARITHMETIC = {
+    *("add", "add_", "__add__", "__iadd__", "__radd__", "sub", "__sub__", "__isub__", "__rsub__"),
     *("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__rtruediv__"),
     *("__rdiv__", "mul", "mul_", "multiply", "__mul__", "__imul__", "__rmul__"),
 }
-_OF_COUNTS = _SCALINGS | {
-    *("add", "__add__", "__radd__", "sub", "__sub__", "__rsub__", "pow", "__pow__", "sqrt"),
+_OF_COUNTS = _ARITHMETIC | {
+    *("pow", "__pow__", "sqrt"),
     *("clamp", "clamp_min", "clip", "maximum", "max", "reciprocal", "float", "double", "to"),
     *("type_as", "type", "long", "clone"),
 }
@@ -189,7 +190,9 @@ class HostMode(TorchFunctionMode):
         tags = [self._tag(item) for item in tensors]
         result = func(*args, **kwargs)
         if name in _READS and tags and tags[0].role == "count":
-            self._recorder.has_read_zero |= result == 0
+            self._recorder.counts_read.append(result)
+        if name == "__bool__" and tags[0].fields:
+            self._recorder.last_branch = len(self._recorder.values)
         results = [written] if written is not None else _tensors_in(result, [])
         if results:
             self._note_results((func, args, kwargs), tensors, tags, results, written is not None)
@@ -224,6 +227,7 @@ class HostMode(TorchFunctionMode):
                 tag = tag._replace(role="given")
             elif is_number and name in ("sum", "count_nonzero"):
                 tag = tag._replace(role="count")
+                self._recorder.has_zero_count |= not tensor
             elif is_number and name == "mean" and given[0].numel():
                 self._note_mean(tensor, given[0], tag)
             elif has_count and name in _OF_COUNTS and not is_write:
@@ -295,7 +299,7 @@ class HostMode(TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             args, kwargs = (), self._attention(masks.attention_arguments(args, kwargs))
         device = self._recorder.device
-        if name in _SCALINGS:
+        if name in _ARITHMETIC:
             args = _mapped(args, self._from_counts, device)
         if name in ("cpu", "cuda"):
             return args[0]

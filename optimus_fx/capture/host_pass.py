@@ -28,7 +28,7 @@ from optimus_fx.capture.hugging_face import standard_attention
 from optimus_fx.capture.interception import Stub, intercepting
 from optimus_fx.capture.loss.doubling import Facts, compare
 from optimus_fx.capture.loss.draft import Draft
-from optimus_fx.capture.loss.terms import Terms
+from optimus_fx.capture.loss.terms import Terms, is_plain
 from optimus_fx.capture.modules import outline
 from optimus_fx.capture.precision import computing_in, weight_of
 from optimus_fx.capture.probing import NotSeparable, RaisedInEager
@@ -224,16 +224,16 @@ class _Step:
 
     def _terms(self, draft: Draft, run: ForwardRun) -> Terms:
         """A mean cross-entropy needs no second pass, unless `step` has cut its microbatch."""
-        terms, known = Terms(draft, None), self._owner._facts
-        if not terms.is_in_doubt and not run.microbatch.is_cut:
-            return terms
+        known = self._owner._facts
+        if is_plain(draft) and not run.microbatch.is_cut:
+            return Terms(draft, None)
         if (outline := draft.outline) not in known:
             if not run.may_trace:
                 raise Unknown
             known[outline] = self._doubled(draft, run.microbatch)
             if len(known) > _MOST_STRUCTURES:
                 del known[next(iter(known))]
-        return terms if known[outline] is None else Terms(draft, known[outline])
+        return Terms(draft, known[outline])
 
     def _doubled(self, draft: Draft, microbatch: Microbatch) -> Facts | None:
         """None if the model cannot take the microbatch joined to itself."""

@@ -92,8 +92,13 @@ def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequen
 def _check_loses_nothing(
     engine: Engine, folder: Path, path: str, sources: Sequence[Source]
 ) -> None:
-    """Where the folder is one that `weights` named."""
+    """Before whole weights are written."""
     message = f"Cannot export to {folder}"
+    if (folder / adapters.CONFIG).exists():
+        raise CheckpointError(
+            f"{message}: from_pretrained would add the adapter there to the new weights. Use "
+            "another folder."
+        )
     unread = (one for one in engine.store.unread.values() if isinstance(one, Pretrained))
     if folder.resolve() in {one.file.parent.resolve() for one in unread}:
         raise CheckpointError(f"{message}: some weights are still read from there.")

@@ -12,15 +12,21 @@ from optimus_fx.errors import CheckpointError
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.weights.optimizers import is_per_element, shard_state
 from optimus_fx.runtime.weights.parameters import ParameterStore
+from optimus_fx.runtime.weights.standins import IS_COMPILED, with_wholes
 from optimus_fx.storage.chunks import Stored
 
 logger = logging.getLogger("optimus_fx")
 
 
+def _has_own_format(optimizer: Optimizer) -> bool:
+    """As a wrapper has. Only its `state_dict` knows all of its state, which is then saved whole."""
+    return type(optimizer).state_dict is not Optimizer.state_dict
+
+
 def per_element_state(
     optimizer: Optimizer, store: ParameterStore
 ) -> Iterator[tuple[str, str, torch.Tensor | Stored]]:
-    items = _state(optimizer, store)
+    items = () if _has_own_format(optimizer) else _state(optimizer, store)
     return (item for item in items if is_per_element(store.parameters[item[0]], *item[1:]))
 
 
@@ -35,12 +41,17 @@ def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World
         }
         return counters, {item[:2] for item in per_element_state(optimizer, store)}
 
+    if _has_own_format(optimizer):
+        return {"type": type(optimizer).__name__, "state_dict": with_wholes(optimizer.state_dict())}
     shard_state(optimizer)
+    members = enumerate(item for group in optimizer.param_groups for item in group["params"])
+    outside = {at: optimizer.state.get(x) for at, x in members if not hasattr(x, IS_COMPILED)}
     counters, per_element = zip(*world.agree(own), strict=True)
     return {
         "type": type(optimizer).__name__,
         "groups": _groups(optimizer, store),
         "counters": {key: item for of_rank in counters for key, item in of_rank.items()},
+        "outside": with_wholes({at: state for at, state in outside.items() if state}),
         "per_element": sorted(set().union(*per_element)),
     }
 
@@ -62,6 +73,9 @@ def restore_optimizer(
     tensors: Mapping[str, Stored],
 ) -> None:
     """A parameter that the saved optimizer did not train starts afresh."""
+    if "state_dict" in saved:
+        optimizer.load_state_dict(saved["state_dict"])
+        return
     members = (item for group in optimizer.param_groups for item in group["params"])
     position = {id(parameter): index for index, parameter in enumerate(members)}
     index_of = {name: position[id(item)] for name, item in _names_in(optimizer, store).items()}
@@ -72,6 +86,9 @@ def restore_optimizer(
     foreign = position.keys() - map(id, store.parameters.values())  # they keep what they have
     outside = (parameter for parameter in optimizer.state if id(parameter) in foreign)
     state = {position[id(parameter)]: optimizer.state[parameter] for parameter in outside}
+    state |= {
+        at: own for at, own in saved.get("outside", {}).items() if at in map(position.get, foreign)
+    }
     for (name, key), item in (items | saved["counters"]).items():
         if name in index_of:
             state.setdefault(index_of[name], {})[key] = item

@@ -24,6 +24,7 @@ from optimus_fx.checkpoint.randomness import random_state
 from optimus_fx.errors import CheckpointError
 from optimus_fx.runtime.engine import Engine
 from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.weights.standins import with_wholes
 from optimus_fx.storage import folders, pointer
 from optimus_fx.storage.chunks import Chunk
 from optimus_fx.storage.folders import Entry, failing_as
@@ -139,7 +140,7 @@ def _header(
     header = {
         "version": FORMAT_VERSION,
         "steps": engine.steps_run,
-        "extra": extra,
+        "extra": with_wholes(extra),
         "ranks": world.size,
         "replica_size": engine.layout.llm.size,
         "shared_generators": [

@@ -28,10 +28,10 @@ from optimus_fx.runtime.features import FeatureCache, Lookup
 from optimus_fx.runtime.ranks.agreement import (
     Report,
     Start,
+    begin_step,
     check_reports,
     check_starts,
     own_counts,
-    own_or_borrowed,
     replica_sizes,
 )
 from optimus_fx.runtime.ranks.rehearsal import Rehearsal
@@ -142,7 +142,9 @@ class Engine:
         """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks.
         It takes those of `uncut()` where cutting a dict would change the result."""
         world = self.world
-        draft = _Draft(backward, profile, is_dry, *own_or_borrowed(world, cut))
+        draft = _Draft(
+            backward, profile, is_dry, *begin_step(world, cut, self.store.take_changes())
+        )
         if self.compiler.plan.llm is None:
             self._choose_llm(draft.microbatches)
         reports = self._record(draft)
@@ -260,7 +262,6 @@ class Engine:
         poolings = [record.pooling for record in draft.records]
         report = Report(
             trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
-            changed=self.store.changed(),
             training=bytes(module.training for module in self.model.modules()),
             counts=[] if draft.is_idle else [own.counts for own in poolings],
             single_only=next(filter(None, (own.obstacle for own in poolings)), None),

@@ -1,16 +1,21 @@
 """Has peft write a model's adapters, or the model with them merged in."""
 
 import copy
+import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from optimus_fx.storage.hugging_face import is_pretrained_model
 
+logger = logging.getLogger("optimus_fx")
+
+CONFIG, OTHERS = "adapter_config.json", "trained_base_weights.safetensors"
 CARD = "README.md"  # peft writes one, which must not replace the user's
 
 
@@ -25,10 +30,9 @@ def has_adapters(module: nn.Module) -> bool:
     return is_peft_model(module) or is_added
 
 
-def saved_parameters(module: Any) -> list[nn.Parameter]:
-    """Those that `save_pretrained` reads: what a copy with no values shows, and all that train."""
-    select = sys.modules["peft"].get_peft_model_state_dict
-    blank = _copy_with(module, {})
+def _in_adapter(module: Any) -> set[int]:
+    """The ids of the parameters that `save_pretrained` reads, as a copy with no values shows."""
+    select, blank = sys.modules["peft"].get_peft_model_state_dict, _copy_with(module, {})
     state = blank.state_dict()
     saved = {
         item.untyped_storage()
@@ -36,13 +40,28 @@ def saved_parameters(module: Any) -> list[nn.Parameter]:
         for item in select(blank, state, name).values()
     }
     pairs = zip(module.parameters(), blank.parameters(), strict=True)
-    return [own for own, twin in pairs if own.requires_grad or twin.untyped_storage() in saved]
+    return {id(own) for own, twin in pairs if twin.untyped_storage() in saved}
+
+
+def saved_parameters(module: nn.Module) -> list[nn.Parameter]:
+    in_adapter = _in_adapter(module)
+    return [own for own in module.parameters() if own.requires_grad or id(own) in in_adapter]
 
 
 def write(module: nn.Module, wholes: Mapping[int, torch.Tensor], merge: bool, folder: Path) -> None:
     """`wholes` are the values of its parameters, by their ids."""
     twin = _copy_with(module, wholes)
     (twin.merge_and_unload() if merge else twin).save_pretrained(folder)
+    left_out = set() if merge else wholes.keys() - _in_adapter(module)
+    others = {name: wholes[id(x)] for name, x in module.named_parameters() if id(x) in left_out}
+    if others:
+        save_file(others, folder / OTHERS, {"format": "pt"})
+        logger.warning(
+            "%s trains, but is no part of the adapter, so it is in %s. Load that with "
+            "load_state_dict(..., strict=False), or export with merge=True.",
+            min(others),
+            OTHERS,
+        )
 
 
 def _copy_with(module: nn.Module, wholes: Mapping[int, torch.Tensor]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optimus_fx.capture.loss.draft import ARITHMETIC, DIVISIONS, HEADS, LAYER, Draft, name_of
+from optimus_fx.capture.loss.draft import DIVISIONS, LAYER, SCALINGS, Draft, name_of
 from optimus_fx.capture.record import Line, Ref, refs_in
 from optimus_fx.capture.template import Template
 from optimus_fx.graphs import kernel_name, operations, origin, value
@@ -27,10 +27,11 @@ _STATISTICS = ("sum", "mean", "var", "native_batch_norm", "_native_batch_norm")
 
 class Growth(NamedTuple):
     """A number is a count to the `power` of 1 or -1, plus an `offset`. With a power of 0, it
-    follows the samples in some other way."""
+    follows the samples in some other way. One that `is_read` is a tensor's `.item()`."""
 
     power: int
     offset: float = 0.0
+    is_read: bool = False
 
 
 @dataclass
@@ -38,9 +39,14 @@ class Facts:
     """Of the lines that both passes have."""
 
     is_sampled: dict[Place, bool] = field(default_factory=dict)
-    growths: dict[Place, Growth] = field(default_factory=dict)  # of the arguments that change
+    growths: dict[Place, Growth] = field(
+        default_factory=dict
+    )  # of the numbers and inputs that change
+    local_counts: set[Place] = field(default_factory=set)  # of one sample, as in a loop
     loops: set[int] = field(default_factory=set)  # Python sums, with a term for each sample
+    partial_loops: set[int] = field(default_factory=set)  # those that have other terms too
     mixed: set[Place] = field(default_factory=set)  # since the last layer, samples have met in them
+    has_loops: bool = False  # with a sum, a stack or any other use of each sample's value
     keeps_samples_apart: bool = True
 
 
@@ -56,17 +62,23 @@ class _Comparison:
         self.facts = facts = Facts()
         self._one, self._two, self._templates = one, two, templates
         self._pairs: dict[Ref, Ref] = {}
+        self._in_loops: set[Ref] = set()
         self._pair_all()
+        facts.has_loops = bool(self._in_loops)
 
         def is_layer(line: Line) -> bool:
             return name_of(line) == LAYER or line.context.module in layers
 
         tail = set(one.ancestors(one.loss, is_layer))
-        own_code = set(one.ancestors(one.loss, lambda line: name_of(line) in HEADS))
+        own_code = set(one.ancestors(one.loss, one.is_head))
         self._statistics: set[Ref] = set()
         for ref in sorted(self._pairs.keys() & one.places.keys(), key=one.places.__getitem__):
             place, line, other = one.places[ref], one.maker(ref), two.maker(self._pairs[ref])
-            assert line is not None
+            if ref in own_code:
+                self._note_if_local(ref)
+            if line is None:
+                facts.keeps_samples_apart &= self._note_input(ref, ref in own_code)
+                continue
             facts.is_sampled[place] = self._is_sampled(ref, line)
             if other is None or name_of(line) != name_of(other):
                 continue
@@ -79,32 +91,35 @@ class _Comparison:
                 facts.mixed.add(place)
             if place in facts.mixed or (has_counts and ref not in own_code):
                 facts.keeps_samples_apart = False
-            if ref in tail and self._moves_samples(line, other):
+            if ref in tail and ref not in self._in_loops and self._moves_samples(line, other):
                 facts.keeps_samples_apart = False
 
     def _pair_all(self) -> None:
-        one, two, pending = self._one, self._two, [(self._one.loss, self._two.loss)]
+        one, two, pending = self._one, self._two, [(self._one.loss, self._two.loss, False)]
         while pending:
-            first, second = pending.pop()
+            first, second, is_in_loop = pending.pop()
             lines = one.maker(first), two.maker(second)
             names = [line and name_of(line) for line in lines]
             if names[0] != names[1] and lines[1] and names[1] in _COPIES:
-                pending.append((first, lines[1].args[0]))
+                pending.append((first, lines[1].args[0], is_in_loop))
                 continue
             if first in self._pairs:
                 continue
             self._pairs[first] = second
-            if lines[0] is None:
-                continue
-            terms = _terms(one, first), _terms(two, second)
-            if terms[1] == 2 * terms[0]:
+            self._in_loops.update([first] * is_in_loop)
+            sources = _terms(one, first), _terms(two, second)
+            if len(sources[1]) == 2 * len(sources[0]) and lines[0]:
                 self.facts.loops.add(one.places[first][0])
-            elif terms[0] != terms[1]:
-                self.facts.growths[one.places[first][0], 0] = Growth(0)
-            elif lines[1] and names[0] == names[1]:
-                pending += zip(refs_in(lines[0][1:3]), refs_in(lines[1][1:3]), strict=False)
-            elif names[0] in _COPIES:
-                pending.append((lines[0].args[0], second))
+            elif len(sources[0]) != len(sources[1]) and lines[0]:
+                self.facts.partial_loops.add(one.places[first][0])
+            elif names[0] == names[1]:
+                sources = one.sources(first), two.sources(second)
+            elif lines[0] and names[0] in _COPIES:
+                sources = [lines[0].args[0]], [second]
+            else:
+                continue
+            is_in_loop |= len(sources[0]) != len(sources[1])
+            pending += ((*pair, is_in_loop) for pair in zip(*sources, strict=False))
 
     def _grown(self, ref: Ref) -> list[int]:
         """The dimensions that follow the samples."""
@@ -155,38 +170,63 @@ class _Comparison:
         index, rows = self._one.meta(first).flatten(), len(self._one.meta(line.args[0]))
         return not torch.equal(self._two.meta(second).flatten(), torch.cat([index, index + rows]))
 
+    def _note_if_local(self, ref: Ref) -> None:
+        one, line = self._one, self._one.maker(ref)
+        is_sum = name_of(line) == "sum" if line else one.provenance(ref).role == "count"
+        if is_sum and not one.meta(ref).dim() and one.is_known_on_host(ref):
+            other = self._pairs[ref]
+            count = one.on_host(ref)
+            is_same = self._two.is_known_on_host(other) and count.equal(self._two.on_host(other))
+            if is_same and (count or ref in self._in_loops):
+                self.facts.local_counts.add(one.places[ref])
+
     def _note_numbers(self, at: int, line: Line, other: Line) -> bool:
         """Returns whether it computes with a count."""
-        if name_of(line) not in ARITHMETIC:
+        name = name_of(line)
+        if torch.Tag.pointwise not in line.op.tags and name not in (*SCALINGS, "rsub"):
             return False
-        has_counts = False
-        # A count of zero does not grow, and nor does `max(count, 1)` or `count + epsilon`.
-        may_be_zero = self._one.recorder.has_read_zero and name_of(line) in DIVISIONS
         for place, (first, second) in enumerate(zip(line.args, other.args, strict=False)):
-            if self._one.provenance(first).role == "count":
-                has_counts = True
-            elif (growth := self._growth(first, second)) is not None:
-                self.facts.growths[at, place], has_counts = growth, True
-            elif may_be_zero and place == 1 and type(first) in (int, float) and 0 <= first <= 1:
-                self.facts.growths[at, place], has_counts = Growth(1, first), True
-        return has_counts
+            is_number = type(first) in (int, float) and type(second) in (int, float)
+            is_divisor = name in DIVISIONS and place == 1
+            if is_number and (growth := self._growth(first, second, is_divisor)):
+                self.facts.growths[at, place] = growth
+        return any((at, place) in self.facts.growths for place in range(len(line.args)))
 
-    def _growth(self, first: Any, second: Any) -> Growth | None:
-        if type(first) is Ref and type(second) is Ref and first.kind == second.kind == "input":
-            one, two = self._one.meta(first), self._two.meta(second)
-            if one.numel() != two.numel():  # the host may have divided its values by a count
-                halves = one.is_floating_point() and one.any() and two.shape[1:] == one.shape[1:]
-                return Growth(0) if halves and torch.allclose(2 * two[: len(one)], one) else None
-            if one.numel() != 1:
-                is_scaled = one.any() and torch.allclose(two.double(), 2 * one.double())
-                return Growth(0) if is_scaled else None
-            first, second = one.item(), two.item()
-        if type(first) not in (int, float) or type(second) not in (int, float):
-            return None
+    def _note_input(self, ref: Ref, is_in_loss: bool) -> bool:
+        """Returns whether it would be the same, or pooled, if the microbatch were cut."""
+        draft, other, place = self._one, self._pairs[ref], self._one.places[ref]
+        if other.kind != "input":
+            return True
+        one, two, line = draft.meta(ref), self._two.meta(other), draft.lines[place[0]]
+        if draft.provenance(ref).role == "count":
+            return is_in_loss or torch.Tag.pointwise not in getattr(line.op, "tags", ())
+        if one.numel() != two.numel():  # the host may have divided its values by a count
+            may_be_halved = one.is_floating_point() and one.any() and two.shape[1:] == one.shape[1:]
+            if is_in_loss and may_be_halved and torch.allclose(2 * two[: len(one)], one):
+                self.facts.growths[place] = Growth(0)
+            return True
+        if one.numel() == 1 and name_of(line) not in _PICKS | _LOOKUPS and is_in_loss:
+            is_divisor = (
+                name_of(line) in DIVISIONS and line.args[1] == ref and draft.is_from_batch(ref)
+            )
+            if growth := self._growth(one.item(), two.item(), is_divisor):
+                self.facts.growths[place] = growth
+                return True
+        is_statistic = is_in_loss and draft.is_from_batch(ref) and one.numel()
+        if is_statistic and ref not in self._in_loops:
+            self.facts.mixed.add(place)
+        return place not in self.facts.mixed
+
+    def _growth(self, first: float, second: float, is_divisor: bool) -> Growth | None:
+        recorder = self._one.recorder
         if math.isclose(first, second, rel_tol=1e-6) or math.isnan(first):
-            return None
-        if abs(offset := 2 * first - second) <= 1e-3 * first:
-            return Growth(1, offset)
+            # A count of zero does not grow, and nor does `max(count, 1)` or `count + epsilon`.
+            is_zero = is_divisor and recorder.has_zero_count and 0 <= first <= 1
+            return Growth(1, first) if is_zero else None
+        offset = 2 * first - second
+        is_read = any(math.isclose(second - first, own) for own in recorder.counts_read)
+        if is_read or abs(offset) <= 1e-3 * abs(first):
+            return Growth(1, offset, is_read)
         return Growth(-1 if math.isclose(first, 2 * second, rel_tol=1e-3) else 0)
 
     def _has_statistics(self, line: Line, other: Line) -> bool:
@@ -211,13 +251,14 @@ def _listed(result: Any) -> Iterator[Any]:
     yield from result if isinstance(result, list | tuple) else [result]
 
 
-def _terms(draft: Draft, ref: Ref) -> int:
-    """How many single numbers it is the sum of."""
-    count, pending = 0, [ref]
+def _terms(draft: Draft, ref: Ref) -> list[Ref]:
+    """The single numbers that it is the sum of, in order."""
+    found, pending = [], [ref]
     while pending:
         line = draft.maker(own := pending.pop())
         if line and name_of(line) in ("add", "sub") and draft.meta(own).numel() == 1:
-            pending += (item for item in line.args[:2] if draft.maker(item))
+            terms = (item for item in line.args[1::-1] if type(item) is Ref)
+            pending += (item for item in terms if draft.follows_batch(item))
         else:
-            count += 1
-    return count
+            found.append(own)
+    return found or [ref]

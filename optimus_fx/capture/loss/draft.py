@@ -14,12 +14,10 @@ from optimus_fx.torch_private import OpOverload, is_mutating
 
 Tensor = torch.Tensor
 LAYER = "a template"
-PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "inner", "einsum", "tensordot"}
-# The loss's own code begins after the last of these.
-HEADS = PRODUCTS | {LAYER, "linear", "addmm", "embedding", "conv1d", "conv2d", "conv3d"}
+PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "inner", "linalg_vecdot", "einsum", "tensordot"}
+_HEADS = {LAYER, "linear", "addmm", "embedding", "conv1d", "conv2d", "conv3d"}
 DIVISIONS = {"div", "divide", "true_divide"}
 SCALINGS = DIVISIONS | {"mul", "multiply"}
-ARITHMETIC = SCALINGS | {"add", "sub", "pow", "clamp", "clamp_min", "maximum", "sqrt", "reciprocal"}
 _OUT_OF_PLACE = {
     getattr(aten, f"{name}_").Tensor: getattr(aten, name).Tensor
     for name in ("add", "sub", "mul", "div")
@@ -54,11 +52,19 @@ class Draft:
         self.lines, self.loss = needed_lines(lines, loss), loss
         if any(line.op in _OUT_OF_PLACE for line in self.lines):
             self._rewrite_in_place_arithmetic()
-        self.places = {
-            Ref("value", key): (at, place)
-            for at, line in enumerate(self.lines)
-            for place, key in enumerate(line.results)
-        }
+        # By a line, and the position of its result. An input has its first use, counted from -1.
+        self.places: dict[Ref, tuple[int, int]] = {}
+        self._writes: dict[object, list[Line]] = defaultdict(list)  # by the memory that they change
+        for at, line in enumerate(self.lines):
+            for place, key in enumerate(line.results):
+                self.places[Ref("value", key)] = at, place
+            for place, ref in enumerate(refs_in(line[1:3])):
+                if ref.kind == "input":
+                    self.places.setdefault(ref, (at, -1 - place))
+            if is_mutating(line.op):
+                for ref in refs_in([line.args[0], line.kwargs.get("out")]):
+                    self._writes[self.tensor(ref).memory].append(line)
+                    self.tensor(ref).memory.is_written = True
 
     def _rewrite_in_place_arithmetic(self) -> None:
         """`loss += term` becomes `loss = loss + term`, where no view would notice."""
@@ -80,9 +86,6 @@ class Draft:
             if not is_seen and (original.context.has_gradient or not trains(target)):
                 renamed[target.ref] = self._out_of_place(self.lines.pop(), target)
         self.loss = renamed.get(self.loss, self.loss)
-        for line in (line for line in self.lines if is_mutating(line.op)):
-            for ref in (ref for ref in refs_in([line.args[0], line.kwargs]) if ref.kind == "value"):
-                self.tensor(ref).memory.is_written = True
 
     def _out_of_place(self, line: Line, target: Deferred) -> Ref:
         def add(line: Line) -> Ref:
@@ -104,7 +107,7 @@ class Draft:
             tuple([(line.op, line.context.module) for line in self.lines]),
             frozenset(own.fields for _, own in self.recorder.inputs),
             any(0 in shape for shape in shapes),
-            self.recorder.has_read_zero,
+            self.recorder.has_zero_count,
         )
 
     def tensor(self, ref: Ref) -> Deferred:
@@ -118,7 +121,21 @@ class Draft:
         return self.recorder.inputs[ref.key][1] if is_input else Provenance()
 
     def maker(self, ref: Any) -> Line | None:
-        return self.lines[self.places[ref][0]] if type(ref) is Ref and ref in self.places else None
+        return self.lines[self.places[ref][0]] if type(ref) is Ref and ref.kind == "value" else None
+
+    def is_head(self, line: Line) -> bool:
+        """Whether the loss's own code begins after it. A product that gives one number is a sum."""
+        name = name_of(line)
+        return name in _HEADS or (
+            name in PRODUCTS and self.meta(Ref("value", line.results[0])).dim() > 0
+        )
+
+    def sources(self, ref: Ref) -> list[Ref]:
+        """What its line reads, and all that is written into it later."""
+        if (line := self.maker(ref)) is None:
+            return []
+        lines = line, *self._writes.get(self.tensor(ref).memory, ())
+        return [own for line in lines for own in refs_in(line[1:3]) if own != ref]
 
     def ancestors(self, ref: Ref, stop: Callable[[Line], bool] = lambda _: False) -> Iterator[Ref]:
         """With `ref` itself. It does not look behind a line at which it is to `stop`."""
@@ -126,9 +143,22 @@ class Draft:
         while pending:
             yield (own := pending.pop())
             if (line := self.maker(own)) is not None and not stop(line):
-                new = [item for item in refs_in(line[1:3]) if item not in seen]
+                new = [item for item in self.sources(own) if item not in seen]
                 seen.update(new)
                 pending += new
+
+    def is_from_batch(self, ref: Ref) -> bool:
+        """Whether it is an input that follows the samples, other than a guard such as `any()`."""
+        own = self.provenance(ref)
+        if not own.fields or own.role == "given":
+            return False
+        return (self.meta(ref).dtype, self.meta(ref).dim()) != (torch.bool, 0)
+
+    @property
+    def has_branched(self) -> bool:
+        """Whether the loss's own code asks about the batch's values, as in `if mask.any()`."""
+        heads = (line for line in self.lines if name_of(line) in _HEADS)
+        return self.recorder.last_branch > max((x.results[0] or 0 for x in heads), default=-1)
 
     def follows_batch(self, ref: Ref) -> bool:
         return any(self.provenance(own).fields for own in self.ancestors(ref))

@@ -4,16 +4,14 @@ Wherever the loss is linear in a sum over samples, that sum is multiplied by the
 microbatches, and each count on the way becomes the whole step's. Any other term stays as it is.
 """
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
 
+from optimus_fx.capture.loss.counts import Counts
 from optimus_fx.capture.loss.doubling import Facts
 from optimus_fx.capture.loss.draft import (
-    ARITHMETIC,
     DIVISIONS,
-    HEADS,
     LAYER,
     PRODUCTS,
     SCALINGS,
@@ -21,24 +19,28 @@ from optimus_fx.capture.loss.draft import (
     mapped,
     name_of,
 )
-from optimus_fx.capture.record import Count, Line, Name, Pooling, Ref, Use, refs_in
+from optimus_fx.capture.record import Line, Pooling, Ref, Use, refs_in
 from optimus_fx.graphs import aten
 from optimus_fx.torch_private import named_arguments
 
 _MEAN, _SUM = 1, 2  # ATen's numbers for a loss function's reductions
 _SUMS = PRODUCTS | {"sum", "nansum"}
-_LINEAR = {
-    *("add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack", "where", "nan_to_num", "clone"),
-    *("to", "_to_copy", "type_as", "reshape", "flatten", "squeeze", "unsqueeze", "expand"),
-    *("contiguous", "alias", "detach", "select", "slice", "masked_fill", "transpose", "permute"),
+_NORMS = {"norm", "linalg_vector_norm", "linalg_norm", "dist"}
+_JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
+_BILINEAR = SCALINGS | PRODUCTS - {"einsum", "tensordot"}
+_LINEAR = _JOINS | {
+    *("add", "sub", "subtract", "rsub", "neg", "lerp", "sum", "nansum", "mean", "cumsum", "trace"),
+    *("where", "masked_fill", "nan_to_num", "clone", "to", "_to_copy", "type_as", "contiguous"),
+    *("index", "index_select", "gather", "flip", "repeat"),
 }
 _COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
-_ENTROPIES = {"cross_entropy_loss", "nll_loss_nd", "log_softmax", "logsumexp"}
-_REMEDY = "Divide a sum by a tensor such as mask.sum(), or pass one microbatch to one replica."
-_UNCLEAR = f"The loss is built in a way that cannot be pooled over microbatches: {{}}. {_REMEDY}"
+_UNCLEAR = (
+    "The loss is built in a way that cannot be pooled over microbatches: {}. Divide one sum by one "
+    "number such as mask.sum(), or pass one microbatch to one replica."
+)
 _LEARNT_COUNT = (
-    "The loss divides a sum by a number that is no count of the batch, as it depends on weights or "
-    "random numbers, and so cannot be pooled over microbatches. Choose the labels in the collator."
+    "The loss divides a sum by a count that depends on weights or random numbers, which cannot be "
+    "pooled over microbatches. Choose the labels in the collator."
 )
 _HIDDEN_MEAN = (
     "The loss takes a mean inside an autograd.Function, a layer or an opaque module, so its count "
@@ -51,29 +53,46 @@ class _Part(NamedTuple):
 
     item: Any
     is_pooled: bool = False
-    has_bare_sum: bool = False  # one that nothing divides
+    has_bare_sum: bool = False  # one that no count divides
     has_others: bool = False  # that follow the batch, but are no sums over its samples
 
 
+def is_plain(draft: Draft) -> bool:
+    """Whether the loss is one mean cross-entropy of a linear head, which needs no `Facts`."""
+
+    def behind_casts(ref: Any) -> Line | None:
+        while (line := draft.maker(ref)) and name_of(line) in ("to", "reshape"):
+            ref = line.args[0]
+        return line
+
+    division = behind_casts(draft.loss)
+    if not division or name_of(division) != "div":
+        return False
+    total = behind_casts(division.args[0])
+    losses = behind_casts(total.args[0]) if total and name_of(total) == "sum" else None
+    if not losses or name_of(losses) != "cross_entropy_loss":
+        return False
+    lines = list(filter(None, map(draft.maker, draft.ancestors(losses.args[0], draft.is_head))))
+    heads = [name_of(line) for line in lines if draft.is_head(line)]
+    is_counted = draft.provenance(division.args[1]).role == "count"
+    return is_counted and heads == ["linear"] and draft.meta(losses.args[1]).numel() > 1
+
+
 class Terms:
-    """Without `facts`, it takes plain numbers for constants, and says if that `is_in_doubt`."""
+    """Without `facts`, it takes plain numbers for constants."""
 
     def __init__(self, draft: Draft, facts: Facts | None) -> None:
-        self.is_in_doubt = False
-        self._draft, self._facts = draft, facts or Facts()
-        self._added: list[Line] = []
-        self._counts: list[Count] = []
-        self._ordinals: Counter[object] = Counter()
+        self._draft, self._facts, self._has_facts = draft, facts or Facts(), facts is not None
+        self._counts = counts = Counts(draft, self._facts)
         self._obstacle: str | None = None
         self._parts: dict[tuple[Ref, bool], _Part] = {}
-        self._has_numbers = False
         loss = self._pool(draft.loss, False)
-        self.is_in_doubt |= self._has_numbers or loss.has_bare_sum or loss.has_others
-        if facts is None and self._has_numbers and loss.has_bare_sum:
-            self._refuse("a plain number may be a count, and the microbatch cannot be doubled")
-        may_cut = facts is not None and facts.keeps_samples_apart and not loss.has_others
-        self.lines, self.loss = [*draft.lines, *self._added], loss.item
-        self.pooling = Pooling(tuple(self._counts), self._obstacle, may_cut and not self._obstacle)
+        if counts.has_unknown:
+            self._refuse("it computes with a number that follows the samples, but is no count")
+        may_cut = facts is not None and facts.keeps_samples_apart and not draft.has_branched
+        may_cut &= not loss.has_others and not self._obstacle
+        self.lines, self.loss = [*draft.lines, *counts.lines], loss.item
+        self.pooling = Pooling(tuple(counts.found), self._obstacle, may_cut)
 
     def _refuse(self, cause: str) -> None:
         self._obstacle = _UNCLEAR.format(cause)
@@ -84,135 +103,135 @@ class Terms:
             return False
         if (known := self._facts.is_sampled.get(draft.places[ref])) is not None:
             return known
-        is_joined = name_of(line) in ("stack", "cat") and not self._is_sampled(line.args[0][0])
-        return draft.meta(ref).numel() != 1 and not is_joined and draft.follows_batch(ref)
+        if draft.meta(ref).numel() == 1 or not draft.follows_batch(ref):
+            return False
+        return draft.is_head(line) or any(map(self._is_sampled, draft.sources(ref)))
 
     def _pool(self, ref: Any, is_divided: bool) -> _Part:
-        if self._draft.maker(ref) is None:
-            return _Part(ref, has_others=bool(self._draft.provenance(ref).fields))
+        draft = self._draft
+        if type(ref) is not Ref:
+            return _Part(ref)
         if (ref, is_divided) not in self._parts:
-            part = self._rewritten(ref, is_divided)
-            self._parts[ref, is_divided] = part or _Part(
-                ref, has_others=self._draft.follows_batch(ref)
-            )
+            if self._counts.is_poolable(ref) and ref in draft.places:
+                part: _Part | None = _Part(self._counts.totalled(ref, ref))
+            else:
+                part = self._rewritten(ref, is_divided) if draft.maker(ref) else None
+            self._parts[ref, is_divided] = part or _Part(ref, has_others=draft.follows_batch(ref))
         return self._parts[ref, is_divided]
 
     def _rewritten(self, ref: Ref, is_divided: bool) -> _Part | None:
         draft, facts, place = self._draft, self._facts, self._draft.places[ref]
         line = draft.lines[place[0]]
-        name = name_of(line)
-        if place in facts.mixed and any(map(self._is_sampled, refs_in(line.args))):
+        name, takes_samples = name_of(line), any(map(self._is_sampled, refs_in(line.args)))
+        if place in facts.mixed and takes_samples:
             return None
-        if place[0] in facts.loops:
-            return self._weighted(ref, ref, None)
-        if name in ("add", "sub") and (place[0], 0) in facts.growths:
+        if place[0] in facts.loops or self._is_sampled(ref):  # or one sample's loss, not reduced
+            return self._weighted(ref, self._counts.totalled(ref, ref), None)
+        if place[0] in facts.partial_loops:
             self._refuse("a loop over the samples adds to other terms")
-        if draft.tensor(ref).memory.is_written and not self._is_sampled(ref):
+        if draft.tensor(ref).memory.is_written:
             self._refuse("its terms are written into a tensor in place")
         if name == LAYER:
             return self._hidden(ref, line, is_divided)
-        if self._is_sampled(ref):  # a single sample's loss, which no operator has reduced
-            return self._weighted(ref, ref, None)
-        if any(map(self._is_sampled, refs_in(line.args))):
+        if takes_samples or self._is_squared_norm(line):
             return self._reduced(ref, line)
-        if name in SCALINGS and "rounding_mode" not in line.kwargs:
+        if name in _BILINEAR and "rounding_mode" not in line.kwargs:
             return self._scaled(ref, line, is_divided)
-        if name not in _LINEAR:
+        if name not in _LINEAR and not line.op.is_view:
             return None
         parts: list[_Part] = []
 
         def pool(item: Ref) -> Any:
-            if not draft.meta(item).is_floating_point():  # a guard, as against having no labels
+            if draft.meta(item).dtype == torch.bool:  # a guard, as against having no labels
                 return item
             parts.append(self._pool(item, is_divided))
             return parts[-1].item
 
-        args = mapped(line.args, pool)
+        args = self._counts.arguments(ref, ref, pool)
         flags = [any(part[at] for part in parts) for at in (1, 2, 3)]
-        return _Part(self._copy(line, ref, args) if flags[0] else ref, *flags)
+        return _Part(self._counts.copy(ref, args), *flags)
 
     def _hidden(self, ref: Ref, line: Line, is_divided: bool) -> _Part | None:
         """What a template makes of labels is taken for a sum, if a count divides it."""
-        draft, given = self._draft, line.args[0]
+        given = line.args[0]
         if is_divided and any(map(self._is_sampled, given)):
             return self._weighted(ref, ref, None)
-        if any(draft.provenance(own).carries for own in given):
+        if any(self._draft.provenance(own).carries for own in given):
             self._obstacle = _HIDDEN_MEAN
         return None
 
-    def _reduced(self, ref: Ref, line: Line) -> _Part | None:
-        draft, name = self._draft, name_of(line)
-        given = named_arguments(line.op, line.args, line.kwargs)
-        is_sum = name in _SUMS or given.get("reduction") == _SUM
-        is_sum |= name in ("norm", "linalg_vector_norm") and given.get("ord", given.get("p")) == 1
-        if not is_sum and name != "mean" and given.get("reduction") != _MEAN:
-            return None
-        count, before = None, len(self._counts)
-        totalled = {own: self._totalled(own, ref, {}) for own in refs_in(line.args)}
-        if name == "mean":
-            count = draft.meta(line.args[0]).numel() // max(draft.meta(ref).numel(), 1)
-        elif not is_sum:
-            metas = mapped(given, lambda own: draft.meta(own).to("meta"))
-            count = _each(line, metas).numel()
-        line = _as_sum(line, given) if count == 0 else line
-        self.is_in_doubt |= count is not None
-        args = mapped(line.args, totalled.__getitem__)
-        is_new = count == 0 or len(self._counts) > before
-        part = self._weighted(self._copy(line, ref, args) if is_new else ref, ref, count)
-        return part._replace(has_bare_sum=is_sum and not is_new)
+    def _is_squared_norm(self, line: Line) -> bool:
+        is_square = name_of(line) == "square" or (name_of(line) == "pow" and line.args[1] == 2)
+        norm = self._draft.maker(line.args[0]) if is_square else None
+        return norm is not None and _order(norm) == 2 and self._is_sampled(norm.args[0])
 
-    def _weighted(self, total: Ref, like: Ref, count: int | None) -> _Part:
-        """With a `count`, the total is a mean of so many."""
+    def _reduced(self, ref: Ref, line: Line) -> _Part | None:
+        draft, counts, name = self._draft, self._counts, name_of(line)
+        given = named_arguments(line.op, line.args, line.kwargs)
+        if name in _SUMS or given.get("reduction") == _SUM or _order(line) == 1:
+            count = None
+        elif name == "mean":
+            count = draft.meta(line.args[0]).numel() // max(draft.meta(ref).numel(), 1)
+        elif given.get("reduction") == _MEAN:
+            metas = mapped(given | {"reduction": 0}, lambda own: draft.meta(own).to("meta"))
+            count = line.op(*metas.values()).numel()
+        elif self._is_squared_norm(line):
+            return self._weighted(ref, ref, None)
+        else:
+            if name == "nanmean":
+                self._refuse("only the device knows the count of a nanmean")
+            return None
+        if count == 0:  # the mean of nothing would be NaN
+            op, args = _as_sum(line, given)
+            return self._weighted(ref, counts.add(op, args, ref), 0)
+        args = counts.arguments(ref, ref, lambda own: counts.totalled(own, ref))
+        return self._weighted(ref, counts.copy(ref, args), count)
+
+    def _weighted(self, ref: Ref, total: Ref, count: int | None) -> _Part:
+        """`total` stands for `ref`. With a `count`, it is a mean of so many."""
         use: Use = "sum" if count is None else "mean"
-        weight = self._pooled(use, count or 0, like, self._draft.meta(like).dtype)
-        line = self._draft.lines[self._draft.places[like][0]]._replace(
-            op=aten.mul.Tensor, kwargs={}
-        )
-        return _Part(
-            self._copy(line._replace(results=(0,)), like, [total, weight]), True, not count
-        )
+        weight = self._counts.pooled(use, count or 0, ref, self._draft.meta(ref).dtype)
+        product = self._counts.add(aten.mul.Tensor, [total, weight], ref)
+        return _Part(self._counts.narrowed(product, ref), True, count is None and total == ref)
 
     def _scaled(self, ref: Ref, line: Line, is_divided: bool) -> _Part | None:
-        draft, at, is_division = self._draft, self._draft.places[ref][0], name_of(line) in DIVISIONS
-        for place in (1,) if is_division else (1, 0):
-            factor, term = line.args[place], line.args[1 - place]
-            if draft.maker(term) is None or not self._is_poolable(factor):
-                continue
-            is_count = (at, place) in self._facts.growths or self._has_counts(factor)
-            is_given = is_division and not is_count and self._is_given(factor)
-            part = self._pool(term, is_divided or is_count or is_given)
-            if not part.is_pooled:
-                continue
-            before, pooled = len(self._counts), self._argument(at, place, ref, {})
-            is_count = len(self._counts) > before
-            if is_given and part.has_bare_sum:
-                value = factor if type(factor) is not Ref else draft.on_host(factor).item()
-                pooled = self._pooled("given", value, ref, draft.meta(ref).dtype)
-            if is_count and part.has_others:
-                self._refuse("one count divides both a sum over samples and another kind of term")
-            args = [pooled, part.item] if place == 0 else [part.item, pooled]
-            is_bare = part.has_bare_sum and not (is_count or is_given)
-            return part._replace(item=self._copy(line, ref, args), has_bare_sum=is_bare)
-        is_stuck = is_division and self._is_learnt_count(line.args[1])
-        if is_stuck and self._pool(line.args[0], False).is_pooled:
-            self._obstacle = _LEARNT_COUNT
-        return None
+        counts, is_division = self._counts, name_of(line) in DIVISIONS
+        place = next(filter(lambda at: counts.is_poolable(line.args[at]), (1, 0)), None)
+        if place is None or (is_division and place == 0):
+            if is_division and place is None:
+                self._check_divisor(*line.args[:2])
+            return None
+        factor, term = line.args[place], line.args[1 - place]
+        before = len(counts.found)
+        args = counts.arguments(ref, ref, lambda x: x if x == term else counts.totalled(x, ref))
+        is_count = len(counts.found) > before
+        is_given = is_division and not is_count and self._is_given(factor)
+        part = self._pool(term, is_divided or is_count or is_given)
+        if not part.is_pooled:
+            return None
+        if is_given and part.has_bare_sum:
+            value = self._draft.on_host(factor).item() if type(factor) is Ref else factor
+            args[place] = counts.pooled("given", value, ref, self._draft.meta(ref).dtype)
+        if is_count and part.has_others:
+            self._refuse("one count divides both a sum over samples and another kind of term")
+        is_bare = part.has_bare_sum and not (is_count or is_given)
+        may_hide_count = not self._has_facts or any(self._draft.recorder.counts_read)
+        if is_bare and is_division and type(factor) is not Ref and may_hide_count:
+            self._refuse(f"it divides a sum by {factor}, which may or may not be a count")
+        args[1 - place] = part.item
+        return part._replace(item=counts.copy(ref, args), has_bare_sum=is_bare)
 
-    def _is_learnt_count(self, divisor: Any) -> bool:
-        """Whether it follows the batch in a way that cannot be pooled, and counts something."""
-        if self._is_poolable(divisor):
-            return False
-        ancestors = self._draft.ancestors(divisor, lambda line: name_of(line) in HEADS)
-        lines = filter(None, map(self._draft.maker, ancestors))
-        if divisor.kind == "input" or not self._draft.meta(divisor).is_floating_point():
-            return True
-        return (
-            any(name_of(line) in _COMPARISONS for line in lines)
-            and not self._draft.tensor(divisor).trains
-        )
-
-    def _has_counts(self, factor: Any) -> bool:
-        return type(factor) is Ref and any(map(self._is_raw_count, self._draft.ancestors(factor)))
+    def _check_divisor(self, term: Ref, divisor: Ref) -> None:
+        """A ratio of two sums is another kind of term, unless the second counts something."""
+        draft = self._draft
+        lines = filter(None, map(draft.maker, draft.ancestors(divisor, draft.is_head)))
+        if draft.is_known_on_host(divisor):
+            cause = _UNCLEAR.format("it divides a sum by a tensor that is no single count")
+        elif not draft.tensor(divisor).trains and any(name_of(x) in _COMPARISONS for x in lines):
+            cause = _LEARNT_COUNT
+        else:
+            return
+        self._obstacle = cause if self._pool(term, False).is_pooled else self._obstacle
 
     def _is_given(self, factor: Any) -> bool:
         if type(factor) is not Ref:
@@ -220,114 +239,16 @@ class Terms:
         roles = (self._draft.provenance(own).role for own in self._draft.ancestors(factor))
         return "given" in roles and self._draft.is_known_on_host(factor)
 
-    def _is_raw_count(self, ref: Ref) -> bool:
-        draft, line = self._draft, self._draft.maker(ref)
-        if line is None:
-            return draft.provenance(ref).role == "count"
-        is_sum = name_of(line) == "sum" and not draft.meta(ref).dim()
-        return is_sum and draft.is_known_on_host(ref) and draft.follows_batch(ref)
 
-    def _is_poolable(self, factor: Any) -> bool:
-        """Whether it follows the batch only through counts, guards and the batch's own numbers."""
-        draft = self._draft
-        if type(factor) is not Ref or self._is_raw_count(factor):
-            return True
-        if (line := draft.maker(factor)) is not None:
-            if name_of(line) in HEADS:
-                return not draft.follows_batch(factor)
-            return all(map(self._is_poolable, refs_in(line[1:3])))
-        own, meta = draft.provenance(factor), draft.meta(factor)
-        return not own.fields or own.role == "given" or (meta.dtype, meta.dim()) == (torch.bool, 0)
-
-    def _totalled(self, ref: Ref, term: Ref, made: dict[Ref, Ref]) -> Ref:
-        """Computed with the step's counts, as far back as the heads."""
-        draft, line = self._draft, self._draft.maker(ref)
-        if ref in made:
-            return made[ref]
-        made[ref] = ref
-        if ref.kind in ("value", "input") and self._is_raw_count(ref):
-            made[ref] = self._pooled(
-                "count", draft.on_host(ref).item(), term, draft.meta(ref).dtype
-            )
-        elif line and name_of(line) not in HEADS and not draft.tensor(ref).memory.is_written:
-            at = draft.places[ref][0]
-            args = [self._argument(at, place, term, made) for place in range(len(line.args))]
-            if args != list(line.args):
-                made[ref] = self._copy(line, ref, args)
-        return made[ref]
-
-    def _argument(self, at: int, place: int, term: Ref, made: dict[Ref, Ref]) -> Any:
-        draft, line = self._draft, self._draft.lines[at]
-        item, growth = line.args[place], self._facts.growths.get((at, place))
-        if name_of(line) in ARITHMETIC:
-            is_input = type(item) is Ref and item.kind == "input"
-            is_made_on_host = is_input and draft.meta(item).is_floating_point()
-            is_made_on_host |= is_input and not draft.meta(item).dim()
-            is_plain = is_made_on_host and draft.provenance(item).role != "count"
-            self._has_numbers |= type(item) in (int, float) or is_plain
-        if growth is None:
-            return mapped(item, lambda own: self._totalled(own, term, made))
-        if not growth.power or line.op is not getattr(line.op.overloadpacket, "Tensor", None):
-            self._refuse("it computes with a number that follows the samples, but is no count")
-            return item
-        number = draft.meta(item).item() if type(item) is Ref else item
-        dtype = draft.meta(Ref("value", line.results[0])).dtype
-        if growth.power > 0:
-            return self._pooled("count", number - growth.offset, term, dtype, growth.offset)
-        return self._pooled("reciprocal", 1 / number, term, dtype)
-
-    def _pooled(
-        self, use: Use, value: float, term: Ref, dtype: torch.dtype, offset: float = 0.0
-    ) -> Ref:
-        """A number that the step gives the graph, once it has all microbatches' counts."""
-        name = Name("", use, (), 0) if use == "sum" else self._name(term, use == "given")
-        self._counts.append(Count(name, use, float(value), offset))
-        given = Ref("pooled", len(self._counts) - 1)
-        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-        return self._add(aten.to.dtype, [given, wide], term)
-
-    def _name(self, term: Ref, is_given: bool) -> Name:
-        """By which the same count is known on another path through the model."""
-        draft = self._draft
-        refs = list(draft.ancestors(term, lambda line: name_of(line) in HEADS))
-        lines = list(filter(None, map(draft.maker, refs)))
-        heads = [line for line in lines if name_of(line) in HEADS]
-        self.is_in_doubt |= any(name_of(line) != "linear" for line in heads)
-        is_entropy = any(name_of(line) in _ENTROPIES for line in lines)
-        key = (
-            min((line.context.module for line in heads), default=""),
-            "given" if is_given else "entropy" if is_entropy else "other",
-            tuple(sorted({field for own in refs for field in draft.provenance(own).fields})),
-        )
-        self._ordinals[key] += 1
-        return Name(*key, self._ordinals[key])
-
-    def _add(self, op: Any, args: Any, like: Ref) -> Ref:
-        line = self._draft.lines[self._draft.places[like][0]]
-        own = self._draft.recorder.result(self._draft.meta(like), False).ref
-        self._added.append(Line(op, args, {}, (own.key,), line.context._replace(checkpoint=0)))
-        return own
-
-    def _copy(self, line: Line, like: Ref, args: Any) -> Ref:
-        """The line again with other `args`. Its result keeps the type that `like` has."""
-        draft, meta = self._draft, self._draft.meta(like)
-        results = [draft.recorder.result(meta, False).ref for _ in line.results]
-        keys, context = tuple(own.key for own in results), line.context._replace(checkpoint=0)
-        self._added.append(line._replace(args=args, results=keys, context=context))
-        own = results[draft.places[like][1] if len(results) > 1 else 0]
-        return self._add(aten.to.dtype, [own, meta.dtype], like) if meta.itemsize < 4 else own
+def _order(line: Line) -> Any:
+    """Of a norm."""
+    if name_of(line) not in _NORMS:
+        return None
+    given = named_arguments(line.op, line.args, line.kwargs)
+    return given.get("ord", given.get("p")) or 2
 
 
-def _each(line: Line, given: dict[str, Any]) -> torch.Tensor:
-    """A loss function's result with no reduction. CTC has no meta kernel."""
-    if name_of(line) == "ctc_loss":
-        return given["log_probs"][0, ..., 0]
-    return line.op(*(given | {"reduction": 0}).values())
-
-
-def _as_sum(line: Line, given: dict[str, Any]) -> Line:
-    """For a mean of nothing, which would be NaN."""
+def _as_sum(line: Line, given: dict[str, Any]) -> tuple[Any, list[Any]]:
     if name_of(line) == "mean":
-        args = [given["self"], given.get("dim"), given.get("keepdim", False)]
-        return line._replace(op=aten.sum.dim_IntList, args=args, kwargs={})
-    return line._replace(args=list((given | {"reduction": _SUM}).values()), kwargs={})
+        return aten.sum.dim_IntList, [given["self"], given.get("dim"), given.get("keepdim", False)]
+    return line.op, list((given | {"reduction": _SUM}).values())

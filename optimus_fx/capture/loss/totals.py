@@ -1,7 +1,8 @@
 """Adds up the counts of all of a step's microbatches."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from optimus_fx.capture.record import Count, Name
 from optimus_fx.errors import CaptureError
@@ -39,12 +40,16 @@ def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[Name, Name]:
     """Where no microbatch has two counts from one head, all of them are the same one."""
     names: dict[object, dict[Name, None]] = defaultdict(dict)
     most: dict[object, int] = defaultdict(int)
+    repeats: dict[Any, set[int]] = defaultdict(set)  # of the counts that only an order tells apart
     for own in {tuple(count.name for count in counts) for counts in microbatches}:
         for name in own:
             names[name[:2]][name] = None
             most[name[:2]] = max(most[name[:2]], sum(name[:2] == other[:2] for other in set(own)))
+        for same, number in Counter(name[:3] for name in own if name.ordinal).items():
+            repeats[same].add(number)
+    unclear = {name[:2] for name, numbers in repeats.items() if len(numbers) > 1}
     for key, alike in names.items():
-        if len(alike) > most[key] > 1:
+        if len(alike) > most[key] > 1 or key in unclear:
             raise CaptureError(
                 f"Microbatches take different sets of means from {min(alike).head or 'one head'}, "
                 "so it is unclear which share a count. Compute the same terms in each, with -100 "

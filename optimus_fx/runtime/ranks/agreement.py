@@ -1,6 +1,7 @@
 """What ranks tell each other before a step, so that a difference is an error and not a hang."""
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -28,7 +29,6 @@ class Report:
     """The `bytes` hold one flag for each parameter, or for `training`, each module."""
 
     trainable: bytes
-    changed: bytes
     training: bytes
     counts: list[tuple[Count, ...]]  # of each microbatch
     single_only: str | None
@@ -44,18 +44,31 @@ class Report:
 
 _MUST_AGREE = {
     "trainable": "they have different parameters frozen",
-    "changed": "they have changed different parameters since the last step",
     "training": "they have different modules in training mode",
 }
 
 
-def own_or_borrowed(
-    world: World, cut: Callable[[], list[Microbatch]]
+def begin_step(
+    world: World, cut: Callable[[], list[Microbatch]], changes: Mapping[str, int]
 ) -> tuple[list[Microbatch], bool]:
-    """Collective. A replica with no data must still gather weights and reduce gradients in step
-    with the others. So it borrows a microbatch, whose results it drops, and says so."""
+    """Collective. Returns the microbatches, and whether they are only borrowed: a replica with no
+    data must still gather weights and reduce gradients in step with the others. `changes` counts
+    the writes to each parameter since the last step."""
     own: list[Microbatch] = []
-    sizes = world.agree(lambda: own.extend(cut()) or len(own))  # type: ignore[func-returns-value]
+
+    def describe() -> tuple[int, int]:
+        own.extend(cut())
+        return len(own), zlib.crc32(repr(changes).encode())
+
+    sizes, checksums = zip(*world.agree(describe), strict=True)
+    if len(set(checksums)) > 1:
+        rank = next(at for at, checksum in enumerate(checksums) if checksum != checksums[0])
+        of_ranks = world.exchange(changes, world.everyone)
+        name, _ = min(of_ranks[0].items() ^ of_ranks[rank].items())
+        raise PlanError(
+            f"Ranks 0 and {rank} have changed {name} differently since the last step, and each "
+            "holds only a piece of it. Make every change, and step the optimizer, on every rank."
+        )
     if all(sizes):
         return own, False
     if not any(sizes):

@@ -1,16 +1,41 @@
 """Finds out whether an optimizer treats each element by itself, by trying a copy of it."""
 
+import contextlib
 import copy
+import math
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from optimus_fx.torch_private import tree_leaves
 
 Tensor = torch.Tensor
 
 _NEED_MATRICES = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
 _STEPS, _SIZES = 3, (16, 8)
+
+
+class _Watch(TorchFunctionMode):
+    """Sees what may matter only on other values, as a check for NaN or of `ndim` does. A library
+    with its own kernels reads shapes too, but can only take pieces."""
+
+    looks_at_wholes = needs_memory = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        given, results = (
+            [own.numel() for own in tree_leaves(items) if isinstance(own, Tensor)]
+            for items in ((args, kwargs), result)
+        )
+        if max(given, default=0) == math.prod(_SIZES):
+            is_reduced = min(results, default=math.inf) < max(given)
+            self.looks_at_wholes |= is_reduced or name in ("ndim", "dim", "shape", "size")
+            self.needs_memory |= name == "data_ptr"
+        return result
 
 
 def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
@@ -25,7 +50,10 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
     pieces = values.flatten(1).tensor_split([_SIZES[0] + 1], dim=1)
     try:
         for group in optimizer.param_groups:
-            whole, again = (_change(optimizer, group, values) for _ in range(2))
+            whole = _change(optimizer, group, values, watch := _Watch())
+            if watch.looks_at_wholes and not watch.needs_memory:
+                return False
+            again = _change(optimizer, group, values)
             if not torch.equal(whole, again):
                 return False  # it draws random numbers
             apart = torch.cat([_change(optimizer, group, piece) for piece in pieces])
@@ -36,7 +64,9 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
     return True
 
 
-def _change(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:
+def _change(
+    optimizer: Optimizer, group: dict[str, Any], values: Tensor, watch: Any = None
+) -> Tensor:
     """What a fresh copy does to the first of the `values`, with the others as its gradients."""
     parameter = torch.nn.Parameter(values[0].clone())
     twin = object.__new__(type(optimizer))
@@ -51,5 +81,6 @@ def _change(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tens
     twin.state, twin.param_groups = defaultdict(dict), [{**settings, "params": [parameter]}]
     for gradient in values[1:]:
         parameter.grad = gradient.clone()
-        twin.step()
+        with watch or contextlib.nullcontext():
+            twin.step()
     return (parameter.detach() - values[0]).flatten()

@@ -19,9 +19,9 @@ from torch.optim.optimizer import (
 from optimus_fx.errors import PlanError
 from optimus_fx.graphs import aten
 from optimus_fx.runtime.weights.elementwise import is_elementwise
-from optimus_fx.runtime.weights.parameters import IS_COMPILED
 from optimus_fx.runtime.weights.sharded import SCALER_ADVICE, Sharded, sharded_as
-from optimus_fx.runtime.weights.standins import Unread, whole
+from optimus_fx.runtime.weights.standins import IS_COMPILED, Unread
+from optimus_fx.runtime.weights.state_dicts import Gathered
 from optimus_fx.storage.chunks import Stored
 from optimus_fx.torch_private import has_step_hooks
 
@@ -69,7 +69,8 @@ def _place_of(parameter: Tensor) -> Any:
 def _like(parameter: Tensor, item: Tensor | Stored) -> Tensor:
     place, device = _place_of(parameter), parameter.device
     if isinstance(item, Tensor):
-        return item.to(device) if place is None else sharded_as(place, item, device)
+        is_copy = type(item) is Gathered
+        return item.to(device, copy=is_copy) if place is None else sharded_as(place, item, device)
     own = item.whole().to(device) if place is None else Sharded.of(place, place.cut(item, device))
     return own.to(parameter.dtype) if own.is_floating_point() else own
 
@@ -80,7 +81,7 @@ def _with_whole_state(optimizer: Optimizer, described: dict[str, Any]) -> None:
     def of(item: Any) -> Any:
         if isinstance(item, Stored):
             return item.whole()
-        return whole(item).cpu() if type(item) is Sharded else item
+        return Gathered.of(item) if type(item) is Sharded else item
 
     states = described["state"]
     for index in sorted(own for own in states if type(own) is int):

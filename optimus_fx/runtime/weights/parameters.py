@@ -16,15 +16,15 @@ from optimus_fx.capture.precision import weight_of
 from optimus_fx.errors import CaptureError, PlanError
 from optimus_fx.partitioner.layout import Bucket, Layout
 from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.weights.aliases import Aliases
 from optimus_fx.runtime.weights.places import Place
-from optimus_fx.runtime.weights.sharded import Sharded, sharded_as
+from optimus_fx.runtime.weights.sharded import Sharded, sharded_as, version_of_sharded
 from optimus_fx.runtime.weights.slots import Slot
-from optimus_fx.runtime.weights.standins import StandIn, Unread, whole
+from optimus_fx.runtime.weights.standins import IS_COMPILED, StandIn, Unread, whole
 from optimus_fx.storage.chunks import Chunk, InMemory, Stored
 from optimus_fx.torch_private import become, gradient_hooks
 
 Tensor = torch.Tensor
-IS_COMPILED = "is_compiled_by_optimus"  # an attribute of a store's parameters
 _LEFTOVER_SHARE = 0.1
 _ALIGNMENT = 64  # elements; GPU matrix kernels want aligned weights
 
@@ -69,14 +69,15 @@ class ParameterStore:
     def adopt(self, layout: Layout) -> None:
         """Shard the parameters that `layout` places for the first time."""
         self.update_synced(layout)
+        aliases = Aliases()
         for index, bucket in enumerate(layout.buckets):
             if bucket.names[0] not in self._places and self._world.rank in layout.holders(bucket):
                 self._allocate(index, bucket, layout)
                 for name in bucket.names:
-                    self._place(name)
+                    self._place(name, aliases)
         for name in layout.parameters:
             if name not in self._places:
-                self._place(name)
+                self._place(name, aliases)
         self._read_leftovers()
 
     def _read_leftovers(self) -> None:
@@ -109,7 +110,7 @@ class ParameterStore:
             self.weights[name] = self._slots[name].shard_in(flat)
             offset += _round_up(size, _ALIGNMENT)
 
-    def _place(self, name: str) -> None:
+    def _place(self, name: str, aliases: Aliases) -> None:
         """One that another compiled model has sharded is left for `refresh` to gather."""
         parameter, slot = self.parameters[name], self._slots.get(name)
         self._places[name] = Place(name, parameter.shape, slot, self._world)
@@ -117,7 +118,7 @@ class ParameterStore:
         self._pieces[name] = slot.piece_in(self._masters[slot.bucket][0]) if slot else nothing
         if type(parameter) is not Sharded:
             self._read(name, parameter.stored if type(parameter) is Unread else InMemory(parameter))
-            self._link(name)
+            self._link(name, None if type(parameter) is Unread else aliases)
 
     def _read(self, name: str, stored: Stored) -> None:
         """The next step gathers the rest of a synced bucket."""
@@ -126,43 +127,38 @@ class ParameterStore:
             if slot.bucket not in self.synced and slot.owned is not None:
                 stored.fill(slot.chunks_of_shard(self.weights[name]))
 
-    def _link(self, name: str) -> None:
+    def _link(self, name: str, aliases: Aliases | None = None) -> None:
         """Gives the parameter this store's memory."""
         parameter, piece = self.parameters[name], self._pieces[name]
+        new: Any = Sharded.of(self._places[name], piece) if self._world.size > 1 else piece.detach()
+        if aliases is not None:
+            aliases.move(parameter, new)
+        gradient = parameter.grad
+        become(parameter, new)
+        parameter.grad = None if gradient is None else gradient.to(piece.device)
         if self._world.size > 1:
-            become(parameter, Sharded.of(self._places[name], piece))
             self._versions[name] = parameter.cell.version
-        elif isinstance(parameter, StandIn):
-            become(parameter, piece.detach())
-        else:
-            parameter.grad, parameter.data = None, piece
 
-    def _version(self, name: str) -> int | None:
-        parameter = self.parameters[name]
-        return parameter.cell.version if type(parameter) is Sharded else None
-
-    def changed(self) -> bytes:
-        """A flag for each parameter: whether it is sharded, and has changed since `refresh`."""
-        return bytes(
-            name in self._places and self._version(name) != self._versions.get(name)
-            for name in self.parameters
-        )
+    def take_changes(self) -> dict[str, int]:
+        """How often each sharded parameter has been changed since the last call."""
+        cells = {n: own.cell for n, own in self.parameters.items() if type(own) is Sharded}
+        found = {name: cell.changes for name, cell in cells.items() if cell.changes}
+        for name in found:
+            cells[name].changes = 0
+        return found
 
     def refresh(self) -> None:
         """Collective. Brings `weights` up to date with the changes that no step gathers."""
         buckets = set()
-        for (name, parameter), has_changed in zip(
-            self.parameters.items(), self.changed(), strict=True
-        ):
+        for name, parameter in self.parameters.items():
             if type(parameter) is not Sharded or name not in self._places:
                 continue
+            has_changed = parameter.cell.version != self._versions.get(name)
             is_own = parameter.cell.piece is self._pieces[name]
             if not is_own and (has_changed or parameter.requires_grad):
                 self._read(name, InMemory(whole(parameter)))
             if not is_own and parameter.requires_grad:  # the model that trains it takes it over
-                gradient = parameter.grad
                 self._link(name)
-                parameter.grad = gradient
             if (
                 is_own
                 and has_changed
@@ -180,7 +176,7 @@ class ParameterStore:
         """The frozen parameters that are whole here, and what shows a change to the others."""
         frozen = {name: own for name, own in self.parameters.items() if not own.requires_grad}
         plain = [own for own in frozen.values() if not isinstance(own, StandIn)]
-        return plain, [self._version(name) for name in frozen]
+        return plain, list(map(version_of_sharded, frozen.values()))
 
     def relink(self) -> None:
         """Take in what the user has done to the parameters, other than update them in place."""
@@ -215,7 +211,9 @@ class ParameterStore:
         if type(parameter) is Unread:
             self.read_later(name, parameter.stored, master)
         else:
-            parameter.grad, parameter.data = None, parameter.detach().to(master)
+            gradient, parameter.grad = parameter.grad, None
+            become(parameter, parameter.detach().to(master))
+            parameter.grad = None if gradient is None else gradient.to(master)
 
     def publish_masters(self) -> None:
         """Rounds them into the weights that graphs read."""

@@ -46,9 +46,10 @@ class Cell:
     place: Place
     piece: Tensor
     version: int = field(default_factory=_versions.__next__)
+    changes: int = 0  # since the ranks last compared them
 
     def note_change(self) -> None:
-        self.version = next(_versions)
+        self.version, self.changes = next(_versions), self.changes + 1
 
 
 class Sharded(StandIn):
@@ -93,6 +94,10 @@ class Sharded(StandIn):
 
 
 allow_foreach(Sharded)
+
+
+def version_of_sharded(tensor: Tensor) -> int | None:
+    return tensor.cell.version if type(tensor) is Sharded else None
 
 
 def sharded_as(place: Place, tensor: Tensor, device: torch.device) -> Sharded:
@@ -264,7 +269,8 @@ def _on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
     for cell in dict.fromkeys(own.cell for own in written):
         InMemory(wholes[cell]).fill(cell.place.chunks(cell.piece))
         cell.note_change()
-    has_data = any(type(own) is not Sharded and own.dim() for own in tensors)
+    plain = (own for own in tensors if type(own) is not Sharded and own.dim())
+    has_data = any(own.is_floating_point() or _name(op) == "embedding" for own in plain)
     trains = torch.is_grad_enabled() and any(own.requires_grad for own in sharded)
     if trains and has_data and any(own.is_floating_point() for own in results):
         raise PlanError(

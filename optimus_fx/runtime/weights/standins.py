@@ -1,5 +1,7 @@
 """Tensors that have their whole shape, but not their values, on this rank."""
 
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -11,18 +13,26 @@ from optimus_fx.storage.chunks import InMemory, Stored
 from optimus_fx.torch_private import (
     NO_TORCH_FUNCTION,
     as_parameter,
+    become,
+    before_setting_data,
     tree_map_only,
     without_storage,
     written_arguments,
 )
 
 Tensor = torch.Tensor
+IS_COMPILED = "is_compiled_by_optimus"  # an attribute of a compiled model's parameters
 ALIASES = aten.detach.default, aten.alias.default
 
 
 def whole(tensor: Tensor) -> Tensor:
     """An ordinary tensor with its values. Collective for a sharded one."""
     return aten.alias_copy(tensor.detach()) if isinstance(tensor, StandIn) else tensor.detach()
+
+
+def with_wholes(item: Any) -> Any:
+    """Plain data again, with whole tensors in host memory in place of any that are sharded."""
+    return tree_map_only(StandIn, lambda own: whole(own).cpu(), item)
 
 
 class StandIn(Tensor):
@@ -32,6 +42,7 @@ class StandIn(Tensor):
 
     @classmethod
     def like(cls, meta: Tensor, device: torch.device) -> Any:
+        guard_assignments()
         with torch.inference_mode(False):  # autograd cannot make one of its views otherwise
             return without_storage(cls, meta, device, False)
 
@@ -43,12 +54,15 @@ class StandIn(Tensor):
     def data(self, other: Tensor) -> None:
         if other is self:  # as `Module.to` does when there is nothing to move
             return
-        if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
+        if (other.shape, other.dtype, other.device) == (self.shape, self.dtype, self.device):
+            self._rebind(other)
+        elif isinstance(self, nn.Parameter) and not hasattr(self, IS_COMPILED):  # it is a copy
+            become(self, other.detach())
+        else:
             raise CaptureError(
                 f"{self!r} cannot become a {other.dtype} tensor of shape {tuple(other.shape)} on "
                 f"{other.device}. Cast or resize the model before compile, which also moves it."
             )
-        self._rebind(other)
 
     def _rebind(self, other: Tensor) -> None:
         self.detach().copy_(other)
@@ -57,13 +71,17 @@ class StandIn(Tensor):
         return whole(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return whole(self).numpy(force=force)
+        values = whole(self).numpy(force=force)
+        values.flags.writeable = False  # a change would not reach the tensor
+        return values
 
     def data_ptr(self) -> int:
         raise PlanError(
             f"{self!r} has no memory of its own to hand to a library. Take whole tensors from "
             "model.state_dict() on every rank, or use compiled.export(folder)."
         )
+
+    untyped_storage = data_ptr  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         own = whole(self)
@@ -77,6 +95,23 @@ class StandIn(Tensor):
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else repr(self)
+
+
+@functools.cache
+def guard_assignments() -> None:
+    """`plain.data = sharded` would leave the plain tensor with no memory, and crash its next use.
+    A parameter, as of a moving average's model, takes the whole values. Any other refuses."""
+    plain = inspect.getattr_static(Tensor, "data")
+
+    def assign(parameter: Tensor, other: Tensor) -> None:
+        plain.__set__(parameter, whole(other) if isinstance(other, StandIn) else other)
+
+    def check(tensor: Tensor, other: Tensor) -> None:
+        if isinstance(other, StandIn) and not isinstance(tensor, StandIn):
+            raise PlanError(f"{other!r} cannot be another tensor's .data. Use tensor.copy_(...).")
+
+    nn.Parameter.data = property(plain.__get__, assign)  # type: ignore[assignment]
+    before_setting_data(check)
 
 
 class Unread(StandIn):

@@ -1,39 +1,84 @@
 """Makes `state_dict()` of a sharded model give whole tensors, as `save_pretrained` needs."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from optimus_fx.errors import PlanError
+from optimus_fx.runtime.weights.sharded import version_of_sharded
 from optimus_fx.runtime.weights.standins import StandIn, whole
-from optimus_fx.torch_private import DisableTorchFunctionSubclass, state_dict_hooks
+from optimus_fx.torch_private import (
+    DisableTorchFunctionSubclass,
+    state_dict_hooks,
+    tree_leaves,
+    version_of,
+)
 
 Tensor = torch.Tensor
-_WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
+
+
+@dataclass
+class _Origin:
+    """`values` are all of the sharded tensor's, as of its `version`."""
+
+    tensor: Any
+    values: Tensor
+    version: int | None
+
+    def write_back(self) -> None:
+        if self.version != version_of_sharded(self.tensor):
+            raise PlanError(
+                "A sharded model's state_dict() holds copies, and this one is older than the "
+                "last change. Call state_dict() again before you change it."
+            )
+        self.tensor.detach().copy_(self.values)
+        self.version = version_of_sharded(self.tensor)
 
 
 class Gathered(Tensor):
-    """A weight's copy in host memory. It refuses a change, which eager would make to the model."""
+    """A sharded tensor's copy in host memory. As in eager, a change to it is made there too."""
 
-    parameter: int  # the id of the one that it copies
+    origin: _Origin
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Gathered":
+        """Collective."""
+        with torch.inference_mode(False):  # so that it counts its changes
+            values = whole(tensor).cpu()
+            return Gathered._alias(values, _Origin(tensor, values, version_of_sharded(tensor)))
+
+    @staticmethod
+    def _alias(values: Tensor, origin: _Origin) -> "Gathered":
+        own = values.as_subclass(Gathered)
+        own.origin = origin
+        return own
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, first = func.__name__, args[0] if args else None
-        target = first[0] if type(first) in (list, tuple) and first else first
-        is_write = name in _WRITES or (name[-1] == "_" and name[-2] != "_")
-        if is_write and type(target) is Gathered and name != "requires_grad_":
-            raise PlanError(
-                "A sharded model's state_dict() holds copies, so a change to one would not reach "
-                "the model. Change the parameter, or clone() the copy and use load_state_dict."
-            )
+        given = [item for item in tree_leaves((args, kwargs)) if type(item) is Gathered]
         with DisableTorchFunctionSubclass():
+            before = list(map(version_of, given))
             result = func(*args, **(kwargs or {}))
-            is_alias = type(first) is Gathered and type(result) is Tensor
-            is_alias = is_alias and result.untyped_storage() is first.untyped_storage()  # type: ignore[union-attr]
-            return result.as_subclass(Gathered) if is_alias else result
+            for own, version in zip(given, before, strict=True):
+                if version_of(own) != version:
+                    own.origin.write_back()
+            first = given[0] if given else None
+            if first is None or type(result) is not Tensor or result.layout is not torch.strided:
+                return result
+            is_alias = result.untyped_storage() is first.untyped_storage()
+            return Gathered._alias(result, first.origin) if is_alias else result
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        """The usual one would not count its changes."""
+        return self.detach()
+
+    def cpu(self, *_: Any, **__: Any) -> Tensor:
+        """From a GPU, eager's is a copy."""
+        return self if self.origin.tensor.is_cpu else self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
@@ -55,8 +100,6 @@ def _gather(module: nn.Module, state: dict[str, Any], prefix: str, metadata: obj
         item = state.get(prefix + name)
         if isinstance(item, StandIn) and item is not parameter:
             earlier = (own for own in state.values() if type(own) is Gathered)
-            own = next((own for own in earlier if own.parameter == id(parameter)), None)
-            if own is None:  # tied weights share one copy, as `save_pretrained` expects
-                own = whole(parameter).cpu().as_subclass(Gathered)
-                own.parameter = id(parameter)
-            state[prefix + name] = own
+            own = next((own for own in earlier if own.origin.tensor is parameter), None)
+            # Tied weights share one copy, as `save_pretrained` expects.
+            state[prefix + name] = Gathered.of(parameter) if own is None else own

@@ -1,0 +1,150 @@
+"""Adds lines to a draft that compute its values again, with the whole step's counts."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+
+from optimus_fx.capture.loss.doubling import Facts
+from optimus_fx.capture.loss.draft import Draft, mapped, name_of
+from optimus_fx.capture.record import Count, Line, Name, Ref, Use
+from optimus_fx.graphs import aten
+
+ENTROPIES = {"cross_entropy_loss", "nll_loss_nd", "log_softmax", "logsumexp"}
+
+
+class Counts:
+    """A count is named after the `term` that it belongs to."""
+
+    def __init__(self, draft: Draft, facts: Facts) -> None:
+        self.lines: list[Line] = []
+        self.found: list[Count] = []
+        self.has_unknown = False  # a number that follows the samples, but is no count
+        self._draft, self._facts = draft, facts
+        self._ordinals: Counter[object] = Counter()
+        self._made: dict[object, Ref] = {}
+        self._is_poolable: dict[Ref, bool] = {}
+
+    def _is_count(self, ref: Ref) -> bool:
+        """Whether the host knows it as a sum over the whole microbatch, and not over one sample."""
+        draft, line, place = self._draft, self._draft.maker(ref), self._draft.places.get(ref)
+        if place is None or place in self._facts.local_counts:
+            return False
+        if line is None:
+            return draft.provenance(ref).role == "count" and place not in self._facts.growths
+        is_sum = place[0] in self._facts.loops or (
+            name_of(line) == "sum" and not draft.meta(ref).dim()
+        )
+        return is_sum and draft.is_known_on_host(ref) and draft.follows_batch(ref)
+
+    def is_poolable(self, item: Any) -> bool:
+        """Whether it follows the batch only through counts, guards and the batch's own numbers."""
+        if type(item) is not Ref:
+            return True
+        if item not in self._is_poolable:
+            self._is_poolable[item] = True  # a write may read the tensor that it changes
+            self._is_poolable[item] = self._is_count(item) or self._has_poolable_sources(item)
+        return self._is_poolable[item]
+
+    def _has_poolable_sources(self, ref: Ref) -> bool:
+        draft, line = self._draft, self._draft.maker(ref)
+        if line is not None and (draft.is_head(line) or draft.tensor(ref).memory.is_written):
+            return not draft.follows_batch(ref)
+        if line is not None:
+            return all(map(self.is_poolable, draft.sources(ref)))
+        if ref.kind == "input" and (growth := self._facts.growths.get(draft.places[ref])):
+            return bool(growth.power)
+        return not draft.is_from_batch(ref)
+
+    def totalled(self, ref: Ref, term: Ref, made: dict[Ref, Ref] | None = None) -> Ref:
+        """With the step's counts, as far back as the heads. It is `ref` if that takes none."""
+        made = {} if made is None else made
+        if ref not in made:
+            made[ref] = self._totalled(ref, term, made)
+        return made[ref]
+
+    def _totalled(self, ref: Ref, term: Ref, made: dict[Ref, Ref]) -> Ref:
+        draft, line = self._draft, self._draft.maker(ref)
+        if self._is_count(ref):
+            return self.pooled("count", draft.on_host(ref).item(), term, draft.meta(ref).dtype)
+        if ref.kind == "input":
+            return self._grown(ref, draft.places[ref], draft.meta(ref).dtype, term)
+        if line is None or draft.is_head(line) or draft.tensor(ref).memory.is_written:
+            return ref
+        return self.copy(ref, self.arguments(ref, term, lambda x: self.totalled(x, term, made)))
+
+    def arguments(self, ref: Ref, term: Ref, change: Any) -> list[Any]:
+        """Those of the line that makes `ref`, with its numbers pooled and its tensors changed."""
+        at, dtype = self._draft.places[ref][0], self._draft.meta(ref).dtype
+        return [
+            self._grown(item, (at, place), dtype, term)
+            if type(item) in (int, float)
+            else mapped(item, change)
+            for place, item in enumerate(self._draft.lines[at].args)
+        ]
+
+    def _grown(self, item: Any, place: tuple[int, int], dtype: torch.dtype, term: Ref) -> Any:
+        if (growth := self._facts.growths.get(place)) is None:
+            return item
+        op = self._draft.lines[place[0]].op
+        if not growth.power or (type(item) is not Ref and not hasattr(op.overloadpacket, "Tensor")):
+            self.has_unknown = True
+            return item
+        number = self._draft.meta(item).item() if type(item) is Ref else item
+        counts = self._draft.recorder.counts_read
+        if growth.is_read and not any(math.isclose(number - growth.offset, n) for n in counts):
+            self.has_unknown = True  # as with `max(count, 10)`, which was the count last time
+        if growth.power > 0:
+            return self.pooled("count", number - growth.offset, term, dtype, growth.offset)
+        return self.pooled("reciprocal", 1 / number, term, dtype)
+
+    def pooled(
+        self, use: Use, value: float, term: Ref, dtype: torch.dtype, offset: float = 0.0
+    ) -> Ref:
+        """A number that the step gives the graph, once it has all microbatches' counts."""
+        key = term, use, value, dtype
+        if self._facts.has_loops and key in self._made:  # each sample's term has the same count
+            return self._made[key]
+        name = Name("", use, (), 0) if use == "sum" else self._name(term, use == "given")
+        self.found.append(Count(name, use, float(value), offset))
+        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        self._made[key] = self.add(aten.to.dtype, [Ref("pooled", len(self.found) - 1), wide], term)
+        return self._made[key]
+
+    def _name(self, term: Ref, is_given: bool) -> Name:
+        """By which the same count is known on another path through the model."""
+        draft = self._draft
+        refs = list(draft.ancestors(term, draft.is_head))
+        lines = list(filter(None, map(draft.maker, refs)))
+        is_entropy = any(name_of(line) in ENTROPIES for line in lines)
+        key = (
+            min((line.context.module for line in lines if draft.is_head(line)), default=""),
+            "given" if is_given else "entropy" if is_entropy else "other",
+            tuple(sorted({field for own in refs for field in draft.provenance(own).fields})),
+        )
+        self._ordinals[key] += 1
+        return Name(*key, self._ordinals[key])
+
+    def add(self, op: Any, args: Any, like: Ref, kwargs: Any = None, results: int = 1) -> Ref:
+        """A line in the place of the one that makes `like`. Returns the result in its place."""
+        draft, (at, place) = self._draft, self._draft.places[like]
+        made = [draft.recorder.result(draft.meta(like), False).ref for _ in range(results)]
+        context = draft.lines[at].context._replace(checkpoint=0)
+        self.lines.append(Line(op, args, kwargs or {}, tuple(own.key for own in made), context))
+        return made[place if results > 1 else 0]
+
+    def copy(self, ref: Ref, args: list[Any]) -> Ref:
+        """Its line again, if these `args` are not its own."""
+        line = self._draft.lines[self._draft.places[ref][0]]
+        if args == mapped(line.args, lambda own: own):
+            return ref
+        pairs = zip(line.args, args, strict=True)
+        takes_tensor = any(type(old) is not Ref and type(new) is Ref for old, new in pairs)
+        op = line.op.overloadpacket.Tensor if takes_tensor else line.op
+        return self.narrowed(self.add(op, args, ref, line.kwargs, len(line.results)), ref)
+
+    def narrowed(self, ref: Ref, like: Ref) -> Ref:
+        """Pooled numbers have at least 32 bits, and must not widen a result."""
+        dtype = self._draft.meta(like).dtype
+        return self.add(aten.to.dtype, [ref, dtype], like) if dtype.itemsize < 4 else ref

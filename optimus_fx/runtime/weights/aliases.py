@@ -1,0 +1,47 @@
+"""Has the tensors that share a parameter's memory follow it, when that moves or is sharded.
+
+A moving average may hold `p.data` or a `state_dict()` from before the first step. In eager those
+show each update.
+"""
+
+import contextlib
+import functools
+import gc
+from collections import defaultdict
+
+import torch
+
+from optimus_fx.torch_private import become, has_aliases
+
+Tensor = torch.Tensor
+
+
+class Aliases:
+    @functools.cached_property
+    def _by_storage(self) -> dict[int, list[Tensor]]:
+        """PyTorch counts a storage's users, but does not list them."""
+        found = defaultdict(list)
+        for item in gc.get_objects():
+            if type(item) is Tensor and not item.requires_grad:
+                with contextlib.suppress(RuntimeError):  # a sparse one has no storage
+                    found[id(item.untyped_storage())].append(item)
+        return found
+
+    def move(self, parameter: Tensor, new: Tensor) -> None:
+        """Gives them the memory of `new`, which is about to replace the parameter's."""
+        if not parameter.is_contiguous() or not has_aliases(parameter):
+            return
+        for own in self._by_storage.get(id(parameter.untyped_storage()), ()):
+            if type(own) is not Tensor or own.dtype != parameter.dtype or not own.numel():
+                continue
+            first = own.storage_offset() - parameter.storage_offset()
+            last = first + sum(
+                (n - 1) * step for n, step in zip(own.shape, own.stride(), strict=True)
+            )
+            if (first, own.shape, own.stride()) == (0, parameter.shape, parameter.stride()):
+                become(own, new.detach())
+            elif first >= 0 and last < parameter.numel():
+                view = new.detach().as_strided(
+                    own.shape, own.stride(), new.storage_offset() + first
+                )
+                become(own, view.detach())
