@@ -40,7 +40,7 @@ def watch_optimizers() -> None:
 
 
 def is_per_element(parameter: Tensor, key: str, item: object) -> bool:
-    is_tensor = isinstance(item, Tensor | Stored) and key not in _COUNTERS
+    is_tensor = key not in _COUNTERS and isinstance(item, Tensor | Stored)
     return is_tensor and item.shape == parameter.shape  # type: ignore[attr-defined]
 
 
@@ -53,13 +53,14 @@ def shard_state(optimizer: Optimizer) -> None:
         counts_on_device = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {}) if type(parameter) is not Unread else {}
+            place = _place_of(parameter)
             for key, item in state.items():
-                if type(item) is Sharded and item.cell.place is _place_of(parameter):
+                if type(item) is Sharded and item.cell.place is place:
                     continue
                 if is_per_element(parameter, key, item):
                     state[key] = _like(parameter, item)
                 elif key == "step" and counts_on_device and torch.is_tensor(item):
-                    state[key] = item.to(parameter.device)
+                    state[key] = item if parameter.is_cpu else item.to(parameter.device)
 
 
 def _place_of(parameter: Tensor) -> Any:
@@ -139,7 +140,8 @@ def _twin(optimizer: Optimizer) -> Optimizer:
             if is_stock and (gradient is None or (state and _only_counts(cell.piece, state))):
                 steps += [state["step"]] if gradient is not None and "step" in state else []  # type: ignore[index,operator]
                 continue
-            members.append(piece := nn.Parameter(cell.piece, parameter.requires_grad))
+            piece = cell.piece if is_stock else nn.Parameter(cell.piece, parameter.requires_grad)
+            members.append(piece)
             originals[piece] = parameter
             if gradient is not None:
                 piece.grad = sharded_as(cell.place, gradient, piece.device).cell.piece
@@ -165,12 +167,16 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if piece not in originals:
             optimizer.state.update({piece: state} if state else {})
             continue
-        cell = originals[piece].cell
-        if piece.data_ptr() != cell.piece.data_ptr():  # it has assigned to `.data`
-            cell.piece.copy_(piece.detach())
+        parameter, piece.grad = originals[piece], None
+        cell, own = parameter.cell, optimizer.state[parameter] if state else {}
+        if piece is not cell.piece and piece.data_ptr() != cell.piece.data_ptr():
+            cell.piece.copy_(piece.detach())  # it has assigned to `.data`
         for key, item in state.items():
-            own = optimizer.state[originals[piece]]
-            if type(own.get(key)) is not Sharded or own[key].cell.piece is not item:
+            before = own.get(key)
+            if (
+                item is not (before.cell.piece if type(before) is Sharded else before)
+                or key not in own
+            ):
                 is_piece = is_per_element(piece, key, item)
                 own[key] = Sharded.of(cell.place, item) if is_piece else item
     for group, stepped in zip(optimizer.param_groups, vars(twin).pop("param_groups"), strict=True):
