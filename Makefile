@@ -23,10 +23,10 @@ test-oldest test-newest: test-%: .venv-%/ready
 	.venv-$*/bin/$(SUITE)
 
 test-install: $(READY)
-	$(BIN)/pytest -m install tests/test_install.py $(ARGS)
+	$(BIN)/pytest -m install tests/project/test_install.py $(ARGS)
 
 test-two-hosts: $(READY)
-	$(BIN)/pytest -m two_hosts tests/test_restarts.py
+	$(BIN)/pytest -m two_hosts tests/checkpoint/test_restarts.py
 
 test-pretrained: $(READY)
 	$(BIN)/pytest -m pretrained
@@ -35,6 +35,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # glibc keeps freed memory, as a GPU's allocator does, so no contender is timed on page faults.
 KEEP_MEMORY := MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_MAX_=0

@@ -24,10 +24,10 @@ from tabulate import tabulate
 
 import optimus_fx
 from optimus_fx import Parallel, Plan
-from optimus_fx.batch import split
+from optimus_fx.capture.batch import split
 from optimus_fx.cost.hardware import GPUS
-from optimus_fx.files.jobs import read_job
-from optimus_fx.jobs.simulation import simulate
+from optimus_fx.simulator.job_file import read_job
+from optimus_fx.simulator.simulation import simulate
 
 JOB = read_job(Path(__file__).parent.parent / "examples" / "jobs" / "llava-7b.toml")
 LAYOUTS = {"DP=16": Parallel(), "DP=8, PP=2": Parallel(pp=2), "DP=8, TP=2": Parallel(tp=2)}

@@ -27,7 +27,7 @@ from varied_images import (
 )
 from workload import Batch
 
-from optimus_fx.batch import Microbatch
+from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.host_pass import HostPass
 
 MICROBATCHES = 8  # of a step

@@ -11,10 +11,10 @@ from tabulate import tabulate
 
 from optimus_fx import Parallel, Plan
 from optimus_fx.cost.hardware import GPUS
-from optimus_fx.files.jobs import read_job
-from optimus_fx.jobs.job import Job, Transformer
-from optimus_fx.jobs.simulation import Simulation, simulate
 from optimus_fx.schedule.replay import seconds_with_noise
+from optimus_fx.simulator.job import Job, Transformer
+from optimus_fx.simulator.job_file import read_job
+from optimus_fx.simulator.simulation import Simulation, simulate
 
 HERE = Path(__file__).parent
 PUBLISHED = tomllib.loads((HERE / "published.toml").read_text())

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from optimus_fx.files.jobs import read_job
-from optimus_fx.jobs.planning import JobSubject, open_space
 from optimus_fx.planner.ranking import Ranker, request_of
 from optimus_fx.schedule.search import schedule
+from optimus_fx.simulator.job_file import read_job
+from optimus_fx.simulator.planning import JobSubject, open_space
 
 JOBS = Path(__file__).parent.parent / "examples" / "jobs"
 HEADERS = (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import transformers as hf
 
-from optimus_fx.cost.measure import time_runs
+from optimus_fx.clock import time_runs
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if ON_GPU else "cpu")

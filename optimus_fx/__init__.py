@@ -1,6 +1,8 @@
 """Train multimodal LLMs with their encoders running inside the LLM's bubbles."""
 
-from optimus_fx.compiled import CompiledModel, compile
+from optimus_fx.api.compiled import CompiledModel, compile
+from optimus_fx.api.explanation import Explanation, explain
+from optimus_fx.api.profile import Profile
 from optimus_fx.errors import (
     BatchError,
     CaptureError,
@@ -9,9 +11,7 @@ from optimus_fx.errors import (
     PlanError,
     RankError,
 )
-from optimus_fx.explanation import Explanation, explain
 from optimus_fx.plan import Parallel, Plan
-from optimus_fx.profile import Profile
 
 __all__ = [
     "BatchError",

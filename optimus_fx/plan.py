@@ -1,14 +1,18 @@
 """What the user asks for: parallel degrees, and how to fill the bubbles."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from optimus_fx.errors import PlanError
+from optimus_fx.files.plans import JOB_TABLES, Degrees, fields_in, write_plan
+from optimus_fx.files.tables import Table, read_file
 from optimus_fx.words import suggest
 
 CHOICES = {
@@ -19,11 +23,6 @@ CHOICES = {
 }
 
 _DTYPES_OF_MODELS = None, torch.bfloat16, torch.float32, torch.float64
-
-
-def is_reproducible() -> bool:
-    """If so, nothing that orders a sum may follow from a clock, or from earlier batches."""
-    return torch.are_deterministic_algorithms_enabled()
 
 
 def require_count(name: str, value: object) -> None:
@@ -98,14 +97,10 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a plan file, which `Plan.load` reads."""
-        from optimus_fx.files.plans import write_plan  # it imports this module
-
-        write_plan(self, Path(path))
+        write_plan(vars(self), Path(path))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
-        from optimus_fx.files.plans import read_plan
-
         return read_plan(Path(path))
 
     def _parallels(self) -> dict[str, Parallel]:
@@ -171,3 +166,24 @@ def _check_world_size(name: str, parallel: Parallel, world_size: int, other_size
             f"{name} has dp={parallel.dp}, pp={parallel.pp} and tp={parallel.tp}, whose product "
             f"is not the world size, {world_size}. Use dp={world_size // replica}, or dp=None."
         )
+
+
+PLAN_KEYS = tuple(field.name for field in dataclasses.fields(Plan))
+
+
+def read_plan(path: Path) -> Plan:
+    """From a plan file, or from a job file."""
+    return plan_in(read_file(path, PlanError, JOB_TABLES).table("plan", PLAN_KEYS))
+
+
+def plan_in(table: Table, **defaults: Any) -> Plan:
+    def built(item: Any) -> Any:
+        if isinstance(item, Degrees):
+            return Parallel(**item)
+        return {key: built(own) for key, own in item.items()} if isinstance(item, dict) else item
+
+    fields = defaults | built(fields_in(table, CHOICES))
+    try:
+        return Plan(**fields)
+    except PlanError as error:
+        raise PlanError(f"{table.path}: {error}") from None

@@ -3,8 +3,9 @@
 from hypothesis import strategies as st
 
 from optimus_fx.cost.hardware import Link, Links, Slicing
+from optimus_fx.ir.grid import LLM, Grid
 from optimus_fx.plan import divisors
-from optimus_fx.schedule.work import LLM, Grid, Input, Operation, Sync, Work
+from optimus_fx.schedule.work import Input, Operation, Sync, Work
 
 LLM_BYTES, ENCODER_BYTES = 100, 10
 

@@ -17,8 +17,8 @@ from triton.runtime.errors import OutOfResources
 
 import optimus_fx
 from optimus_fx import Plan
-from optimus_fx.backend.dynamo import optimus
-from optimus_fx.graphs import is_attention, kernel_name, named
+from optimus_fx.api.backend.dynamo import optimus
+from optimus_fx.ir.graphs import is_attention, kernel_name, named
 from optimus_fx.triton_kernels.launch import Kernel
 
 FLOAT32, FLOAT16, BFLOAT16 = torch.float32, torch.float16, torch.bfloat16

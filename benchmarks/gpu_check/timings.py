@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from tabulate import tabulate
 from torch import nn
 
-from optimus_fx.backend.dynamo import optimus
-from optimus_fx.cost.measure import time_runs
+from optimus_fx.api.backend.dynamo import optimus
+from optimus_fx.clock import time_runs
 from optimus_fx.passes.slices import bounds
 from optimus_fx.triton_kernels import devices, linear, norm
 from optimus_fx.triton_kernels.attention import attention

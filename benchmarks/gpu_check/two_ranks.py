@@ -13,8 +13,8 @@ from parity import train_compiled, train_eager
 import optimus_fx
 from gpu_check import rates
 from optimus_fx import Parallel, Plan
+from optimus_fx.compiler.planning import empty_layout
 from optimus_fx.cost.hardware import assumed
-from optimus_fx.planner.layouts import empty_layout
 from optimus_fx.runtime.ranks.launch import join
 from optimus_fx.runtime.timing.links import measure_links
 

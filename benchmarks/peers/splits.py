@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from workload import DEVICE, Batch
 
-from optimus_fx.cost.measure import time_runs
+from optimus_fx.clock import time_runs
 from peers.chain import Head, Unit, causal_loss
 
 Split = tuple[int, ...]  # where each stage starts, and where the last ends

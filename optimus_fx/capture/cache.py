@@ -9,9 +9,9 @@ import torch
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record, Structure
 from optimus_fx.capture.trace import Generality, Trace, trace_record
+from optimus_fx.clock import collector_paused
 from optimus_fx.errors import CaptureError
-from optimus_fx.schedule.dispatch import collector_paused
-from optimus_fx.sizes import Size, is_symbolic, symbol
+from optimus_fx.ir.sizes import Size, is_symbolic, symbol
 
 MAX_TRACES = 64
 

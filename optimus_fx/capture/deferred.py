@@ -10,7 +10,7 @@ import torch
 from optimus_fx.capture.record import Context, Line, Provenance, Ref
 from optimus_fx.capture.shapes import on_meta
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import (
     NO_TORCH_FUNCTION,
     is_mutating,

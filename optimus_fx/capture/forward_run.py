@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from optimus_fx.batch import Microbatch
 from optimus_fx.capture import deferred, opaque
 from optimus_fx.capture.arguments import Arguments, Unread
+from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.decisions import LOOP, Decisions, Library, Restart, Unknown, kind_of
 from optimus_fx.capture.deferred import Deferred, NeedsValues, Recorder
 from optimus_fx.capture.gathers import fold_gathers

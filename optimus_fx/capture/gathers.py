@@ -13,7 +13,7 @@ import torch
 from optimus_fx.capture.deferred import Deferred, Recorder
 from optimus_fx.capture.loss.draft import name_of
 from optimus_fx.capture.record import Line, Ref, refs_in
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 
 Tensor = torch.Tensor
 _CUTS = frozenset(("split", "split_with_sizes", "unbind", "select", "chunk", "tensor_split"))

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     Origin,
     Source,
     add_source,
@@ -15,7 +15,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
-from optimus_fx.sizes import blank
+from optimus_fx.ir.sizes import blank
 
 
 def total_of(graph: Graph, name: str, sizes: tuple[int, ...], dtype: torch.dtype) -> Node:

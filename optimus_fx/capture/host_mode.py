@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from optimus_fx.batch import Microbatch
 from optimus_fx.capture import masks, overrides
+from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.deferred import (
     STATE_ADVICE,
     Deferred,

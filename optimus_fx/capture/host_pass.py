@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from optimus_fx.batch import Microbatch
 from optimus_fx.capture.arguments import FieldIsRead
+from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.decisions import (
     LOOP,
     Decisions,
@@ -36,7 +36,7 @@ from optimus_fx.capture.record import Record, Ref, make_record
 from optimus_fx.capture.state import Attributes
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import Weight, is_within, prefixes
+from optimus_fx.ir.graphs import Weight, is_within, prefixes
 from optimus_fx.torch_private import MODULE_MEMBERS
 
 # It takes a microbatch, a seed for what `forward` draws on the host, and whether it may trace.

@@ -37,7 +37,7 @@ from optimus_fx.capture.record import Fixed, Line, Ref
 from optimus_fx.capture.rehearsal import Rehearsal, Unit
 from optimus_fx.capture.template import Template, keep_template, known_templates
 from optimus_fx.capture.weights import ModelTensors
-from optimus_fx.sizes import blank, evaluate
+from optimus_fx.ir.sizes import blank, evaluate
 from optimus_fx.torch_private import (
     DisableTorchFunction,
     tree_unflatten,

@@ -19,8 +19,8 @@ from optimus_fx.capture.symbolic_builtins import sizes_as_numbers
 from optimus_fx.capture.template import Template
 from optimus_fx.capture.tracer import Tracer
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import Origin, Source, SourceKind, Weight, is_within, joined
-from optimus_fx.sizes import checker, is_symbolic, symbol
+from optimus_fx.ir.graphs import Origin, Source, SourceKind, Weight, is_within, joined
+from optimus_fx.ir.sizes import checker, is_symbolic, symbol
 from optimus_fx.torch_private import (
     FakeTensor,
     apply_function,

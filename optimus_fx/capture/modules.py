@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from optimus_fx.graphs import prefixes
+from optimus_fx.ir.graphs import prefixes
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from optimus_fx.capture.strides import in_order, note_layouts
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     arguments,
     aten,
     calls,
@@ -22,7 +22,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
-from optimus_fx.sizes import Size, example_of, is_symbolic, memory_order
+from optimus_fx.ir.sizes import Size, example_of, is_symbolic, memory_order
 from optimus_fx.torch_private import named_arguments
 
 

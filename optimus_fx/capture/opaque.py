@@ -16,7 +16,7 @@ from optimus_fx.capture.hugging_face import standard_attention
 from optimus_fx.capture.interception import listening
 from optimus_fx.capture.tracer import Call, Tracer
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import Source
+from optimus_fx.ir.graphs import Source
 from optimus_fx.torch_private import (
     MODULE_MEMBERS,
     autograd_bookkeeping,

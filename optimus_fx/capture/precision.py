@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from optimus_fx.graphs import Weight
+from optimus_fx.ir.graphs import Weight
 
 
 def weight_of(parameter: torch.Tensor, dtype: torch.dtype | None) -> Weight:

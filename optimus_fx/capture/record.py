@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from optimus_fx.sizes import Sizes
+from optimus_fx.ir.sizes import Sizes
 from optimus_fx.torch_private import OpOverload, is_mutating
 
 Tensor = torch.Tensor

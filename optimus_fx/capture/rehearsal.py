@@ -16,7 +16,7 @@ from optimus_fx.capture.opaque import OpaqueCall
 from optimus_fx.capture.reads import Reads, Snapshot
 from optimus_fx.capture.record import refs_in
 from optimus_fx.capture.state import Attributes
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import is_mutating, tree_leaves
 
 # Partitioning and the pooling of the loss must see these in the record, and their indices are

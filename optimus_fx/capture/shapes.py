@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import is_mutating
 
 Tensor = torch.Tensor

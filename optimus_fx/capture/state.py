@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from optimus_fx.graphs import is_within
+from optimus_fx.ir.graphs import is_within
 from optimus_fx.torch_private import MODULE_MEMBERS
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {MODULE_MEMBERS[1]}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     emit,
     has_tag,
     is_attention,
@@ -23,7 +23,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
-from optimus_fx.sizes import example_of, memory_order
+from optimus_fx.ir.sizes import example_of, memory_order
 from optimus_fx.torch_private import OpOverload, is_mutating, tree_leaves, tree_map_only
 
 Tensor = torch.Tensor

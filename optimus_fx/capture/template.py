@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from optimus_fx.capture.gradients import accumulate, total_of
 from optimus_fx.capture.reads import Reads
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     Weight,
     is_accumulation,
     is_opaque,
@@ -27,7 +27,7 @@ from optimus_fx.graphs import (
     source,
     value,
 )
-from optimus_fx.sizes import Size, evaluator, is_tensor, memory_order
+from optimus_fx.ir.sizes import Size, evaluator, is_tensor, memory_order
 
 
 class Result(NamedTuple):

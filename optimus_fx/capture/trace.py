@@ -16,7 +16,7 @@ from optimus_fx.capture.record import Blank, Flag, Line, Provenance, Record, Ref
 from optimus_fx.capture.template import Joint, Template
 from optimus_fx.capture.tracer import Call, Tracer
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     Origin,
     Source,
     Weight,
@@ -33,7 +33,7 @@ from optimus_fx.graphs import (
     source,
     value,
 )
-from optimus_fx.sizes import Size, checker, evaluator, index_of, symbol
+from optimus_fx.ir.sizes import Size, checker, evaluator, index_of, symbol
 from optimus_fx.torch_private import (
     OpOverload,
     autograd_bookkeeping,

@@ -18,8 +18,8 @@ from torch.fx.node import map_aggregate, map_arg
 
 from optimus_fx.capture.normalize import normalize
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import Origin, Source, aten, calls, is_random, operations, origin, value
-from optimus_fx.sizes import SymbolicTensor, plain
+from optimus_fx.ir.graphs import Origin, Source, aten, calls, is_random, operations, origin, value
+from optimus_fx.ir.sizes import SymbolicTensor, plain
 from optimus_fx.torch_private import (
     SYMBOLIC_NUMBERS,
     DisableTorchFunction,

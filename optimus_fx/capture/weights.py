@@ -7,7 +7,7 @@ from torch import nn
 
 from optimus_fx.capture.deferred import Deferred, Memory, Refusal, defer
 from optimus_fx.capture.record import Ref
-from optimus_fx.graphs import Weight
+from optimus_fx.ir.graphs import Weight
 
 Tensor = torch.Tensor
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from optimus_fx.cost.model import Timings
-from optimus_fx.files.timings import timings_from
+from optimus_fx.cost.timings_file import timings_from
+from optimus_fx.ir.grid import Grid
 from optimus_fx.partitioner.layout import Bucket, Layout, Part, Placement
 from optimus_fx.partitioner.sharding import Shard
 from optimus_fx.runtime.engine import Engine
-from optimus_fx.schedule.work import Grid
 from optimus_fx.storage.chunks import Stored
 
 

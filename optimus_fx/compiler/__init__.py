@@ -1,1 +1,1 @@
-"""The one path from a record to a verified program, for `step`, `explain` and the planner."""
+"""The one path from a record to a verified program, for `step`, `explain` and their search of plans."""

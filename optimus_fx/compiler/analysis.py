@@ -7,11 +7,11 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from optimus_fx.capture.trace import Trace, layer_call
-from optimus_fx.graphs import calls, is_layer, layer_backward, operations, origin, with_sizes
+from optimus_fx.ir.graphs import calls, is_layer, layer_backward, operations, origin, with_sizes
+from optimus_fx.ir.sizes import Sizes, evaluate
 from optimus_fx.partitioner.frozen import Frozen, find_frozen
 from optimus_fx.partitioner.parts import Dataflow, find_parts
 from optimus_fx.plan import Plan
-from optimus_fx.sizes import Sizes, evaluate
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,11 +15,13 @@ from torch import nn
 from optimus_fx.capture.cache import MAX_TRACES, TraceCache
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record
+from optimus_fx.clock import collector_paused, is_reproducible
 from optimus_fx.compiler.analysis import Analysis, Sample, analyse
 from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
 from optimus_fx.compiler.lowering import Target, lower, multiples, tries_kernels
 from optimus_fx.compiler.orders import Key, Order, Orders
+from optimus_fx.compiler.planning import choose_llm, empty_layout, plan_layout
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.compiler.workload import work_of
 from optimus_fx.cost.hardware import Links, assumed, capacity
@@ -28,10 +30,8 @@ from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.calls import Lowered
 from optimus_fx.passes.lowering.choices import KernelChoices
-from optimus_fx.plan import NO_PLAN, Parallel, Plan, is_reproducible
-from optimus_fx.planner.layouts import choose_llm, empty_layout, plan_layout
+from optimus_fx.plan import NO_PLAN, Parallel, Plan
 from optimus_fx.planner.ranking import request_of
-from optimus_fx.schedule.dispatch import collector_paused
 from optimus_fx.schedule.filling import Choice
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule

@@ -18,14 +18,15 @@ from optimus_fx.compiler.analysis import at_sizes
 from optimus_fx.cost.hardware import Hardware, Slicing
 from optimus_fx.cost.kernels import flops, nbytes, traffic
 from optimus_fx.cost.model import CostModel
-from optimus_fx.graphs import is_layer, is_triton, is_view, kernel_name, value
+from optimus_fx.ir.graphs import is_layer, is_triton, is_view, kernel_name, value
+from optimus_fx.ir.grid import LLM
+from optimus_fx.ir.sizes import Sizes, evaluator
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.calls import Body, Call, Lowered, Value
 from optimus_fx.passes.footprints import Footprint, footprints, lifetimes, peak
 from optimus_fx.passes.segment import Segment
 from optimus_fx.passes.slices import sliced
-from optimus_fx.schedule.work import LLM, Input, Operation
-from optimus_fx.sizes import Sizes, evaluator
+from optimus_fx.schedule.work import Input, Operation
 
 _KERNELS_NAMED = 3
 

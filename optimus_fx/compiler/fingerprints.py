@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Sequence
 
 from optimus_fx.errors import CaptureError
-from optimus_fx.graphs import kernel_name, value
+from optimus_fx.ir.graphs import kernel_name, value
 from optimus_fx.passes.calls import Body, Lowered
 
 

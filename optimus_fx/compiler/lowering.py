@@ -13,9 +13,10 @@ from torch.fx import Graph, Node
 
 from optimus_fx.capture.template import Joint
 from optimus_fx.capture.trace import layer_call
+from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.analysis import Sample
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     Site,
     Source,
     arguments,
@@ -31,6 +32,8 @@ from optimus_fx.graphs import (
     source,
     value,
 )
+from optimus_fx.ir.grid import LLM, Grid
+from optimus_fx.ir.sizes import Size, Sizes, evaluate, evaluator, index_of
 from optimus_fx.partitioner.layout import Layout, Part, Placement
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.passes.accumulate import accumulate_in_place
@@ -43,9 +46,7 @@ from optimus_fx.passes.recompute import recompute
 from optimus_fx.passes.segment import cut_segments
 from optimus_fx.passes.shard import shard, token_dimension
 from optimus_fx.passes.simplify import simplify
-from optimus_fx.plan import Plan, is_reproducible
-from optimus_fx.schedule.work import LLM, Grid
-from optimus_fx.sizes import Size, Sizes, evaluate, evaluator, index_of
+from optimus_fx.plan import Plan
 
 _ENCODER = "encoder"  # a template's graph is the same in any of them
 _MOST_BODIES = 32  # of one template

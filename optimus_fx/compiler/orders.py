@@ -6,9 +6,9 @@ from typing import Any
 
 from optimus_fx.compiler.costing import Load
 from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.ir.sizes import Sizes
 from optimus_fx.passes.calls import Lowered
 from optimus_fx.schedule.filling import Choice
-from optimus_fx.sizes import Sizes
 
 MAX_ORDERS = 32
 Key = tuple[tuple[Lowered, ...], bool]  # the microbatches, and whether the step has a backward

@@ -9,9 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from optimus_fx.capture.decisions import Tracing
+from optimus_fx.clock import collector_paused
 from optimus_fx.compiler.analysis import Sample
 from optimus_fx.compiler.lowering import uses_inductor
 from optimus_fx.cost.model import CostModel
+from optimus_fx.ir.program import Action, Program, Task
+from optimus_fx.ir.sizes import Sizes
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.calls import Call, Lowered
 from optimus_fx.passes.interleave import (
@@ -22,14 +25,11 @@ from optimus_fx.passes.interleave import (
 )
 from optimus_fx.passes.tape import Tape
 from optimus_fx.plan import Plan
-from optimus_fx.schedule.dispatch import collector_paused
-from optimus_fx.schedule.program import Action, Program, Task
 from optimus_fx.schedule.project import project
 from optimus_fx.schedule.search import retime
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.verify import verify
 from optimus_fx.schedule.work import Work
-from optimus_fx.sizes import Sizes
 
 
 @dataclass(frozen=True, eq=False)

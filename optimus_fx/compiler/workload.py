@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from optimus_fx.cost.model import CostModel
+from optimus_fx.ir.grid import LLM
 from optimus_fx.partitioner.layout import Layout
-from optimus_fx.schedule.work import LLM, Operation, Sync, Work
+from optimus_fx.schedule.work import Operation, Sync, Work
 
 # The optimizer is the user's, so it is taken to be Adam, with two moments of a weight's size.
 OPTIMIZER_COPIES = 2

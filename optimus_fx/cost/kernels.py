@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from optimus_fx.cost import formulas
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     arguments,
     is_attention,
     is_opaque,
@@ -17,7 +17,7 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
-from optimus_fx.sizes import is_tensor
+from optimus_fx.ir.sizes import is_tensor
 
 # The position of each matrix product's left operand.
 LEFT_OPERAND = {

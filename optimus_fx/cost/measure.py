@@ -1,18 +1,15 @@
 """Times one kernel on made-up inputs of its real shapes and strides."""
 
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from optimus_fx.graphs import is_random, is_triton, is_view, kernel_name, shape, value
-from optimus_fx.sizes import is_tensor
+from optimus_fx.clock import time_call
+from optimus_fx.ir.graphs import is_random, is_triton, is_view, kernel_name, shape, value
+from optimus_fx.ir.sizes import is_tensor
 from optimus_fx.torch_private import OpOverload
-
-_LONG_ENOUGH = 0.02  # seconds; one run of such a kernel is measurement enough
 
 
 def can_measure(node: Node, device: torch.device) -> bool:
@@ -54,21 +51,3 @@ def storage_like(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Flat, and large enough for `like`'s strides."""
     spans = (max(size - 1, 0) * step for size, step in zip(like.shape, like.stride(), strict=True))
     return torch.empty(1 + sum(spans), dtype=like.dtype, device=device)
-
-
-def time_call(call: Callable[[], object], device: torch.device) -> float:
-    first = time_runs(call, device, 1)
-    if device.type == "cpu" and first > _LONG_ENOUGH:
-        return first
-    return time_runs(call, device, 3 if device.type == "cpu" else 10)
-
-
-def time_runs(call: Callable[[], object], device: torch.device, runs: int) -> float:
-    """The mean of `runs` calls in a row."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(runs):
-        call()
-    synchronize()
-    return (time.perf_counter() - start) / runs

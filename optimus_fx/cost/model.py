@@ -12,7 +12,7 @@ from torch.fx.node import Argument, map_arg
 from optimus_fx.cost.hardware import Hardware, Links
 from optimus_fx.cost.kernels import flops, traffic
 from optimus_fx.cost.measure import can_measure, time_kernel
-from optimus_fx.graphs import is_view, value
+from optimus_fx.ir.graphs import is_view, value
 
 _CALIBRATION_SECONDS = 1.5
 

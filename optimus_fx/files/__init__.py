@@ -1,1 +1,1 @@
-"""Job and plan files, read as people save them."""
+"""The TOML tables of plan and job files, read as people save them."""

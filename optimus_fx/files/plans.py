@@ -2,18 +2,15 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from optimus_fx.errors import PlanError
-from optimus_fx.files.tables import FORMAT_VERSION, Table, folded, read_file, write_file
-from optimus_fx.plan import CHOICES, Parallel, Plan
+from optimus_fx.files.tables import FORMAT_VERSION, Table, folded, write_file
 
 JOB_TABLES = ("cluster", "llm", "encoders", "batch", "plan")
-PLAN_KEYS = tuple(field.name for field in dataclasses.fields(Plan))
 MAX_RANKS = 1 << 20
 
 _AXES = ("dp", "pp", "tp")
@@ -25,34 +22,30 @@ _DTYPES = {
 }
 
 
-def read_plan(path: Path) -> Plan:
-    """From a plan file, or from a job file."""
-    return plan_in(read_file(path, PlanError, JOB_TABLES).table("plan", PLAN_KEYS))
+class Degrees(dict[str, int]):
+    """The arguments of a `Parallel`."""
 
 
-def plan_in(table: Table, **defaults: Any) -> Plan:
-    """ "auto" leaves a field to the planner."""
-    fields = dict(defaults)
+def fields_in(table: Table, choices: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Those of a `Plan`. The value "auto" leaves one to the planner."""
+    fields: dict[str, Any] = {}
     for key in table:
-        if key in CHOICES:
-            fields[key] = table.name(key, CHOICES[key])
+        if key in choices:
+            fields[key] = table.name(key, choices[key])
         elif key in ("llm", "encoder", "chunks", "inductor") and table.is_auto(key):
             fields[key] = None
         else:
             fields[key] = _READERS[key](table, key)
-    try:
-        return Plan(**fields)
-    except PlanError as error:
-        raise PlanError(f"{table.path}: {error}") from None
+    return fields
 
 
-def _parallel(table: Table) -> Parallel:
+def _parallel(table: Table) -> Degrees:
     table.only(_AXES)
     axes = (axis for axis in table if not (axis == "dp" and table.is_auto(axis)))
-    return Parallel(**{axis: table.count(axis, most=MAX_RANKS) for axis in axes})
+    return Degrees({axis: table.count(axis, most=MAX_RANKS) for axis in axes})
 
 
-def _encoder(table: Table, key: str) -> Parallel | dict[str, Parallel | None]:
+def _encoder(table: Table, key: str) -> Degrees | dict[str, Degrees | None]:
     own = table.within(key, table.get(key))
     if not any(
         isinstance(item, dict) or own.is_auto(folded(name))
@@ -63,9 +56,9 @@ def _encoder(table: Table, key: str) -> Parallel | dict[str, Parallel | None]:
     return _by_path(own, "")
 
 
-def _by_path(table: Table, prefix: str) -> dict[str, Parallel | None]:
+def _by_path(table: Table, prefix: str) -> dict[str, Degrees | None]:
     """Module paths keep their letter case. TOML reads one with no quotes as nested tables."""
-    found: dict[str, Parallel | None] = {}
+    found: dict[str, Degrees | None] = {}
     for name, item in table.content.items():
         if str(item).lower() == "auto":
             found[prefix + name] = None
@@ -95,9 +88,9 @@ _READERS: dict[str, Any] = {
 }
 
 
-def write_plan(plan: Plan, path: Path) -> None:
+def write_plan(fields: Mapping[str, Any], path: Path) -> None:
     lines = [f"version = {FORMAT_VERSION}", "", "[plan]"]
-    for key, value in vars(plan).items():
+    for key, value in fields.items():
         if key in ("memory_limit", "encoder_cache") and value:
             value = f"{value >> 30} GiB" if value % 2**30 == 0 else f"{value} B"
         if value is not None or key in ("llm", "encoder", "chunks"):
@@ -106,7 +99,7 @@ def write_plan(plan: Plan, path: Path) -> None:
 
 
 def _toml(value: object) -> str:
-    if isinstance(value, Parallel):
+    if dataclasses.is_dataclass(value):
         degrees = (f"{axis} = {size}" for axis, size in vars(value).items() if size)
         return f"{{ {', '.join(degrees)} }}"
     if isinstance(value, Mapping):

@@ -18,7 +18,7 @@ from torch.fx import Node
 from optimus_fx.capture.template import Joint
 from optimus_fx.capture.trace import layer_call
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     ancestors,
     arguments,
     aten,

@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from optimus_fx.graphs import Weight
+from optimus_fx.ir.graphs import Weight
+from optimus_fx.ir.grid import LLM, MAX_BUCKETS, Home
 from optimus_fx.partitioner.layout import Bucket, Layout
-from optimus_fx.schedule.work import LLM, MAX_BUCKETS, Home
 
 _MIN_BYTES = 2 << 20
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from optimus_fx.graphs import arguments, has_tag, is_attention, kernel_name, named, shape, value
-from optimus_fx.sizes import is_tensor
+from optimus_fx.ir.graphs import arguments, has_tag, is_attention, kernel_name, named, shape, value
+from optimus_fx.ir.sizes import is_tensor
 from optimus_fx.torch_private import OpOverload, tree_leaves
 
 Label = int | str | None

@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 
 from optimus_fx.capture.trace import layer_call
 from optimus_fx.cost.kernels import flops
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     ancestors,
     arguments,
     aten,
@@ -32,10 +32,8 @@ from optimus_fx.graphs import (
     source,
     value,
 )
-from optimus_fx.partitioner.dimensions import Dimensions, dimensions, tensor_arguments
-from optimus_fx.partitioner.parts import Dataflow
-from optimus_fx.schedule.work import LLM
-from optimus_fx.sizes import (
+from optimus_fx.ir.grid import LLM
+from optimus_fx.ir.sizes import (
     Size,
     Sizes,
     evaluator,
@@ -46,6 +44,8 @@ from optimus_fx.sizes import (
     substitute,
     symbol,
 )
+from optimus_fx.partitioner.dimensions import Dimensions, dimensions, tensor_arguments
+from optimus_fx.partitioner.parts import Dataflow
 
 _KEEP_ORDER = aten.reshape.default, aten.clone.default, aten.contiguous.default
 Axes = dict[Node, Any]  # the dimension that counts the images; a list for several results

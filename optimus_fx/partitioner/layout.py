@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
+from optimus_fx.ir.grid import LLM, Grid, Home
 from optimus_fx.partitioner.sharding import Shard
-from optimus_fx.schedule.work import LLM, Grid, Home
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from dataclasses import replace
 from torch.fx import Node
 
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import Site, ancestors, is_source, source
+from optimus_fx.ir.graphs import Site, ancestors, is_source, source
+from optimus_fx.ir.grid import LLM, Grid, Home
 from optimus_fx.partitioner.blocks import Blocks, find_blocks
 from optimus_fx.partitioner.buckets import make_buckets
 from optimus_fx.partitioner.layout import Layout, Part, Placement
 from optimus_fx.partitioner.parts import Dataflow
 from optimus_fx.partitioner.sites import assign_sites
 from optimus_fx.partitioner.stages import cut_stages, plan_field
-from optimus_fx.schedule.work import LLM, Grid, Home
 
 
 def covers(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> bool:

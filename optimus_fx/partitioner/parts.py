@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from optimus_fx.capture.trace import Trace
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     ancestors,
     arguments,
     aten,
@@ -23,8 +23,8 @@ from optimus_fx.graphs import (
     shape,
     source,
 )
+from optimus_fx.ir.grid import LLM
 from optimus_fx.plan import Plan
-from optimus_fx.schedule.work import LLM
 
 
 class Anchors:

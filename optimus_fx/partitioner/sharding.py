@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from optimus_fx.sizes import Size, is_symbolic, plain, quotient
+from optimus_fx.ir.sizes import Size, is_symbolic, plain, quotient
 
 UNDECIDED = 255
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     Site,
     calls,
     is_accumulation,
@@ -16,9 +16,9 @@ from optimus_fx.graphs import (
     prefixes,
     result,
 )
+from optimus_fx.ir.grid import LLM
 from optimus_fx.partitioner.layout import Part
 from optimus_fx.partitioner.parts import Dataflow
-from optimus_fx.schedule.work import LLM
 
 
 def layer_of(flow: Dataflow, node: Node) -> str | None:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 from torch.fx import Node
 
+from optimus_fx.ir.grid import LLM, Grid
+from optimus_fx.partitioner.balance import balance, check_layers, sparing_last_row
 from optimus_fx.partitioner.layout import Part
 from optimus_fx.partitioner.parts import Dataflow
 from optimus_fx.partitioner.sites import assign_sites, layer_of
-from optimus_fx.schedule.balance import balance, check_layers, sparing_last_row
-from optimus_fx.schedule.work import LLM, Grid
 
 
 def layers_of_parts(flow: Dataflow, part_of: Mapping[Node, str]) -> dict[str, list[str]]:

@@ -2,7 +2,7 @@
 
 from torch.fx import Graph, Node
 
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     arguments,
     aten,
     calls,

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph
 from torch.fx.node import has_side_effect
 
-from optimus_fx.graphs import aten, operations
+from optimus_fx.ir.graphs import aten, operations
 
 # Each takes the operator's arguments as they are.
 _BINDINGS: dict[Any, Any] = {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from optimus_fx.capture.trace import layer_call
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     Site,
     Source,
     SourceKind,
@@ -20,8 +20,8 @@ from optimus_fx.graphs import (
     result,
     source,
 )
+from optimus_fx.ir.sizes import Sizes
 from optimus_fx.passes.segment import Segment
-from optimus_fx.sizes import Sizes
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch.fx.node import has_side_effect
 
-from optimus_fx.schedule.work import Collective
+from optimus_fx.ir.grid import Collective
 
 Tensor = torch.Tensor
 Ranks = tuple[int, ...]

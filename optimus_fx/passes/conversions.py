@@ -11,11 +11,11 @@ from typing import Any, Literal
 import torch
 from torch.fx import Graph, Node
 
-from optimus_fx.graphs import Source, add_source, aten, calls, emit, shape, site, value
+from optimus_fx.ir.graphs import Source, add_source, aten, calls, emit, shape, site, value
+from optimus_fx.ir.sizes import Size, blank
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.sharding import Shard
 from optimus_fx.passes.communication import all_gather, all_reduce, reduce_scatter
-from optimus_fx.sizes import Size, blank
 
 Tensor = torch.Tensor
 State = Shard | Literal["whole", "partial"]

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import has_side_effect
 
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     Source,
     add_source,
     after_results,
@@ -16,8 +16,8 @@ from optimus_fx.graphs import (
     shape,
     value,
 )
+from optimus_fx.ir.sizes import blank
 from optimus_fx.passes.conversions import TP_RANK
-from optimus_fx.sizes import blank
 
 KEPT = Source("scalar", "kept_features")  # a dict, for each microbatch
 

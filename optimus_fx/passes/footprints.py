@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from optimus_fx.graphs import aten, calls, is_accumulation, is_layer, is_view, shape, value
+from optimus_fx.ir.graphs import aten, calls, is_accumulation, is_layer, is_view, shape, value
+from optimus_fx.ir.grid import Home
+from optimus_fx.ir.sizes import example_of
 from optimus_fx.passes.calls import Call, Value
 from optimus_fx.passes.communication import all_reduce
 from optimus_fx.passes.segment import Segment
-from optimus_fx.schedule.work import Home
-from optimus_fx.sizes import example_of
 
 Storage = tuple[Value, Home]  # the value that allocates it, and the stage that holds this copy
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
-from optimus_fx.graphs import calls, is_attention, is_random, is_view, value
+from optimus_fx.ir.graphs import calls, is_attention, is_random, is_view, value
 from optimus_fx.torch_private import (
     OpOverload,
     compile_symbolically,

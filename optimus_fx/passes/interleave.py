@@ -9,7 +9,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from optimus_fx.graphs import Source, kernel_name, shape, value
+from optimus_fx.ir.graphs import Source, kernel_name, shape, value
+from optimus_fx.ir.program import Program, Task
+from optimus_fx.ir.sizes import evaluator_of_shape, is_symbolic
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes import communication
 from optimus_fx.passes.calls import Call, Lowered, Scope, Value
@@ -17,8 +19,6 @@ from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.segment import SEED, SIZES, Segment
 from optimus_fx.passes.slices import sliced
 from optimus_fx.passes.tape import Tape
-from optimus_fx.schedule.program import Program, Task
-from optimus_fx.sizes import evaluator_of_shape, is_symbolic
 from optimus_fx.triton_kernels import devices
 
 _OF_THE_MODEL = ("parameter", "gradient", "buffer", "module")

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import sympy
 from torch.fx import Graph
 
-from optimus_fx.graphs import with_sizes
-from optimus_fx.sizes import Size, index_of, quotient, substitute
+from optimus_fx.ir.graphs import with_sizes
+from optimus_fx.ir.sizes import Size, index_of, quotient, substitute
 
 Multiples = tuple[tuple[sympy.Symbol, int], ...]  # each size, and what it is a multiple of
 

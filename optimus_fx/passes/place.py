@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from optimus_fx.graphs import Site, ancestors, is_layer, is_random, is_source, is_view, result
-from optimus_fx.schedule.work import Home
+from optimus_fx.ir.graphs import Site, ancestors, is_layer, is_random, is_source, is_view, result
+from optimus_fx.ir.grid import Home
 
 
 def place(graph: Graph, sites: Mapping[Node, Site]) -> Graph:

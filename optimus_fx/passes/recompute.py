@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from optimus_fx.cost.kernels import flops
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     ancestors,
     aten,
     calls,
@@ -17,9 +17,9 @@ from optimus_fx.graphs import (
     shape,
     site,
 )
+from optimus_fx.ir.sizes import is_symbolic
 from optimus_fx.passes.communication import COLLECTIVES, all_reduce
 from optimus_fx.passes.conversions import on_first_rank
-from optimus_fx.sizes import is_symbolic
 
 
 def recompute(graph: Graph, mode: str) -> None:

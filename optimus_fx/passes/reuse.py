@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from optimus_fx.graphs import aten, calls, is_view, kernel_name, shape, site, value
-from optimus_fx.sizes import is_tensor
+from optimus_fx.ir.graphs import aten, calls, is_view, kernel_name, shape, site, value
+from optimus_fx.ir.sizes import is_tensor
 from optimus_fx.torch_private import OpOverload
 
 _IN_PLACE: dict[Any, Any] = {

@@ -14,7 +14,7 @@ from torch.fx.node import has_side_effect, map_aggregate, map_arg
 
 from optimus_fx.capture.strides import restore_layouts, restorers
 from optimus_fx.cost.kernels import flops
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     Site,
     Source,
     SourceKind,
@@ -33,14 +33,14 @@ from optimus_fx.graphs import (
     symbolic_arguments,
     value,
 )
+from optimus_fx.ir.grid import LLM, Collective, Phase
+from optimus_fx.ir.sizes import blank, evaluator, is_symbolic
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.bindings import bind
 from optimus_fx.passes.communication import COLLECTIVES
 from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.fuse import fuse
 from optimus_fx.passes.reuse import overwritable, overwrite
-from optimus_fx.schedule.work import LLM, Collective, Phase
-from optimus_fx.sizes import blank, evaluator, is_symbolic
 from optimus_fx.torch_private import mark_impure
 
 SEED = Source("scalar", "seed")

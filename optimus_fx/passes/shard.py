@@ -13,7 +13,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     arguments,
     aten,
     calls,
@@ -29,12 +29,12 @@ from optimus_fx.graphs import (
     source,
     value,
 )
+from optimus_fx.ir.sizes import Size, blank, is_symbolic, is_tensor, memory_order, quotient
 from optimus_fx.partitioner.dimensions import Labels, dimensions, tensor_arguments
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.sharding import Shard, Unshardable, reshaped
 from optimus_fx.passes.conversions import Conversions, State
 from optimus_fx.passes.vocabulary import on_vocabulary_shards
-from optimus_fx.sizes import Size, blank, is_symbolic, is_tensor, memory_order, quotient
 
 _LINEAR = (aten.reshape.default, aten.permute.default, aten.sum.dim_IntList, aten.clone.default)
 _TAKES_SIZES = (

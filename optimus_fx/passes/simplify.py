@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 from torch.fx import Graph, Node
 
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     arguments,
     aten,
     calls,
@@ -20,7 +20,7 @@ from optimus_fx.graphs import (
     site,
     value,
 )
-from optimus_fx.sizes import is_symbolic
+from optimus_fx.ir.sizes import is_symbolic
 
 _ADD, _MUL = aten.add.Tensor, aten.mul.Tensor
 _SCALINGS = _MUL, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar

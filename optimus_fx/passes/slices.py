@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import Node
 
 from optimus_fx.cost.kernels import LEFT_OPERAND, TRITON_ATTENTION, flops, nbytes
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     arguments,
     aten,
     is_accumulation,

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from optimus_fx.graphs import aten, is_accumulation, named, shape, value
+from optimus_fx.ir.graphs import aten, is_accumulation, named, shape, value
+from optimus_fx.ir.sizes import blank
 from optimus_fx.partitioner.sharding import Shard
 from optimus_fx.passes.conversions import Conversions
-from optimus_fx.sizes import blank
 
 Tensor = torch.Tensor
 

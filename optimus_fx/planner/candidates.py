@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from optimus_fx.ir.grid import LLM, Grid
 from optimus_fx.plan import Parallel, Plan, divisors
-from optimus_fx.schedule.work import LLM, Grid
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import torch
 
+from optimus_fx.ir.grid import MAX_BUCKETS
 from optimus_fx.planner.loads import Columns
-from optimus_fx.schedule.work import MAX_BUCKETS
 
 Tensor = torch.Tensor
 

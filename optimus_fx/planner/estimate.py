@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import torch
 
+from optimus_fx.ir.grid import MAX_BUCKETS
 from optimus_fx.planner import waves
 from optimus_fx.planner.encoders import Encoder, past_overlap
 from optimus_fx.planner.loads import Columns, Sketch
 from optimus_fx.schedule.pipeline import Pipeline
 from optimus_fx.schedule.search import USUAL_ROOM, Request
-from optimus_fx.schedule.work import MAX_BUCKETS
 
 Tensor = torch.Tensor
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from optimus_fx.cost.hardware import Links
-from optimus_fx.schedule.balance import cuts
-from optimus_fx.schedule.work import Grid, Operation
+from optimus_fx.ir.grid import Grid
+from optimus_fx.partitioner.balance import cuts
+from optimus_fx.schedule.work import Operation
 
 
 class Load(NamedTuple):

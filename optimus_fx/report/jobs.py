@@ -4,8 +4,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from optimus_fx.jobs.simulation import Simulation
 from optimus_fx.report.bubbles import bubble_table, schedule_name
+from optimus_fx.simulator.simulation import Simulation
 from optimus_fx.words import in_bytes
 
 

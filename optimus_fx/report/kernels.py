@@ -9,9 +9,9 @@ from torch.fx import Node
 from optimus_fx.compiler.analysis import at_sizes
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.kernels import flops
-from optimus_fx.graphs import NOT_LOWERED, calls, is_triton, is_view, kernel_name
+from optimus_fx.ir.graphs import NOT_LOWERED, calls, is_triton, is_view, kernel_name
+from optimus_fx.ir.grid import LLM
 from optimus_fx.passes.communication import COLLECTIVES
-from optimus_fx.schedule.work import LLM
 
 _NAMES_SHOWN = 4
 _NO_RULE = "no Triton kernel matches"

@@ -1,45 +1,19 @@
 """A real step beside its prediction."""
 
-import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from tabulate import tabulate
 
 from optimus_fx.compiler.step import CompiledStep
-from optimus_fx.cost.model import Timings
+from optimus_fx.ir.program import Task
 from optimus_fx.passes.interleave import node_name
 from optimus_fx.report.spans import COMPUTE, WAITS, Chart, Span, compute_category
-from optimus_fx.report.stragglers import LinkRate, RankTimes, Straggler, find_stragglers
+from optimus_fx.runtime.timing.profiling import Measured
 from optimus_fx.schedule.bubbles import KINDS
-from optimus_fx.schedule.program import Task
 
 _FOR_ENCODER, _FOR_OTHERS = "for an encoder", "for other ranks to end"
-
-
-@dataclass(frozen=True, eq=False)
-class Measured:
-    """`times` has, for each rank of a replica, its first action's start and each one's end."""
-
-    step: CompiledStep
-    times: Mapping[int, Sequence[float]]
-    seconds: float
-    tokens: int
-    flops: float
-    peak: tuple[float, str]  # FLOPs a second and rank, and its source
-    ranks: Sequence[RankTimes]
-    links: Sequence[LinkRate]
-    timings: Timings
-
-    @property
-    def mfu(self) -> float:
-        return self.flops / (self.seconds * self.peak[0] * len(self.ranks))
-
-    @functools.cached_property
-    def stragglers(self) -> list[Straggler]:
-        return find_stragglers(self.ranks, self.links, self.seconds)
 
 
 def predicted_times(step: CompiledStep, rank: int) -> Iterator[tuple[float, float]]:

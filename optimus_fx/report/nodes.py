@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from tabulate import tabulate
 
 from optimus_fx.compiler.step import CompiledStep
-from optimus_fx.graphs import is_layer, joined, kernel_name, operations, origin, site, value
+from optimus_fx.ir.graphs import is_layer, joined, kernel_name, operations, origin, site, value
+from optimus_fx.ir.program import Task
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.passes.place import place
 from optimus_fx.report.measured import predicted_times
 from optimus_fx.schedule.bubbles import Bubble, find_bubbles, overlaps
-from optimus_fx.schedule.program import Task
 
 _HEADERS = (
     "node",

@@ -6,11 +6,11 @@ from tabulate import tabulate
 
 from optimus_fx.capture.trace import layer_call
 from optimus_fx.compiler.step import CompiledStep
-from optimus_fx.graphs import joined, origin
+from optimus_fx.ir.graphs import joined, origin
+from optimus_fx.ir.grid import LLM
 from optimus_fx.report.bubbles import bubble_table, schedule_name
 from optimus_fx.report.kernels import lowered_share, nodes_of
 from optimus_fx.schedule.bound import lower_bound
-from optimus_fx.schedule.work import LLM
 from optimus_fx.words import in_bytes, shortened, spans_of
 
 _MAX_STAGES = 8

@@ -3,11 +3,12 @@
 from tabulate import tabulate
 
 from optimus_fx.compiler.step import CompiledStep
-from optimus_fx.graphs import is_within
+from optimus_fx.ir.graphs import is_within
 from optimus_fx.report.kernels import kernels_view
-from optimus_fx.report.measured import Measured, profile_summary
+from optimus_fx.report.measured import profile_summary
 from optimus_fx.report.nodes import after_table, before_table
 from optimus_fx.report.summary import summary
+from optimus_fx.runtime.timing.profiling import Measured
 from optimus_fx.words import spans_of, suggest
 
 VIEWS = ("summary", "before", "after", "kernels", "traces")

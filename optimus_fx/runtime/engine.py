@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from optimus_fx.batch import LIST_ADVICE, Microbatch
+from optimus_fx.capture.batch import LIST_ADVICE, Microbatch
 from optimus_fx.capture.record import Record
+from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.analysis import Sample
 from optimus_fx.compiler.compiler import Compiler, Program
 from optimus_fx.compiler.step import CompiledStep
@@ -21,8 +22,7 @@ from optimus_fx.cost.model import Correction, Timings
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.interleave import channel
 from optimus_fx.passes.segment import Segment
-from optimus_fx.plan import Plan, is_reproducible
-from optimus_fx.report.measured import Measured
+from optimus_fx.plan import Plan
 from optimus_fx.runtime.execution import Executor, Prepared, Results
 from optimus_fx.runtime.features import FeatureCache, Lookup
 from optimus_fx.runtime.ranks.agreement import (
@@ -41,7 +41,7 @@ from optimus_fx.runtime.records import StepRecords
 from optimus_fx.runtime.timing import learning
 from optimus_fx.runtime.timing.links import measure_links
 from optimus_fx.runtime.timing.probes import LinkProbe
-from optimus_fx.runtime.timing.profiling import gather_measurements
+from optimus_fx.runtime.timing.profiling import Measured, gather_measurements
 from optimus_fx.runtime.timing.stopwatch import Stopwatch, Totals, summed, totals_of
 from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.schedule.search import retime

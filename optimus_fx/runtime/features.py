@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from optimus_fx.batch import bit_sums
+from optimus_fx.capture.batch import bit_sums
 from optimus_fx.cost.kernels import nbytes
-from optimus_fx.graphs import shape
+from optimus_fx.ir.graphs import shape
+from optimus_fx.ir.sizes import Sizes, evaluate
 from optimus_fx.partitioner.frozen import Frozen, content_digest
 from optimus_fx.passes.features import feature_name
-from optimus_fx.sizes import Sizes, evaluate
 from optimus_fx.torch_private import version_of
 from optimus_fx.words import in_bytes
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from optimus_fx.batch import Microbatch
+from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record
 from optimus_fx.runtime.ranks.world import World

@@ -2,9 +2,10 @@
 
 from torch import nn
 
+from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.lowering import check_triton
 from optimus_fx.errors import PlanError
-from optimus_fx.plan import Plan, check_fit, is_reproducible
+from optimus_fx.plan import Plan, check_fit
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.runtime.weights.standins import StandIn

@@ -4,8 +4,9 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from optimus_fx.ir.grid import LLM, Home
 from optimus_fx.schedule.passes import Passes
-from optimus_fx.schedule.work import LLM, Home, Operation, Work
+from optimus_fx.schedule.work import Operation, Work
 
 
 def lower_bound(passes: Passes) -> float:

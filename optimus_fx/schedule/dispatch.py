@@ -5,15 +5,13 @@ and takes the first that fits of: an encoder's kernel, a later pass of the LLM, 
 """
 
 import bisect
-import contextlib
-import gc
 import heapq
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Iterator
 from math import inf
 
+from optimus_fx.clock import collector_paused
 from optimus_fx.errors import ScheduleError
 from optimus_fx.schedule.filling import Choice, Stream, StreamBuilder
 from optimus_fx.schedule.passes import COLLECTIVE, WEIGHT_GRADIENT
@@ -31,18 +29,6 @@ _by_deadline = operator.attrgetter("due")
 def dispatch(builder: StreamBuilder, choice: Choice) -> Timeline:
     with collector_paused():
         return _Dispatcher(builder, choice).run()
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Python's garbage collector would take as long to scan events as they take to make."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Dispatcher:

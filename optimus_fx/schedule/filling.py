@@ -11,9 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from optimus_fx.ir.grid import LLM
 from optimus_fx.schedule.passes import Gang, Pass, Passes, PassKey, Step
 from optimus_fx.schedule.pipeline import Pipeline, Slot
-from optimus_fx.schedule.work import LLM
 
 # For each encoder, the pipeline that takes each gang.
 Shares = Mapping[str, tuple[int, ...]]

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from optimus_fx.cost.hardware import Slicing
-from optimus_fx.schedule.work import LLM, Input, Operation, Sync, Work
+from optimus_fx.ir.grid import LLM
+from optimus_fx.schedule.work import Input, Operation, Sync, Work
 
 RUN, WEIGHT_GRADIENT, COLLECTIVE, SEND = range(4)
 

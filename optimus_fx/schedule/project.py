@@ -7,8 +7,8 @@ order, which rules out deadlock.
 import itertools
 from collections import defaultdict, deque
 
+from optimus_fx.ir.program import Action, Kind, Program, Task
 from optimus_fx.schedule.passes import COLLECTIVE, SEND
-from optimus_fx.schedule.program import Action, Kind, Program, Task
 from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
 from optimus_fx.schedule.work import Operation
 

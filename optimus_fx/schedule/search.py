@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from optimus_fx.schedule.dispatch import collector_paused, dispatch
+from optimus_fx.clock import collector_paused
+from optimus_fx.ir.grid import LLM
+from optimus_fx.schedule.dispatch import dispatch
 from optimus_fx.schedule.filling import Choice, Shares, StreamBuilder
 from optimus_fx.schedule.passes import Passes
 from optimus_fx.schedule.shares import by_load, by_opening, even, nearby
 from optimus_fx.schedule.timeline import Timeline
-from optimus_fx.schedule.work import LLM, Work
+from optimus_fx.schedule.work import Work
 
 FILLS = ("none", "coarse", "fine", "full")
 

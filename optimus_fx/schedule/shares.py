@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from optimus_fx.ir.grid import LLM
 from optimus_fx.schedule.filling import Nominal, Shares
 from optimus_fx.schedule.passes import Passes
-from optimus_fx.schedule.work import LLM
 
 
 def even(passes: Passes) -> Shares:

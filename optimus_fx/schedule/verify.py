@@ -9,7 +9,7 @@ when it heads the queue of all its ranks. What passes is safe however they map t
 from collections import Counter, defaultdict, deque
 
 from optimus_fx.errors import ScheduleError
-from optimus_fx.schedule.program import Action, Program, Task
+from optimus_fx.ir.program import Action, Program, Task
 
 
 def verify(program: Program) -> None:

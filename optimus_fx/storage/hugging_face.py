@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from optimus_fx.errors import CheckpointError
-from optimus_fx.graphs import is_within
+from optimus_fx.ir.graphs import is_within
 
 
 def is_pretrained_model(module: nn.Module) -> bool:

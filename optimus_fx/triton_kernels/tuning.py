@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from triton.runtime.errors import OutOfResources
 
-from optimus_fx.cost.measure import time_call
-from optimus_fx.plan import is_reproducible
+from optimus_fx.clock import is_reproducible, time_call
 
 Config = Mapping[str, int]
 

@@ -9,7 +9,7 @@ import torch
 from optimus_fx.capture.loss.doubling import Facts
 from optimus_fx.capture.loss.draft import Draft, mapped, name_of
 from optimus_fx.capture.record import Count, Line, Name, Ref, Use
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 
 ENTROPIES = {"cross_entropy_loss", "nll_loss_nd", "log_softmax", "logsumexp"}
 

@@ -13,8 +13,8 @@ import torch
 from optimus_fx.capture.loss.draft import DIVISIONS, LAYER, SCALINGS, Draft, name_of
 from optimus_fx.capture.record import Line, Ref, refs_in
 from optimus_fx.capture.template import Template
-from optimus_fx.graphs import kernel_name, operations, origin, value
-from optimus_fx.sizes import is_symbolic, symbol
+from optimus_fx.ir.graphs import kernel_name, operations, origin, value
+from optimus_fx.ir.sizes import is_symbolic, symbol
 from optimus_fx.torch_private import named_arguments
 
 Place = tuple[int, int]  # a line, and one of its results or arguments

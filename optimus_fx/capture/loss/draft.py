@@ -9,7 +9,7 @@ import torch
 from optimus_fx.capture.deferred import Deferred, Recorder, trains
 from optimus_fx.capture.record import Line, Provenance, Ref, needed_lines, refs_in
 from optimus_fx.capture.weights import ModelTensors
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import OpOverload, is_mutating
 
 Tensor = torch.Tensor

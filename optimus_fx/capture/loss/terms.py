@@ -20,7 +20,7 @@ from optimus_fx.capture.loss.draft import (
     name_of,
 )
 from optimus_fx.capture.record import Line, Pooling, Ref, Use, refs_in
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import named_arguments
 
 _MEAN, _SUM = 1, 2  # ATen's numbers for a loss function's reductions

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from optimus_fx.graphs import aten, calls, is_attention, kernel_name, named, shape, value
+from optimus_fx.ir.graphs import aten, calls, is_attention, kernel_name, named, shape, value
+from optimus_fx.ir.sizes import is_symbolic
 from optimus_fx.passes.lowering.patterns import match
 from optimus_fx.passes.lowering.rewrite import Declined, Rewrite, result_of
-from optimus_fx.sizes import is_symbolic
 from optimus_fx.triton_kernels.attention import attention
 from optimus_fx.triton_kernels.attention_backward import attention_backward
 from optimus_fx.triton_kernels.attention_tiles import MAX_WIDTH

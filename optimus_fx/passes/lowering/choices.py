@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from optimus_fx.ir.sizes import Sizes
 from optimus_fx.passes.lowering.rewrite import Rewrite
 from optimus_fx.passes.lowering.trials import Outcome, Trial, describe
-from optimus_fx.sizes import Sizes
 
 logger = logging.getLogger("optimus_fx")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from optimus_fx.graphs import aten, calls, named, shape, value
+from optimus_fx.ir.graphs import aten, calls, named, shape, value
+from optimus_fx.ir.sizes import Size, blank
 from optimus_fx.passes.lowering.rewrite import Declined, Rewrite, result_of
-from optimus_fx.sizes import Size, blank
 from optimus_fx.triton_kernels.column_sum import column_sum
 from optimus_fx.triton_kernels.linear import linear
 from optimus_fx.triton_kernels.patches import patches, patches_backward

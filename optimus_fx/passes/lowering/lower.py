@@ -7,18 +7,11 @@ from torch.fx import Graph, Node
 
 from optimus_fx.cost.measure import is_bounds
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import (
-    NOT_LOWERED,
-    is_triton,
-    operations,
-    remove_dead_nodes,
-    site,
-    value,
-)
+from optimus_fx.ir.graphs import NOT_LOWERED, is_triton, operations, remove_dead_nodes, site, value
+from optimus_fx.ir.grid import LLM
+from optimus_fx.ir.sizes import is_tensor
 from optimus_fx.passes.lowering import attention, convolutions, norms, products
 from optimus_fx.passes.lowering.rewrite import DTYPES, Declined, Objection, Rewrite
-from optimus_fx.schedule.work import LLM
-from optimus_fx.sizes import is_tensor
 from optimus_fx.torch_private import tree_leaves
 
 # A rule adds nothing to the rewrite if the node is not the end of its pattern.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from optimus_fx.graphs import aten, calls, kernel_name, named, shape, site, value
+from optimus_fx.ir.graphs import aten, calls, kernel_name, named, shape, site, value
 from optimus_fx.passes.lowering.patterns import match
 from optimus_fx.passes.lowering.products import sums_columns
 from optimus_fx.passes.lowering.rewrite import (

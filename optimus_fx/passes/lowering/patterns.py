@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from optimus_fx.graphs import kernel_name
+from optimus_fx.ir.graphs import kernel_name
 
 # A tuple is a kernel's name and patterns for its leading arguments. A string binds any argument,
 # and must bind the same one wherever it recurs. Anything else must be equal.

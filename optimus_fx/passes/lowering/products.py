@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from optimus_fx.graphs import arguments, aten, calls, kernel_name, shape, site, value
+from optimus_fx.ir.graphs import arguments, aten, calls, kernel_name, shape, site, value
 from optimus_fx.passes.lowering.patterns import match
 from optimus_fx.passes.lowering.rewrite import Declined, Rewrite, are_alike, sole_user
 from optimus_fx.triton_kernels.activation import activation, activation_backward, gated_backward

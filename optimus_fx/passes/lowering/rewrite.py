@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from optimus_fx.graphs import (
+from optimus_fx.ir.graphs import (
     after_results,
     ancestors,
     aten,
@@ -18,7 +18,7 @@ from optimus_fx.graphs import (
     site,
     value,
 )
-from optimus_fx.sizes import is_tensor
+from optimus_fx.ir.sizes import is_tensor
 
 DTYPES = {torch.float32, torch.float16, torch.bfloat16}  # those that the kernels take
 

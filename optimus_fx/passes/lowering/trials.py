@@ -8,10 +8,11 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
-from optimus_fx.cost.measure import even_bounds, is_bounds, storage_like, time_call
-from optimus_fx.graphs import is_triton, kernel_name, shape, value, with_sizes
+from optimus_fx.clock import time_call
+from optimus_fx.cost.measure import even_bounds, is_bounds, storage_like
+from optimus_fx.ir.graphs import is_triton, kernel_name, shape, value, with_sizes
+from optimus_fx.ir.sizes import Sizes, evaluate, memory_order
 from optimus_fx.passes.lowering.rewrite import Rewrite
-from optimus_fx.sizes import Sizes, evaluate, memory_order
 
 Tensor = torch.Tensor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from optimus_fx.batch import Microbatch
+from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.loss.totals import pooled_values
 from optimus_fx.capture.record import Count
 from optimus_fx.errors import BatchError, CaptureError, PlanError

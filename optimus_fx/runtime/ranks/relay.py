@@ -14,10 +14,10 @@ import torch
 
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.errors import RankError
+from optimus_fx.ir.program import Task
 from optimus_fx.passes.communication import Pending, Ranks
 from optimus_fx.passes.interleave import node_name
 from optimus_fx.runtime.ranks.world import World
-from optimus_fx.schedule.program import Task
 
 
 class _Abandoned(Exception):

@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import Links, capacity
 from optimus_fx.cost.model import Correction
-from optimus_fx.plan import is_reproducible
 from optimus_fx.planner.ranking import request_of
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.links import measure_links

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
+from optimus_fx.clock import time_call, time_runs
 from optimus_fx.cost.hardware import Link, Links
-from optimus_fx.cost.measure import time_call, time_runs
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.communication import Pending
 from optimus_fx.runtime.ranks.world import World

@@ -7,11 +7,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from optimus_fx.clock import time_runs
 from optimus_fx.compiler.step import CompiledStep
-from optimus_fx.cost.measure import time_runs
-from optimus_fx.report.stragglers import LinkRate
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.links import large_message, there_and_back
+from optimus_fx.runtime.timing.stragglers import LinkRate
 
 Pair = tuple[int, int]
 

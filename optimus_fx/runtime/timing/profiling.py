@@ -1,27 +1,50 @@
 """Gathers what the ranks measured in one step."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
+from optimus_fx.clock import time_call
 from optimus_fx.compiler.analysis import Sample
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import peak_flops
 from optimus_fx.cost.kernels import flops
-from optimus_fx.cost.measure import time_call
-from optimus_fx.cost.model import Correction
-from optimus_fx.graphs import arguments, is_matmul, value
-from optimus_fx.report.measured import Measured
-from optimus_fx.report.stragglers import RankTimes
+from optimus_fx.cost.model import Correction, Timings
+from optimus_fx.ir.graphs import arguments, is_matmul, value
+from optimus_fx.ir.sizes import evaluate
 from optimus_fx.runtime.execution import Prepared
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.probes import LinkProbe
 from optimus_fx.runtime.timing.stopwatch import summed, totals_of
-from optimus_fx.sizes import evaluate
+from optimus_fx.runtime.timing.stragglers import LinkRate, RankTimes, Straggler, find_stragglers
 
 _MATRIX_SIZE = {"cpu": 768, "cuda": 8192}
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """`times` has, for each rank of a replica, its first action's start and each one's end."""
+
+    step: CompiledStep
+    times: Mapping[int, Sequence[float]]
+    seconds: float
+    tokens: int
+    flops: float
+    peak: tuple[float, str]  # FLOPs a second and rank, and its source
+    ranks: Sequence[RankTimes]
+    links: Sequence[LinkRate]
+    timings: Timings
+
+    @property
+    def mfu(self) -> float:
+        return self.flops / (self.seconds * self.peak[0] * len(self.ranks))
+
+    @functools.cached_property
+    def stragglers(self) -> list[Straggler]:
+        return find_stragglers(self.ranks, self.links, self.seconds)
 
 
 def gather_measurements(

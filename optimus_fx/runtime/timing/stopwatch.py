@@ -10,8 +10,8 @@ import torch
 from torch.profiler import record_function
 
 from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.ir.program import Action
 from optimus_fx.passes.interleave import node_name
-from optimus_fx.schedule.program import Action
 from optimus_fx.torch_private import is_profiler_running
 
 # By segment signature, the measured and the predicted seconds of all its calls.

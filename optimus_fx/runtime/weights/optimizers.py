@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from optimus_fx.errors import PlanError
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 from optimus_fx.runtime.weights.elementwise import is_elementwise
 from optimus_fx.runtime.weights.sharded import SCALER_ADVICE, Sharded, sharded_as
 from optimus_fx.runtime.weights.standins import IS_COMPILED, Unread

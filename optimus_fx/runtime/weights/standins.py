@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from optimus_fx.errors import CaptureError, PlanError
-from optimus_fx.graphs import aten
+from optimus_fx.ir.graphs import aten
 from optimus_fx.storage.chunks import InMemory, Stored
 from optimus_fx.torch_private import (
     NO_TORCH_FUNCTION,

@@ -1,0 +1,275 @@
+"""`compile`, and the model that it returns."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+from torch.optim import Optimizer
+
+from optimus_fx.api.explanation import Explanation
+from optimus_fx.api.profile import Profile
+from optimus_fx.capture.batch import LIST_ADVICE, Batch, from_example, split
+from optimus_fx.checkpoint import exporting, loading
+from optimus_fx.checkpoint.saving import Save
+from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.cost.model import Timings
+from optimus_fx.cost.timings_file import read_timings
+from optimus_fx.errors import CaptureError, PlanError
+from optimus_fx.ir.graphs import aten
+from optimus_fx.plan import NO_PLAN, Plan
+from optimus_fx.report.table import table
+from optimus_fx.runtime.engine import Engine
+from optimus_fx.runtime.execution import Prepared
+from optimus_fx.runtime.ranks.launch import join
+from optimus_fx.runtime.ranks.world import TIMEOUT_SECONDS, World
+from optimus_fx.runtime.start import check_agreement, take_weights
+from optimus_fx.runtime.weights.optimizers import watch_optimizers
+from optimus_fx.runtime.weights.state_dicts import watch_state_dicts
+from optimus_fx.storage.pretrained import Weights
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_LONGEST_TIMEOUT = 1e9
+
+
+def compile(
+    model: nn.Module,
+    plan: Plan | None = None,
+    *,
+    example: Batch | None = None,
+    weights: Weights | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    timeout: float = TIMEOUT_SECONDS,
+) -> "CompiledModel":
+    """Call on every rank. The result owns `model`, whose weights become rank 0's, then shards.
+
+    It traces at the first step, or at once given an `example` microbatch (or a list of them).
+    With no `plan`, every rank is a replica if that fits in memory; if not, the planner searches.
+    Given `weights`, a safetensors folder or a hub name, `model` may be on the meta device.
+    `profile` is a file from `Profile.save`. A rank waits `timeout` seconds for another.
+    """
+    if not isinstance(timeout, int | float) or not 0 < timeout < _LONGEST_TIMEOUT:
+        raise PlanError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    plan = NO_PLAN if plan is None else plan
+    return CompiledModel(model, plan, join(timeout), example, weights, profile, timeout)
+
+
+def _collective(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+    @functools.wraps(method)
+    def call(self: "CompiledModel", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        world = self._engine.world
+        # What it allocates lasts into training.
+        with world.collective(method.__name__, self._timeout), torch.inference_mode(False):
+            return method(self, *args, **kwargs)
+
+    return call
+
+
+class CompiledModel:
+    """Made by `compile`. Methods that say "collective" must be called on every rank."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        world: World,
+        example: Batch | None,
+        weights: Weights | None = None,
+        profile: str | os.PathLike[str] | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
+        self._plan, self._timeout = plan, timeout
+        self._latest: tuple[CompiledStep, object] | None = None
+        self._save: Save | None = None
+        with world.collective("compile", timeout):
+            check_agreement(model, plan, world)
+            timings = world.agree(
+                lambda: profile and not world.rank and read_timings(Path(profile))
+            )[0]
+            self._engine = Engine(model, plan, world)
+            self._sources = take_weights(model, self._engine.store, world, weights)
+            watch_optimizers()
+            watch_state_dicts(model)
+            if isinstance(timings, Timings):
+                self._engine.use_timings(timings)
+            if example is not None:
+                prepared = self._engine.prepare(
+                    lambda: from_example(example, plan.microbatches), True, is_dry=True
+                )
+                self._latest = prepared.step, prepared.module
+
+    @property
+    def dp_rank(self) -> int:
+        """This rank's LLM replica. All ranks of a replica must pass the same batch."""
+        return self._engine.world.rank // self._engine.promise_replica_size()
+
+    @property
+    def dp_size(self) -> int:
+        return self._engine.world.size // self._engine.promise_replica_size()
+
+    @_collective
+    def step(self, batch: Batch, *, profile: bool = False) -> torch.Tensor:
+        """Collective. Forward and backward; adds to `.grad`; returns all replicas' loss.
+
+        With `profile`, it times the step and probes the links, for `CompiledModel.profile`.
+        """
+        return self._run(batch, True, profile)
+
+    @_collective
+    def evaluate(self, batch: Batch) -> torch.Tensor:
+        """Collective. The loss, in eval mode, with no gradients."""
+        modes = {module: module.training for module in self._engine.model.modules()}
+        self._engine.model.eval()
+        try:
+            return self._run(batch, backward=False)
+        finally:
+            for module, training in modes.items():
+                if module.training != training:
+                    module.train(training)
+
+    def _run(self, batch: Batch, backward: bool, profile: bool = False) -> torch.Tensor:
+        prepared = self._prepare(batch, backward, profile)
+        if backward or self._latest is None:
+            self._latest = prepared.step, prepared.module
+        return self._engine.run(prepared)
+
+    def _prepare(
+        self, batch: Batch, backward: bool, profile: bool = False, is_dry: bool = False
+    ) -> Prepared:
+        pieces = self._plan.microbatches
+        cut, uncut = (functools.partial(split, batch, count) for count in (pieces, 1))
+        try:
+            return self._engine.prepare(cut, backward, profile, is_dry, uncut)
+        except CaptureError as error:
+            if pieces > 1 and not isinstance(batch, list | tuple):
+                error.add_note(f"If a value of the batch is not indexed by sample: {LIST_ADVICE}")
+            raise
+
+    @_collective
+    def calibrate(self, batch: Batch) -> None:
+        """Collective. Times each segment in a dry run of `step(batch)`, which changes no weight or
+        gradient. Later schedules and predictions use those times."""
+        self._engine.calibrate(self._prepare(batch, backward=True, is_dry=True))
+        prepared = self._prepare(batch, backward=True, is_dry=True)
+        self._latest = prepared.step, prepared.module
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The model's own objects. They keep their shapes, but each rank holds only a piece."""
+        return iter(self._engine.store.parameters.items())
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return iter(self._engine.store.parameters.values())
+
+    @_collective
+    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
+        """Collective. Clips by the whole model's 2-norm, and returns that norm."""
+        world = self._engine.world
+        world.exchange(None, world.everyone)  # a rank that is in another call is told so
+        gradients = [own.grad for own in self.parameters() if own.grad is not None]
+        # Unlike PyTorch's own clipping, it does not round each norm to a narrow type.
+        types = (own.dtype for own in gradients)
+        wide = functools.reduce(torch.promote_types, types, torch.float32)
+        norms = aten._foreach_norm.Scalar(gradients, 2, dtype=wide) if gradients else []
+        norm = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
+        nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
+        return norm.to(world.device, torch.get_default_dtype())
+
+    @_collective
+    def full_state_dict(self) -> dict[str, Any]:
+        """Collective. The unsharded state on rank 0, on the CPU; an empty dict on the others."""
+        return exporting.full_state_dict(self._engine)
+
+    @_collective
+    def export(
+        self, folder: str | os.PathLike[str], *, module: str = "", merge: bool = False
+    ) -> None:
+        """Collective. Writes what `from_pretrained` needs of the model, or of the `module` at a
+        path. For a peft model that is the adapter, unless it is to `merge` it into the weights."""
+        exporting.export(self._engine, Path(folder), module, merge, self._sources)
+
+    @_collective
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        optimizer: Optimizer | None = None,
+        extra: Any = None,
+        *,
+        background: bool = False,
+    ) -> None:
+        """Collective. Writes the folder `path`; a save that fails leaves the previous one whole.
+
+        In the `background`, it returns once each rank has copied its share to host memory.
+        """
+        self._finish_save()
+        self._save = Save(self._engine, Path(path), optimizer, extra, background)
+        if not background:
+            self._finish_save()
+
+    @_collective
+    def wait_for_save(self) -> None:
+        """Collective. Returns once a background save is complete, or raises why it failed."""
+        self._finish_save()
+
+    def _finish_save(self) -> None:
+        save, self._save = self._save, None
+        if save is not None:
+            save.finish()
+
+    @_collective
+    def load(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> Any:
+        """Collective. Works under any plan, before the first step too. Returns `extra`."""
+        self._finish_save()
+        return loading.load(self._engine, Path(path), optimizer)
+
+    @property
+    def profile(self) -> Profile:
+        """Of the latest `step(batch, profile=True)`."""
+        if self._engine.measured is None:
+            raise RuntimeError("No step has been profiled. Call step(batch, profile=True).")
+        return Profile(self._engine.measured, self._engine.world.rank)
+
+    @property
+    def graph_module(self) -> GraphModule:
+        """The graph of this rank's latest step."""
+        step, module = self._traced()
+        if not isinstance(module, GraphModule):  # the step made the same calls from a plain list
+            module = step.graph_module(self._engine.world.rank)
+            self._latest = step, module
+        return module
+
+    @property
+    def encoder_cache_hit_rate(self) -> float:
+        """The share of this replica's images, so far, whose frozen encoder did not have to run."""
+        cache = self._engine.features
+        return cache.hit_rate if cache else 0.0
+
+    def table(
+        self,
+        rank: int | None = None,
+        *,
+        view: str | None = None,
+        part: str | None = None,
+        microbatch: int | None = None,
+    ) -> str:
+        """The latest step as text: a "summary", the nodes "before" or "after" the rewrite, which
+        "kernels" are Triton's and why the others are not, or why each of the "traces" was made."""
+        text = table(self._traced()[0], self._engine.world.rank, rank, view, part, microbatch)
+        is_summary = (view or "summary", part, microbatch) == ("summary", None, None)
+        cache = self._engine.features
+        return f"{text}\n\n{cache}" if cache and is_summary else text
+
+    @property
+    def explanation(self) -> Explanation:
+        """The latest step as `explain` gives it: its settled plan, predictions and timeline."""
+        return Explanation(self._traced()[0])
+
+    def _traced(self) -> tuple[CompiledStep, object]:
+        if self._latest is None:
+            raise RuntimeError("Nothing is traced yet. Call step, or pass compile an `example`.")
+        return self._latest

@@ -1,0 +1,102 @@
+"""`explain`: the graphs and tables of any world size, in one process, with nothing launched."""
+
+import functools
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from optimus_fx.capture.batch import Batch, from_example
+from optimus_fx.compiler.compiler import Alone, Compiler
+from optimus_fx.compiler.lowering import check_triton
+from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.plan import NO_PLAN, Parallel, Plan, check_fit, divisors, require_count
+from optimus_fx.planner.candidates import Candidate
+from optimus_fx.report.table import check_index, table
+from optimus_fx.report.timelines import before_and_after, export
+
+
+def explain(
+    model: nn.Module, plan: Plan | None, example: Batch, world_size: int | None = None
+) -> "Explanation":
+    """A step of `plan.microbatches` copies of `example`, or of a list of microbatches.
+
+    `model` stays as it is, and may be on the meta device. `world_size` defaults to the LLM's ranks.
+    """
+    plan = NO_PLAN if plan is None else plan
+    if world_size is None:
+        llm = getattr(plan, "llm", None) or Parallel()
+        world_size = (llm.dp or 1) * llm.pp * llm.tp
+    require_count("world_size", world_size)
+    check_fit(plan, model, world_size)
+    check_triton(plan)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    compiler, peers = Compiler(model, plan, device, world_size, is_live=False), Alone()
+    microbatches = from_example(example, plan.microbatches)
+    with compiler.host.recording(backward=True, is_dry=True) as record:
+        records = {id(own): record(own, 0, True) for own in dict.fromkeys(microbatches)}
+    samples = compiler.samples([records[id(own)] for own in microbatches])  # type: ignore[misc]
+    if plan.llm is None:
+        compiler.choose_llm(samples, divisors(world_size), peers)
+    while (layout := compiler.grown_layout(samples, peers)) is not None:
+        compiler.use_layout(layout)
+    synced = compiler.layout.buckets_with(samples[0].analysis.trace.trainable)
+    return Explanation(compiler.program(samples, True, synced, None, peers).step)
+
+
+class Explanation:
+    """Made by `explain`, or `CompiledModel.explanation`. Printing it gives the summary."""
+
+    def __init__(self, step: CompiledStep) -> None:
+        self._step = step
+
+    @property
+    def step_seconds(self) -> float:
+        """The predicted length of a step."""
+        return self._step.timeline.seconds
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        """The fullest rank's, as predicted."""
+        return self._step.timeline.fullest.peak
+
+    @property
+    def plan(self) -> Plan:
+        """With all that was left open as the planner chose it."""
+        layout = self._step.layout
+        encoders = tuple((name, layout.parts[name].grid) for name in layout.encoders)
+        candidate = Candidate(layout.llm, encoders, layout.recompute)
+        plan = candidate.settle(self._step.plan, layout.world_size)
+        return replace(plan, schedule=self._step.timeline.schedule)
+
+    def export_timeline(self, path: str | os.PathLike[str]) -> None:
+        """The step before and after filling. A `path` that ends in .json gets a Perfetto trace;
+        .png, .svg or .pdf, a picture."""
+        export(before_and_after(self._step.timeline, self._step.plan.fill), Path(path))
+
+    @functools.cached_property
+    def graph_module(self) -> GraphModule:
+        """Rank 0's graph."""
+        return self.graph_module_of(0)
+
+    def graph_module_of(self, rank: int) -> GraphModule:
+        check_index("rank", rank, self._step.layout.world_size)
+        return self._step.graph_module(rank)
+
+    def table(
+        self,
+        rank: int | None = None,
+        *,
+        view: str | None = None,
+        part: str | None = None,
+        microbatch: int | None = None,
+    ) -> str:
+        """As `CompiledModel.table`."""
+        return table(self._step, 0, rank, view, part, microbatch)
+
+    def __repr__(self) -> str:
+        return self.table()

@@ -1,0 +1,81 @@
+"""Cuts a chain of layers into stages so that the slowest stage is as fast as it can be."""
+
+import bisect
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from optimus_fx.errors import PlanError
+from optimus_fx.ir.grid import Grid
+
+
+def check_layers(plan_field: str, name: str, grid: Grid, layers: int, listed: str = "") -> None:
+    if grid.stages <= max(layers, 1):
+        return
+    asked, remedy = f"pp={grid.pp}", f"pp={max(layers, 1)} or less"
+    if grid.chunks > 1 and grid.pp <= layers:
+        asked, remedy = f"{asked} and chunks={grid.chunks}", f"chunks={layers // grid.pp} or less"
+    raise PlanError(
+        f"{plan_field} has {asked}, but {name!r} runs {layers} layers{listed}, and stages are cut "
+        f"between layers. Use {remedy}."
+    )
+
+
+def sparing_last_row(
+    costs: Sequence[float], encoder: Grid, llm_costs: Sequence[float], llm: Grid
+) -> list[float]:
+    """An encoder's costs, as it should be cut. With a single pipeline, it cannot spare the row of
+    the LLM's head by its shares, so it gives that row fewer layers."""
+    if encoder.pp == 1 or encoder.pp < llm.pp or len(llm_costs) < llm.stages:
+        return list(costs)
+    stages = [
+        sum(llm_costs[a:b]) for a, b in itertools.pairwise(cuts(llm_costs, llm.pp, llm.chunks))
+    ]
+    rows = [sum(stages[row :: llm.pp]) for row in range(llm.pp)]
+    excess = max(rows[-1] - statistics.median(rows[:-1]), 0.0) * encoder.lanes(llm)
+    return [*costs[:-1], costs[-1] + min(excess, sum(costs) / encoder.pp)]
+
+
+def balance(costs: Sequence[float], pp: int, chunks: int = 1) -> list[int]:
+    """The stage of each item."""
+    sizes = (end - start for start, end in itertools.pairwise(cuts(costs, pp, chunks)))
+    return [stage for stage, size in enumerate(sizes) for _ in range(size)]
+
+
+def cuts(costs: Sequence[float], pp: int, chunks: int = 1) -> list[int]:
+    """Where each stage begins, and the last ends. Among the best, they leave the rows near even."""
+    totals, stages = [0.0, *itertools.accumulate(costs)], pp * chunks
+    slowest = _least_slowest(totals, stages) * (1 + 1e-12)
+    earliest = [len(costs)]  # for each cut, the least index from which the rest still fits
+    for _ in range(stages - 1):
+        earliest.append(bisect.bisect_left(totals, totals[earliest[-1]] - slowest))
+    edges, rows = [0], [0.0] * pp
+    for stage, left in enumerate(range(stages - 1, 0, -1)):
+        start, (chunk, row) = totals[edges[-1]], divmod(stage, pp)
+        low = max(earliest[left], edges[-1] + 1)
+        high = min(bisect.bisect_right(totals, start + slowest) - 1, len(costs) - left)
+        behind = totals[edges[chunk * pp]] / pp - rows[row]  # after the earlier chunks
+        even = start + (totals[-1] - start) / (left + 1) + behind
+        above = bisect.bisect_left(totals, even, low, max(high, low))
+        edges.append(min({max(above - 1, low), above}, key=lambda at: (abs(totals[at] - even), at)))
+        rows[row] += totals[edges[-1]] - start
+    return [*edges, len(costs)]
+
+
+def _least_slowest(totals: list[float], stages: int) -> float:
+    """Bisection, in which each bound moves on to the cost of a real stage."""
+    low = max(totals[-1] / stages, *(b - a for a, b in itertools.pairwise(totals)))
+    high = totals[-1]
+    while high > low * (1 + 1e-9):
+        limit, at = (low + high) / 2, 0
+        largest, least_excess = 0.0, high
+        for _ in range(stages):
+            end = bisect.bisect_right(totals, totals[at] + limit) - 1
+            largest = max(largest, totals[end] - totals[at])
+            if end == len(totals) - 1:
+                high = largest
+                break
+            least_excess, at = min(least_excess, totals[end + 1] - totals[at]), end
+        else:
+            low = max(least_excess, limit)
+    return high

@@ -1,0 +1,158 @@
+"""A job as the planner's subject."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from optimus_fx.errors import PlanError
+from optimus_fx.ir.grid import LLM
+from optimus_fx.partitioner.balance import check_layers
+from optimus_fx.plan import divisors
+from optimus_fx.planner.candidates import Candidate, Space, grid_of
+from optimus_fx.planner.loads import Layers, Sketch
+from optimus_fx.planner.ranking import (
+    TOO_MANY_STAGES,
+    UNEVEN_HEADS,
+    Misfit,
+    Ranker,
+    Ranking,
+    request_of,
+)
+from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.schedule.work import Work
+from optimus_fx.simulator.job import Job
+from optimus_fx.simulator.work import layer_load, optimus_work, part_layers
+
+# What `plan` searches, with the value that leaves each field of a plan open.
+SEARCHED = {"llm": None, "encoder": None, "chunks": None, "schedule": "auto", "recompute": "auto"}
+_LARGEST_MICROBATCH = 16
+_HEATS = 3
+# So many passes of a microbatch through a layer, over all the timelines that are held, fit in 4 GB.
+_MOST_LAYER_PASSES = 700_000
+_SEARCHED_TIMELINES = 4  # one for each fill level
+_ENDS = 2  # a part's embedding and head take as much memory as layers do
+
+
+def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
+    """What the job's plan leaves open."""
+    asked = job.plan.encoder
+    parallels = {n: asked.get(n) if isinstance(asked, Mapping) else asked for n in job.encoders}
+    has_scores = any(part.attention == "unfused" for part in job.parts.values())
+    return Space(
+        job.plan,
+        job.cluster.gpus,
+        job.llm.layers,
+        {name: grid_of(own) for name, own in parallels.items()},
+        widest=job.cluster.gpus_per_server,
+        microbatches=sorted(microbatches or [job.microbatch]),
+        recomputes=("none", "selective", "full") if has_scores else ("none", "full"),
+    )
+
+
+def open_space(job: Job, keep: Collection[str]) -> Space:
+    """All that `plan` searches, but for the fields to `keep`."""
+    opened = {name: value for name, value in SEARCHED.items() if name not in keep}
+    if "chunks" in keep and job.plan.chunks is None:
+        opened["chunks"] = 1  # type: ignore[assignment]
+    sizes = [
+        size
+        for size in divisors(job.batch)
+        if size <= _LARGEST_MICROBATCH and size.bit_count() == 1
+    ]
+    return space_of(
+        job.with_plan(**opened), () if "microbatch" in keep else {*sizes, job.microbatch}
+    )
+
+
+def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) -> Ranking:
+    """The best `count`, and the job's own plan. Estimates are a few percent off, so several times
+    as many get a quick schedule first."""
+    space, subject = open_space(job, keep), JobSubject(job, timelines=count + 1)
+    ranker = Ranker(subject, request_of(space.plan, job.cluster.memory), shows_progress)
+    own = []
+    with contextlib.suppress(PlanError):  # the search may yet find one that runs
+        own = [ranker.estimate(space_of(job))] if job.plan.llm else []
+    ranker.estimate(space)
+    best = [one for one, _ in ranker.finals(ranker.shortlist(_HEATS * count), 0.0, count)]
+    return ranker.ranking(ranker.race([*best, *own], effort=1.0))
+
+
+def settled(job: Job, candidate: Candidate) -> Job:
+    plan = candidate.settle(job.plan, job.cluster.gpus)
+    plan = replace(
+        plan,
+        microbatches=job.batch * candidate.llm.size // job.cluster.gpus // candidate.microbatch,
+    )
+    return replace(job, plan=plan, microbatch=candidate.microbatch)
+
+
+class JobSubject:
+    """It refuses a candidate of which so many `timelines` would not fit in the host's memory."""
+
+    def __init__(self, job: Job, timelines: int = 1) -> None:
+        self._job, self._timelines = job, timelines
+        self._layers = functools.cache(self._layers_of)
+        self._hardware = functools.cache(job.cluster.hardware)
+
+    def batches(self, candidate: Candidate) -> int:
+        return 1  # every candidate takes the job's batch
+
+    def cost(self, timeline: Timeline) -> float:
+        return timeline.seconds
+
+    def work(self, candidate: Candidate) -> Work:
+        return optimus_work(settled(self._job, candidate), candidate.grids)
+
+    def sketch(self, candidate: Candidate) -> Sketch:
+        llm, settings = candidate.llm, (candidate.microbatch, candidate.recompute)
+        count = self.check(candidate)
+        return Sketch(
+            llm,
+            self._layers(LLM, llm.tp, *settings),
+            tuple(
+                (grid, self._layers(name, grid.tp, *settings)) for name, grid in candidate.encoders
+            ),
+            count,
+            self._job.cluster.gpus // llm.size,
+            self._hardware(llm.pp, llm.tp).links,
+        )
+
+    def check(self, candidate: Candidate) -> int:
+        """Returns the microbatches of a replica."""
+        job = self._job
+        for name, grid in candidate.grids.items():
+            shape, key = job.parts[name], "plan.llm" if name == LLM else "plan.encoder"
+            if not shape.splits_by(grid.tp):
+                fitting = [tp for tp in divisors(shape.heads) if shape.splits_by(tp)]
+                raise Misfit(
+                    f"{key} has tp={grid.tp}, but {name!r} has {shape.heads} heads and "
+                    f"{shape.kv_heads} key-value heads. Use tp in {fitting}.",
+                    UNEVEN_HEADS,
+                )
+            try:
+                check_layers(key, name, grid, shape.layers)
+            except PlanError as error:
+                raise Misfit(str(error), TOO_MANY_STAGES) from None
+        replicas = job.cluster.gpus // candidate.llm.size
+        count, rest = divmod(job.batch, replicas * candidate.microbatch)
+        if rest:
+            raise Misfit(
+                f"batch.global is {job.batch}, which is not a multiple of {replicas} replicas "
+                f"times batch.microbatch = {candidate.microbatch}. Change one of the three.",
+                "cannot share the batch evenly",
+            )
+        passes = count * sum(part.layers + _ENDS for part in job.parts.values())
+        if passes > (limit := _MOST_LAYER_PASSES // (_SEARCHED_TIMELINES + self._timelines)):
+            other = ", or do without --timeline or with a smaller --top" * (self._timelines > 1)
+            raise Misfit(
+                f"A replica's {count:,} microbatches times its layers make {passes:,}, and the "
+                f"limit is {limit:,}. Use a smaller batch.global or a larger "
+                f"batch.microbatch{other}.",
+                "are too large to simulate",
+            )
+        return count
+
+    def _layers_of(self, part: str, tp: int, microbatch: int, recompute: str) -> Layers:
+        job = replace(self._job.with_plan(recompute=recompute), microbatch=microbatch)
+        return Layers(list(map(layer_load, part_layers(job, part, tp))))

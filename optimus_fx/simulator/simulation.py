@@ -1,0 +1,136 @@
+"""Simulates a job, as this project or one of its baselines would run it."""
+
+import functools
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from optimus_fx.ir.grid import LLM
+from optimus_fx.planner.candidates import Candidate
+from optimus_fx.planner.ranking import CLOSE_CALL, Ranker, request_of
+from optimus_fx.schedule.bound import lower_bound
+from optimus_fx.schedule.bubbles import encoder_in_bubbles
+from optimus_fx.schedule.memory import check_memory
+from optimus_fx.schedule.search import Request, schedule
+from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.simulator.job import Job
+from optimus_fx.simulator.planning import JobSubject, settled, space_of
+from optimus_fx.simulator.work import megatron_work, optimus_work
+
+SYSTEMS = ("optimus", "megatron", "megatron-balanced")
+_FINALISTS = 2
+_FEW_STEPS = 50_000
+_DRAWING = 10  # takes the memory of so many timelines
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`job` has all that its plan left open as it was chosen."""
+
+    job: Job
+    system: str
+    candidate: Candidate
+    timeline: Timeline
+    scheduling_seconds: float
+
+    @functools.cached_property
+    def llm_alone_seconds(self) -> float:
+        """The step of the same LLM with no encoders and no filling."""
+        work = megatron_work(replace(self.job, encoders={}), self.candidate.llm, balanced=False)
+        return schedule(work, Request("none")).seconds
+
+    @property
+    def encoder_hidden(self) -> float:
+        """The share of the encoders' compute that does not make the step longer than the LLM's."""
+        if not self.job.encoders:
+            return 0.0
+        work = optimus_work(self.job, self.candidate.grids)
+        operations = (
+            one for one in work.microbatches[0] if one.part != LLM and not one.is_collective
+        )
+        rank_seconds = sum(one.seconds * work.grids[one.part].tp for one in operations)
+        mean = rank_seconds * len(work.microbatches) / work.llm.size
+        return min(max(1 - (self.timeline.seconds - self.llm_alone_seconds) / mean, 0.0), 1.0)
+
+    def figures(self) -> dict[str, Any]:
+        timeline, llm = self.timeline, self.candidate.llm
+        grids = timeline.work.grids
+        return {
+            "system": self.system,
+            "step_seconds": timeline.seconds,
+            "lower_bound_seconds": lower_bound(timeline.passes),
+            "encoder_hidden": self.encoder_hidden,
+            "encoder_in_bubbles": encoder_in_bubbles(timeline),
+            "peak_memory_bytes": timeline.fullest.peak,
+            "peak_memory": timeline.fullest.at_peak,
+            "peak_encoder_activation_bytes": max(row.encoder_peak for row in timeline.memory),
+            "fits": timeline.fullest.peak <= self.job.memory_limit,
+            "mfu": self.job.mfu(timeline.seconds),
+            "scheduling_seconds": self.scheduling_seconds,
+            "plan": {
+                "llm": {"dp": self.job.cluster.gpus // llm.size, "pp": llm.pp, "tp": llm.tp},
+                "encoder": {n: {"pp": g.pp, "tp": g.tp} for n, g in grids.items() if n != LLM},
+                "microbatch": self.job.microbatch,
+                "microbatches": len(timeline.work.microbatches),
+                "schedule": timeline.schedule,
+                "chunks": llm.chunks,
+                "recompute": self.candidate.recompute,
+                "fill": self.job.plan.fill if self.system == "optimus" else "none",
+            },
+        }
+
+
+def simulate(job: Job, system: str = "optimus", is_drawn: bool = False) -> Simulation:
+    started, timelines = time.perf_counter(), _DRAWING if is_drawn else 1
+    is_ours = system == "optimus"
+    candidate, timeline = (
+        _as_optimus(job, timelines) if is_ours else _as_megatron(job, system, timelines)
+    )
+    seconds = time.perf_counter() - started
+    check_memory(timeline, job.plan.memory_limit)
+    return Simulation(settled(job, candidate), system, candidate, timeline, seconds)
+
+
+def _as_optimus(job: Job, timelines: int) -> tuple[Candidate, Timeline]:
+    subject, request = JobSubject(job), request_of(job.plan, job.cluster.memory)
+    ranker = Ranker(subject, request)
+    finalists = ranker.race([_best(job, timelines)], effort=1.0)
+    first = finalists[0]
+    # Where the levels are close, the layout that suits the one below may be the better one.
+    is_close = first.candidate.llm.tp == 1 or first.timeline.passes.size < _FEW_STEPS
+    if job.plan.fill == "full" and is_close:
+        other = _best(job.with_plan(fill="fine"), timelines)
+        finalists += ranker.race({other} - {first.candidate}, effort=1.0)
+    return min(finalists, key=lambda finalist: _merit(job, finalist.timeline))
+
+
+def _merit(job: Job, timeline: Timeline) -> tuple[int, float]:
+    return timeline.excess(job.memory_limit), timeline.seconds
+
+
+def _best(job: Job, timelines: int) -> Candidate:
+    subject, space = JobSubject(job, timelines), space_of(job)
+    candidates = list(space)
+    if len(candidates) == 1:
+        subject.check(candidates[0])
+        return candidates[0]
+    ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
+    ranker.estimate(space)
+    return ranker.finals(ranker.shortlist(_FINALISTS, CLOSE_CALL), 0.0, most=1)[0].candidate
+
+
+def _as_megatron(job: Job, system: str, timelines: int) -> tuple[Candidate, Timeline]:
+    """It takes the job's LLM layout, at its own best chunks if those are open. Its encoders share
+    the LLM's TP, and it has no zero-bubble schedule."""
+    if job.plan.llm is None or job.plan.recompute == "auto":
+        chosen = settled(job, _best(job, timelines)).plan
+        job = job.with_plan(llm=chosen.llm, recompute=chosen.recompute)
+    assert job.plan.llm is not None
+    job = job.with_plan(encoder=replace(job.plan.llm, dp=None, pp=1))
+    options = []
+    for candidate in space_of(job):
+        JobSubject(job, timelines).check(candidate)
+        work = megatron_work(job, candidate.llm, balanced=system == "megatron-balanced")
+        options.append((candidate, schedule(work, Request("none"))))
+        options = [min(options, key=lambda option: _merit(job, option[1]))]
+    return options[0]

@@ -1,0 +1,232 @@
+"""The simulator and the planner on jobs, against published figures and each other."""
+
+import itertools
+import json
+import random
+import statistics
+from dataclasses import replace
+
+import pytest
+from matplotlib.image import imread
+from paper import example, korthikanti_runs
+
+from optimus_fx import Parallel, Plan
+from optimus_fx.api.cli import main
+from optimus_fx.cost.hardware import GPUS
+from optimus_fx.planner.estimate import estimate
+from optimus_fx.planner.ranking import TOO_LARGE, Ranker
+from optimus_fx.schedule.project import project
+from optimus_fx.schedule.replay import seconds_with_noise
+from optimus_fx.schedule.search import Request, schedule
+from optimus_fx.schedule.verify import verify
+from optimus_fx.simulator.job import Job, Transformer
+from optimus_fx.simulator.planning import JobSubject, open_space, plan_job
+from optimus_fx.simulator.simulation import SYSTEMS, simulate
+from optimus_fx.simulator.work import layer_load, part_layers
+
+TOWER = Transformer(6, 1024, 16, 16, 4096, 1024)
+SMALL = Job(
+    replace(GPUS["h100-80gb"], gpus=16),
+    Transformer(8, 4096, 32, 32, 16384, 2048, 32000),
+    {"tower": TOWER},
+    batch=32,
+    microbatch=2,
+    plan=Plan(llm=Parallel(pp=2, tp=4), chunks=2, sequence_parallel=True),
+)
+SMALL_FILE = """
+[cluster]
+gpu = "h100-80gb"
+gpus = 8
+[llm]
+layers = 4
+hidden = 4096
+heads = 32
+[[encoders]]
+layers = 4
+hidden = 1024
+heads = 16
+tokens = 1024
+[batch]
+global = 8
+[plan]
+llm = { pp = 2, tp = 2 }
+"""
+
+
+def test_the_korthikanti_runs_are_within_5_percent_on_average():
+    errors = [abs(own / published - 1) for _, published, own in korthikanti_runs()]
+    assert len(errors) == 8 and statistics.fmean(errors) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("scattered", "recompute", "expected"),
+    [
+        (False, "none", 10 + 24 / 8 + 5 * 96 * 2048 / (12288 * 8)),
+        (True, "none", 34 / 8 + 5 * 96 * 2048 / (12288 * 8)),
+        (True, "selective", 34 / 8),
+        (False, "full", 2),
+    ],
+)
+def test_a_layer_keeps_the_bytes_of_korthikantis_table_2(scattered, recompute, expected):
+    job = example("strong-3072").with_plan(sequence_parallel=scattered, recompute=recompute)
+    job = replace(job, llm=replace(job.llm, attention="unfused"))
+    layer = part_layers(job, "llm", tp=8)[1]
+    assert layer_load(layer).kept == expected * 2048 * 2 * 12288
+    assert sum(kernel.kept for kernel in layer.forward + layer.backward) == 0
+
+
+@pytest.mark.parametrize(("gpus", "over_the_bound"), [(1536, 0.05), (2048, 0.05), (3072, 0.08)])
+def test_full_filling_on_the_papers_strong_scaling_jobs(gpus, over_the_bound):
+    job = example(f"strong-{gpus}")
+    full = simulate(job)
+    fine, none = (simulate(job.with_plan(fill=fill)).timeline for fill in ("fine", "none"))
+    figures = full.figures()
+    assert figures["encoder_hidden"] >= 0.95 and figures["fits"]
+    assert fine.seconds >= 1.08 * figures["step_seconds"]
+    assert 1 <= figures["step_seconds"] / figures["lower_bound_seconds"] <= 1 + over_the_bound
+    noisy_gain = seconds_with_noise(none, 0.2) - seconds_with_noise(full.timeline, 0.2)
+    assert noisy_gain >= 0.8 * (none.seconds - figures["step_seconds"])
+    assert seconds_with_noise(full.timeline, 0.2) > figures["step_seconds"]
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_jobs_schedule_is_a_program_that_passes_the_verifier(system, frozen):
+    job = replace(SMALL, encoders={"tower": TOWER, "ear": replace(TOWER, layers=3, frozen=frozen)})
+    job = job.with_plan(encoder={"tower": Parallel(pp=2, tp=2), "ear": Parallel()})
+    simulation = simulate(job, system)
+    verify(project(simulation.timeline))
+    figures = simulation.figures()
+    assert 0 < figures["lower_bound_seconds"] <= figures["step_seconds"]
+    for row in simulation.timeline.rows:
+        assert sum(e.step.kept for e in row if e.last == e.step.slicing.units) == 0
+
+
+def test_the_systems_rank_as_the_paper_has_them():
+    job = replace(SMALL, encoders={"tower": replace(TOWER, layers=24, hidden=2048, mlp=8192)})
+    optimus, megatron, balanced = (simulate(job, system).timeline.seconds for system in SYSTEMS)
+    assert optimus < balanced < megatron
+
+
+def test_a_frozen_encoder_costs_no_backward_and_no_optimizer_state():
+    frozen = simulate(replace(SMALL, encoders={"tower": replace(TOWER, frozen=True)})).timeline
+    assert not any(event.stream.key.backward for event in frozen.events if not event.stream.is_llm)
+    assert frozen.fullest.at_peak["encoder gradients"] == 0
+
+
+def test_links_between_servers_are_slower_than_within():
+    cluster = replace(GPUS["h100-80gb"], gpus=64)
+    within, between = cluster.hardware(2, 4).links, cluster.hardware(2, 16).links
+    assert within.tensor.bandwidth == within.pipeline.bandwidth == cluster.server_bandwidth
+    assert within.data.bandwidth == between.pipeline.bandwidth == cluster.network_bandwidth
+    assert between.tensor.latency == cluster.network_latency
+
+
+def test_encoder_activations_at_80_microbatches_are_those_at_8():
+    def peak(count, fill):
+        job = replace(SMALL, batch=4 * count).with_plan(chunks=1, encoder=Parallel(tp=4), fill=fill)
+        return simulate(job).figures()["peak_encoder_activation_bytes"]
+
+    assert peak(80, "full") <= 1.05 * peak(8, "full")
+    assert peak(80, "coarse") > 6 * peak(8, "coarse")
+
+
+def test_the_estimate_is_near_the_scheduler_and_does_not_depend_on_its_batch():
+    subject, request = JobSubject(SMALL), Request(memory_limit=SMALL.cluster.memory)
+    ranker = Ranker(subject, request)
+    ranker.estimate(open_space(SMALL, keep=()))
+    estimates, errors = ranker.ranking([]).estimates, []
+    for candidate in random.Random(0).sample(list(estimates), 25):
+        (alone,) = estimate([subject.sketch(candidate)], request)
+        assert alone == pytest.approx(estimates[candidate])
+        errors.append(
+            abs(alone.seconds / schedule(subject.work(candidate), request, 0.3).seconds - 1)
+        )
+    assert statistics.median(errors) < 0.04
+
+
+def test_the_planner_finds_the_best_of_a_space_that_can_be_scheduled_whole():
+    job = replace(SMALL, batch=16).with_plan(encoder=Parallel())
+    ranking = plan_job(job, ("encoder", "recompute", "microbatch"), 2, shows_progress=False)
+    subject = JobSubject(job)
+    every = [schedule(subject.work(one), Request(), 0.2).seconds for one in ranking.estimates]
+    assert len(every) > 15
+    assert ranking.finalists[0].timeline.seconds <= 1.02 * min(every)
+
+
+def test_the_planner_recomputes_only_when_memory_is_short():
+    job = replace(SMALL, llm=replace(SMALL.llm, tokens=32768), batch=8)
+    roomy, tight = (
+        plan_job(job.with_plan(memory_limit=size << 30), ("llm", "microbatch"), 1, False)
+        for size in (80, 14)
+    )
+    assert roomy.finalists[0].candidate.recompute == "none"
+    assert tight.finalists[0].candidate.recompute == "full"
+    assert tight.finalists[0].timeline.fullest.peak <= 14 << 30 and tight.dropped[TOO_LARGE]
+
+
+@pytest.mark.parametrize("system", ["optimus", "megatron"])
+def test_an_open_choice_falls_back_on_a_layout_that_fits(system):
+    job = SMALL.with_plan(encoder=Parallel(tp=4), chunks=1)
+    lean = simulate(job.with_plan(recompute="full", fill="fine"), system).timeline.fullest.peak
+    plain = simulate(job.with_plan(fill="fine"), system).timeline.fullest.peak
+    for limit in (lean, plain - 1) if system == "optimus" else (plain,):
+        opened = job.with_plan(chunks=None, memory_limit=limit)
+        opened = opened.with_plan(recompute="auto") if system == "optimus" else opened
+        assert simulate(opened, system).timeline.fullest.peak <= limit
+
+
+@pytest.fixture
+def job_file(tmp_path):
+    (tmp_path / "job.toml").write_text(SMALL_FILE)
+    return str(tmp_path / "job.toml")
+
+
+def test_the_best_plan_is_saved_and_simulates_as_it_was_ranked(job_file, tmp_path, capsys):
+    saved = str(tmp_path / "best.toml")
+    assert main(["plan", job_file, "--top", "2", "--json", "--save", saved]) == 0
+    output = capsys.readouterr()
+    result = json.loads(output.out)
+    times = [plan["step_seconds"] for plan in result["plans"]]
+    assert times == sorted(times) and result["dropped"] and "estimating" in output.err
+    assert main(["simulate", job_file, "--plan", saved, "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["plan"] == result["plans"][0]["plan"]
+    assert figures["step_seconds"] == times[0]
+    assert {
+        "lower_bound_seconds",
+        "encoder_hidden",
+        "peak_memory_bytes",
+        "mfu",
+        "scheduling_seconds",
+    } <= set(figures)
+
+
+def test_the_commands_print_tables_and_refuse_in_one_line(job_file, capsys):
+    assert main(["plan", job_file, "--top", "1", "--keep", "llm"]) == 0
+    assert "MFU" in capsys.readouterr().out
+    assert main(["simulate", job_file, "--as", "Megatron", "--noise", "0.2"]) == 0
+    assert "lower bound" in capsys.readouterr().out
+    assert main(["simulate", job_file + ".missing"]) == 2
+    assert capsys.readouterr().err.count("\n") == 1
+    assert main(["plan", job_file, "--save", job_file]) == 2
+
+
+def test_a_timeline_exports_as_a_trace_and_as_a_picture(job_file, tmp_path, capsys):
+    trace, picture = tmp_path / "step.json", tmp_path / "step.png"
+    main(["simulate", job_file, "--json", "--timeline", str(trace), "--timeline", str(picture)])
+    seconds = json.loads(capsys.readouterr().out)["step_seconds"]
+    events = json.loads(trace.read_text())["traceEvents"]
+    processes = [event["args"]["name"] for event in events if event["name"] == "process_name"]
+    assert processes == [
+        f"fill={fill!r}, ranks {r}" for fill in ("none", "full") for r in ("0-1", "2-3")
+    ]
+    spans = sorted(
+        (e["tid"], e["ts"], e["ts"] + e["dur"], e["pid"]) for e in events if e["ph"] == "X"
+    )
+    assert all(a[0] < b[0] or a[2] <= b[1] for a, b in itertools.pairwise(spans))
+    assert max(end for *_, end, pid in spans if pid > 2) == pytest.approx(1e6 * seconds, rel=0.1)
+    colours = {
+        tuple(pixel) for pixel in (imread(picture)[::3, ::3, :3] * 255).round().reshape(-1, 3)
+    }
+    assert {(0xD5, 0x5E, 0x00), (0x00, 0x9E, 0x73)} <= colours  # encoder backward, weight gradients
