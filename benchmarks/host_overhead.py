@@ -86,7 +86,7 @@ def main() -> None:
     torch.set_num_threads(1)
     table = [row for item in LAYOUTS.items() for row in rows(*item)]
     headers = "", "microbatches", "step s", "real batch s", "more if timed", *GPUS
-    ranks.say(f"\nThe target is under 50%.\n{tabulate(table, headers, floatfmt='.3f')}")
+    ranks.say(f"\n{tabulate(table, headers, floatfmt='.3f')}")
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The one path from a record to a verified program, for `step`, `explain` and their search of plans."""
+"""The one path from a record to a verified program, for `step` and `explain` alike."""

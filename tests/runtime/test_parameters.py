@@ -74,8 +74,8 @@ def test_save_pretrained_and_generate_see_the_whole_model(tmp_path):
     )
 
 
-@pytest.mark.parametrize("trains", [False, True])
-def test_two_compiled_models_share_a_module(trains):
+@pytest.mark.parametrize(("trains", "size"), [(False, 2), (True, 2), (True, 1)])
+def test_two_compiled_models_share_a_module(trains, size):
     def pair():
         first, second = Plain(), Plain(style="split")
         second.senses = first.senses.requires_grad_(trains)
@@ -91,11 +91,11 @@ def test_two_compiled_models_share_a_module(trains):
         return losses
 
     def run(world):
-        plans = Plan(), Plan(llm=Parallel(pp=2))
+        plans = Plan(), Plan(llm=Parallel(pp=size))
         models = zip(pair(), plans, strict=True)
         return train([Trainee(own, CompiledModel(own, plan, world, None)) for own, plan in models])
 
-    assert_same(run_ranks(2, run)[1], train(list(map(Trainee, pair()))))
+    assert_same(run_ranks(size, run)[-1], train(list(map(Trainee, pair()))))
 
 
 def test_what_cannot_be_eagers_result_says_what_to_do():

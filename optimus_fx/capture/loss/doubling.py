@@ -39,9 +39,7 @@ class Facts:
     """Of the lines that both passes have."""
 
     is_sampled: dict[Place, bool] = field(default_factory=dict)
-    growths: dict[Place, Growth] = field(
-        default_factory=dict
-    )  # of the numbers and inputs that change
+    growths: dict[Place, Growth] = field(default_factory=dict)  # of numbers and inputs
     local_counts: set[Place] = field(default_factory=set)  # of one sample, as in a loop
     loops: set[int] = field(default_factory=set)  # Python sums, with a term for each sample
     partial_loops: set[int] = field(default_factory=set)  # those that have other terms too

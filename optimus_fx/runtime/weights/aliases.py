@@ -29,7 +29,8 @@ class Aliases:
 
     def move(self, parameter: Tensor, new: Tensor) -> None:
         """Gives them the memory of `new`, which is about to replace the parameter's."""
-        if not parameter.is_contiguous() or not has_aliases(parameter):
+        is_moved = parameter.device != new.device  # which parts them from it in eager too
+        if is_moved or not parameter.is_contiguous() or not has_aliases(parameter):
             return
         for own in self._by_storage.get(id(parameter.untyped_storage()), ()):
             if type(own) is not Tensor or own.dtype != parameter.dtype or not own.numel():

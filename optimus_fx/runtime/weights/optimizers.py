@@ -95,7 +95,8 @@ def _members(optimizer: Optimizer) -> Iterator[Tensor]:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """A step runs on its first argument, which becomes a twin. So an error leaves no trace."""
-    if not any(type(own) is Sharded or hasattr(own, IS_COMPILED) for own in _members(optimizer)):
+    is_ours = any(type(own) is Sharded or hasattr(own, IS_COMPILED) for own in _members(optimizer))
+    if not is_ours or _ORIGINALS in vars(optimizer):  # a twin comes here from `super().step()`
         return None
     _refuse_scaler()
     shard_state(optimizer)
@@ -137,8 +138,10 @@ def _twin(optimizer: Optimizer) -> Optimizer:
             cell, state, gradient = parameter.cell, optimizer.state.get(parameter), parameter.grad
             if gradient is not None:
                 cell.note_change()
-            if is_stock and (gradient is None or (state and _only_counts(cell.piece, state))):
-                steps += [state["step"]] if gradient is not None and "step" in state else []  # type: ignore[index,operator]
+            if is_stock and gradient is None:
+                continue
+            if is_stock and state and _only_counts(cell.piece, state):
+                steps += [state["step"]] if "step" in state else []
                 continue
             piece = cell.piece if is_stock else nn.Parameter(cell.piece, parameter.requires_grad)
             members.append(piece)
@@ -172,11 +175,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if piece is not cell.piece and piece.data_ptr() != cell.piece.data_ptr():
             cell.piece.copy_(piece.detach())  # it has assigned to `.data`
         for key, item in state.items():
-            before = own.get(key)
-            if (
-                item is not (before.cell.piece if type(before) is Sharded else before)
-                or key not in own
-            ):
+            if type(before := own.get(key)) is not Sharded or before.cell.piece is not item:
                 is_piece = is_per_element(piece, key, item)
                 own[key] = Sharded.of(cell.place, item) if is_piece else item
     for group, stepped in zip(optimizer.param_groups, vars(twin).pop("param_groups"), strict=True):

@@ -185,7 +185,8 @@ class ParameterStore:
                 self._widen(name)
             if name not in self._slots or isinstance(parameter, StandIn):
                 continue
-            own, slot = self._pieces[name], self._slots[name]
+            slot = self._slots[name]
+            own = slot.piece_in(self._masters[slot.bucket][0])
             if (parameter.shape, parameter.dtype) != (self._places[name].shape, own.dtype):
                 raise CaptureError(
                     f"{name} became a {parameter.dtype} tensor of shape {tuple(parameter.shape)} "
