@@ -375,7 +375,7 @@ class HostMode(TorchFunctionMode):
 
 def _storage(tensor: Tensor) -> Any:
     try:
-        return tensor.untyped_storage()
+        return Tensor.untyped_storage(tensor)  # a sharded parameter's own method refuses
     except (NotImplementedError, RuntimeError):  # under vmap, or sparse
         return None
 
