@@ -43,10 +43,11 @@ def test_a_meta_model_reads_its_shards_trains_and_is_exported(tmp_path, monkeypa
     counts = []
     monkeypatch.setattr(Pretrained, "fill", counting)
     monkeypatch.setattr(exporting, "_LEAST_FILE_BYTES", 1)
-    actual = on_ranks(empty, Plan(llm=Parallel(pp=2, tp=2)), train, weights=tmp_path / "in")[0]
-    assert (
-        min(counts) < 1.25 * model.num_parameters()
-    )  # all four ranks, with the dead layer on each
+    # The planner's choice for the encoder follows the clock, and changes how much is read twice.
+    plan = Plan(llm=Parallel(pp=2, tp=2), encoder=Parallel(pp=2))
+    actual = on_ranks(empty, plan, train, weights=tmp_path / "in")[0]
+    # This counts all four ranks, with the dead layer on each.
+    assert min(counts) < 1.25 * model.num_parameters()
     assert_same_training(actual, train_eager(model, steps))
 
     exported, notes = hf.AutoModelForImageTextToText.from_pretrained(
