@@ -317,6 +317,17 @@ def test_a_count_with_a_floor_is_refused_even_if_it_was_above_that_at_first():
         optimus_fx.compile(model).step(steps_of(plain_microbatch, senses=())[0])
 
 
+def test_a_mean_that_a_count_scales_inside_a_branch_is_refused():
+    def loss(z, y):
+        chosen = y > 15
+        return mean(z, y) + (
+            z[chosen].square().mean() * chosen.float().mean() if chosen.any() else 0
+        )
+
+    with pytest.raises(CaptureError, match="inside a branch"):
+        optimus_fx.compile(with_loss(loss)).step(steps_of(plain_microbatch, senses=())[0])
+
+
 def test_ctc_is_pooled_once_a_module_returns_its_sum():
     def loss(z, y):
         steps, targets = z.view(-1, 6, 20).log_softmax(-1).transpose(0, 1), y.view(-1, 6)[:, -2:]

@@ -214,6 +214,8 @@ class Terms:
             args[place] = counts.pooled("given", value, ref, self._draft.meta(ref).dtype)
         if is_count and part.has_others:
             self._refuse("one count divides both a sum over samples and another kind of term")
+        if is_count and not part.has_bare_sum and self._draft.has_branched:
+            self._refuse("a count scales a mean inside a branch, which some microbatches may skip")
         is_bare = part.has_bare_sum and not (is_count or is_given)
         may_hide_count = not self._has_facts or any(self._draft.recorder.counts_read)
         if is_bare and is_division and type(factor) is not Ref and may_hide_count:
