@@ -202,6 +202,26 @@ def names_a_barrier_that_the_others_wait_in():
     assert_same_training(train_compiled(compiled, steps), train_eager(Plain(), steps), RANK)
 
 
+def names_a_late_rank():
+    compiled = optimus_fx.compile(Plain(), example=(batch := plain_microbatch(0)))
+    compiled.step(batch)
+    time.sleep(3 * RANK)
+    compiled.step(batch, profile=True)
+    assert any(own.ranks == (1,) and "s late" in own.reason for own in compiled.profile.stragglers)
+
+
+def pools_a_masked_mean_and_takes_an_empty_list():
+    def loss(logits, labels):
+        mask = (labels >= 0)[..., None]
+        return (logits.square() * mask).sum() / mask.sum() + logits.abs().sum() / len(logits) / 100
+
+    model, parts = Plain(), steps_of(plain_microbatch)[0]
+    model.loss = loss
+    steps = [parts, parts[:1]]
+    expected = train_eager(copy.deepcopy(model), [[concatenated(step)] for step in steps])
+    assert_same_training(train_compiled(optimus_fx.compile(model), steps), expected, RANK)
+
+
 def until_the_others_have_reported(ranks):
     while len(list(Path(sys.argv[1]).glob("timeout on rank *"))) < ranks:
         time.sleep(0.1)
@@ -251,6 +271,8 @@ CASES = {
         "resume": resumes_under_another_plan,
         "habits": keeps_users_habits,
         "barrier": names_a_barrier_that_the_others_wait_in,
+        "late rank": names_a_late_rank,
+        "pooling": pools_a_masked_mean_and_takes_an_empty_list,
         "refusals": refuses_on_every_rank,
         "timeout": reports_a_call_that_the_others_never_make,
     },

@@ -141,17 +141,17 @@ class Engine:
     ) -> Prepared:
         """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks.
         It takes those of `uncut()` where cutting a dict would change the result."""
-        world = self.world
-        draft = _Draft(
-            backward, profile, is_dry, *begin_step(world, cut, self.store.take_changes())
-        )
+        world, arrived = self.world, time.perf_counter()
+        microbatches, is_idle = begin_step(world, cut, self.store.take_changes())
+        waited = time.perf_counter() - arrived  # for a rank whose loader is late
+        draft = _Draft(backward, profile, is_dry, microbatches, is_idle)
         if self.compiler.plan.llm is None:
             self._choose_llm(draft.microbatches)
         reports = self._record(draft)
         if uncut is not None and any(report.must_not_cut for report in reports):
             self._warn_of_uncut_dict()
             return self.prepare(uncut, backward, profile, is_dry)
-        waited = time.perf_counter() - draft.ready
+        waited += time.perf_counter() - draft.ready
         if self.features and any(report.has_stale_features for report in reports):
             self.features.clear()
             reports = world.agree(lambda: self._report(draft))
@@ -305,11 +305,8 @@ class Engine:
 
     def run(self, prepared: Prepared) -> torch.Tensor:
         """Collective. Returns the loss of all replicas' microbatches."""
-        world, reports, relay = (
-            self.world,
-            prepared.reports,
-            Relay(self.world, prepared.step, prepared.is_idle),
-        )
+        world, reports = self.world, prepared.reports
+        relay = Relay(world, prepared.step, prepared.is_idle)
         learns = prepared.backward and self.learner.is_due(self.steps_run)
         is_timed = learns or prepared.is_profiled or is_profiler_running()
         stopwatch = Stopwatch(world.device) if is_timed else None

@@ -73,13 +73,11 @@ def begin_step(
         return own, False
     if not any(sizes):
         raise BatchError("The batch is an empty list on every rank. Pass at least one microbatch.")
-    lender = sizes.index(max(sizes))
-    copies = (
-        {name: item.to("cpu", copy=True) for name, item in own[0].tensors.items()} if own else {}
-    )
-    lent = world.exchange(
-        own[0].arguments(copies) if world.rank == lender else None, world.everyone
-    )
+    lender, offered = sizes.index(max(sizes)), None
+    if world.rank == lender:  # a view would be pickled with its whole storage
+        tensors = own[0].tensors.items()
+        offered = own[0].arguments({name: item.to("cpu", copy=True) for name, item in tensors})
+    lent = world.exchange(offered, world.everyone)
     return (own, False) if own else ([Microbatch.of(lent[lender])], True)
 
 
