@@ -32,7 +32,7 @@ from optimus_fx.passes.calls import Lowered
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.plan import NO_PLAN, Parallel, Plan
 from optimus_fx.planner.ranking import request_of
-from optimus_fx.schedule.filling import Choice
+from optimus_fx.schedule.filling import Policy
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule
 from optimus_fx.schedule.timeline import Timeline
@@ -315,7 +315,7 @@ class Compiler:
     def _schedule(
         self,
         work: Callable[[], Work] | None,
-        like: Choice | None,
+        like: Policy | None,
         replica: tuple[int, ...],
         peers: Peers,
     ) -> Any:
@@ -327,13 +327,13 @@ class Compiler:
         )
         timelines: list[Timeline] = []
 
-        def choose() -> tuple[Choice | None, int]:
+        def choose() -> tuple[Policy | None, int]:
             if work is None or not (peers.rank == replica[0] or like):
                 return None, 0
             timelines.append(schedule(work(), request, 0.0 if like else 1.0, like))
             if not may_recompute:
                 check_memory(timelines[0], self._plan.memory_limit)
-            return timelines[0].choice, timelines[0].excess(request.memory_limit)
+            return timelines[0].policy, timelines[0].excess(request.memory_limit)
 
         choices, excesses = zip(*peers.agree(choose), strict=True)
         if may_recompute and any(excesses):  # this step is larger than the one planned for

@@ -8,7 +8,7 @@ from optimus_fx.compiler.costing import Load
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.ir.sizes import Sizes
 from optimus_fx.passes.calls import Lowered
-from optimus_fx.schedule.filling import Choice
+from optimus_fx.schedule.filling import Policy
 
 MAX_ORDERS = 32
 Key = tuple[tuple[Lowered, ...], bool]  # the microbatches, and whether the step has a backward
@@ -32,7 +32,7 @@ class Order:
 class Orders:
     def __init__(self) -> None:
         self._kept: dict[Order, None] = {}  # the least recently used comes first
-        self._choices: dict[bool, Choice] = {}  # of the latest search, with and without a backward
+        self._choices: dict[bool, Policy] = {}  # of the latest search, with and without a backward
         self._searches = 0
         self._seen: dict[object, None] = {}
 
@@ -65,7 +65,7 @@ class Orders:
                 return order
         return None
 
-    def choice_to_follow(self, key: Key, sizes: Sequence[Sizes]) -> Choice | None:
+    def choice_to_follow(self, key: Key, sizes: Sequence[Sizes]) -> Policy | None:
         """The latest search's, unless this step deserves its own."""
         has_recurred = (key, tuple(sizes)) in self._seen
         return None if has_recurred or self._searches < _SEARCHES else self._choices.get(key[1])
@@ -76,7 +76,7 @@ class Orders:
     def note(self, order: Order, sizes: Sequence[Sizes]) -> None:
         """That a step with these sizes takes this order."""
         if order not in self._kept and order.was_searched:
-            self._choices[order.key[1]] = order.step.timeline.choice
+            self._choices[order.key[1]] = order.step.timeline.policy
             self._searches += 1
         if order not in self._kept and not order.was_searched:  # one of a kind, to spare memory
             self._kept = {

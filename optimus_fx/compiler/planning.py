@@ -55,7 +55,7 @@ def plan_layout(
     if others:
         ranker.estimate(space)
     count, effort = _trials(subject)
-    best, timeline = ranker.finals(
+    best, timeline = ranker.schedule_with_fallback(
         ranker.shortlist(count, CLOSE_CALL) if others else [only], effort
     )[0]
     return replace(subject.layout_of(best), reduction_order=_reduction_order(timeline))
@@ -92,7 +92,7 @@ def choose_llm(
     ranker = Ranker(subject, request, shows_progress=True)
     ranker.estimate(space, candidates)
     count, effort = _trials(subject)
-    ranking = ranker.ranking(ranker.finals(ranker.shortlist(count), effort))
+    ranking = ranker.ranking(ranker.schedule_with_fallback(ranker.shortlist(count), effort))
     table = f"{_RANKING_TITLE}\n{ranking_table(ranking, world_size, request.memory_limit)}{note}"
     # The rest is chosen again, from measured costs.
     best = ranking.finalists[0][0]

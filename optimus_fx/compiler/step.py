@@ -59,7 +59,7 @@ class CompiledStep:
     @functools.cached_property
     def timeline(self) -> Timeline:
         """As predicted at this step's own sizes."""
-        return self.order if self.own_work is None else retime(self.own_work(), self.order.choice)
+        return self.order if self.own_work is None else retime(self.own_work(), self.order.policy)
 
     @functools.cached_property
     def sizes(self) -> list[list[Sizes]]:

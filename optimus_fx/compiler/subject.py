@@ -24,7 +24,7 @@ from optimus_fx.passes.calls import Call, Lowered
 from optimus_fx.plan import Plan
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.planner.loads import Layers, Load, Sketch
-from optimus_fx.planner.ranking import TOO_MANY_STAGES, UNEVEN_HEADS, Misfit
+from optimus_fx.planner.ranking import TOO_MANY_STAGES, UNEVEN_HEADS, Infeasible
 from optimus_fx.schedule.search import cautious_cost
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Operation, Work
@@ -101,7 +101,7 @@ class ModelSubject:
             for name, grid in grids.items():
                 check_stages(name, grid, self.layers[name])
         except PlanError as error:
-            raise Misfit(str(error), TOO_MANY_STAGES) from None
+            raise Infeasible(str(error), TOO_MANY_STAGES) from None
         tables = {name: self._table(name, candidate) for name in grids}
         return Sketch(
             candidate.llm,
@@ -140,7 +140,7 @@ class ModelSubject:
                     self._tables[key] = error
         table = self._tables[key]
         if isinstance(table, PlanError):
-            raise Misfit(str(table), UNEVEN_HEADS)
+            raise Infeasible(str(table), UNEVEN_HEADS)
         return table
 
     def _tabulate(self, widths: Mapping[str, int], candidate: Candidate) -> None:

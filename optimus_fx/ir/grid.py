@@ -36,19 +36,23 @@ class Grid:
     def stages(self) -> int:
         return self.pp * self.chunks
 
-    def rows(self, llm: "Grid", stage: int) -> range:
+    def pp_ranks(self, llm: "Grid", stage: int) -> range:
         """The LLM's rows that run `stage`: one for each pipeline of this part."""
         return range(stage % self.pp, llm.pp, self.pp)
 
-    def lanes(self, llm: "Grid") -> int:
+    def copies_per_tp_group(self, llm: "Grid") -> int:
         """How many copies of this part lie side by side in a row."""
         return llm.tp // self.tp
 
-    def ranks(self, llm: "Grid", row: int, lane: int) -> tuple[int, ...]:
-        first = row * llm.tp + lane * self.tp
+    def ranks(self, llm: "Grid", pp_rank: int, copy: int) -> tuple[int, ...]:
+        first = pp_rank * llm.tp + copy * self.tp
         return tuple(range(first, first + self.tp))
 
     def groups(self, llm: "Grid", stage: int) -> list[tuple[int, ...]]:
         """The ranks that run `stage`, for each copy."""
-        lanes = range(self.lanes(llm))
-        return [self.ranks(llm, row, lane) for row in self.rows(llm, stage) for lane in lanes]
+        copies = range(self.copies_per_tp_group(llm))
+        return [
+            self.ranks(llm, pp_rank, copy)
+            for pp_rank in self.pp_ranks(llm, stage)
+            for copy in copies
+        ]

@@ -21,7 +21,7 @@ def check_layers(plan_field: str, name: str, grid: Grid, layers: int, listed: st
     )
 
 
-def sparing_last_row(
+def sparing_last_pp_rank(
     costs: Sequence[float], encoder: Grid, llm_costs: Sequence[float], llm: Grid
 ) -> list[float]:
     """An encoder's costs, as it should be cut. With a single pipeline, it cannot spare the row of
@@ -31,8 +31,8 @@ def sparing_last_row(
     stages = [
         sum(llm_costs[a:b]) for a, b in itertools.pairwise(cuts(llm_costs, llm.pp, llm.chunks))
     ]
-    rows = [sum(stages[row :: llm.pp]) for row in range(llm.pp)]
-    excess = max(rows[-1] - statistics.median(rows[:-1]), 0.0) * encoder.lanes(llm)
+    loads = [sum(stages[pp_rank :: llm.pp]) for pp_rank in range(llm.pp)]
+    excess = max(loads[-1] - statistics.median(loads[:-1]), 0.0) * encoder.copies_per_tp_group(llm)
     return [*costs[:-1], costs[-1] + min(excess, sum(costs) / encoder.pp)]
 
 
@@ -49,16 +49,16 @@ def cuts(costs: Sequence[float], pp: int, chunks: int = 1) -> list[int]:
     earliest = [len(costs)]  # for each cut, the least index from which the rest still fits
     for _ in range(stages - 1):
         earliest.append(bisect.bisect_left(totals, totals[earliest[-1]] - slowest))
-    edges, rows = [0], [0.0] * pp
+    edges, loads = [0], [0.0] * pp
     for stage, left in enumerate(range(stages - 1, 0, -1)):
-        start, (chunk, row) = totals[edges[-1]], divmod(stage, pp)
+        start, (chunk, pp_rank) = totals[edges[-1]], divmod(stage, pp)
         low = max(earliest[left], edges[-1] + 1)
         high = min(bisect.bisect_right(totals, start + slowest) - 1, len(costs) - left)
-        behind = totals[edges[chunk * pp]] / pp - rows[row]  # after the earlier chunks
+        behind = totals[edges[chunk * pp]] / pp - loads[pp_rank]  # after the earlier chunks
         even = start + (totals[-1] - start) / (left + 1) + behind
         above = bisect.bisect_left(totals, even, low, max(high, low))
         edges.append(min({max(above - 1, low), above}, key=lambda at: (abs(totals[at] - even), at)))
-        rows[row] += totals[edges[-1]] - start
+        loads[pp_rank] += totals[edges[-1]] - start
     return [*edges, len(costs)]
 
 

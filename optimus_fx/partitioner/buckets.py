@@ -20,14 +20,14 @@ def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Buck
     for (homes, summed, dtype, master, _), names in alike.items():
         part, stage = min(homes, key=lambda home: (home[0] == LLM, home))
         ranks = _ranks_of(layout, homes)
-        lanes = 1 if summed else layout.parts[part].grid.tp
+        tp = 1 if summed else layout.parts[part].grid.tp
         sizes = {n: math.prod(layout.parameters[n].local_shape) * dtype.itemsize for n in names}
         for members in _cut(sizes):
             nbytes = sum(sizes[name] for name in members)
             master_bytes = nbytes // dtype.itemsize * master.itemsize
-            for lane in range(lanes):
-                holders = tuple(rank for rank in ranks if rank % lanes == lane)
-                yield Bucket(part, stage, holders, lane, tuple(members), nbytes, master_bytes)
+            for tp_rank in range(tp):
+                holders = tuple(rank for rank in ranks if rank % tp == tp_rank)
+                yield Bucket(part, stage, holders, tp_rank, tuple(members), nbytes, master_bytes)
 
 
 def _ranks_of(layout: Layout, homes: frozenset[Home]) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from torch.fx import Node
 
 from optimus_fx.ir.grid import LLM, Grid
-from optimus_fx.partitioner.balance import balance, check_layers, sparing_last_row
+from optimus_fx.partitioner.balance import balance, check_layers, sparing_last_pp_rank
 from optimus_fx.partitioner.layout import Part
 from optimus_fx.partitioner.parts import Dataflow
 from optimus_fx.partitioner.sites import assign_sites, layer_of
@@ -52,5 +52,5 @@ def cut_stages(
         if site.part in costs:
             costs[site.part][site.stage] += seconds(node) / (widths[site.part] if site.layer else 1)
     if name != LLM:
-        costs[name] = sparing_last_row(costs[name], grid, costs[LLM], llm)
+        costs[name] = sparing_last_pp_rank(costs[name], grid, costs[LLM], llm)
     return dict(zip(layers, balance(costs[name], grid.pp, grid.chunks), strict=False))

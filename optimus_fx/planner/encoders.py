@@ -17,18 +17,18 @@ class Encoder:
         whole = columns.loads([table.sum(0) for table in tables])
         largest = columns.loads([table.amax(0) for table in tables])
         stages = each(lambda one: one.encoders[index][0].pp)
-        self.lanes = each(lambda one: one.encoders[index][0].lanes(one.llm))
+        self.copies = each(lambda one: one.encoders[index][0].copies_per_tp_group(one.llm))
         self.pipelines = each(lambda one: one.llm.pp) / stages
-        self.stage_of_row = columns.count_to(columns.sketches[0].llm.pp) % stages
+        self.stage_of_pp_rank = columns.count_to(columns.sketches[0].llm.pp) % stages
 
-        holders = each(lambda one: one.replicas) * self.lanes * self.pipelines
+        holders = each(lambda one: one.replicas) * self.copies * self.pipelines
         self.fixed_bytes, self.kept = largest.resident + largest.optimizer / holders, largest.kept
         self.gather = largest.gathered * columns.ring_seconds(holders)
         self.reduction = largest.reduced * columns.ring_seconds(holders)
 
         hops = (stages - 1) * columns.send_seconds(lambda one: one.encoders[index][1].output_bytes)
         features = columns.send_seconds(lambda one: one.encoders[index][1].feature_bytes)
-        self.handover = features * self.lanes  # each lane sends to all the LLM's ranks
+        self.handover = features * self.copies  # each lane sends to all the LLM's ranks
         backward = whole.backward + whole.weight_gradients
         self.forward = whole.forward + whole.forward_link + hops
         self.backward = (backward + whole.backward_waits + hops) * (backward > 0)
@@ -40,21 +40,21 @@ class Encoder:
 
     def turns(self, microbatches: Tensor) -> Tensor:
         """The gangs that the busiest pipeline takes of so many."""
-        return (microbatches / self.lanes / self.pipelines).ceil()
+        return (microbatches / self.copies / self.pipelines).ceil()
 
     def share(self, microbatches: Tensor) -> Tensor:
         """Those that the mean pipeline takes."""
-        return (microbatches / self.lanes).ceil() / self.pipelines
+        return (microbatches / self.copies).ceil() / self.pipelines
 
     def first_start(self) -> Tensor:
         """On each row."""
-        return self.gather / MAX_BUCKETS + self.stage_of_row * self.stage_forward
+        return self.gather / MAX_BUCKETS + self.stage_of_pp_rank * self.stage_forward
 
     def features(self, count: int) -> Tensor:
         """When each microbatch's have reached the LLM, if the encoder runs ahead unhindered."""
-        taken = torch.arange(1, count + 1, device=self.lanes.device)[:, None]
+        taken = torch.arange(1, count + 1, device=self.copies.device)[:, None]
         first = past_overlap(self.gather, self.stage_forward, MAX_BUCKETS) + self.forward
-        handover = self.handover * self.lanes.clamp(max=count)
+        handover = self.handover * self.copies.clamp(max=count)
         return first + (self.turns(taken) - 1) * self.stage_forward + handover
 
 

@@ -17,7 +17,7 @@ from optimus_fx.planner import waves
 from optimus_fx.planner.encoders import Encoder, past_overlap
 from optimus_fx.planner.loads import Columns, Sketch
 from optimus_fx.schedule.pipeline import Pipeline
-from optimus_fx.schedule.search import USUAL_ROOM, Request
+from optimus_fx.schedule.search import USUAL_ACTIVATION_BUDGET, Request
 
 Tensor = torch.Tensor
 
@@ -48,8 +48,8 @@ def estimate(
         alike[one.llm.pp, one.llm.chunks, min(one.microbatches, _ROUNDS * one.llm.pp)].append(index)
     estimates: dict[int, Estimate] = {}
     for (pp, chunks, simulated), indices in sorted(alike.items()):
-        has_spare = chunks > 1 or request.defers_weight_gradients
-        pipeline = Pipeline(pp, chunks, simulated, spare=(pp - 1) * has_spare)
+        warms_up_longer = chunks > 1 or request.defers_weight_gradients
+        pipeline = Pipeline(pp, chunks, simulated, extra_warm_up=(pp - 1) * warms_up_longer)
         batch = _Batch(Columns([sketches[index] for index in indices], device), pipeline, request)
         results = torch.stack([batch.seconds(), batch.least_bytes], 1).tolist()
         estimates.update(zip(indices, map(Estimate._make, results), strict=True))
@@ -73,14 +73,16 @@ class _Batch:
         self._is_apart = request.fill in ("none", "coarse")
         self._overlaps_nothing = request.fill == "none" and bool(self._encoders)
 
-        lean = self._held_bytes(replace(pipeline, spare=0))
-        fixed = self._by_row(self._stage.resident + self._stage.optimizer / replicas)
+        lean = self._held_bytes(replace(pipeline, extra_warm_up=0))
+        fixed = self._by_pp_rank(self._stage.resident + self._stage.optimizer / replicas)
         in_flight = self._count if self._is_apart else self._count.clamp(max=pipeline.depth)
         encoders = self._total(lambda e: e.fixed_bytes + e.turns(in_flight) * e.kept)
         self.least_bytes = (fixed + lean).amax(0) + encoders
         self._held = self._held_bytes(pipeline)
         spare_bytes = (request.memory_limit or torch.inf) - self.least_bytes
-        self._room = torch.minimum(lean.amax(0) + spare_bytes, USUAL_ROOM * self._held.amax(0))
+        self._budget = torch.minimum(
+            lean.amax(0) + spare_bytes, USUAL_ACTIVATION_BUDGET * self._held.amax(0)
+        )
 
     def seconds(self) -> Tensor:
         pipeline, pp = self._pipeline, self._pipeline.pp
@@ -89,14 +91,14 @@ class _Batch:
         if further.any():
             a_round = seconds - self._step(replace(pipeline, microbatches=(_ROUNDS - 1) * pp))
             seconds = seconds + further * torch.maximum(a_round / pp, self._least_pace())
-        data_link = self._by_row(self._gather + self._reduction).amax(0)
+        data_link = self._by_pp_rank(self._gather + self._reduction).amax(0)
         data_link = data_link + self._total(lambda e: e.gather + e.reduction)
         return seconds + self._columns.each(lambda one: one.links.data.slowdown) * data_link
 
     def _by_chunk(self, by_stage: Tensor) -> Tensor:
         return by_stage.unflatten(0, (self._pipeline.chunks, self._pipeline.pp))
 
-    def _by_row(self, by_stage: Tensor) -> Tensor:
+    def _by_pp_rank(self, by_stage: Tensor) -> Tensor:
         return self._by_chunk(by_stage).sum(0)
 
     def _total(self, read: Callable[[Encoder], Tensor]) -> Tensor:
@@ -104,19 +106,21 @@ class _Batch:
 
     def _held_bytes(self, pipeline: Pipeline) -> Tensor:
         """Each row's LLM activations at their peak."""
-        passes = self._count.new_tensor([pipeline.warm_up(row) + 1 for row in range(pipeline.pp)])
+        passes = self._count.new_tensor(
+            [pipeline.warm_up(pp_rank) + 1 for pp_rank in range(pipeline.pp)]
+        )
         microbatches = torch.minimum(passes[:, None] / pipeline.chunks, self._count)
         growth = self._columns.each(lambda one: one.layers.growth)
-        return microbatches * self._by_row(self._stage.kept) + growth
+        return microbatches * self._by_pp_rank(self._stage.kept) + growth
 
     def _least_pace(self) -> Tensor:
         """Seconds a microbatch, from the busiest row's compute or link."""
         stage = self._stage
-        link = self._by_row(stage.forward_link + stage.backward_link)
-        own = self._by_row(stage.forward + stage.backward + stage.weight_gradients)
+        link = self._by_pp_rank(stage.forward_link + stage.backward_link)
+        own = self._by_pp_rank(stage.forward + stage.backward + stage.weight_gradients)
         own = own + self._columns.price * link
-        work = self._total(lambda e: (e.forward_work + e.backward_work) / e.lanes / e.pipelines)
-        links = link.amax(0) + self._total(lambda e: e.link / e.lanes / e.pipelines)
+        work = self._total(lambda e: (e.forward_work + e.backward_work) / e.copies / e.pipelines)
+        links = link.amax(0) + self._total(lambda e: e.link / e.copies / e.pipelines)
         return torch.stack([own.amax(0), own.mean(0) + work, links]).amax(0)
 
     def _step(self, pipeline: Pipeline) -> Tensor:
@@ -132,20 +136,20 @@ class _Batch:
         features = self._total(lambda e: e.features(pipeline.microbatches))
         features = features.expand(pipeline.microbatches, -1)
         if self._overlaps_nothing:
-            gathers = self._total(lambda e: e.gather) + self._by_row(self._gather).amax(0)
+            gathers = self._total(lambda e: e.gather) + self._by_pp_rank(self._gather).amax(0)
             features = features[-1].expand_as(features) + gathers
         allowance = between * pipeline.pp / count + opening / 2
         if self._is_apart:
             opening = self._total(lambda e: e.share(count) * e.stage_forward)
             allowance = torch.zeros_like(opening)
         if self._request.defers_weight_gradients:
-            owed = self._by_row(self._stage.owed).clamp(min=1)
-            pace = self._by_row(self._stage.weight_gradients) / owed
-            allowance = allowance + (self._room - self._held).clamp(min=0) * pace
+            owed = self._by_pp_rank(self._stage.owed).clamp(min=1)
+            pace = self._by_pp_rank(self._stage.weight_gradients) / owed
+            allowance = allowance + (self._budget - self._held).clamp(min=0) * pace
         backlog = opening + self._total(Encoder.first_start)
         times = self._pass_times(between / (2 * pipeline.chunks * count))
-        by_row = (tensor.expand(pipeline.pp, -1) for tensor in (backlog, allowance))
-        return self._end(waves.run(pipeline, times, features, *by_row), closing)
+        by_pp_rank = (tensor.expand(pipeline.pp, -1) for tensor in (backlog, allowance))
+        return self._end(waves.run(pipeline, times, features, *by_pp_rank), closing)
 
     def _pass_times(self, filler: Tensor) -> waves.PassTimes:
         """`filler` is the encoder work that comes due with each pass."""
@@ -157,7 +161,7 @@ class _Batch:
             waits = torch.cat([stage.forward_link, stage.backward_blocks])
             length = compute + waits + price * (link - waits)
             # Where there is room, a second pass fills the bubbles. Else the backlog does.
-            ahead = (self._room / self._held.amax(0).clamp(min=1) - 1).clamp(0, 1)
+            ahead = (self._budget / self._held.amax(0).clamp(min=1) - 1).clamp(0, 1)
             ahead, bubbles = ahead * (fill == "full"), (1 - price) * waits
             busy = torch.maximum(length - ahead * bubbles, link)
             length, backlog = length + _OVERSHOOT * waits, weights - (1 - ahead) * bubbles
@@ -183,7 +187,7 @@ class _Batch:
         encoders = torch.maximum(encoders, (outcome.clocks + outcome.backlogs + closing).amax(0))
         reduction = self._total(lambda e: e.reduction)
         if not overlaps:
-            return encoders + reduction + self._by_row(self._reduction).amax(0)
+            return encoders + reduction + self._by_pp_rank(self._reduction).amax(0)
         last_backward = self._total(lambda e: e.stage_backward)
         encoders = encoders + past_overlap(reduction, last_backward, MAX_BUCKETS)
 

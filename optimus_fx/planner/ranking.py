@@ -29,7 +29,7 @@ _SURELY_FITS = 0.85
 _VARIED = 8
 
 
-class Misfit(PlanError):
+class Infeasible(PlanError):
     """A candidate cannot run. `kind` completes the sentence "So many candidates ..."."""
 
     def __init__(self, message: str, kind: str = "do not fit the model") -> None:
@@ -41,7 +41,7 @@ class Subject(Protocol):
     """A job or a traced model."""
 
     def sketch(self, candidate: Candidate) -> Sketch:
-        """Raises `Misfit`."""
+        """Raises `Infeasible`."""
 
     def work(self, candidate: Candidate) -> Work: ...
 
@@ -85,8 +85,8 @@ class Ranker:
         )
         ranking.estimate_seconds += time.perf_counter() - started
         if not ranking.estimates:
-            misfits = [detail for own in ranking.dropped.values() for _, detail in own]
-            raise PlanError(misfits[0] if misfits else "No layout of the LLM fits Plan.encoder.")
+            reasons = [detail for own in ranking.dropped.values() for _, detail in own]
+            raise PlanError(reasons[0] if reasons else "No layout of the LLM fits Plan.encoder.")
         return self._by_estimate()[0]
 
     def shortlist(self, count: int, margin: float = math.inf) -> list[Candidate]:
@@ -96,7 +96,7 @@ class Ranker:
         slowest = self._pace(first) * (1 + margin)
         return [first, *(c for c in others if not self._excess(c) and self._pace(c) <= slowest)]
 
-    def race(
+    def schedule_each(
         self, candidates: Iterable[Candidate], effort: float, most: int | None = None
     ) -> list[Finalist]:
         """Schedules each, and keeps the `most` best. The best comes first."""
@@ -110,11 +110,11 @@ class Ranker:
     def _best(self, finalists: list[Finalist], most: int | None) -> list[Finalist]:
         return sorted(finalists, key=lambda finalist: self._merit(*finalist))[:most]
 
-    def finals(
+    def schedule_with_fallback(
         self, candidates: Sequence[Candidate], effort: float, most: int | None = None
     ) -> list[Finalist]:
         """A race. Estimates of memory are a little off, so if none fits, leaner ones join it."""
-        finalists, limit = self.race(candidates, effort, most), self._request.memory_limit
+        finalists, limit = self.schedule_each(candidates, effort, most), self._request.memory_limit
         estimates = self._ranking.estimates
         if not limit or not estimates or not finalists[0].timeline.excess(limit):
             return finalists
@@ -122,7 +122,7 @@ class Ranker:
         largest_first = sorted(estimates, key=lambda one: -estimates[one].least_bytes)
         leaner = {*safe[:1], *{one.recompute: one for one in largest_first}.values()}
         untried = [c for c in self._by_estimate() if c in leaner.difference(candidates)]
-        return self._best([*finalists, *self.race(untried, effort, most)], most)
+        return self._best([*finalists, *self.schedule_each(untried, effort, most)], most)
 
     def ranking(self, finalists: list[Finalist]) -> Ranking:
         ranking, chosen = self._ranking, {candidate for candidate, _ in finalists}
@@ -142,8 +142,8 @@ class Ranker:
         for candidate in new:
             try:
                 sketches[candidate] = self._subject.sketch(candidate)
-            except Misfit as misfit:
-                self._ranking.dropped[misfit.kind].append((candidate, str(misfit)))
+            except Infeasible as error:
+                self._ranking.dropped[error.kind].append((candidate, str(error)))
         if sketches:
             with self._progress(sketches, "estimating") as bar:
                 found = estimate(list(sketches.values()), self._request, self._device, bar.update)

@@ -39,18 +39,18 @@ def run(
     count = pipeline.microbatches
     results = features.new_empty(count * (1 + len(table)), features.shape[1])
     results[:count] = features
-    rows_state = torch.stack([torch.zeros_like(backlog), backlog, allowance], 1)
+    state = torch.stack([torch.zeros_like(backlog), backlog, allowance], 1)
     done = count
-    for rows, kinds, sources in waves:
-        clock, owed, allowed = rows_state[rows].unbind(1)
+    for pp_ranks, kinds, sources in waves:
+        clock, owed, allowed = state[pp_ranks].unbind(1)
         busy, length, not_before, added = table[kinds].unbind(1)
         start = torch.maximum(torch.maximum(results[sources], not_before), clock)
         owed = ((owed - (start - clock)).clamp_(min=0) + added).clamp_(min=0)
         start += (owed - allowed).clamp_(min=0)
-        rows_state[rows] = torch.stack([start + busy, torch.minimum(owed, allowed), allowed], 1)
-        torch.add(start, length, out=results[done : done + len(rows)])
-        done += len(rows)
-    return Outcome(rows_state[:, 0], rows_state[:, 1], results[first_stage], results[last])
+        state[pp_ranks] = torch.stack([start + busy, torch.minimum(owed, allowed), allowed], 1)
+        torch.add(start, length, out=results[done : done + len(pp_ranks)])
+        done += len(pp_ranks)
+    return Outcome(state[:, 0], state[:, 1], results[first_stage], results[last])
 
 
 @functools.lru_cache(maxsize=8)

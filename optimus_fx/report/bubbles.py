@@ -14,21 +14,21 @@ def schedule_name(timeline: Timeline) -> str:
     return f"{name} in {chunks} chunks" if chunks > 1 else name
 
 
-def bubble_table(timeline: Timeline, rows: Sequence[int], rank: int | None = None) -> str:
+def bubble_table(timeline: Timeline, pp_ranks: Sequence[int], rank: int | None = None) -> str:
     count: Counter[str] = Counter()
     length, by_encoder, by_llm = (dict.fromkeys(KINDS, 0.0) for _ in range(3))
-    for row in rows:
-        bubbles = find_bubbles(timeline, row)
+    for pp_rank in pp_ranks:
+        bubbles = find_bubbles(timeline, pp_rank)
         for bubble in bubbles:
             count[bubble.kind] += 1
             length[bubble.kind] += bubble.end - bubble.start
-        for event, bubble, seconds in fillings(timeline, row, bubbles):
-            (by_llm if event.stream.is_llm else by_encoder)[bubble.kind] += seconds
+        for event, bubble, seconds in fillings(timeline, pp_rank, bubbles):
+            (by_llm if event.cursor.is_llm else by_encoder)[bubble.kind] += seconds
     lines = [
         (
             kind,
-            round(count[kind] / len(rows), 1),
-            *(1e3 * column[kind] / len(rows) for column in (length, by_encoder, by_llm)),
+            round(count[kind] / len(pp_ranks), 1),
+            *(1e3 * column[kind] / len(pp_ranks) for column in (length, by_encoder, by_llm)),
             f"{(by_encoder[kind] + by_llm[kind]) / length[kind]:.0%}",
         )
         for kind in KINDS
@@ -41,7 +41,7 @@ def bubble_table(timeline: Timeline, rows: Sequence[int], rank: int | None = Non
     text = tabulate(
         lines, headers, floatfmt=("", "g", ".2f", ".2f", ".2f"), colalign=("left", *["right"] * 5)
     )
-    events = (event for row in rows for event in timeline.rows[row])
-    if encoder := sum(e.end - e.start for e in events if e.is_compute and not e.stream.is_llm):
+    events = (event for pp_rank in pp_ranks for event in timeline.by_pp_rank[pp_rank])
+    if encoder := sum(e.end - e.start for e in events if e.is_compute and not e.cursor.is_llm):
         text += f"\n\n{sum(by_encoder.values()) / encoder:.0%} of encoder compute runs in bubbles."
     return text

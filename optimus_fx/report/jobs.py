@@ -38,6 +38,6 @@ def job_summary(simulation: Simulation, figures: dict[str, Any]) -> str:
         heading,
         tabulate(parts, ("part", "dp", "pp", "tp")),
         "\n".join(f"{name:<24}{text}" for name, text in lines),
-        bubble_table(timeline, range(len(timeline.rows))),
+        bubble_table(timeline, range(len(timeline.by_pp_rank))),
     )
     return "\n\n".join(sections)

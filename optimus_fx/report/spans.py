@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from optimus_fx.schedule.passes import COLLECTIVE, SEND, WEIGHT_GRADIENT
+from optimus_fx.schedule.stage_passes import COLLECTIVE, SEND, WEIGHT_GRADIENT
 from optimus_fx.schedule.timeline import Event, Timeline
 
 LLM_FORWARD, LLM_BACKWARD, LLM_WEIGHTS = "LLM forward", "LLM backward", "LLM weight gradients"
@@ -31,7 +31,7 @@ class Chart(NamedTuple):
 
 
 def chart_of(timeline: Timeline) -> Chart:
-    rows = [_row_name(timeline, row) for row in range(len(timeline.rows))]
+    rows = [_row_name(timeline, row) for row in range(len(timeline.by_pp_rank))]
     return Chart(rows, list(_spans(timeline)), timeline.seconds)
 
 
@@ -47,7 +47,7 @@ def _spans(timeline: Timeline) -> Iterator[Span]:
             yield _span(timeline, event)
     for start, end, kind, transfer, _ in timeline.syncs:
         name = f"{kind} {transfer.syncs[0].part}:{transfer.syncs[0].stage}"
-        yield from (Span(row, DATA_LINK, "DP", name, start, end) for row in transfer.rows)
+        yield from (Span(row, DATA_LINK, "DP", name, start, end) for row in transfer.pp_ranks)
 
 
 def _row_name(timeline: Timeline, row: int) -> str:
@@ -56,17 +56,17 @@ def _row_name(timeline: Timeline, row: int) -> str:
 
 
 def _span(timeline: Timeline, event: Event) -> Span:
-    stream, kind = event.stream, event.step.kind
-    part, stage, backward = stream.key
+    cursor, kind = event.cursor, event.instruction.kind
+    part, stage, backward = cursor.key
     phase = "W" if kind == WEIGHT_GRADIENT else "B" if backward else "F"
-    name = f"{part}:{stage} {phase}{'+'.join(map(str, stream.microbatches))}"
+    name = f"{part}:{stage} {phase}{'+'.join(map(str, cursor.microbatches))}"
     detail = next((operation.label for _, _, operation in timeline.operations(event)), "")
-    if (event.first, event.last) != (0, event.step.slicing.units):
-        detail += f" (slices {event.first}-{event.last - 1} of {event.step.slicing.units})"
+    if (event.first, event.last) != (0, event.instruction.slicing.units):
+        detail += f" (slices {event.first}-{event.last - 1} of {event.instruction.slicing.units})"
     if kind == COLLECTIVE:
         track, category = TENSOR_LINK, "TP"
     elif kind == SEND:
-        track, category = "LLM sends" if stream.is_llm else "encoder sends", "PP"
+        track, category = "LLM sends" if cursor.is_llm else "encoder sends", "PP"
     else:
-        track, category = COMPUTE, compute_category(stream.is_llm, phase)
-    return Span(stream.row, track, category, name, event.start, event.end, detail)
+        track, category = COMPUTE, compute_category(cursor.is_llm, phase)
+    return Span(cursor.pp_rank, track, category, name, event.start, event.end, detail)

@@ -18,8 +18,8 @@ _MAX_STAGES = 8
 
 def summary(step: CompiledStep, rank: int | None) -> str:
     layout, timeline = step.layout, step.timeline
-    rows = range(layout.llm.pp) if rank is None else [rank % layout.llm.size // layout.llm.tp]
-    peak = max(timeline.memory[row].peak for row in rows)
+    pp_ranks = range(layout.llm.pp) if rank is None else [rank % layout.llm.size // layout.llm.tp]
+    peak = max(timeline.memory[pp_rank].peak for pp_rank in pp_ranks)
     heading = (
         f"{layout.world_size} ranks, {len(step.samples)} microbatches a replica, "
         f"{schedule_name(timeline)}, fill={step.plan.fill!r}, recompute={layout.recompute!r}.\n"
@@ -27,7 +27,7 @@ def summary(step: CompiledStep, rank: int | None) -> str:
         f"{lower_bound(timeline.passes) * 1e3:,.1f} ms). Peak memory a rank: {in_bytes(peak)}.\n"
         f"Times are simulated, from {step.costs.basis}."
     )
-    sections = [heading, _parts(step), _stages(step, rank), bubble_table(timeline, rows, rank)]
+    sections = [heading, _parts(step), _stages(step, rank), bubble_table(timeline, pp_ranks, rank)]
     return "\n\n".join(filter(None, [*sections, _notes(step), step.ranking]))
 
 

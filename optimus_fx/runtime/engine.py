@@ -337,7 +337,7 @@ class Engine:
         return names
 
     def _learn(self, step: CompiledStep, times: Sequence[float]) -> None:
-        sample = learning.Sample(totals_of(step, self.world.rank, times), times[-1] - times[0])
+        sample = learning.TimedStep(totals_of(step, self.world.rank, times), times[-1] - times[0])
         if lesson := self.learner.learn(self.steps_run, sample, step, self.replica):
             self.use_timings(replace(self.compiler.timings.corrected(lesson[0]), links=lesson[1]))
 
@@ -383,7 +383,7 @@ class Engine:
         """Collective. Times a rehearsal, whose kernels are whole and meet no communication."""
         world, timeline = self.world, prepared.step.timeline
         links = Links(*(replace(link, slowdown=0.0) for link in vars(timeline.work.links).values()))
-        whole = retime(replace(timeline.work, links=links), replace(timeline.choice, slices=False))
+        whole = retime(replace(timeline.work, links=links), replace(timeline.policy, slices=False))
         step = prepared.step.rescheduled(whole)
 
         def measure() -> Totals:

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from optimus_fx.ir.grid import LLM, Home
-from optimus_fx.schedule.passes import Passes
+from optimus_fx.schedule.stage_passes import StagePasses
 from optimus_fx.schedule.work import Operation, Work
 
 
-def lower_bound(passes: Passes) -> float:
+def lower_bound(passes: StagePasses) -> float:
     work = passes.work
     gathered = _gathered_alone(work)
     distinct = {id(operations): operations for operations in work.microbatches}
@@ -24,13 +24,13 @@ def lower_bound(passes: Passes) -> float:
 
     heads = [float("inf")] * work.llm.pp
     for (part, stage), start in first_starts.items():
-        for row in work.grids[part].rows(work.llm, stage):
-            heads[row] = min(heads[row], start)
+        for pp_rank in work.grids[part].pp_ranks(work.llm, stage):
+            heads[pp_rank] = min(heads[pp_rank], start)
     heads = [0.0 if head == float("inf") else head for head in heads]
     tail = _tail(work, distinct.values())
     data_link: Counter[int] = Counter()
     for transfer in (*passes.gathers, *passes.reductions):
-        data_link.update(dict.fromkeys(transfer.rows, transfer.seconds))
+        data_link.update(dict.fromkeys(transfer.pp_ranks, transfer.seconds))
     bounds = [longest_chain, _busiest_rank(work, heads) + tail, *data_link.values()]
     return max(bounds) + work.update_seconds
 
@@ -81,21 +81,23 @@ def _busiest_rank(work: Work, heads: list[float]) -> float:
                 price if one.is_collective else 1
             )
 
-    rows, movable = list(heads), 0.0
+    pp_ranks, movable = list(heads), 0.0
     for (part, stage), own in costs.items():
         grid, total = work.grids[part], sum(counts[key] * cost for key, cost in own.items())
         if grid.size == llm.size:
-            rows[stage % llm.pp] += total
+            pp_ranks[stage % llm.pp] += total
         else:
             movable += total * grid.tp
-    bounds = [max(rows), (sum(rows) * llm.tp + movable) / llm.size]
+    bounds = [max(pp_ranks), (sum(pp_ranks) * llm.tp + movable) / llm.size]
 
     for part, grid in work.grids.items():
         if part == LLM or grid.size == llm.size:
             continue
         for stage in range(grid.pp):
             if own := costs.get((part, stage), {}):
-                copies = [rows[row] for row in grid.rows(llm, stage)] * grid.lanes(llm)
+                copies = [
+                    pp_ranks[pp_rank] for pp_rank in grid.pp_ranks(llm, stage)
+                ] * grid.copies_per_tp_group(llm)
                 bounds.append(_fill_up(copies, sum(map(counts.get, own)), min(own.values())))  # type: ignore[arg-type]
     return max(bounds)
 

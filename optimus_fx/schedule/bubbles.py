@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from optimus_fx.schedule.passes import RUN
+from optimus_fx.schedule.stage_passes import RUN
 from optimus_fx.schedule.timeline import Event, Timeline
 
 KINDS = ("DP all-gather", "PP warm-up", "PP wait", "TP", "PP cool-down", "DP reduce-scatter")
@@ -23,14 +23,14 @@ class Bubble:
     end: float
 
 
-def is_backbone(event: Event) -> bool:
-    return event.stream.is_llm and event.step.kind == RUN
+def is_llm_pass(event: Event) -> bool:
+    return event.cursor.is_llm and event.instruction.kind == RUN
 
 
-def find_bubbles(timeline: Timeline, row: int) -> list[Bubble]:
+def find_bubbles(timeline: Timeline, pp_rank: int) -> list[Bubble]:
     """In order of time, and disjoint."""
     bubbles: list[Bubble] = []
-    for kind, start, end in _waits(timeline, row):
+    for kind, start, end in _waits(timeline, pp_rank):
         start = max(start, bubbles[-1].end if bubbles else 0.0)
         if end > start:
             bubbles.append(Bubble(kind, start, end))
@@ -46,51 +46,51 @@ def overlaps(bubbles: list[Bubble], start: float, end: float) -> Iterator[tuple[
 
 
 def fillings(
-    timeline: Timeline, row: int, bubbles: list[Bubble]
+    timeline: Timeline, pp_rank: int, bubbles: list[Bubble]
 ) -> Iterator[tuple[Event, Bubble, float]]:
     """Each encoder kernel or weight gradient and bubble that overlap, and for how many seconds."""
-    for event in timeline.rows[row]:
-        if event.is_compute and not is_backbone(event):
+    for event in timeline.by_pp_rank[pp_rank]:
+        if event.is_compute and not is_llm_pass(event):
             for bubble, seconds in overlaps(bubbles, event.start, event.end):
                 yield event, bubble, seconds
 
 
 def encoder_in_bubbles(timeline: Timeline) -> float:
     """The share of the encoders' kernel time that lies inside bubbles."""
-    total = sum(e.end - e.start for e in timeline.events if e.is_compute and not e.stream.is_llm)
+    total = sum(e.end - e.start for e in timeline.events if e.is_compute and not e.cursor.is_llm)
     inside = sum(
         seconds
-        for row in range(len(timeline.rows))
-        for event, _, seconds in fillings(timeline, row, find_bubbles(timeline, row))
-        if not event.stream.is_llm
+        for pp_rank in range(len(timeline.by_pp_rank))
+        for event, _, seconds in fillings(timeline, pp_rank, find_bubbles(timeline, pp_rank))
+        if not event.cursor.is_llm
     )
     return inside / total if total else 0.0
 
 
-def _waits(timeline: Timeline, row: int) -> Iterator[tuple[str, float, float]]:
-    own = list(filter(is_backbone, timeline.rows[row]))
+def _waits(timeline: Timeline, pp_rank: int) -> Iterator[tuple[str, float, float]]:
+    own = list(filter(is_llm_pass, timeline.by_pp_rank[pp_rank]))
     if not own:
         return
     first, last = own[0].start, own[-1].end
-    yield "DP all-gather", 0.0, min(own[0].step.not_before, first)
-    opening = next(filter(is_backbone, timeline.events))
+    yield "DP all-gather", 0.0, min(own[0].instruction.not_before, first)
+    opening = next(filter(is_llm_pass, timeline.events))
     yield "PP warm-up", opening.start, first
     for previous, event in itertools.pairwise(own):
-        stream, step = event.stream, event.step
+        cursor, instruction = event.cursor, event.instruction
         waits = [
-            (previous.stream.ends.get(previous.position + 1, 0.0), "TP"),
-            (stream.ends[step.after], "TP"),
-            (stream.llm_arrival, "PP wait"),
-            (step.not_before, "DP all-gather"),
+            (previous.cursor.ends.get(previous.position + 1, 0.0), "TP"),
+            (cursor.ends[instruction.after], "TP"),
+            (cursor.llm_arrival, "PP wait"),
+            (instruction.not_before, "DP all-gather"),
         ]
         for end, kind in sorted(waits):
             yield kind, previous.end, min(end, event.start)
-    finish = next(filter(is_backbone, reversed(timeline.events))).end
+    finish = next(filter(is_llm_pass, reversed(timeline.events))).end
     reductions = [
         (sync.start, sync.end)
         for sync in timeline.syncs
-        if sync.kind == "reduce-scatter" and row in sync.transfer.rows
-        if sync.transfer.syncs[0].part == own[0].stream.key.part
+        if sync.kind == "reduce-scatter" and pp_rank in sync.transfer.pp_ranks
+        if sync.transfer.syncs[0].part == own[0].cursor.key.part
     ]
     yield "PP cool-down", last, min([finish, *(start for start, end in reductions if end > last)])
     for start, end in reductions:

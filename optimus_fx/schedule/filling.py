@@ -12,16 +12,22 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from optimus_fx.ir.grid import LLM
-from optimus_fx.schedule.passes import Gang, Pass, Passes, PassKey, Step
 from optimus_fx.schedule.pipeline import Pipeline, Slot
+from optimus_fx.schedule.stage_passes import (
+    Instruction,
+    MicrobatchGroup,
+    PassKey,
+    StagePass,
+    StagePasses,
+)
 
 # For each encoder, the pipeline that takes each gang.
 Shares = Mapping[str, tuple[int, ...]]
-_NO_PASS = Pass(())
+_NO_PASS = StagePass(())
 
 
 @dataclass(frozen=True)
-class Choice:
+class Policy:
     """One point of the search.
 
     spare: see `Pipeline`.
@@ -37,12 +43,12 @@ class Choice:
 
     fill: str
     shares: Shares
-    spare: int = 0
+    extra_warm_up: int = 0
     window: int = 0
-    lead: float = 1.0
-    room: float | None = None
-    ahead: bool = False
-    stretch: float = 2.0
+    encoder_lead: float = 1.0
+    activation_budget: float | None = None
+    llm_runs_ahead: bool = False
+    max_overrun: float = 2.0
     slices: bool = False
     is_zero_bubble: bool = False
 
@@ -52,65 +58,74 @@ class Choice:
         return self.fill in ("fine", "full")
 
 
-class Stream:
+class Cursor:
     """A pass of a gang, and the dispatcher's progress through it."""
 
     __slots__ = (
-        *("key", "is_llm", "microbatches", "row", "steps", "due", "kept"),
+        *("key", "is_llm", "microbatches", "pp_rank", "instructions", "deadline", "kept"),
         *("sends", "followers", "missing", "arrival", "llm_arrival"),
         *("position", "stop", "units_done", "ready", "ends", "is_deferred"),
     )
 
     def __init__(
-        self, key: PassKey, microbatches: tuple[int, ...], row: int, steps: tuple[Step, ...]
+        self,
+        key: PassKey,
+        microbatches: tuple[int, ...],
+        pp_rank: int,
+        instructions: tuple[Instruction, ...],
     ) -> None:
-        self.key, self.microbatches, self.row, self.steps = key, microbatches, row, steps
+        self.key, self.microbatches, self.pp_rank, self.instructions = (
+            key,
+            microbatches,
+            pp_rank,
+            instructions,
+        )
         self.is_llm = key.part == LLM
-        self.due = math.inf
+        self.deadline = math.inf
         self.kept = 0  # the bytes that it leaves, until the dispatcher has allowed for them
-        self.sends: dict[int, tuple[float, list[Stream]]] = {}  # by position: seconds, receivers
-        self.followers: list[Stream] = []  # they wait for its end
+        self.sends: dict[int, tuple[float, list[Cursor]]] = {}  # by position: seconds, receivers
+        self.followers: list[Cursor] = []  # they wait for its end
         self.missing = 0
         self.arrival = self.llm_arrival = 0.0  # of all that it waits for, and of the LLM's messages
-        self.position, self.stop, self.units_done = 0, len(steps), 0
+        self.position, self.stop, self.units_done = 0, len(instructions), 0
         self.ready = math.inf
         self.ends = {-1: 0.0}  # of its collectives, by position
         self.is_deferred = False
 
-    def then(self, follower: "Stream") -> None:
+    def then(self, follower: "Cursor") -> None:
         self.followers.append(follower)
         follower.missing += 1
 
 
 @dataclass(frozen=True)
-class Streams:
+class Cursors:
     """Each row runs its backbone in order. The fillers are the encoders' passes."""
 
-    backbones: list[list[Stream]]
-    fillers: list[Stream]
+    llm_orders: list[list[Cursor]]
+    fillers: list[Cursor]
     needed_bytes: list[int]  # each row's LLM activations at their peak, with all in order
 
 
-class Nominal:
+class LlmOnly:
     """The LLM's pipeline by itself."""
 
-    def __init__(self, passes: Passes, spare: int) -> None:
-        work, gangs = passes.work, passes.gangs[LLM]
-        self.pipeline = Pipeline(work.llm.pp, work.llm.chunks, len(gangs), spare)
+    def __init__(self, passes: StagePasses, extra_warm_up: int) -> None:
+        work, groups = passes.work, passes.groups[LLM]
+        self.pipeline = Pipeline(work.llm.pp, work.llm.chunks, len(groups), extra_warm_up)
         sent = [
             message.value.nbytes
-            for one in gangs[0].passes.values()
+            for one in groups[0].passes.values()
             for position in one.sends
-            for message in one.steps[position].messages
+            for message in one.instructions[position].messages
             if message.to.part == LLM
         ]
-        send = work.send_seconds(max(sent), LLM, LLM, in_one_row=False) if sent else 0.0
+        send = work.send_seconds(max(sent), LLM, LLM, same_pp_rank=False) if sent else 0.0
 
-        def pass_of(slot: Slot) -> Pass:
+        def pass_of(slot: Slot) -> StagePass:
             key = PassKey(LLM, slot.stage, slot.backward)
-            return gangs[slot.microbatch].passes.get(key, _NO_PASS)
+            return groups[slot.microbatch].passes.get(key, _NO_PASS)
 
-        def needed(own: list[Pass]) -> int:
+        def needed(own: list[StagePass]) -> int:
             before = itertools.accumulate((one.kept for one in own), initial=0)
             return max(held + one.peak for held, one in zip(before, own, strict=False))
 
@@ -119,130 +134,138 @@ class Nominal:
         self.seconds = max(end for _, end in self.times.values())
 
 
-class StreamBuilder:
-    def __init__(self, passes: Passes) -> None:
+class CursorBuilder:
+    def __init__(self, passes: StagePasses) -> None:
         self.passes = passes
-        self.nominal: Callable[[int], Nominal] = functools.cache(functools.partial(Nominal, passes))
+        self.llm_only: Callable[[int], LlmOnly] = functools.cache(
+            functools.partial(LlmOnly, passes)
+        )
 
-    def build(self, choice: Choice) -> Streams:
-        work, nominal = self.passes.work, self.nominal(choice.spare)
-        of_microbatch: dict[tuple[int, PassKey], Stream] = {}
-        made: list[tuple[Stream, Pass]] = []
-        for part, gangs in self.passes.gangs.items():
-            for index, gang in enumerate(gangs):
-                pipeline = 0 if part == LLM else choice.shares[part][index]
-                for key, one in gang.passes.items():
-                    row = work.grids[part].rows(work.llm, key.stage)[pipeline]
-                    stream = Stream(key, gang.microbatches, row, one.steps)
-                    of_microbatch.update({(member, key): stream for member in gang.microbatches})
-                    stream.kept = one.kept
-                    made.append((stream, one))
-        for stream, one in made:
-            self._connect(stream, one, of_microbatch)
+    def build(self, policy: Policy) -> Cursors:
+        work, llm_only = self.passes.work, self.llm_only(policy.extra_warm_up)
+        of_microbatch: dict[tuple[int, PassKey], Cursor] = {}
+        made: list[tuple[Cursor, StagePass]] = []
+        for part, groups in self.passes.groups.items():
+            for index, group in enumerate(groups):
+                pipeline = 0 if part == LLM else policy.shares[part][index]
+                for key, one in group.passes.items():
+                    pp_rank = work.grids[part].pp_ranks(work.llm, key.stage)[pipeline]
+                    cursor = Cursor(key, group.microbatches, pp_rank, one.instructions)
+                    of_microbatch.update({(member, key): cursor for member in group.microbatches})
+                    cursor.kept = one.kept
+                    made.append((cursor, one))
+        for cursor, one in made:
+            self._connect(cursor, one, of_microbatch)
 
-        backbones = [list(_backbone(nominal, row, of_microbatch)) for row in range(work.llm.pp)]
-        fillers = [stream for stream, _ in made if not stream.is_llm]
-        streams = Streams(backbones, fillers, nominal.needed_bytes)
+        llm_orders = [
+            list(_llm_order(llm_only, pp_rank, of_microbatch)) for pp_rank in range(work.llm.pp)
+        ]
+        fillers = [cursor for cursor, _ in made if not cursor.is_llm]
+        cursors = Cursors(llm_orders, fillers, llm_only.needed_bytes)
         for part in work.encoders:
-            own = self.passes.gangs[part]
-            _set_deadlines(own, nominal, choice, of_microbatch)
-            if choice.is_bounded:
-                _bound(own, nominal.pipeline.depth + choice.window, backbones, of_microbatch)
-        if not choice.is_bounded:
-            self._keep_apart(streams, choice.fill)
-        return streams
+            own = self.passes.groups[part]
+            _set_deadlines(own, llm_only, policy, of_microbatch)
+            if policy.is_bounded:
+                _bound(own, llm_only.pipeline.depth + policy.window, llm_orders, of_microbatch)
+        if not policy.is_bounded:
+            self._keep_apart(cursors, policy.fill)
+        return cursors
 
     def _connect(
-        self, stream: Stream, one: Pass, of_microbatch: Mapping[tuple[int, PassKey], Stream]
+        self, cursor: Cursor, one: StagePass, of_microbatch: Mapping[tuple[int, PassKey], Cursor]
     ) -> None:
-        part, stage, backward = stream.key
-        follower = of_microbatch.get((stream.microbatches[0], PassKey(part, stage, True)))
+        part, stage, backward = cursor.key
+        follower = of_microbatch.get((cursor.microbatches[0], PassKey(part, stage, True)))
         if follower and not backward:
-            stream.then(follower)
+            cursor.then(follower)
         for position in one.sends:
-            receivers: dict[Stream, None] = {}
+            receivers: dict[Cursor, None] = {}
             # Within a part, each lane has its own link. The LLM's ranks take all lanes' in turn.
             seconds: dict[int, float] = defaultdict(float)
-            for lane, to, value in one.steps[position].messages:
-                receiver = of_microbatch[stream.microbatches[lane], to]
+            for copy, to, value in one.instructions[position].messages:
+                receiver = of_microbatch[cursor.microbatches[copy], to]
                 receivers[receiver] = None
-                seconds[lane if to.part == part else 0] += self.passes.work.send_seconds(
-                    value.nbytes, part, to.part, in_one_row=receiver.row == stream.row
+                seconds[copy if to.part == part else 0] += self.passes.work.send_seconds(
+                    value.nbytes, part, to.part, same_pp_rank=receiver.pp_rank == cursor.pp_rank
                 )
             for receiver in receivers:
                 receiver.missing += 1
-            stream.sends[position] = max(seconds.values()), list(receivers)
+            cursor.sends[position] = max(seconds.values()), list(receivers)
 
-    def _keep_apart(self, streams: Streams, fill: str) -> None:
+    def _keep_apart(self, cursors: Cursors, fill: str) -> None:
         """Encoders run before and after a row's LLM work; with "none", before and after all."""
-        for filler in streams.fillers:
-            backbones = streams.backbones if fill == "none" else [streams.backbones[filler.row]]
+        for filler in cursors.fillers:
+            llm_orders = (
+                cursors.llm_orders if fill == "none" else [cursors.llm_orders[filler.pp_rank]]
+            )
             filler.arrival = self.passes.gathered if fill == "none" else 0.0
-            for backbone in filter(None, backbones):
+            for llm_order in filter(None, llm_orders):
                 if filler.key.backward:
-                    backbone[-1].then(filler)
+                    llm_order[-1].then(filler)
                 else:
-                    filler.then(backbone[0])
+                    filler.then(llm_order[0])
 
 
-def _backbone(
-    nominal: Nominal, row: int, of_microbatch: Mapping[tuple[int, PassKey], Stream]
-) -> Iterator[Stream]:
-    for slot in nominal.pipeline.orders[row]:
-        if stream := of_microbatch.get((slot.microbatch, PassKey(LLM, slot.stage, slot.backward))):
-            stream.due = nominal.times[slot][0]
-            yield stream
+def _llm_order(
+    llm_only: LlmOnly, pp_rank: int, of_microbatch: Mapping[tuple[int, PassKey], Cursor]
+) -> Iterator[Cursor]:
+    for slot in llm_only.pipeline.orders[pp_rank]:
+        if cursor := of_microbatch.get((slot.microbatch, PassKey(LLM, slot.stage, slot.backward))):
+            cursor.deadline = llm_only.times[slot][0]
+            yield cursor
 
 
 def _set_deadlines(
-    gangs: list[Gang],
-    nominal: Nominal,
-    choice: Choice,
-    of_microbatch: Mapping[tuple[int, PassKey], Stream],
+    groups: list[MicrobatchGroup],
+    llm_only: LlmOnly,
+    policy: Policy,
+    of_microbatch: Mapping[tuple[int, PassKey], Cursor],
 ) -> None:
     """Forwards are due in time for the LLM. Backwards come after all that is due, in order."""
-    for gang in gangs:
-        first = gang.microbatches[0]
-        due = nominal.times[Slot(False, 0, first)][0]
-        for key in sorted(gang.passes, reverse=True):
-            stream = of_microbatch[first, key]
+    for group in groups:
+        first = group.microbatches[0]
+        deadline = llm_only.times[Slot(False, 0, first)][0]
+        for key in sorted(group.passes, reverse=True):
+            cursor = of_microbatch[first, key]
             if key.backward:
-                stream.due = nominal.seconds + nominal.times[Slot(True, 0, first)][1]
+                cursor.deadline = llm_only.seconds + llm_only.times[Slot(True, 0, first)][1]
             else:
-                stream.due = due = due - choice.lead * gang.passes[key].seconds
+                cursor.deadline = deadline = (
+                    deadline - policy.encoder_lead * group.passes[key].seconds
+                )
 
 
 def _bound(
-    gangs: list[Gang],
+    groups: list[MicrobatchGroup],
     window: int,
-    backbones: list[list[Stream]],
-    of_microbatch: Mapping[tuple[int, PassKey], Stream],
+    llm_orders: list[list[Cursor]],
+    of_microbatch: Mapping[tuple[int, PassKey], Cursor],
 ) -> None:
     """On each row, an encoder's forward waits for the end of all that is `window` or more older."""
-    last_passes = [{one.microbatches[0]: one for one in backbone} for backbone in backbones]
-    unfinished: dict[tuple[int, int], list[Stream]] = defaultdict(list)  # by row and stage
-    for gang in gangs:
-        old = gang.microbatches[0] - window
-        own = {key: of_microbatch[gang.microbatches[0], key] for key in gang.passes}
-        for key, stream in own.items():
-            waiting = unfinished[stream.row, key.stage]
+    last_passes = [{one.microbatches[0]: one for one in llm_order} for llm_order in llm_orders]
+    unfinished: dict[tuple[int, int], list[Cursor]] = defaultdict(list)  # by row and stage
+    for group in groups:
+        old = group.microbatches[0] - window
+        own = {key: of_microbatch[group.microbatches[0], key] for key in group.passes}
+        for key, cursor in own.items():
+            waiting = unfinished[cursor.pp_rank, key.stage]
             if key.backward:
-                waiting.append(stream)
+                waiting.append(cursor)
                 continue
-            if old in last_passes[stream.row]:
-                last_passes[stream.row][old].then(stream)
+            if old in last_passes[cursor.pp_rank]:
+                last_passes[cursor.pp_rank][old].then(cursor)
             for _ in range(bisect.bisect_right(waiting, old, key=lambda s: s.microbatches[-1])):
                 backward = waiting.pop(0)
-                backward.then(stream)
-                _hasten(backward, stream.due, of_microbatch)
+                backward.then(cursor)
+                _hasten(backward, cursor.deadline, of_microbatch)
 
 
 def _hasten(
-    backward: Stream, due: float, of_microbatch: Mapping[tuple[int, PassKey], Stream]
+    backward: Cursor, deadline: float, of_microbatch: Mapping[tuple[int, PassKey], Cursor]
 ) -> None:
     """A backward that something waits for is due before that, as are those of later stages."""
-    stream: Stream | None = backward
-    while stream and stream.due > due:
-        stream.due = due = math.nextafter(due, -math.inf)
-        later = stream.key._replace(stage=stream.key.stage + 1)
-        stream = of_microbatch.get((stream.microbatches[0], later))
+    cursor: Cursor | None = backward
+    while cursor and cursor.deadline > deadline:
+        cursor.deadline = deadline = math.nextafter(deadline, -math.inf)
+        later = cursor.key._replace(stage=cursor.key.stage + 1)
+        cursor = of_microbatch.get((cursor.microbatches[0], later))

@@ -12,14 +12,14 @@ def check_memory(timeline: Timeline, limit: int | None, called: str = "memory_li
     largest = sorted(fullest.at_peak.items(), key=lambda item: -item[1])
     parts = ", ".join(f"{in_bytes(size)} of {name}" for name, size in largest if size)
     raise PlanError(
-        f"Rank {fullest.row * tp} needs {in_bytes(fullest.peak)} with the least filling, which is "
-        f"{in_bytes(fullest.peak - limit)} over {called}. It holds {parts}. "
+        f"Rank {fullest.pp_rank * tp} needs {in_bytes(fullest.peak)} with the least filling, "
+        f"which is {in_bytes(fullest.peak - limit)} over {called}. It holds {parts}. "
         f"{_remedy(largest[0][0], timeline)}"
     )
 
 
 def _remedy(largest: str, timeline: Timeline) -> str:
-    if largest == "encoder activations" and not timeline.choice.is_bounded:
+    if largest == "encoder activations" and not timeline.policy.is_bounded:
         return (
             "Use fill='fine' or 'full', which hold only a few microbatches of encoder activations."
         )

@@ -28,7 +28,7 @@ class Pipeline:
     pp: int
     chunks: int
     microbatches: int
-    spare: int = 0
+    extra_warm_up: int = 0
 
     @functools.cached_property
     def rounds(self) -> list[range]:
@@ -37,22 +37,22 @@ class Pipeline:
         edges = [-(-self.microbatches * index // count) for index in range(count + 1)]
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
-    def warm_up(self, row: int) -> int:
-        later = self.pp - row - 1
-        spare = math.ceil(self.spare * later / max(self.pp - 1, 1))
-        return (self.chunks - 1) * len(self.rounds[0]) + later + spare
+    def warm_up(self, pp_rank: int) -> int:
+        later = self.pp - pp_rank - 1
+        extra_warm_up = math.ceil(self.extra_warm_up * later / max(self.pp - 1, 1))
+        return (self.chunks - 1) * len(self.rounds[0]) + later + extra_warm_up
 
     @functools.cached_property
     def orders(self) -> list[list[Slot]]:
-        return [self._order(row) for row in range(self.pp)]
+        return [self._order(pp_rank) for pp_rank in range(self.pp)]
 
-    def _order(self, row: int) -> list[Slot]:
-        stages = range(row, self.pp * self.chunks, self.pp)
+    def _order(self, pp_rank: int) -> list[Slot]:
+        stages = range(pp_rank, self.pp * self.chunks, self.pp)
         forwards = [Slot(False, s, index) for own in self.rounds for s in stages for index in own]
         backwards = [Slot(True, s, i) for own in self.rounds for s in stages[::-1] for i in own]
-        ahead = self.warm_up(row)
-        pairs = itertools.zip_longest(forwards[ahead:], backwards)
-        return forwards[:ahead] + [slot for pair in pairs for slot in pair if slot]
+        warm_up = self.warm_up(pp_rank)
+        pairs = itertools.zip_longest(forwards[warm_up:], backwards)
+        return forwards[:warm_up] + [slot for pair in pairs for slot in pair if slot]
 
     @functools.cached_property
     def depth(self) -> int:
@@ -76,12 +76,12 @@ class Pipeline:
     def waves(self) -> list[list[tuple[Slot, Slot | None]]]:
         """Each pass with its source. Both that and the row's previous pass are in earlier waves."""
         done: set[Slot | None] = {None}
-        rows = [[(slot, self.source(slot)) for slot in order[::-1]] for order in self.orders]
+        pp_ranks = [[(slot, self.source(slot)) for slot in order[::-1]] for order in self.orders]
         waves = []
-        while wave := [row.pop() for row in rows if row and row[-1][1] in done]:
+        while wave := [pp_rank.pop() for pp_rank in pp_ranks if pp_rank and pp_rank[-1][1] in done]:
             done.update(slot for slot, _ in wave)
             waves.append(wave)
-        if any(rows):
+        if any(pp_ranks):
             raise ScheduleError(f"{self} has no order.")
         return waves
 
@@ -92,10 +92,10 @@ class Pipeline:
         times: dict[Slot, tuple[float, float]] = {}
         free = [0.0] * self.pp
         for slot, source in itertools.chain.from_iterable(self.waves):
-            row = slot.stage % self.pp
-            start = free[row]
+            pp_rank = slot.stage % self.pp
+            start = free[pp_rank]
             if source is not None:
-                start = max(start, times[source][1] + send * (source.stage % self.pp != row))
-            free[row] = start + seconds(slot)
-            times[slot] = start, free[row]
+                start = max(start, times[source][1] + send * (source.stage % self.pp != pp_rank))
+            free[pp_rank] = start + seconds(slot)
+            times[slot] = start, free[pp_rank]
         return times

@@ -8,7 +8,7 @@ import itertools
 from collections import defaultdict, deque
 
 from optimus_fx.ir.program import Action, Kind, Program, Task
-from optimus_fx.schedule.passes import COLLECTIVE, SEND
+from optimus_fx.schedule.stage_passes import COLLECTIVE, SEND
 from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
 from optimus_fx.schedule.work import Operation
 
@@ -70,7 +70,7 @@ class _Projector:
         for place, event in enumerate(self._timeline.events):
             while syncs and syncs[0].place <= place:
                 self._sync(syncs.popleft())
-            if event.step.kind == SEND:
+            if event.instruction.kind == SEND:
                 self._send(event)
             else:
                 self._operate(event)
@@ -82,16 +82,16 @@ class _Projector:
         return Program(tuple(self._times), tuple(self._syncs), actions, self._times)
 
     def _operate(self, event: Event) -> None:
-        step, llm = event.step, self._work.llm
-        span = (event.first, event.last, step.slicing.units)
-        for lane, index in step.operations:
-            microbatch = event.stream.microbatches[lane]
+        instruction, llm = event.instruction, self._work.llm
+        span = (event.first, event.last, instruction.slicing.units)
+        for copy, index in instruction.operations:
+            microbatch = event.cursor.microbatches[copy]
             operation = self._work.microbatches[microbatch][index]
-            ranks = self._work.grids[operation.part].ranks(llm, event.stream.row, lane)
+            ranks = self._work.grids[operation.part].ranks(llm, event.cursor.pp_rank, copy)
             needs = {rank: self._needs(operation, microbatch, index, rank) for rank in ranks}
             where = operation.part, operation.stage, operation.phase, microbatch, index
             done_by = self._done_by[microbatch, index]
-            if step.kind == COLLECTIVE:
+            if instruction.kind == COLLECTIVE:
                 everything = tuple(dict.fromkeys(itertools.chain(*needs.values())))
                 task = self._timed(event, Task(operation.collective, *where, ranks, everything))
                 self._start_collective(task)
@@ -126,13 +126,13 @@ class _Projector:
             rank.last_collective = (task,)
 
     def _send(self, event: Event) -> None:
-        stream, llm = event.stream, self._work.llm
-        receivers = stream.sends[event.position][1]
-        for lane, to, value in event.step.messages:
-            microbatch = stream.microbatches[lane]
+        cursor, llm = event.cursor, self._work.llm
+        receivers = cursor.sends[event.position][1]
+        for copy, to, value in event.instruction.messages:
+            microbatch = cursor.microbatches[copy]
             target = next(s for s in receivers if s.key == to and microbatch in s.microbatches)
             ranks = self._work.grids[to.part].ranks(
-                llm, target.row, target.microbatches.index(microbatch)
+                llm, target.pp_rank, target.microbatches.index(microbatch)
             )
             holders = self._done_by[microbatch, value.producer]
             for rank in ranks:

@@ -3,33 +3,33 @@
 from collections.abc import Iterator
 
 from optimus_fx.ir.grid import LLM
-from optimus_fx.schedule.filling import Nominal, Shares
-from optimus_fx.schedule.passes import Passes
+from optimus_fx.schedule.filling import LlmOnly, Shares
+from optimus_fx.schedule.stage_passes import StagePasses
 
 
-def even(passes: Passes) -> Shares:
+def even(passes: StagePasses) -> Shares:
     return {
-        name: tuple(index % _pipelines(passes, name) for index in range(len(passes.gangs[name])))
+        name: tuple(index % _pipelines(passes, name) for index in range(len(passes.groups[name])))
         for name in passes.work.encoders
     }
 
 
-def by_load(passes: Passes) -> Shares:
+def by_load(passes: StagePasses) -> Shares:
     """Rows with less of the LLM's compute take more."""
     loads = [0.0] * passes.work.llm.pp
-    for gang in passes.gangs[LLM]:
-        for key, one in gang.passes.items():
+    for group in passes.groups[LLM]:
+        for key, one in group.passes.items():
             loads[key.stage % len(loads)] += one.compute_seconds
     return _deal(passes, loads)
 
 
-def by_opening(passes: Passes, nominal: Nominal) -> Shares:
+def by_opening(passes: StagePasses, llm_only: LlmOnly) -> Shares:
     """Rows whose LLM work starts later and ends earlier take more."""
-    spans = [nominal.times[o[-1]][1] - nominal.times[o[0]][0] for o in nominal.pipeline.orders]
+    spans = [llm_only.times[o[-1]][1] - llm_only.times[o[0]][0] for o in llm_only.pipeline.orders]
     return _deal(passes, spans)
 
 
-def nearby(passes: Passes, shares: Shares) -> Iterator[Shares]:
+def nearby(passes: StagePasses, shares: Shares) -> Iterator[Shares]:
     """Move one gang to another pipeline, then swap two neighbours.
 
     Later pipelines are tried first: they sit on later stages, whose bubbles are longer.
@@ -46,21 +46,21 @@ def nearby(passes: Passes, shares: Shares) -> Iterator[Shares]:
                 yield {**shares, name: (*owners[:index], second, first, *owners[index + 2 :])}
 
 
-def _pipelines(passes: Passes, name: str) -> int:
+def _pipelines(passes: StagePasses, name: str) -> int:
     return passes.work.llm.pp // passes.work.grids[name].pp
 
 
-def _deal(passes: Passes, handicaps: list[float]) -> Shares:
+def _deal(passes: StagePasses, handicaps: list[float]) -> Shares:
     """Each gang in turn goes where it leaves the least load. A row's handicap counts in step with
     the microbatches, so that a light row takes its extra gangs evenly and not all at first."""
     work = passes.work
     taken = [0.0] * work.llm.pp
     owners: dict[str, list[int]] = {name: [] for name in work.encoders}
-    gangs = [(name, gang) for name in owners for gang in passes.gangs[name]]
-    for name, gang in sorted(gangs, key=lambda item: item[1].microbatches[0]):
-        grid, progress = work.grids[name], (gang.microbatches[-1] + 1) / len(work.microbatches)
+    groups = [(name, group) for name in owners for group in passes.groups[name]]
+    for name, group in sorted(groups, key=lambda item: item[1].microbatches[0]):
+        grid, progress = work.grids[name], (group.microbatches[-1] + 1) / len(work.microbatches)
         costs = [0.0] * grid.pp
-        for key, one in gang.passes.items():
+        for key, one in group.passes.items():
             costs[key.stage] += one.compute_seconds
         loads = [own + progress * handicap for own, handicap in zip(taken, handicaps, strict=True)]
         peaks = [

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from optimus_fx.schedule.filling import Choice, Stream
-from optimus_fx.schedule.passes import COLLECTIVE, Passes, Step, Transfer
+from optimus_fx.schedule.filling import Cursor, Policy
+from optimus_fx.schedule.stage_passes import COLLECTIVE, Instruction, StagePasses, Transfer
 from optimus_fx.schedule.work import Operation, Work
 
 
@@ -15,18 +15,18 @@ class Event(NamedTuple):
 
     start: float
     end: float
-    stream: Stream
+    cursor: Cursor
     position: int
     first: int
     last: int
 
     @property
-    def step(self) -> Step:
-        return self.stream.steps[self.position]
+    def instruction(self) -> Instruction:
+        return self.cursor.instructions[self.position]
 
     @property
     def is_compute(self) -> bool:
-        return self.step.kind < COLLECTIVE
+        return self.instruction.kind < COLLECTIVE
 
 
 class SyncEvent(NamedTuple):
@@ -43,7 +43,7 @@ class SyncEvent(NamedTuple):
 class Memory:
     """A rank's bytes at its peak, by what they are, and the most that encoders ever hold."""
 
-    row: int
+    pp_rank: int
     at_peak: dict[str, int]
     encoder_peak: int
 
@@ -56,8 +56,8 @@ class Memory:
 class Timeline:
     """`events` are in the order in which they are issued, over all rows."""
 
-    passes: Passes
-    choice: Choice
+    passes: StagePasses
+    policy: Policy
     events: list[Event]
     syncs: list[SyncEvent]
 
@@ -73,20 +73,20 @@ class Timeline:
     @property
     def schedule(self) -> str:
         """Its name in a plan."""
-        if self.choice.is_zero_bubble:
+        if self.policy.is_zero_bubble:
             return "zero-bubble"
         return "interleaved" if self.work.llm.chunks > 1 else "1f1b"
 
     @functools.cached_property
-    def rows(self) -> list[list[Event]]:
-        rows: list[list[Event]] = [[] for _ in range(self.work.llm.pp)]
+    def by_pp_rank(self) -> list[list[Event]]:
+        events: list[list[Event]] = [[] for _ in range(self.work.llm.pp)]
         for event in self.events:
-            rows[event.stream.row].append(event)
-        return rows
+            events[event.cursor.pp_rank].append(event)
+        return events
 
     @functools.cached_property
     def memory(self) -> list[Memory]:
-        return [self._memory(row) for row in range(self.work.llm.pp)]
+        return [self._memory(pp_rank) for pp_rank in range(self.work.llm.pp)]
 
     @property
     def fullest(self) -> Memory:
@@ -97,36 +97,36 @@ class Timeline:
 
     def shares(self, part: str) -> list[int]:
         """How many microbatches each copy of a part takes."""
-        grid, gangs = self.work.grids[part], self.passes.gangs[part]
+        grid, groups = self.work.grids[part], self.passes.groups[part]
         counts = [0] * (self.work.llm.size // grid.size)
-        for gang, pipeline in zip(
-            gangs, self.choice.shares.get(part, [0] * len(gangs)), strict=True
+        for group, pipeline in zip(
+            groups, self.policy.shares.get(part, [0] * len(groups)), strict=True
         ):
-            for lane in range(len(gang.microbatches)):
-                counts[pipeline * grid.lanes(self.work.llm) + lane] += 1
+            for copy in range(len(group.microbatches)):
+                counts[pipeline * grid.copies_per_tp_group(self.work.llm) + copy] += 1
         return counts
 
     def operations(self, event: Event) -> Iterator[tuple[int, int, Operation]]:
         """The lane, microbatch and operation of each member of an event's gang."""
-        for lane, index in event.step.operations:
-            microbatch = event.stream.microbatches[lane]
-            yield lane, microbatch, self.work.microbatches[microbatch][index]
+        for copy, index in event.instruction.operations:
+            microbatch = event.cursor.microbatches[copy]
+            yield copy, microbatch, self.work.microbatches[microbatch][index]
 
-    def _memory(self, row: int) -> Memory:
+    def _memory(self, pp_rank: int) -> Memory:
         llm = encoder = encoder_peak = 0
         peak = 0, 0, 0
-        for _, _, stream, position, _, last in self.rows[row]:
-            step = stream.steps[position]
-            if llm + encoder + step.scratch > peak[0]:
-                own = (step.scratch, 0) if stream.is_llm else (0, step.scratch)
-                peak = llm + encoder + step.scratch, llm + own[0], encoder + own[1]
-            if last < step.slicing.units:
+        for _, _, cursor, position, _, last in self.by_pp_rank[pp_rank]:
+            instruction = cursor.instructions[position]
+            if llm + encoder + instruction.scratch > peak[0]:
+                own = (instruction.scratch, 0) if cursor.is_llm else (0, instruction.scratch)
+                peak = llm + encoder + instruction.scratch, llm + own[0], encoder + own[1]
+            if last < instruction.slicing.units:
                 continue
-            if stream.is_llm:
-                llm += step.kept
+            if cursor.is_llm:
+                llm += instruction.kept
             else:
-                encoder_peak = max(encoder_peak, encoder + step.scratch)
-                encoder += step.kept
-        resident = self.work.resident[row] if self.work.resident else {}
+                encoder_peak = max(encoder_peak, encoder + instruction.scratch)
+                encoder += instruction.kept
+        resident = self.work.resident[pp_rank] if self.work.resident else {}
         activations = {"LLM activations": peak[1], "encoder activations": peak[2]}
-        return Memory(row, {**resident, **activations}, encoder_peak)
+        return Memory(pp_rank, {**resident, **activations}, encoder_peak)

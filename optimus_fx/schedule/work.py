@@ -77,9 +77,9 @@ class Work:
     def encoders(self) -> list[str]:
         return [name for name in self.grids if name != LLM]
 
-    def send_seconds(self, nbytes: int, sender: str, receiver: str, in_one_row: bool) -> float:
+    def send_seconds(self, nbytes: int, sender: str, receiver: str, same_pp_rank: bool) -> float:
         """Between two parts. A narrower part's ranks each send to several of a wider one's."""
         fan_out = self.grids[receiver].tp // self.grids[sender].tp
-        if in_one_row:
+        if same_pp_rank:
             return max(fan_out - 1, 0) * self.links.tensor.send_seconds(nbytes)
         return max(fan_out, 1) * self.links.pipeline.send_seconds(nbytes)

@@ -14,7 +14,7 @@ from optimus_fx.planner.loads import Layers, Sketch
 from optimus_fx.planner.ranking import (
     TOO_MANY_STAGES,
     UNEVEN_HEADS,
-    Misfit,
+    Infeasible,
     Ranker,
     Ranking,
     request_of,
@@ -27,7 +27,7 @@ from optimus_fx.simulator.work import layer_load, optimus_work, part_layers
 # What `plan` searches, with the value that leaves each field of a plan open.
 SEARCHED = {"llm": None, "encoder": None, "chunks": None, "schedule": "auto", "recompute": "auto"}
 _LARGEST_MICROBATCH = 16
-_HEATS = 3
+_TRIED_PER_FINALIST = 3
 # So many passes of a microbatch through a layer, over all the timelines that are held, fit in 4 GB.
 _MOST_LAYER_PASSES = 700_000
 _SEARCHED_TIMELINES = 4  # one for each fill level
@@ -74,8 +74,13 @@ def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) 
     with contextlib.suppress(PlanError):  # the search may yet find one that runs
         own = [ranker.estimate(space_of(job))] if job.plan.llm else []
     ranker.estimate(space)
-    best = [one for one, _ in ranker.finals(ranker.shortlist(_HEATS * count), 0.0, count)]
-    return ranker.ranking(ranker.race([*best, *own], effort=1.0))
+    best = [
+        one
+        for one, _ in ranker.schedule_with_fallback(
+            ranker.shortlist(_TRIED_PER_FINALIST * count), 0.0, count
+        )
+    ]
+    return ranker.ranking(ranker.schedule_each([*best, *own], effort=1.0))
 
 
 def settled(job: Job, candidate: Candidate) -> Job:
@@ -125,7 +130,7 @@ class JobSubject:
             shape, key = job.parts[name], "plan.llm" if name == LLM else "plan.encoder"
             if not shape.splits_by(grid.tp):
                 fitting = [tp for tp in divisors(shape.heads) if shape.splits_by(tp)]
-                raise Misfit(
+                raise Infeasible(
                     f"{key} has tp={grid.tp}, but {name!r} has {shape.heads} heads and "
                     f"{shape.kv_heads} key-value heads. Use tp in {fitting}.",
                     UNEVEN_HEADS,
@@ -133,11 +138,11 @@ class JobSubject:
             try:
                 check_layers(key, name, grid, shape.layers)
             except PlanError as error:
-                raise Misfit(str(error), TOO_MANY_STAGES) from None
+                raise Infeasible(str(error), TOO_MANY_STAGES) from None
         replicas = job.cluster.gpus // candidate.llm.size
         count, rest = divmod(job.batch, replicas * candidate.microbatch)
         if rest:
-            raise Misfit(
+            raise Infeasible(
                 f"batch.global is {job.batch}, which is not a multiple of {replicas} replicas "
                 f"times batch.microbatch = {candidate.microbatch}. Change one of the three.",
                 "cannot share the batch evenly",
@@ -145,7 +150,7 @@ class JobSubject:
         passes = count * sum(part.layers + _ENDS for part in job.parts.values())
         if passes > (limit := _MOST_LAYER_PASSES // (_SEARCHED_TIMELINES + self._timelines)):
             other = ", or do without --timeline or with a smaller --top" * (self._timelines > 1)
-            raise Misfit(
+            raise Infeasible(
                 f"A replica's {count:,} microbatches times its layers make {passes:,}, and the "
                 f"limit is {limit:,}. Use a smaller batch.global or a larger "
                 f"batch.microbatch{other}.",

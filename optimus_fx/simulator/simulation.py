@@ -94,13 +94,13 @@ def simulate(job: Job, system: str = "optimus", is_drawn: bool = False) -> Simul
 def _as_optimus(job: Job, timelines: int) -> tuple[Candidate, Timeline]:
     subject, request = JobSubject(job), request_of(job.plan, job.cluster.memory)
     ranker = Ranker(subject, request)
-    finalists = ranker.race([_best(job, timelines)], effort=1.0)
+    finalists = ranker.schedule_each([_best(job, timelines)], effort=1.0)
     first = finalists[0]
     # Where the levels are close, the layout that suits the one below may be the better one.
     is_close = first.candidate.llm.tp == 1 or first.timeline.passes.size < _FEW_STEPS
     if job.plan.fill == "full" and is_close:
         other = _best(job.with_plan(fill="fine"), timelines)
-        finalists += ranker.race({other} - {first.candidate}, effort=1.0)
+        finalists += ranker.schedule_each({other} - {first.candidate}, effort=1.0)
     return min(finalists, key=lambda finalist: _merit(job, finalist.timeline))
 
 
@@ -116,7 +116,9 @@ def _best(job: Job, timelines: int) -> Candidate:
         return candidates[0]
     ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
     ranker.estimate(space)
-    return ranker.finals(ranker.shortlist(_FINALISTS, CLOSE_CALL), 0.0, most=1)[0].candidate
+    return ranker.schedule_with_fallback(ranker.shortlist(_FINALISTS, CLOSE_CALL), 0.0, most=1)[
+        0
+    ].candidate
 
 
 def _as_megatron(job: Job, system: str, timelines: int) -> tuple[Candidate, Timeline]:

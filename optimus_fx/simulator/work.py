@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from optimus_fx.cost.hardware import Hardware
 from optimus_fx.ir.grid import LLM, MAX_BUCKETS, Grid, Phase
-from optimus_fx.partitioner.balance import cuts, sparing_last_row
+from optimus_fx.partitioner.balance import cuts, sparing_last_pp_rank
 from optimus_fx.planner.loads import Load
 from optimus_fx.schedule.work import Input, Operation, Sync, Work
 from optimus_fx.simulator.job import Job
@@ -41,7 +41,9 @@ def optimus_work(job: Job, grids: Mapping[str, Grid]) -> Work:
     layers = {part: part_layers(job, part, grids[part].tp) for part in job.parts}
     costs = {part: [layer.seconds for layer in own] for part, own in layers.items()}
     for part, grid in ((part, grids[part]) for part in job.parts):
-        own = costs[LLM] if part == LLM else sparing_last_row(costs[part], grid, costs[LLM], llm)
+        own = (
+            costs[LLM] if part == LLM else sparing_last_pp_rank(costs[part], grid, costs[LLM], llm)
+        )
         stages[part] = _cut(layers[part], grid, own)
     return _work(job, grids, stages, cuts_llm_kernels=job.plan.sequence_parallel)
 
@@ -92,7 +94,7 @@ def _work(
     resident: list[Counter[str]] = [Counter() for _ in range(llm.pp)]
     updated = [0.0] * llm.pp
     for bucket in buckets:
-        for row in bucket.grid.rows(llm, bucket.stage):
+        for row in bucket.grid.pp_ranks(llm, bucket.stage):
             resident[row].update(bucket.resident())
             updated[row] += bucket.trained * (BYTES.gradient + BYTES.update / bucket.holders)
     chain = _Chain(grids, job.plan.sequence_parallel, cuts_llm_kernels)

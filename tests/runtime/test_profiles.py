@@ -173,9 +173,9 @@ class SimulatedClock:
 
     def seconds(self, step):
         def factor(event):
-            for lane, index in event.step.operations if event.is_compute else ():
-                segment = step.lowered[event.stream.microbatches[lane]].calls[index].segment
-                return self.truth(segment.nodes) / event.step.seconds
+            for lane, index in event.instruction.operations if event.is_compute else ():
+                segment = step.lowered[event.cursor.microbatches[lane]].calls[index].segment
+                return self.truth(segment.nodes) / event.instruction.seconds
             return 1.0
 
         return seconds_with(step.timeline, factor)

@@ -244,5 +244,5 @@ def test_encoder_work_is_shared_by_its_cost_in_this_step():
     sizes = 256, 256, 256, 1024, 256, 256
     step = [plain_microbatch(0) | {"sight": torch.ones(2, size, 6)} for size in sizes]
     timeline = explain(model, Plan(llm=Parallel(pp=2), encoder=Parallel()), step)._step.timeline
-    owners = timeline.choice.shares["senses.sight"]
+    owners = timeline.policy.shares["senses.sight"]
     assert owners.count(owners[3]) <= 2

@@ -28,8 +28,8 @@ def filled(work, fill, **request):
 @settings(max_examples=10)
 @given(works(), st.sampled_from(FILLS))
 def test_a_schedule_like_an_earlier_one_fills_no_more_than_that_did(work, fill):
-    earlier = schedule(work, Request(fill), effort=0).choice
-    assert schedule(work, Request("full"), effort=0, like=earlier).choice.fill == earlier.fill
+    earlier = schedule(work, Request(fill), effort=0).policy
+    assert schedule(work, Request("full"), effort=0, like=earlier).policy.fill == earlier.fill
 
 
 @settings(max_examples=80)
@@ -48,7 +48,7 @@ def test_every_schedule_verifies_and_lies_between_the_bound_and_the_level_below(
             runs = [program.times[task] for verb, task in actions if verb == "run"]
             assert all(first[1] <= second[0] for first, second in itertools.pairwise(runs))
         assert lower_bound(timeline.passes) <= timeline.seconds + 1e-9
-        assert retime(work, timeline.choice).seconds == timeline.seconds
+        assert retime(work, timeline.policy).seconds == timeline.seconds
     seconds = {fill: timeline.seconds for fill, timeline in timelines.items()}
     assert seconds["full"] <= seconds["fine"] + 1e-9
     assert seconds["coarse"] <= seconds["none"] + 1e-9
@@ -94,8 +94,8 @@ def test_the_interleaved_order_is_pytorchs(pp, chunks, count):
 
 def test_every_pipeline_has_an_order_whatever_its_microbatch_count():
     for pp, chunks, count in itertools.product(range(1, 7), range(1, 4), range(1, 20)):
-        for spare in range(pp):
-            waves = Pipeline(pp, chunks, count, spare).waves
+        for extra_warm_up in range(pp):
+            waves = Pipeline(pp, chunks, count, extra_warm_up).waves
             assert sum(map(len, waves)) == 2 * pp * chunks * count
 
 
@@ -128,8 +128,8 @@ def test_the_warm_up_adjustment_puts_off_later_features_at_no_cost():
     work = make_work(Grid(4, 1, 2), Grid(), 8)
     timeline = schedule(work, Request("fine"), effort=0)
     megatron, adjusted = (
-        Pipeline(4, 2, 8, spare).times(lambda slot: 1 + slot.backward, 0.0)
-        for spare in (3, timeline.choice.spare)
+        Pipeline(4, 2, 8, extra_warm_up).times(lambda slot: 1 + slot.backward, 0.0)
+        for extra_warm_up in (3, timeline.policy.extra_warm_up)
     )
     assert max(adjusted.values())[1] == max(megatron.values())[1]
     delays = [adjusted[Slot(False, 0, i)][0] - megatron[Slot(False, 0, i)][0] for i in range(8)]
@@ -139,9 +139,9 @@ def test_the_warm_up_adjustment_puts_off_later_features_at_no_cost():
 def filled_seconds(timeline, kind):
     return sum(
         seconds
-        for row in range(len(timeline.rows))
-        for event, bubble, seconds in fillings(timeline, row, find_bubbles(timeline, row))
-        if not event.stream.is_llm and bubble.kind == kind
+        for pp_rank in range(len(timeline.by_pp_rank))
+        for event, bubble, seconds in fillings(timeline, pp_rank, find_bubbles(timeline, pp_rank))
+        if not event.cursor.is_llm and bubble.kind == kind
     )
 
 
@@ -175,8 +175,10 @@ def test_full_filling_defers_weight_gradients():
 
 def test_a_kernel_that_is_too_long_for_its_bubble_is_sliced():
     work = make_work(Grid(tp=2), Grid(), 8, kernels=1, kernel=2.0, units=8)
-    choice = replace(filled(work, "full").choice, ahead=False, room=None, stretch=1.2)
-    whole, cut = (retime(work, replace(choice, slices=slices)) for slices in (False, True))
+    policy = replace(
+        filled(work, "full").policy, llm_runs_ahead=False, activation_budget=None, max_overrun=1.2
+    )
+    whole, cut = (retime(work, replace(policy, slices=slices)) for slices in (False, True))
     assert filled_seconds(whole, "TP") == 0 < 3 < filled_seconds(cut, "TP")
     assert cut.seconds < whole.seconds - 3
     assert sum(task.is_slice for task in project(cut).tasks) > 8

@@ -98,8 +98,8 @@ def test_a_jobs_schedule_is_a_program_that_passes_the_verifier(system, frozen):
     verify(project(simulation.timeline))
     figures = simulation.figures()
     assert 0 < figures["lower_bound_seconds"] <= figures["step_seconds"]
-    for row in simulation.timeline.rows:
-        assert sum(e.step.kept for e in row if e.last == e.step.slicing.units) == 0
+    for row in simulation.timeline.by_pp_rank:
+        assert sum(e.instruction.kept for e in row if e.last == e.instruction.slicing.units) == 0
 
 
 def test_the_systems_rank_as_the_paper_has_them():
@@ -110,7 +110,7 @@ def test_the_systems_rank_as_the_paper_has_them():
 
 def test_a_frozen_encoder_costs_no_backward_and_no_optimizer_state():
     frozen = simulate(replace(SMALL, encoders={"tower": replace(TOWER, frozen=True)})).timeline
-    assert not any(event.stream.key.backward for event in frozen.events if not event.stream.is_llm)
+    assert not any(event.cursor.key.backward for event in frozen.events if not event.cursor.is_llm)
     assert frozen.fullest.at_peak["encoder gradients"] == 0
 
 

@@ -19,9 +19,9 @@ from optimus_fx.planner.ranking import request_of
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.links import measure_links
 from optimus_fx.runtime.timing.stopwatch import Totals, summed
-from optimus_fx.schedule.passes import COLLECTIVE, SEND
 from optimus_fx.schedule.replay import seconds_with
 from optimus_fx.schedule.search import schedule
+from optimus_fx.schedule.stage_passes import COLLECTIVE, SEND
 from optimus_fx.schedule.timeline import Event, Timeline
 from optimus_fx.schedule.work import Operation, Work
 
@@ -35,7 +35,7 @@ _UNEXPLAINED = 1.15  # a step this far from what its kernels explain puts the li
 _LINK_CHANGE = 1.5
 
 
-class Sample(NamedTuple):
+class TimedStep(NamedTuple):
     totals: Totals
     seconds: float
 
@@ -44,7 +44,7 @@ class Learner:
     def __init__(self, world: World) -> None:
         self.switches = 0
         self._world = world
-        self._samples: list[Sample] = []
+        self._timed: list[TimedStep] = []
         self._searched = Correction()
         self._unexplained = 1.0
 
@@ -53,22 +53,22 @@ class Learner:
 
     def forget(self) -> None:
         """What it has seen is relative to costs that have changed."""
-        self._samples, self._searched = [], Correction()
+        self._timed, self._searched = [], Correction()
 
     def learn(
-        self, steps_run: int, sample: Sample, step: CompiledStep, replica: tuple[int, ...]
+        self, steps_run: int, timed: TimedStep, step: CompiledStep, replica: tuple[int, ...]
     ) -> tuple[Correction, Links] | None:
         """Collective. The costs to switch to, on all ranks or on none."""
         world, place = self._world, steps_run % _PERIOD
-        self._samples = [*self._samples[: place - _TIMED.start], sample]
-        if place != _TIMED[-1] or len(self._samples) < len(_TIMED):
+        self._timed = [*self._timed[: place - _TIMED.start], timed]
+        if place != _TIMED[-1] or len(self._timed) < len(_TIMED):
             return None
-        of_ranks = world.exchange(self._samples, replica)
+        of_ranks = world.exchange(self._timed, replica)
         totals = [summed(own.totals for own in one) for one in zip(*of_ranks, strict=True)]
         seconds = statistics.median(
             max(s.seconds for s in one) for one in zip(*of_ranks, strict=True)
         )
-        self._samples, correction = [], Correction.of(summed(totals))
+        self._timed, correction = [], Correction.of(summed(totals))
         links = self._links(step, correction, seconds)
         has_drifted = links != step.timeline.work.links
         has_drifted |= correction.distance(self._searched, summed(totals)) > _LEAST_DRIFT
@@ -139,10 +139,10 @@ def _replayed(
     slower = _slower(links, timeline.work.links)
 
     def factor(event: Event) -> float:
-        if event.step.kind in (COLLECTIVE, SEND):
-            return slower["tensor" if event.step.kind == COLLECTIVE else "pipeline"]
-        for lane, index in event.step.operations:
-            signature = step.signatures[event.stream.microbatches[lane]][index]
+        if event.instruction.kind in (COLLECTIVE, SEND):
+            return slower["tensor" if event.instruction.kind == COLLECTIVE else "pipeline"]
+        for copy, index in event.instruction.operations:
+            signature = step.signatures[event.cursor.microbatches[copy]][index]
             return true[signature] / assumed[signature]
         return 1.0
 

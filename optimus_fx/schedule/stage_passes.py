@@ -25,13 +25,13 @@ class PassKey(NamedTuple):
 
 
 class Message(NamedTuple):
-    lane: int
+    copy: int
     to: PassKey
     value: Input
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Instruction:
     """`after` is the position of the collective whose result it reads, or -1. Its weights have been
     gathered at `not_before`, and it adds to the gradients of the `reductions`."""
 
@@ -52,60 +52,76 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Pass:
-    steps: tuple[Step, ...]
+class StagePass:
+    instructions: tuple[Instruction, ...]
 
     @functools.cached_property
     def compute_seconds(self) -> float:
-        return sum(step.seconds for step in self.steps if step.kind < COLLECTIVE)
+        return sum(
+            instruction.seconds
+            for instruction in self.instructions
+            if instruction.kind < COLLECTIVE
+        )
 
     @functools.cached_property
     def seconds(self) -> float:
         """On a row that does nothing else."""
         clock, link, ends = 0.0, 0.0, {-1: 0.0}
-        for position, step in enumerate(self.steps):
-            clock = max(clock, ends[step.after])
-            if step.kind == COLLECTIVE:
-                link = ends[position] = max(clock, link) + step.seconds
+        for position, instruction in enumerate(self.instructions):
+            clock = max(clock, ends[instruction.after])
+            if instruction.kind == COLLECTIVE:
+                link = ends[position] = max(clock, link) + instruction.seconds
             else:
-                clock += step.seconds
+                clock += instruction.seconds
         return clock
 
     @functools.cached_property
     def kept(self) -> int:
-        return sum(step.kept for step in self.steps)
+        return sum(instruction.kept for instruction in self.instructions)
 
     @functools.cached_property
     def peak(self) -> int:
         """The most bytes that it adds at any time, with its steps in order."""
-        before = itertools.accumulate((step.kept for step in self.steps), initial=0)
+        before = itertools.accumulate(
+            (instruction.kept for instruction in self.instructions), initial=0
+        )
         return max(
-            [0, *(held + step.scratch for held, step in zip(before, self.steps, strict=False))]
+            [
+                0,
+                *(
+                    held + instruction.scratch
+                    for held, instruction in zip(before, self.instructions, strict=False)
+                ),
+            ]
         )
 
     @functools.cached_property
     def sends(self) -> list[int]:
-        return [position for position, step in enumerate(self.steps) if step.kind == SEND]
+        return [
+            position
+            for position, instruction in enumerate(self.instructions)
+            if instruction.kind == SEND
+        ]
 
     @functools.cached_property
     def reductions(self) -> list[int]:
-        return [index for step in self.steps for index in step.reductions]
+        return [index for instruction in self.instructions for index in instruction.reductions]
 
 
 class Transfer(NamedTuple):
     """The syncs of one bucket's tensor-parallel shards, which travel at once."""
 
     syncs: tuple[Sync, ...]
-    rows: tuple[int, ...]
+    pp_ranks: tuple[int, ...]
     seconds: float
 
 
-class Gang(NamedTuple):
+class MicrobatchGroup(NamedTuple):
     microbatches: tuple[int, ...]  # by lane
-    passes: dict[PassKey, Pass]
+    passes: dict[PassKey, StagePass]
 
 
-class Passes:
+class StagePasses:
     """`gangs` has each part's, in order. A gang of the LLM is one microbatch."""
 
     def __init__(self, work: Work) -> None:
@@ -122,20 +138,20 @@ class Passes:
         self._reduction_of = {
             name: index for index, one in enumerate(self.reductions) for name in one.syncs[0].names
         }
-        self.gangs = {part: self._gangs(part) for part in work.grids}
+        self.groups = {part: self._groups(part) for part in work.grids}
 
     @functools.cached_property
-    def _passes_by_identity(self) -> dict[int, dict[PassKey, Pass]]:
+    def _passes_by_identity(self) -> dict[int, dict[PassKey, StagePass]]:
         distinct = {id(operations): operations for operations in self.work.microbatches}
         return {key: self._passes(operations) for key, operations in distinct.items()}
 
     @functools.cached_property
     def size(self) -> int:
         """The steps that one simulation takes."""
-        gangs = (gang for own in self.gangs.values() for gang in own)
-        return sum(len(one.steps) for gang in gangs for one in gang.passes.values())
+        groups = (group for own in self.groups.values() for group in own)
+        return sum(len(one.instructions) for group in groups for one in group.passes.values())
 
-    def _gangs(self, part: str) -> list[Gang]:
+    def _groups(self, part: str) -> list[MicrobatchGroup]:
         own = {
             identity: {key: one for key, one in passes.items() if key.part == part}
             for identity, passes in self._passes_by_identity.items()
@@ -143,11 +159,14 @@ class Passes:
         identities = list(map(id, self.work.microbatches))
         users = [index for index, identity in enumerate(identities) if own[identity] or part == LLM]
         merged = functools.cache(lambda members: _side_by_side([own[one] for one in members]))
-        lanes = self.work.grids[part].lanes(self.work.llm)
-        gangs = (tuple(users[first : first + lanes]) for first in range(0, len(users), lanes))
-        return [Gang(gang, merged(tuple(identities[index] for index in gang))) for gang in gangs]
+        copies = self.work.grids[part].copies_per_tp_group(self.work.llm)
+        groups = (tuple(users[first : first + copies]) for first in range(0, len(users), copies))
+        return [
+            MicrobatchGroup(group, merged(tuple(identities[index] for index in group)))
+            for group in groups
+        ]
 
-    def _passes(self, operations: Sequence[Operation]) -> dict[PassKey, Pass]:
+    def _passes(self, operations: Sequence[Operation]) -> dict[PassKey, StagePass]:
         keys = [PassKey(one.part, one.stage, one.phase != "F") for one in operations]
         messages: dict[int, dict[object, Message]] = defaultdict(dict)
         for key, operation in zip(keys, operations, strict=True):
@@ -155,25 +174,25 @@ class Passes:
                 if keys[item.producer][:2] != key[:2]:
                     messages[item.producer].setdefault((item.value, key[:2]), Message(0, key, item))
 
-        steps: dict[PassKey, list[Step]] = defaultdict(list)
+        instructions: dict[PassKey, list[Instruction]] = defaultdict(list)
         collectives: dict[tuple[PassKey, int], int] = {}
         for index, (key, operation) in enumerate(zip(keys, operations, strict=True)):
-            own = steps[key]
+            own = instructions[key]
             if operation.is_collective:
-                own += [] if own else [Step(RUN)]  # a pass begins with compute
+                own += [] if own else [Instruction(RUN)]  # a pass begins with compute
                 collectives[key, index] = len(own)
             waits = (collectives.get((key, item.producer), -1) for item in operation.inputs)
-            own.append(self._step(index, operation, max(waits, default=-1)))
+            own.append(self._instruction(index, operation, max(waits, default=-1)))
             if index in messages:
                 after = collectives.get((key, index), -1)
-                own.append(Step(SEND, messages=tuple(messages[index].values()), after=after))
-        return {key: Pass(tuple(own)) for key, own in steps.items()}
+                own.append(Instruction(SEND, messages=tuple(messages[index].values()), after=after))
+        return {key: StagePass(tuple(own)) for key, own in instructions.items()}
 
-    def _step(self, index: int, operation: Operation, after: int) -> Step:
+    def _instruction(self, index: int, operation: Operation, after: int) -> Instruction:
         compute = WEIGHT_GRADIENT if operation.phase == "W" else RUN
         written = {self._reduction_of.get(name, -1) for name in operation.gradients} - {-1}
         gathered = (self._gathered_at.get(name, 0.0) for name in operation.weights)
-        return Step(
+        return Instruction(
             kind=COLLECTIVE if operation.is_collective else compute,
             seconds=operation.seconds,
             operations=((0, index),),
@@ -205,50 +224,66 @@ def _queue_up(gathers: Sequence[Transfer]) -> list[tuple[float, float]]:
     free: dict[int, float] = defaultdict(float)
     times = []
     for gather in gathers:
-        start = max(free[row] for row in gather.rows)
-        free.update(dict.fromkeys(gather.rows, start + gather.seconds))
+        start = max(free[pp_rank] for pp_rank in gather.pp_ranks)
+        free.update(dict.fromkeys(gather.pp_ranks, start + gather.seconds))
         times.append((start, start + gather.seconds))
     return times
 
 
-def _side_by_side(lanes: list[dict[PassKey, Pass]]) -> dict[PassKey, Pass]:
-    if len(lanes) == 1:
-        return lanes[0]
+def _side_by_side(copies: list[dict[PassKey, StagePass]]) -> dict[PassKey, StagePass]:
+    if len(copies) == 1:
+        return copies[0]
 
-    def held(lane: int) -> int:
-        return sum(max(step.kept, 0) for one in lanes[lane].values() for step in one.steps)
+    def held(copy: int) -> int:
+        return sum(
+            max(instruction.kept, 0)
+            for one in copies[copy].values()
+            for instruction in one.instructions
+        )
 
-    fullest = max(range(len(lanes)), key=held)
-    keys = dict.fromkeys(key for passes in lanes for key in passes)
+    fullest = max(range(len(copies)), key=held)
+    keys = dict.fromkeys(key for passes in copies for key in passes)
     return {
-        key: _zipped([passes[key].steps if key in passes else () for passes in lanes], fullest)
+        key: _zipped(
+            [passes[key].instructions if key in passes else () for passes in copies], fullest
+        )
         for key in keys
     }
 
 
-def _zipped(lanes: list[tuple[Step, ...]], fullest: int) -> Pass:
+def _zipped(copies: list[tuple[Instruction, ...]], fullest: int) -> StagePass:
     """Steps of one kind pair up, and take as long as the slowest. Memory is the fullest lane's."""
-    steps: list[Step] = []
-    places: list[list[int]] = [[] for _ in lanes]  # where each lane's steps have gone
+    instructions: list[Instruction] = []
+    places: list[list[int]] = [[] for _ in copies]  # where each lane's steps have gone
     while upcoming := {
-        lane: own[len(places[lane])]
-        for lane, own in enumerate(lanes)
-        if len(places[lane]) < len(own)
+        copy: own[len(places[copy])]
+        for copy, own in enumerate(copies)
+        if len(places[copy]) < len(own)
     }:
-        kind = min(step.kind for step in upcoming.values())
-        taken = {lane: step for lane, step in upcoming.items() if step.kind == kind}
-        waits = [places[lane][step.after] for lane, step in taken.items() if step.after >= 0]
+        kind = min(instruction.kind for instruction in upcoming.values())
+        taken = {
+            copy: instruction for copy, instruction in upcoming.items() if instruction.kind == kind
+        }
+        waits = [
+            places[copy][instruction.after]
+            for copy, instruction in taken.items()
+            if instruction.after >= 0
+        ]
         merged = replace(
-            taken.get(fullest, Step(kind)),
-            seconds=max(step.seconds for step in taken.values()),
-            operations=tuple((lane, i) for lane, s in taken.items() for _, i in s.operations),
-            messages=tuple(m._replace(lane=lane) for lane, s in taken.items() for m in s.messages),
+            taken.get(fullest, Instruction(kind)),
+            seconds=max(instruction.seconds for instruction in taken.values()),
+            operations=tuple((copy, i) for copy, s in taken.items() for _, i in s.operations),
+            messages=tuple(m._replace(copy=copy) for copy, s in taken.items() for m in s.messages),
             after=max(waits, default=-1),
-            not_before=max(step.not_before for step in taken.values()),
-            reductions=tuple(sorted({i for step in taken.values() for i in step.reductions})),
-            slicing=min((step.slicing for step in taken.values()), key=lambda one: one.units),
+            not_before=max(instruction.not_before for instruction in taken.values()),
+            reductions=tuple(
+                sorted({i for instruction in taken.values() for i in instruction.reductions})
+            ),
+            slicing=min(
+                (instruction.slicing for instruction in taken.values()), key=lambda one: one.units
+            ),
         )
-        for lane in taken:
-            places[lane].append(len(steps))
-        steps.append(merged)
-    return Pass(tuple(steps))
+        for copy in taken:
+            places[copy].append(len(instructions))
+        instructions.append(merged)
+    return StagePass(tuple(instructions))

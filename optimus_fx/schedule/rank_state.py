@@ -3,10 +3,10 @@
 import heapq
 from collections import deque
 
-from optimus_fx.schedule.filling import Stream
+from optimus_fx.schedule.filling import Cursor
 
 
-class RowLinks:
+class LinkClocks:
     """When each of a row's links is free, and how much they slow its kernels until then."""
 
     __slots__ = ("data", "data_slowdown", "sends", "tensor", "tensor_slowdown")
@@ -31,28 +31,30 @@ class RowLinks:
         return self.sends[is_llm]
 
 
-class Row:
-    def __init__(self, backbone: list[Stream], links: RowLinks, room: float, needed: int) -> None:
-        self.backbone = deque(backbone)
+class RankState:
+    def __init__(
+        self, llm_order: list[Cursor], links: LinkClocks, free_bytes: float, needed: int
+    ) -> None:
+        self.llm_order = deque(llm_order)
         # The streams that have their inputs, by deadline.
-        self.passes: list[Stream] = []
-        self.encoders: list[Stream] = []
-        self.weights: deque[Stream] = deque()  # gradients that were put off
-        self.issuing: list[Stream] = []  # their next step is a communication
-        self.feeding: list[Stream] = []  # their next step is short, and starts a collective
+        self.passes: list[Cursor] = []
+        self.encoders: list[Cursor] = []
+        self.weights: deque[Cursor] = deque()  # gradients that were put off
+        self.issuing: list[Cursor] = []  # their next step is a communication
+        self.feeding: list[Cursor] = []  # their next step is short, and starts a collective
         self.links = links
         self.free = self.wake = 0.0
-        self.room = room  # the bytes that are left for the LLM's activations
-        self._room_ahead = room - needed
+        self.free_bytes = free_bytes  # the bytes that are left for the LLM's activations
+        self._free_ahead = free_bytes - needed
         self._taken_ahead: list[tuple[float, int]] = []  # deadlines and bytes
 
-    def may_run_ahead(self, stream: Stream) -> bool:
-        while self._taken_ahead and self._taken_ahead[0][0] <= self.backbone[0].due:
-            self._room_ahead += heapq.heappop(self._taken_ahead)[1]
-        return stream.kept <= max(min(self._room_ahead, self.room), 0)
+    def may_run_ahead(self, cursor: Cursor) -> bool:
+        while self._taken_ahead and self._taken_ahead[0][0] <= self.llm_order[0].deadline:
+            self._free_ahead += heapq.heappop(self._taken_ahead)[1]
+        return cursor.kept <= max(min(self._free_ahead, self.free_bytes), 0)
 
-    def run_ahead(self, stream: Stream) -> None:
+    def run_ahead(self, cursor: Cursor) -> None:
         """A forward's bytes count against the room until its turn would have come."""
-        if stream.kept > 0:
-            heapq.heappush(self._taken_ahead, (stream.due, stream.kept))
-            self._room_ahead, stream.kept = self._room_ahead - stream.kept, 0
+        if cursor.kept > 0:
+            heapq.heappush(self._taken_ahead, (cursor.deadline, cursor.kept))
+            self._free_ahead, cursor.kept = self._free_ahead - cursor.kept, 0
