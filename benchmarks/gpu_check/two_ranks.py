@@ -14,7 +14,7 @@ import optimus_fx
 from gpu_check import rates
 from optimus_fx import Parallel, Plan
 from optimus_fx.compiler.planning import empty_layout
-from optimus_fx.cost.hardware import assumed
+from optimus_fx.cost.hardware import cluster_of
 from optimus_fx.runtime.ranks.launch import join
 from optimus_fx.runtime.timing.links import measure_links
 
@@ -66,7 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as own:
         check_a_long_run(world.rank, steps, Path(world.exchange(own, world.everyone)[0]))
 
-    guess = assumed(world.device.type, world.size, 1, 2).links
+    guess = cluster_of(world.device, world.size).hardware(1, 2).links
     link = measure_links(world, empty_layout(PLANS[0], world.size), guess).tensor
     if world.rank == 0:
         own = {"server_bandwidth": link.bandwidth, "server_latency": link.latency}

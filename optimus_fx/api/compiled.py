@@ -85,7 +85,7 @@ class CompiledModel:
         timeout: float = TIMEOUT_SECONDS,
     ) -> None:
         self._plan, self._timeout = plan, timeout
-        self._latest: tuple[CompiledStep, object] | None = None
+        self._latest: CompiledStep | None = None
         self._save: Save | None = None
         with world.collective("compile", timeout):
             check_agreement(model, plan, world)
@@ -102,7 +102,7 @@ class CompiledModel:
                 prepared = self._engine.prepare(
                     lambda: from_example(example, plan.microbatches), True, is_dry=True
                 )
-                self._latest = prepared.step, prepared.module
+                self._latest = prepared.step
 
     @property
     def dp_rank(self) -> int:
@@ -136,7 +136,7 @@ class CompiledModel:
     def _run(self, batch: Batch, backward: bool, profile: bool = False) -> torch.Tensor:
         prepared = self._prepare(batch, backward, profile)
         if backward or self._latest is None:
-            self._latest = prepared.step, prepared.module
+            self._latest = prepared.step
         return self._engine.run(prepared)
 
     def _prepare(
@@ -157,7 +157,7 @@ class CompiledModel:
         gradient. Later schedules and predictions use those times."""
         self._engine.calibrate(self._prepare(batch, backward=True, is_dry=True))
         prepared = self._prepare(batch, backward=True, is_dry=True)
-        self._latest = prepared.step, prepared.module
+        self._latest = prepared.step
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The model's own objects. They keep their shapes, but each rank holds only a piece."""
@@ -237,11 +237,7 @@ class CompiledModel:
     @property
     def graph_module(self) -> GraphModule:
         """The graph of this rank's latest step."""
-        step, module = self._traced()
-        if not isinstance(module, GraphModule):  # the step made the same calls from a plain list
-            module = step.graph_module(self._engine.world.rank)
-            self._latest = step, module
-        return module
+        return self._traced().graph(self._engine.world.rank).graph_module
 
     @property
     def encoder_cache_hit_rate(self) -> float:
@@ -259,7 +255,7 @@ class CompiledModel:
     ) -> str:
         """The latest step as text: a "summary", the nodes "before" or "after" the rewrite, which
         "kernels" are Triton's and why the others are not, or why each of the "traces" was made."""
-        text = table(self._traced()[0], self._engine.world.rank, rank, view, part, microbatch)
+        text = table(self._traced(), self._engine.world.rank, rank, view, part, microbatch)
         is_summary = (view or "summary", part, microbatch) == ("summary", None, None)
         cache = self._engine.features
         return f"{text}\n\n{cache}" if cache and is_summary else text
@@ -267,9 +263,9 @@ class CompiledModel:
     @property
     def explanation(self) -> Explanation:
         """The latest step as `explain` gives it: its settled plan, predictions and timeline."""
-        return Explanation(self._traced()[0])
+        return Explanation(self._traced())
 
-    def _traced(self) -> tuple[CompiledStep, object]:
+    def _traced(self) -> CompiledStep:
         if self._latest is None:
             raise RuntimeError("Nothing is traced yet. Call step, or pass compile an `example`.")
         return self._latest

@@ -13,6 +13,7 @@ from optimus_fx.capture.batch import Batch, from_example
 from optimus_fx.compiler.compiler import Alone, Compiler
 from optimus_fx.compiler.lowering import check_triton
 from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.cost.hardware import cluster_named
 from optimus_fx.plan import NO_PLAN, Parallel, Plan, check_fit, divisors, require_count
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.report.table import check_index, table
@@ -20,11 +21,17 @@ from optimus_fx.report.timelines import before_and_after, export
 
 
 def explain(
-    model: nn.Module, plan: Plan | None, example: Batch, world_size: int | None = None
+    model: nn.Module,
+    plan: Plan | None,
+    example: Batch,
+    world_size: int | None = None,
+    *,
+    gpu: str | None = None,
 ) -> "Explanation":
-    """A step of `plan.microbatches` copies of `example`, or of a list of microbatches.
+    """Compiles a step of `plan.microbatches` copies of `example`, or of a list of microbatches.
 
     `model` stays as it is, and may be on the meta device. `world_size` defaults to the LLM's ranks.
+    `gpu`, such as "h100-80gb", predicts for those GPUs in place of this machine's device.
     """
     plan = NO_PLAN if plan is None else plan
     if world_size is None:
@@ -35,17 +42,18 @@ def explain(
     check_triton(plan)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-    compiler, peers = Compiler(model, plan, device, world_size, is_live=False), Alone()
+    cluster = None if gpu is None else cluster_named(gpu, world_size)
+    compiler, peers = Compiler(model, plan, device, world_size, False, cluster), Alone()
     microbatches = from_example(example, plan.microbatches)
     with compiler.host.recording(backward=True, is_dry=True) as record:
         records = {id(own): record(own, 0, True) for own in dict.fromkeys(microbatches)}
-    samples = compiler.samples([records[id(own)] for own in microbatches])  # type: ignore[misc]
+    samples = compiler.trace([records[id(own)] for own in microbatches])  # type: ignore[misc]
     if plan.llm is None:
         compiler.choose_llm(samples, divisors(world_size), peers)
     while (layout := compiler.grown_layout(samples, peers)) is not None:
         compiler.use_layout(layout)
     synced = compiler.layout.buckets_with(samples[0].analysis.trace.trainable)
-    return Explanation(compiler.program(samples, True, synced, None, peers).step)
+    return Explanation(compiler.compile_step(samples, True, synced, None, peers))
 
 
 class Explanation:
@@ -85,7 +93,7 @@ class Explanation:
 
     def graph_module_of(self, rank: int) -> GraphModule:
         check_index("rank", rank, self._step.layout.world_size)
-        return self._step.graph_module(rank)
+        return self._step.graph(rank).graph_module
 
     def table(
         self,

@@ -1,15 +1,16 @@
 """Owns a model's plan, layout and caches, and takes microbatches all the way to a program.
 
-Its methods that take `Peers` are collective. `explain` makes the same calls with none.
+Methods that take `Peers` are collective. `explain` makes the same calls in a single process.
 """
 
 import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
+from cachetools import LRUCache
 from torch import nn
 
 from optimus_fx.capture.cache import MAX_TRACES, TraceCache
@@ -19,19 +20,18 @@ from optimus_fx.clock import collector_paused, is_reproducible
 from optimus_fx.compiler.analysis import Analysis, Sample, analyse
 from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
-from optimus_fx.compiler.lowering import Target, lower, multiples, tries_kernels
-from optimus_fx.compiler.orders import Key, Order, Orders
+from optimus_fx.compiler.lowering import Target, lower, lowering_key, tries_kernels
+from optimus_fx.compiler.orders import Key, Order, Orders, StepSizes
 from optimus_fx.compiler.planning import choose_llm, empty_layout, plan_layout
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.compiler.workload import work_of
-from optimus_fx.cost.hardware import Links, assumed, capacity
+from optimus_fx.cost.hardware import Cluster, Links, cluster_of
 from optimus_fx.cost.model import CostModel, Timings
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.calls import Lowered
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.plan import NO_PLAN, Parallel, Plan
-from optimus_fx.planner.ranking import request_of
 from optimus_fx.schedule.filling import Policy
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule
@@ -39,8 +39,6 @@ from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Work
 
 Result = TypeVar("Result")
-# Generated code is a little quicker than a list of calls, but takes ten times as long to write.
-_USES_FOR_A_GRAPH = 3
 _MORE_RECOMPUTE = {"none": "selective", "selective": "full"}
 
 
@@ -68,41 +66,41 @@ class Alone:
         return [item]
 
 
-class Program(NamedTuple):
-    """A step, and this rank's graph of it, or a plain list of the same calls."""
-
-    step: CompiledStep
-    module: Callable[..., Any]
-
-
 class Compiler:
-    """One that `is_live` times kernels on its device. Any other assumes their rates."""
+    """Traces on `device`. If it `is_live`, it also times kernels there. Given a `cluster`, it
+    lowers and plans for those GPUs instead."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, device: torch.device, world_size: int, is_live: bool
+        self,
+        model: nn.Module,
+        plan: Plan,
+        device: torch.device,
+        world_size: int,
+        is_live: bool = True,
+        cluster: Cluster | None = None,
     ) -> None:
-        self.given_plan = plan
+        self.given_plan, self._device, self._is_live = plan, device, is_live
         self.host = HostPass(model, device, plan.dtype)
-        self._plan, self._ranking, self._device, self._is_live = plan, "", device, is_live
-        self._layout = empty_layout(plan, world_size)
-        self._costs = CostModel(
-            self._assumed(), device if is_live and not is_reproducible() else None
+        self.layout = empty_layout(plan, world_size)
+        self._target = Target(
+            plan,
+            torch.device("cuda") if cluster else device,
+            cluster or cluster_of(device, world_size),
+            KernelChoices(device) if is_live and tries_kernels(plan, device) else None,
         )
-        self._choices = KernelChoices(device) if is_live and tries_kernels(plan, device) else None
+        hardware = self._target.cluster.hardware(self.layout.llm.pp, self.layout.llm.tp)
+        self._costs = CostModel(hardware, device if is_live and not is_reproducible() else None)
         self._traces = TraceCache(self.host, device)
         self._costing, self._orders = Costing(self._costs), Orders()
-        self._lowered: dict[object, Lowered] = {}  # the least recently used comes first
-        self._covered: weakref.WeakSet[Analysis] = weakref.WeakSet()
+        self._lowered: LRUCache[object, Lowered] = LRUCache(MAX_TRACES)
+        self._covered: weakref.WeakSet[Analysis] = weakref.WeakSet()  # by the layout
         self._synced: Collection[int] = frozenset()
+        self._ranking = ""
 
     @property
     def plan(self) -> Plan:
-        """With its `llm`, once that is chosen."""
-        return self._plan
-
-    @property
-    def layout(self) -> Layout:
-        return self._layout
+        """The given plan, with the LLM's degrees filled in once they are chosen."""
+        return self._target.plan
 
     @property
     def timings(self) -> Timings:
@@ -112,218 +110,196 @@ class Compiler:
     def links(self) -> Links:
         return self._costs.hardware.links
 
-    def _assumed(self) -> Any:
-        llm = self._layout.llm
-        return assumed(self._device.type, self._layout.world_size, llm.pp, llm.tp)
-
     def use_links(self, links: Links) -> None:
         self._costs.hardware = replace(self._costs.hardware, links=links)
 
     def use_timings(self, timings: Timings) -> None:
-        """Each step is scheduled again when it is next met."""
+        """Replaces the costs, so that each step is scheduled again when it is next met."""
         self._costs.timings = timings
-        self._costing.doubt()
+        self._costing.forget_times()
         self._orders.clear()
 
     def use_layout(self, layout: Layout) -> None:
-        """What is lowered stays right if the layout has only grown."""
-        old = self._layout
+        """Replaces the layout. Lowered graphs are kept if it has only grown."""
+        old, self.layout = self.layout, layout
         if self.given_plan.llm is None:
             llm = Parallel(pp=layout.llm.pp, tp=layout.llm.tp)
-            self._plan = replace(self._plan, llm=llm, recompute=layout.recompute)
-        kept = (layout.parts, old.parts), (layout.parameters, old.parameters)
-        has_grown = all(
-            new.get(name) == own for new, before in kept for name, own in before.items()
-        )
+            plan = replace(self.plan, llm=llm, recompute=layout.recompute)
+            self._target = self._target._replace(plan=plan)
+        pairs = (layout.parts, old.parts), (layout.parameters, old.parameters)
+        has_grown = all(before.items() <= after.items() for after, before in pairs)
         if not has_grown or (layout.llm, layout.recompute) != (old.llm, old.recompute):
             self._lowered.clear()
             self._covered.clear()
-        self._layout = layout
         self._orders.clear()
 
-    def samples(self, records: Sequence[Record]) -> list[Sample]:
-        """Traces each record that no trace serves."""
-        found = []
+    def trace(self, records: Sequence[Record]) -> list[Sample]:
+        """Finds or makes each record's trace, and finds the part of each of its nodes."""
+        samples = []
         for record, trace in zip(records, self._traces.find(records), strict=True):
             if Analysis not in trace.derived:
                 trace.derived[Analysis] = analyse(trace, self.given_plan)
-            found.append(Sample(trace.derived[Analysis], record.sizes))
-        return found
+            samples.append(Sample(trace.derived[Analysis], record.sizes))
+        return samples
 
     def choose_llm(self, samples: Sequence[Sample], sizes: Collection[int], peers: Peers) -> str:
-        """The first rank chooses among replicas of these `sizes`. Returns the planner's table."""
+        """Settles the LLM's degrees, for a replica of one of these `sizes`. The first rank
+        chooses. Returns the planner's table."""
 
         def choose() -> Any:
-            context = self._plan, self._device, sizes, self._plan is NO_PLAN
-            return None if peers.rank else choose_llm(self._layout.world_size, samples, *context)
+            prefers_replicas = self.plan is NO_PLAN
+            return (
+                None if peers.rank else choose_llm(samples, self._target, sizes, prefers_replicas)
+            )
 
-        self._plan, self._ranking = peers.agree(choose)[0]
-        self._layout = empty_layout(self._plan, self._layout.world_size)
-        self._costs.hardware = self._assumed()
+        plan, self._ranking = peers.agree(choose)[0]
+        self._target = self._target._replace(plan=plan)
+        self.layout = empty_layout(plan, self.layout.world_size)
+        self._costs.hardware = self._target.cluster.hardware(plan.llm.pp, plan.llm.tp)
         return self._ranking
 
     def grown_layout(self, samples: Sequence[Sample], peers: Peers) -> Layout | None:
-        """With a place for what some replica uses for the first time. None if nothing lacks one.
-        One rank plans for all, so noise in its measurements cannot make them disagree."""
+        """The layout, extended to whatever a replica uses for the first time. None if nothing is
+        new. One rank plans for all, so noise in its measurements cannot make them disagree."""
 
-        def uncovered_size() -> int:
-            analyses = {own.analysis for own in samples if own.analysis not in self._covered}
-            self._covered.update(x for x in analyses if covers(self._layout, x.flow, x.part_of))
-            return max(
-                (len(own.part_of) for own in analyses if own not in self._covered), default=0
-            )
+        def largest_uncovered() -> int:
+            new = {sample.analysis for sample in samples if sample.analysis not in self._covered}
+            self._covered.update(x for x in new if covers(self.layout, x.flow, x.part_of))
+            return max((len(x.part_of) for x in new if x not in self._covered), default=0)
 
-        if not any(sizes := peers.agree(uncovered_size)):
+        if not any(sizes := peers.agree(largest_uncovered)):
             return None
         planner = sizes.index(max(sizes))
 
         def plan() -> Layout | None:
-            context = self._plan, self._costs, self._device
-            return plan_layout(self._layout, samples, *context) if peers.rank == planner else None
+            context = self.layout, samples, self._target, self._costs
+            return plan_layout(*context) if peers.rank == planner else None
 
         with collector_paused():
             return peers.agree(plan)[planner]
 
-    def known_program(
-        self,
-        samples: Sequence[Sample],
-        backward: bool,
-        synced: Collection[int],
-        is_timed: bool,
-        rank: int,
-    ) -> Program | None:
-        """If an earlier step's order serves. One that `is_timed` needs its own predictions."""
+    def known_step(
+        self, samples: Sequence[Sample], backward: bool, synced: Collection[int], is_timed: bool
+    ) -> CompiledStep | None:
+        """The step in an earlier step's order, if one serves. A step that `is_timed` is compared
+        with its predictions, so it takes only an order that was made for its own sizes."""
         self._note_synced(synced)
-        if not all(own.analysis in self._covered for own in samples):
+        if not all(sample.analysis in self._covered for sample in samples):
             return None
-        lowered: Any = tuple(self._lowered.get(self._key(own)) for own in samples)
+        lowered: Any = tuple(self._lowered.get(lowering_key(x, self.layout)) for x in samples)
         if None in lowered or not all(map(self._costing.knows, lowered)):
             return None
-        key, sizes = (lowered, backward), [own.sizes for own in samples]
-        order = self._orders.exact(key, sizes)
-        if order is None and not (
-            is_timed or is_reproducible() or self._orders.has_seen(key, sizes)
-        ):
+        key, sizes = (lowered, backward), tuple(sample.sizes for sample in samples)
+        order = self._orders.searched_for(key, sizes)
+        needs_its_own = is_timed or is_reproducible() or self._orders.has_seen(key, sizes)
+        if order is None and not needs_its_own:
             loads = list(map(self._costing.load, lowered, sizes))
-            limit = request_of(self._plan, capacity(self._device)).memory_limit or 0
-            order = self._orders.holding(key, loads, self._layout.llm.size == 1, limit)
+            limit = self._target.request.memory_limit or 0
+            order = self._orders.close_enough(key, loads, self.layout.llm.size > 1, limit)
         if order is None:
             return None
-        self._orders.note(order, sizes)
-        if order.step.has_graph(rank) or (order.uses == _USES_FOR_A_GRAPH and order.was_searched):
-            order.module = order.step.graph_module(rank)
-        work = None if order.sizes == sizes else self._work(lowered, samples, backward)
-        return Program(order.step.reused(samples, work), order.module)
+        self._orders.note_seen(key, sizes)
+        if order.sizes == sizes:
+            return order.step
+        return replace(order.step, samples=samples, own_work=self._lazy_work(key, sizes))
 
-    def program(
+    def compile_step(
         self,
         samples: Sequence[Sample],
         backward: bool,
         synced: Collection[int],
-        known: Program | None,
+        known: CompiledStep | None,
         peers: Peers,
-    ) -> Program:
-        """Lowers, costs, schedules and verifies the step, unless the replica has a `known` one.
-        Its first rank decides the costs and the schedule, and each rank writes its own graph."""
+    ) -> CompiledStep:
+        """Lowers, costs, schedules and verifies the step, unless all of the replica has a `known`
+        one. Its first rank decides the costs and the schedule; each rank writes its own graph."""
         self._note_synced(synced)
-        size = min(self._layout.llm.size, len(peers.everyone))
+        size = min(self.layout.llm.size, len(peers.everyone))
         replica = tuple(range(peers.rank // size * size, (peers.rank // size + 1) * size))
+        sizes = tuple(sample.sizes for sample in samples)
         with collector_paused():
-            lowered = self._lower(samples, size, peers)
-            key, sizes = (tuple(lowered), backward), [own.sizes for own in samples]
-            self._share_costs(lowered, sizes, replica, peers)
-            like = None if is_reproducible() else self._orders.choice_to_follow(key, sizes)
-            of_ranks = peers.exchange((known is None, like is None), peers.everyone)
-            is_new, searches = map(any, zip(*(of_ranks[rank] for rank in replica), strict=True))
-            work = self._work(lowered, samples, backward) if is_new else None
-            timeline = self._schedule(work, None if searches else like, replica, peers)
-            if timeline is _TOO_LARGE:
-                recompute = _MORE_RECOMPUTE[self._layout.recompute]
-                self.use_layout(replace(self._layout, recompute=recompute))
-                return self.program(samples, backward, synced, None, peers)
-            written = [known]
+            while True:
+                key = self._lower(samples, size, peers), backward
+                self._share_costs(key[0], sizes, replica, peers)
+                like = None if is_reproducible() else self._orders.policy_to_follow(key, sizes)
+                of_ranks = peers.exchange((known is None, like is None), peers.everyone)
+                is_new, searches = map(any, zip(*(of_ranks[rank] for rank in replica), strict=True))
+                work = self._lazy_work(key, sizes) if is_new else None
+                timeline, fits = self._schedule(work, None if searches else like, replica, peers)
+                if fits:
+                    break
+                recompute, known = _MORE_RECOMPUTE[self.layout.recompute], None
+                self.use_layout(replace(self.layout, recompute=recompute))
 
             def write() -> None:
-                if timeline is not None:
-                    written[0] = self._write(key, samples, timeline(), searches, peers.rank)
+                nonlocal known
+                if is_new:
+                    known = self._write(key, samples, timeline(), searches, peers.rank)
 
             peers.agree(write)
-        assert written[0] is not None
-        return written[0]
+        assert known is not None
+        return known
 
     def _note_synced(self, synced: Collection[int]) -> None:
-        """They are the buckets that an optimizer may change, and so are gathered and reduced."""
+        """`synced` are the buckets that an optimizer may change, so that a step syncs them."""
         if synced != self._synced:
             self._synced = synced
             self._orders.clear()
 
-    def _key(self, sample: Sample) -> object:
-        return sample.analysis, sample.cached, multiples(sample, self._layout)
+    def _lower(
+        self, samples: Sequence[Sample], replica_size: int, peers: Peers
+    ) -> tuple[Lowered, ...]:
+        """Lowers again after each round of kernel trials, since a winner can enable other rules."""
+        lowered: list[Lowered] = []
 
-    def _lower(self, samples: Sequence[Sample], replica_size: int, peers: Peers) -> list[Lowered]:
-        """A kept kernel can change what the next one is given, so trials repeat."""
-        found: list[Lowered] = []
+        def lower_all() -> list[int]:
+            lowered.clear()
+            for sample in samples:
+                if (key := lowering_key(sample, self.layout)) not in self._lowered:
+                    self._lowered[key] = lower(sample, self.layout, self._target)
+                lowered.append(self._lowered[key])
+            return list(map(fingerprint, lowered))
 
-        def fingerprints() -> list[int]:
-            found.clear()
-            target = Target(self._plan, self._device, self._choices)
-            for sample, key in zip(samples, map(self._key, samples), strict=True):
-                known = self._lowered.pop(key, None)
-                found.append(known or lower(sample, self._layout, target))
-                self._lowered[key] = found[-1]
-            while len(self._lowered) > max(MAX_TRACES, len(samples)):
-                del self._lowered[next(iter(self._lowered))]
-            return list(map(fingerprint, found))
-
-        of_ranks = peers.agree(fingerprints)
-        while self._choices is not None and self._choices.settle(peers.agree):
+        fingerprints = peers.agree(lower_all)
+        while self._target.choices and self._target.choices.settle(peers.agree):
             self._lowered.clear()
-            of_ranks = peers.agree(fingerprints)
-        check_graphs(of_ranks, replica_size)
-        return found
+            fingerprints = peers.agree(lower_all)
+        check_graphs(fingerprints, replica_size)
+        return tuple(lowered)
 
     def _share_costs(
-        self,
-        lowered: Sequence[Lowered],
-        sizes: Sequence[Any],
-        replica: tuple[int, ...],
-        peers: Peers,
+        self, lowered: Sequence[Lowered], sizes: StepSizes, replica: tuple[int, ...], peers: Peers
     ) -> None:
-        new = self._costing.meet(zip(lowered, sizes, strict=True))
+        """The replica's first rank times the new segments, and the others take its times."""
+        new = self._costing.new_segments(zip(lowered, sizes, strict=True))
         if any(peers.exchange(bool(new), peers.everyone)):
             measured: dict[int, float] = {}
             is_first = peers.rank == replica[0]
             peers.agree(lambda: measured.update(self._costing.measure(new if is_first else [])))
             self._costs.learn_segments(peers.exchange(measured, replica)[0])
 
-    def _work(
-        self, lowered: Sequence[Lowered], samples: Sequence[Sample], backward: bool
-    ) -> Callable[[], Work]:
-        """It is worked out only if something asks for it."""
-        layout, synced = self._layout, self._synced
+    def _lazy_work(self, key: Key, sizes: StepSizes) -> Callable[[], Work]:
+        """A step that reuses an order needs its `Work` only if a table asks for it."""
+        (lowered, backward), layout, synced = key, self.layout, self._synced
 
         @functools.cache
         def work() -> Work:
             operations = functools.cache(functools.partial(self._costing.operations, layout=layout))
-            listed = [
-                operations(own, sample.sizes) for own, sample in zip(lowered, samples, strict=True)
-            ]
-            return work_of(listed, layout, self._costs, synced, backward)
+            return work_of(
+                list(map(operations, lowered, sizes)), layout, self._costs, synced, backward
+            )
 
         return work
 
     def _schedule(
-        self,
-        work: Callable[[], Work] | None,
-        like: Policy | None,
-        replica: tuple[int, ...],
-        peers: Peers,
-    ) -> Any:
-        """A function that gives the timeline, if there is `work`. With a choice `like` which to
-        make it, the other ranks work out what the first will most likely choose."""
-        request = request_of(self._plan, capacity(self._device))
+        self, work: Any, like: Policy | None, replica: tuple[int, ...], peers: Peers
+    ) -> tuple[Callable[[], Timeline], bool]:
+        """Returns a function that gives the first rank's timeline, and False if any replica needs
+        more recomputation to fit. With a policy to be `like`, the other ranks do not wait for the
+        first, but work out what it will most likely choose."""
+        request = self._target.request
         may_recompute = (
-            self.given_plan.recompute == "auto" and self._layout.recompute in _MORE_RECOMPUTE
+            self.given_plan.recompute == "auto" and self.layout.recompute in _MORE_RECOMPUTE
         )
         timelines: list[Timeline] = []
 
@@ -332,33 +308,26 @@ class Compiler:
                 return None, 0
             timelines.append(schedule(work(), request, 0.0 if like else 1.0, like))
             if not may_recompute:
-                check_memory(timelines[0], self._plan.memory_limit)
+                check_memory(timelines[0], self.plan.memory_limit)
             return timelines[0].policy, timelines[0].excess(request.memory_limit)
 
-        choices, excesses = zip(*peers.agree(choose), strict=True)
-        if may_recompute and any(excesses):  # this step is larger than the one planned for
-            return _TOO_LARGE
-        if work is None:
-            return None
-        choice = choices[replica[0]]
-        return lambda: timelines[0] if choices[peers.rank] == choice else retime(work(), choice)
+        def timeline() -> Timeline:
+            chosen = policies[replica[0]]
+            return timelines[0] if policies[peers.rank] == chosen else retime(work(), chosen)
+
+        policies, excesses = zip(*peers.agree(choose), strict=True)
+        return timeline, not (may_recompute and any(excesses))
 
     def _write(
         self, key: Key, samples: Sequence[Sample], timeline: Timeline, was_searched: bool, rank: int
-    ) -> Program:
-        lowered, sizes = key[0], [own.sizes for own in samples]
-        signatures = functools.cache(self._costing.signatures)
-        context = self._plan, self._layout, self._costs, self._device
+    ) -> CompiledStep:
+        lowered, sizes = key[0], tuple(sample.sizes for sample in samples)
+        signatures = list(map(functools.cache(self._costing.signatures), lowered))
+        context = self.plan, self.layout, self._costs, self._device
         notes = self._ranking, self.host.library.history, self.host.inlined
-        step = CompiledStep(
-            *context, samples, lowered, list(map(signatures, lowered)), timeline, *notes
-        )
-        module: Any = None
+        step = CompiledStep(*context, samples, lowered, signatures, timeline, *notes)
         if self._is_live:  # `explain` writes a rank's graph only when it is asked for one
-            module = step.tape(rank)
+            step.graph(rank)
         loads = list(map(functools.cache(self._costing.load), lowered, sizes))
-        self._orders.note(Order(key, sizes, loads, step, module, was_searched), sizes)
-        return Program(step, module)
-
-
-_TOO_LARGE = object()
+        self._orders.add(key, Order(step, sizes, loads), was_searched)
+        return step

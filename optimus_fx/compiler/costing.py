@@ -4,6 +4,7 @@ Each kernel's FLOPs and bytes are formulas in its graph's sizes. A segment is ti
 at the first sizes that a run meets, and the formulas scale that to any others.
 """
 
+import itertools
 import weakref
 import zlib
 from collections import Counter
@@ -16,7 +17,7 @@ from torch.fx import Node
 
 from optimus_fx.compiler.analysis import at_sizes
 from optimus_fx.cost.hardware import Hardware, Slicing
-from optimus_fx.cost.kernels import flops, nbytes, traffic
+from optimus_fx.cost.kernels import demands, flops, nbytes, traffic
 from optimus_fx.cost.model import CostModel
 from optimus_fx.ir.graphs import is_layer, is_triton, is_view, kernel_name, value
 from optimus_fx.ir.grid import LLM
@@ -53,7 +54,7 @@ class _Formulas:
         self._nodes = [node for node in body.graph.nodes if node.op != "output"]
         self._kernels = [[n for n in own.nodes if not is_view(n)] for own in self.segments]
         kernels = [node for own in self._kernels for node in own]
-        self._work = evaluator([own for node in kernels for own in (flops(node), traffic(node))])
+        self._work = evaluator([number for node in kernels for number in demands(node)])
         self._nbytes = evaluator(
             [0 if isinstance(value(n), tuple | list) else nbytes(value(n)) for n in self._nodes]
         )
@@ -69,9 +70,9 @@ class _Formulas:
     def at(self, sizes: Sizes, hardware: Hardware) -> Figures:
         work, seconds = iter(self._work(sizes)), {}
         for segment, kernels in zip(self.segments, self._kernels, strict=True):
-            views = (len(segment.nodes) - len(kernels)) * hardware.launch_seconds / 2
+            views = (len(segment.nodes) - len(kernels)) * hardware.view_seconds
             seconds[segment] = views + sum(
-                hardware.kernel_seconds(next(work), next(work)) for _ in kernels
+                hardware.kernel_seconds(*itertools.islice(work, 4)) for _ in kernels
             )
         sized = dict(zip(self._nodes, self._nbytes(sizes), strict=True))
         return Figures(seconds, sized, {own: cut(sizes) for own, cut in self._cuts.items()})
@@ -103,12 +104,12 @@ class Costing:
     def knows(self, lowered: Lowered) -> bool:
         return all(scope.body in self._met for scope in lowered.scopes)
 
-    def doubt(self) -> None:
-        """Has `meet` return each body again, since the costs' times have been replaced."""
+    def forget_times(self) -> None:
+        """Makes every segment new again, since the cost model's times have been replaced."""
         self._met.clear()
 
-    def meet(self, microbatches: Iterable[tuple[Lowered, Sizes]]) -> list[_Basis]:
-        """Notes the sizes of the bodies that are new. Returns each of their segments' calls."""
+    def new_segments(self, microbatches: Iterable[tuple[Lowered, Sizes]]) -> list[_Basis]:
+        """Notes the sizes at which new graphs are first met, and returns their segments."""
         new: set[Body] = set()
         found: list[_Basis] = []
         for lowered, sizes in microbatches:
@@ -134,7 +135,7 @@ class Costing:
         return found
 
     def measure(self, segments: Sequence[_Basis]) -> dict[int, float]:
-        """The seconds of what `meet` returned, by signature."""
+        """Times what `new_segments` returned, and gives the seconds by signature."""
         known = self.costs.timings.segments
         self.costs.calibrate(
             n for own in segments if own.signature not in known for n in own.kernels
@@ -208,7 +209,7 @@ class Costing:
             seconds = (link.all_reduce_seconds if is_sum else link.gather_seconds)(whole, ranks)
         else:
             known = self.costs.segment_seconds(basis.signature, basis.kernels)
-            seconds = known * (figures.seconds[segment] / basis.by_formula)
+            seconds = known * (figures.seconds[segment] / (basis.by_formula or 1))
         if segment in figures.cuts:
             rows, most, repeated = figures.cuts[segment]
             slicing = hardware.slicing(seconds, rows, repeated)

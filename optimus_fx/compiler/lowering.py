@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import sympy
 import torch
+from cachetools import LRUCache
 from torch.fx import Graph, Node
 
 from optimus_fx.capture.template import Joint
 from optimus_fx.capture.trace import layer_call
 from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.analysis import Sample
+from optimus_fx.cost.hardware import Cluster
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.graphs import (
     Site,
@@ -47,17 +49,24 @@ from optimus_fx.passes.segment import cut_segments
 from optimus_fx.passes.shard import shard, token_dimension
 from optimus_fx.passes.simplify import simplify
 from optimus_fx.plan import Plan
+from optimus_fx.planner.ranking import request_of
+from optimus_fx.schedule.search import Request
 
 _ENCODER = "encoder"  # a template's graph is the same in any of them
 _MOST_BODIES = 32  # of one template
 
 
 class Target(NamedTuple):
-    """What is lowered for. With `choices`, a Triton kernel is used only where it won its trial."""
+    """What to compile for. With `choices`, a Triton kernel is used only where it won its trial."""
 
     plan: Plan
     device: torch.device
+    cluster: Cluster
     choices: KernelChoices | None = None
+
+    @property
+    def request(self) -> Request:
+        return request_of(self.plan, self.cluster.memory)
 
 
 class _Variant(NamedTuple):
@@ -71,8 +80,13 @@ class _Variant(NamedTuple):
     weights: tuple[tuple[str, Placement], ...]  # by their places among the template's inputs
 
 
+def lowering_key(sample: Sample, layout: Layout) -> object:
+    """Microbatches with equal keys can share the result of `lower`."""
+    return sample.analysis, sample.cached, multiples(sample, layout)
+
+
 def lower(sample: Sample, layout: Layout, target: Target) -> Lowered:
-    """It serves every microbatch with the same analysis, cached encoders and `multiples`."""
+    """Places the record on stages, and runs the passes on it and on its templates."""
     analysis, divided = sample.analysis, multiples(sample, layout)
     graph = place(analysis.trace.graph, locate(layout, analysis.flow, analysis.part_of))
     for part, frozen in analysis.frozen.items() if target.plan.encoder_cache else ():
@@ -93,7 +107,7 @@ def _run_passes(
 ) -> Body:
     """The `sizes` only say at what sizes a Triton kernel is tried."""
     shard(graph, layout, streams)
-    accumulate_in_place(graph)
+    accumulate_in_place(graph, target.device.type == "cuda")
     if target.plan.kernels == "triton" or target.choices:
         # Triton has no wheels on some systems.
         from optimus_fx.passes.lowering.lower import lower_to_triton
@@ -212,7 +226,7 @@ def _scattered(joint: Joint, variant: _Variant) -> Multiples:
 def _lower_template(joint: Joint, variant: _Variant, target: Target, sizes: Sizes) -> Body:
     """The passes run once for all layers of a `variant`, in any model of this process."""
     key = variant, target.plan.kernels, target.device, target.choices and target.choices.version
-    bodies = joint.derived.setdefault(Body, {})
+    bodies = joint.derived.setdefault(Body, LRUCache(_MOST_BODIES))
     if key not in bodies:
         grid = Grid(tp=variant.tp)
         layout = Layout(
@@ -226,8 +240,6 @@ def _lower_template(joint: Joint, variant: _Variant, target: Target, sizes: Size
         graph = graph_in_shares(_placed(joint, variant.part), _scattered(joint, variant))
         streams = {} if variant.stream is None else {graph.output_node(): variant.stream}
         bodies[key] = _run_passes(graph, layout, streams, target, sizes)
-        if len(bodies) > _MOST_BODIES:
-            del bodies[next(iter(bodies))]
     return bodies[key]
 
 

@@ -1,8 +1,10 @@
-"""Keeps the orders that steps have been given, and says whether one still holds for a new step."""
+"""Keeps the orders of earlier steps for reuse. An order of work is correct at any sizes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from itertools import starmap
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from optimus_fx.compiler.costing import Load
 from optimus_fx.compiler.step import CompiledStep
@@ -10,95 +12,77 @@ from optimus_fx.ir.sizes import Sizes
 from optimus_fx.passes.calls import Lowered
 from optimus_fx.schedule.filling import Policy
 
-MAX_ORDERS = 32
 Key = tuple[tuple[Lowered, ...], bool]  # the microbatches, and whether the step has a backward
-_SEARCHES = 2  # so many steps get the whole search at first, and later any that recurs
-_TOLERANCE = 0.1  # of a microbatch's time, that its costs may have moved by
+StepSizes = tuple[Sizes, ...]  # of each microbatch
+MAX_ORDERS = 32
+_SEARCHES = 2  # so many steps get the whole search at first, and later any step that recurs
+_TOLERANCE = 0.1  # the share by which a microbatch's costs may move before it needs a new order
 
 
-@dataclass(eq=False)
-class Order:
-    """`module` runs the `step`. Only one that `was_searched` comes to be written as a graph."""
+class Order(NamedTuple):
+    """A compiled step, with the sizes and the costs that its order of work was made for."""
 
-    key: Key
-    sizes: Sequence[Sizes]
-    loads: Sequence[Load]
     step: CompiledStep
-    module: Callable[..., Any]
-    was_searched: bool
-    uses: int = 0
+    sizes: StepSizes
+    loads: Sequence[Load]
 
 
 class Orders:
+    """Keeps each searched order by its sizes, but only the latest of a key's unsearched ones."""
+
     def __init__(self) -> None:
-        self._kept: dict[Order, None] = {}  # the least recently used comes first
-        self._choices: dict[bool, Policy] = {}  # of the latest search, with and without a backward
+        self._kept: LRUCache[tuple[Key, StepSizes | None], Order] = LRUCache(MAX_ORDERS)
+        self._seen: LRUCache[tuple[Key, StepSizes], None] = LRUCache(MAX_ORDERS)
+        self._policies: dict[bool, Policy] = {}  # of the latest search, with and without a backward
         self._searches = 0
-        self._seen: dict[object, None] = {}
 
     def clear(self) -> None:
         self._kept.clear()
-        self._choices.clear()
+        self._policies.clear()
         self._searches = 0
 
-    def exact(self, key: Key, sizes: Sequence[Sizes]) -> Order | None:
-        """One that was searched for these very sizes."""
-        found = (own for own in self._kept if own.was_searched and own.key == key)
-        return next((own for own in found if own.sizes == sizes), None)
+    def searched_for(self, key: Key, sizes: StepSizes) -> Order | None:
+        return self._kept.get((key, sizes))
 
-    def holding(
-        self, key: Key, loads: Sequence[Load], is_alone: bool, memory_limit: int
+    def close_enough(
+        self, key: Key, loads: Sequence[Load], has_bubbles: bool, memory_limit: int
     ) -> Order | None:
-        """Any order is correct at any sizes. This one is also about as quick, and fits in memory.
-        A replica that `is_alone` on its rank has no bubbles for the sizes to move."""
-        for order in reversed(self._kept):
-            if order.key != key:
-                continue
+        """An order that fits in memory at these loads, and is about as quick as a new one."""
+        for order in [self._kept[entry] for entry in list(self._kept) if entry[0] == key][::-1]:
             pairs = list(zip(loads, order.loads, strict=True))
-            growth = max(_growth(*pair) for pair in pairs)
+            growth = max(1, *(_growth(*pair) for pair in pairs))
             peak = order.step.timeline.fullest.at_peak
             grown = (
-                size * max(growth, 1) if "activations" in name else size
-                for name, size in peak.items()
+                size * growth if "activations" in name else size for name, size in peak.items()
             )
-            if sum(grown) <= memory_limit and (is_alone or all(_is_close(*pair) for pair in pairs)):
+            if sum(grown) <= memory_limit and (not has_bubbles or all(starmap(_is_close, pairs))):
                 return order
         return None
 
-    def choice_to_follow(self, key: Key, sizes: Sequence[Sizes]) -> Policy | None:
-        """The latest search's, unless this step deserves its own."""
-        has_recurred = (key, tuple(sizes)) in self._seen
-        return None if has_recurred or self._searches < _SEARCHES else self._choices.get(key[1])
+    def policy_to_follow(self, key: Key, sizes: StepSizes) -> Policy | None:
+        """What the latest search chose, or None if this step deserves a search of its own."""
+        deserves = self.has_seen(key, sizes) or self._searches < _SEARCHES
+        return None if deserves else self._policies.get(key[1])
 
-    def has_seen(self, key: Key, sizes: Sequence[Sizes]) -> bool:
-        return (key, tuple(sizes)) in self._seen
+    def has_seen(self, key: Key, sizes: StepSizes) -> bool:
+        return (key, sizes) in self._seen
 
-    def note(self, order: Order, sizes: Sequence[Sizes]) -> None:
-        """That a step with these sizes takes this order."""
-        if order not in self._kept and order.was_searched:
-            self._choices[order.key[1]] = order.step.timeline.policy
+    def note_seen(self, key: Key, sizes: StepSizes) -> None:
+        self._seen[key, sizes] = None
+
+    def add(self, key: Key, order: Order, was_searched: bool) -> None:
+        self._kept[key, order.sizes if was_searched else None] = order
+        self.note_seen(key, order.sizes)
+        if was_searched:
+            self._policies[key[1]] = order.step.timeline.policy
             self._searches += 1
-        if order not in self._kept and not order.was_searched:  # one of a kind, to spare memory
-            self._kept = {
-                own: None for own in self._kept if own.was_searched or own.key != order.key
-            }
-        order.uses += 1
-        _use(self._kept, order)
-        _use(self._seen, (order.key, tuple(sizes)))
-
-
-def _use(kept: dict[Any, None], item: object) -> None:
-    kept.pop(item, None)
-    kept[item] = None
-    if len(kept) > MAX_ORDERS:
-        del kept[next(iter(kept))]
 
 
 def _growth(new: Load, old: Load) -> float:
-    """Of the tensor that has grown most, which bounds that of the peak."""
-    return max(one / other for one, other in zip(new.nbytes, old.nbytes, strict=True) if other)
+    """The largest factor by which a tensor has grown, which bounds the growth of the peak."""
+    return max(now / then for now, then in zip(new.nbytes, old.nbytes, strict=True) if then)
 
 
 def _is_close(new: Load, old: Load) -> bool:
-    moved = sum(abs(one - other) for one, other in zip(new.seconds, old.seconds, strict=True))
+    moved = sum(abs(now - then) for now, then in zip(new.seconds, old.seconds, strict=True))
     return moved <= _TOLERANCE * sum(old.seconds)

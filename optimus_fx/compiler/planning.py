@@ -3,11 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from optimus_fx.compiler.analysis import Analysis, Sample
+from optimus_fx.compiler.lowering import Target
 from optimus_fx.compiler.subject import ModelSubject
-from optimus_fx.cost.hardware import Links, assumed, capacity
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.grid import LLM, Grid
@@ -15,7 +13,7 @@ from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.parts import is_in_module
 from optimus_fx.plan import Parallel, Plan
 from optimus_fx.planner.candidates import Space, grid_of
-from optimus_fx.planner.ranking import CLOSE_CALL, Ranker, request_of
+from optimus_fx.planner.ranking import CLOSE_CALL, Ranker
 from optimus_fx.planner.table import ranking_table
 from optimus_fx.schedule.search import schedule
 from optimus_fx.schedule.timeline import Timeline
@@ -34,24 +32,20 @@ def empty_layout(plan: Plan, world_size: int) -> Layout:
 
 
 def plan_layout(
-    layout: Layout,
-    microbatches: Sequence[Sample],
-    plan: Plan,
-    costs: CostModel,
-    device: torch.device,
+    layout: Layout, microbatches: Sequence[Sample], target: Target, costs: CostModel
 ) -> Layout:
-    """Extend `layout` to cover `microbatches`. The first time settles chunks and recompute."""
-    links = costs.hardware.links
+    """Extends `layout` to cover `microbatches`. The first call settles chunks and recompute."""
+    plan, links = target.plan, costs.hardware.links
     if layout.parts:
         plan = replace(plan, chunks=layout.llm.chunks, recompute=layout.recompute)
-    subject = ModelSubject(layout, microbatches, plan, costs, device, lambda _: links)
+    subject = ModelSubject(layout, microbatches, target, costs, links)
     if layout.llm.pp > 1:
         subject.calibrate()
     space = _space(subject, layout, plan)
     only, *others = space
     if not others and (layout.llm.pp == 1 or layout.parts):
         return subject.layout_of(only)
-    ranker = Ranker(subject, request_of(plan, capacity(device)))
+    ranker = Ranker(subject, target.request)
     if others:
         ranker.estimate(space)
     count, effort = _trials(subject)
@@ -62,24 +56,14 @@ def plan_layout(
 
 
 def choose_llm(
-    world_size: int,
-    microbatches: Sequence[Sample],
-    plan: Plan,
-    device: torch.device,
-    sizes: Collection[int],
-    prefers_replicas: bool,
+    microbatches: Sequence[Sample], target: Target, sizes: Collection[int], prefers_replicas: bool
 ) -> tuple[Plan, str]:
-    """`plan` with an `llm` whose replicas have one of these `sizes`, and the search's table.
-
-    If it `prefers_replicas`, every rank is one whenever that fits in memory with no recomputation.
-    """
-
-    def links(llm: Grid) -> Links:
-        return assumed(device.type, world_size, llm.pp, llm.tp).links
-
-    layout, costs = Layout(world_size, Grid()), CostModel(assumed(device.type, world_size, 1, 1))
-    subject = ModelSubject(layout, microbatches, plan, costs, device, links)
-    space, request = _space(subject, layout, plan), request_of(plan, capacity(device))
+    """Returns the plan with an `llm` whose replicas have one of these `sizes`, and the planner's
+    table. If it `prefers_replicas`, plain DP wins whenever it fits with no recomputation."""
+    plan, request, world_size = target.plan, target.request, target.cluster.gpus
+    layout, costs = Layout(world_size, Grid()), CostModel(target.cluster.hardware(1, 1))
+    subject = ModelSubject(layout, microbatches, target, costs)
+    space = _space(subject, layout, plan)
     if prefers_replicas:
         replicas = replace(plan, llm=Parallel(), recompute="none")
         (only,) = replace(space, plan=replicas)

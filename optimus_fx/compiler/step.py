@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
 from optimus_fx.capture.decisions import Tracing
 from optimus_fx.clock import collector_paused
@@ -17,13 +16,8 @@ from optimus_fx.ir.program import Action, Program, Task
 from optimus_fx.ir.sizes import Sizes
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.calls import Call, Lowered
-from optimus_fx.passes.interleave import (
-    Context,
-    communications_on_tape,
-    interleave,
-    interleave_on_tape,
-)
-from optimus_fx.passes.tape import Tape
+from optimus_fx.passes.interleave import Context, communications_only, interleave
+from optimus_fx.passes.rank_graph import RankGraph
 from optimus_fx.plan import Plan
 from optimus_fx.schedule.project import project
 from optimus_fx.schedule.search import retime
@@ -50,9 +44,6 @@ class CompiledStep:
     own_work: Callable[[], Work] | None = None  # if the order was made for other sizes
     _written: dict[object, Any] = field(default_factory=dict)  # what follows from the order
 
-    def reused(self, samples: Sequence[Sample], work: Callable[[], Work] | None) -> "CompiledStep":
-        return self if work is None else replace(self, samples=samples, own_work=work)
-
     def rescheduled(self, timeline: Timeline) -> "CompiledStep":
         return replace(self, order=timeline, own_work=None, _written={})
 
@@ -75,21 +66,13 @@ class CompiledStep:
             self._written[Program] = program
         return self._written[Program]
 
-    def graph_module(self, rank: int) -> GraphModule:
-        if not self.has_graph(rank):
-            self._written[GraphModule, rank] = interleave(self.program, self._context(rank))
-        return self._written[GraphModule, rank]
+    def graph(self, rank: int) -> RankGraph:
+        if (RankGraph, rank) not in self._written:
+            self._written[RankGraph, rank] = interleave(self.program, self._context(rank))
+        return self._written[RankGraph, rank]
 
-    def has_graph(self, rank: int) -> bool:
-        return (GraphModule, rank) in self._written
-
-    def tape(self, rank: int) -> Tape:
-        if (Tape, rank) not in self._written:
-            self._written[Tape, rank] = interleave_on_tape(self.program, self._context(rank))
-        return self._written[Tape, rank]
-
-    def communications(self, rank: int) -> Tape:
-        return communications_on_tape(self.program, self._context(rank))
+    def communications(self, rank: int) -> RankGraph:
+        return communications_only(self.program, self._context(rank))
 
     def call(self, task: Task) -> Call:
         assert task.microbatch is not None

@@ -1,27 +1,27 @@
 """A traced model as the planner's subject."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import torch
+from cachetools import LRUCache
 from torch.fx import Node
 
 from optimus_fx.compiler.analysis import Analysis, Sample
 from optimus_fx.compiler.costing import Costing
-from optimus_fx.compiler.lowering import Target, lower, multiples
+from optimus_fx.compiler.lowering import Target, lower, lowering_key
 from optimus_fx.compiler.workload import OPTIMIZER_COPIES, work_of
 from optimus_fx.cost.hardware import Links
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.grid import LLM, Grid
-from optimus_fx.partitioner.layout import Layout
+from optimus_fx.partitioner.layout import Layout, Part
 from optimus_fx.partitioner.partition import extend
 from optimus_fx.partitioner.stages import check_stages, layers_of_parts
 from optimus_fx.passes.calls import Call, Lowered
-from optimus_fx.plan import Plan
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.planner.loads import Layers, Load, Sketch
 from optimus_fx.planner.ranking import TOO_MANY_STAGES, UNEVEN_HEADS, Infeasible
@@ -32,32 +32,42 @@ from optimus_fx.schedule.work import Operation, Work
 # More chunks make ranks wait for each other more often, so they feel each other's jitter. Twice as
 # many have to buy this share of the step's time.
 _CHUNK_WEIGHT = 0.02
+_MOST_LOWERED = 24
 
 
 class ModelSubject:
-    """Candidates extend `layout`. Every replica takes `microbatches`, however many there are."""
+    """Lowers and costs a model under each candidate, which extends `layout`. Every replica takes
+    the same `microbatches`. Measured `links` replace those of the target's cluster."""
 
     def __init__(
         self,
         layout: Layout,
         microbatches: Sequence[Sample],
-        plan: Plan,
+        target: Target,
         costs: CostModel,
-        device: torch.device,
-        links: Callable[[Grid], Links],
+        links: Links | None = None,
     ) -> None:
         # The trace that uses the most of the model decides the stage cuts.
-        samples = {own.analysis: own for own in reversed(microbatches)}
+        firsts = {sample.analysis: sample for sample in reversed(microbatches)}
         in_order = dict.fromkeys(sample.analysis for sample in microbatches)
         self.analyses = sorted(in_order, key=lambda analysis: -len(analysis.part_of))
-        self.largest = samples[self.analyses[0]]
-        self._kernels = functools.cache(lambda analysis: samples[analysis].kernels())
-        self._costing = Costing(costs)
+        self.largest = firsts[self.analyses[0]]
         self.layers = layers_of_parts(self.analyses[0].flow, self.analyses[0].part_of)
-        self._layout, self._microbatches = layout, microbatches
-        self._plan, self._costs, self._device, self._links = plan, costs, device, links
-        self._tables: dict[tuple[str, int, str], Layers | PlanError] = {}
-        self.layout_of: Callable[[Candidate], Layout] = functools.cache(self._extended)
+        self._layout, self._microbatches, self._costs = layout, microbatches, costs
+        self._target, self._costing = target._replace(choices=None), Costing(costs)
+        self._links = functools.cache(lambda pp, tp: links or target.cluster.hardware(pp, tp).links)
+        self._kernels = functools.cache(lambda analysis: firsts[analysis].kernels())
+        self._kernel_seconds = functools.cache(costs.kernel_seconds)  # like layers share kernels
+        self._layouts: dict[object, Layout] = {}
+        self._lowered: LRUCache[object, Lowered] = LRUCache(_MOST_LOWERED)
+        self._totals: dict[object, Layers | PlanError] = {}
+
+    def step_of(self, candidate: Candidate) -> Sequence[Sample]:
+        return self._microbatches
+
+    def typical_of(self, candidate: Candidate) -> Sample:
+        """The microbatch that stands for all in the estimate."""
+        return self.largest
 
     def batches(self, candidate: Candidate) -> int:
         return self._layout.world_size // candidate.llm.size
@@ -65,96 +75,98 @@ class ModelSubject:
     def cost(self, timeline: Timeline) -> float:
         return cautious_cost(timeline) * (1 + _CHUNK_WEIGHT) ** math.log2(timeline.work.llm.chunks)
 
+    def layout_of(self, candidate: Candidate, analyses: Sequence[Analysis] = ()) -> Layout:
+        """Given `analyses`, it is a fresh layout that covers only those."""
+        key = candidate.llm, candidate.encoders, candidate.recompute, *analyses
+        if key not in self._layouts:
+            layout = self._layout
+            if analyses or not layout.parts:
+                settings = candidate.llm, candidate.recompute, self._target.plan.sequence_parallel
+                layout = Layout(layout.world_size, *settings, self.given_parts(candidate))
+            for analysis in analyses or self.analyses:
+                seconds = functools.partial(self.node_seconds, analysis)
+                layout = extend(layout, analysis.flow, analysis.part_of, candidate.grids, seconds)
+            self._layouts[key] = layout
+        return self._layouts[key]
+
+    def given_parts(self, candidate: Candidate) -> dict[str, Part]:
+        """The parts whose stages are not left to the partitioner."""
+        return {}
+
+    def node_seconds(self, analysis: Analysis, node: Node) -> float:
+        """The unsharded time of a record's node, by which stages are cut."""
+        return sum(map(self._kernel_seconds, self._kernels(analysis).get(node, ())))
+
+    def calibrate(self) -> None:
+        kernels = self._kernels(self.analyses[0]).values()
+        self._costs.calibrate(itertools.chain.from_iterable(kernels))
+
     def work(self, candidate: Candidate) -> Work:
-        layout = self.layout_of(candidate)
-        self._use_links(candidate.llm)
-        operations = [own for _, own in self._costed(self._microbatches, layout)]
+        microbatches, layout = self.step_of(candidate), self.layout_of(candidate)
+        costed = {x: self._costed(x, layout, candidate.llm)[1] for x in dict.fromkeys(microbatches)}
         synced = layout.buckets_with(self.analyses[0].trace.trainable)
         backward = any(analysis.trace.gradients for analysis in self.analyses)
-        work = work_of(operations, layout, self._costs, synced, backward)
+        work = work_of([costed[x] for x in microbatches], layout, self._costs, synced, backward)
         return replace(work, reorders_reductions=True)
 
     def _costed(
-        self, samples: Sequence[Sample], layout: Layout
-    ) -> list[tuple[Lowered, tuple[Operation, ...]]]:
-        target, lowered = Target(self._plan, self._device), {}
-        keys = [(own.analysis, own.cached, multiples(own, layout)) for own in samples]
-        for key, sample in zip(keys, samples, strict=True):
-            if key not in lowered:
-                lowered[key] = lower(sample, layout, target)
-        pairs = [(lowered[key], own.sizes) for key, own in zip(keys, samples, strict=True)]
-        self._costing.measure(self._costing.meet(pairs))
-        operations = functools.cache(functools.partial(self._costing.operations, layout=layout))
-        return [(pair[0], operations(*pair)) for pair in pairs]
-
-    def calibrate(self) -> None:
-        """Times the unsharded kernels, from which stages are cut."""
-        self._costs.calibrate(x for own in self._kernels(self.analyses[0]).values() for x in own)
-
-    def _seconds(self, analysis: Analysis) -> Callable[[Node], float]:
-        each = functools.cache(self._costs.kernel_seconds)  # like layers have the same kernels
-        return lambda node: sum(map(each, self._kernels(analysis).get(node, ())))
+        self, sample: Sample, layout: Layout, llm: Grid
+    ) -> tuple[Lowered, tuple[Operation, ...]]:
+        self._costs.hardware = replace(self._costs.hardware, links=self._links(llm.pp, llm.tp))
+        if (key := (id(layout), lowering_key(sample, layout))) not in self._lowered:
+            self._lowered[key] = lower(sample, layout, self._target)
+        lowered = self._lowered[key]
+        self._costing.measure(self._costing.new_segments([(lowered, sample.sizes)]))
+        return lowered, self._costing.operations(lowered, sample.sizes, layout)
 
     def sketch(self, candidate: Candidate) -> Sketch:
+        llm, microbatches = candidate.llm, self.step_of(candidate)
         grids = {name: grid for name, grid in candidate.grids.items() if name in self.layers}
         try:
             for name, grid in grids.items():
                 check_stages(name, grid, self.layers[name])
         except PlanError as error:
             raise Infeasible(str(error), TOO_MANY_STAGES) from None
-        tables = {name: self._table(name, candidate) for name in grids}
+        totals = {name: self._layer_totals(name, candidate) for name in grids}
         return Sketch(
-            candidate.llm,
-            tables.pop(LLM),
-            tuple((grids[name], table) for name, table in tables.items()),
-            len(self._microbatches),
-            self.batches(candidate),
-            self._links(candidate.llm),
+            llm,
+            totals.pop(LLM),
+            tuple((grids[name], layers) for name, layers in totals.items()),
+            len(microbatches),
+            self._layout.world_size // llm.size,
+            self._links(llm.pp, llm.tp),
         )
 
-    def _extended(self, candidate: Candidate, analyses: Sequence[Analysis] = ()) -> Layout:
-        layout = self._layout
-        if analyses or not layout.parts:
-            layout = Layout(
-                layout.world_size, candidate.llm, candidate.recompute, self._plan.sequence_parallel
-            )
-        for one in analyses or self.analyses:
-            layout = extend(layout, one.flow, one.part_of, candidate.grids, self._seconds(one))
-        return layout
-
-    def _use_links(self, llm: Grid) -> None:
-        self._costs.hardware = replace(self._costs.hardware, links=self._links(llm))
-
-    def _table(self, part: str, candidate: Candidate) -> Layers:
-        key = part, candidate.grids[part].tp, candidate.recompute
-        if key not in self._tables:
-            widths = {name: grid.tp for name, grid in candidate.grids.items()}
-            try:
-                self._tabulate(widths, candidate)
-            except PlanError:  # too few heads, but perhaps in another part
+    def _layer_totals(self, part: str, candidate: Candidate) -> Layers:
+        """One lowering serves all parts at a TP degree, unless some part has too few heads."""
+        tp, sample = candidate.grids[part].tp, self.typical_of(candidate)
+        key = part, tp, candidate.recompute, sample.sizes
+        if key not in self._totals:
+            for widths in (dict.fromkeys(self.layers, tp), {part: tp}):
                 try:
-                    self._tabulate(
-                        {name: tp if name == part else 1 for name, tp in widths.items()}, candidate
-                    )
+                    self._sum_layers(widths, candidate, sample)
+                    break
                 except PlanError as error:
-                    self._tables[key] = error
-        table = self._tables[key]
-        if isinstance(table, PlanError):
-            raise Infeasible(str(table), UNEVEN_HEADS)
-        return table
+                    self._totals[key] = error
+        if isinstance(totals := self._totals[key], PlanError):
+            raise Infeasible(str(totals), UNEVEN_HEADS)
+        return totals
 
-    def _tabulate(self, widths: Mapping[str, int], candidate: Candidate) -> None:
+    def _sum_layers(self, widths: Mapping[str, int], candidate: Candidate, sample: Sample) -> None:
         """Lowers the model with these TP degrees and a single stage, and sums it layer by layer."""
-        encoders = tuple((name, Grid(tp=widths[name])) for name, _ in candidate.encoders)
-        flat = Candidate(Grid(tp=widths[LLM]), encoders, candidate.recompute)
-        analysis = self.analyses[0]
-        layout = self._extended(flat, [analysis])
-        self._use_links(candidate.llm)
-        ((lowered, operations),) = self._costed([self.largest], layout)
+        grids = {name: Grid(tp=widths.get(name, 1)) for name in candidate.grids}
+        flat = Candidate(grids.pop(LLM), tuple(grids.items()), candidate.recompute)
+        layout = self.layout_of(flat, [sample.analysis])
+        lowered, operations = self._costed(sample, layout, candidate.llm)
         for part, paths in self.layers.items():
-            by_layer = _by_layer(part, paths, lowered.calls, operations)
-            loads = [_load(own, operations, layout, analysis) for own in by_layer]
-            self._tables[part, widths[part], candidate.recompute] = Layers(loads)
+            loads: list[Load] = []
+            for indices in _by_layer(part, paths, lowered.calls, operations):
+                is_skipped = loads and not indices  # then it is taken to be like the one before
+                loads.append(
+                    loads[-1] if is_skipped else _load(indices, operations, layout, sample)
+                )
+            key = part, widths.get(part, 1), candidate.recompute, sample.sizes
+            self._totals[key] = Layers(loads)
 
 
 def _by_layer(
@@ -173,13 +185,13 @@ def _by_layer(
 
 
 def _load(
-    indices: list[int], operations: Sequence[Operation], layout: Layout, analysis: Analysis
+    indices: list[int], operations: Sequence[Operation], layout: Layout, sample: Sample
 ) -> Load:
     own = [operations[index] for index in indices]
     names = frozenset().union(*(operation.weights for operation in own))
     held = gathered = reduced = masters = 0
     for name in names:
-        _, dtype, master, trains = analysis.trace.weights[name]
+        _, dtype, master, trains = sample.analysis.trace.weights[name]
         count = math.prod(layout.parameters[name].local_shape)
         held += count * dtype.itemsize
         gathered += count * dtype.itemsize * trains

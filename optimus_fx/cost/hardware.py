@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from optimus_fx.cost import formulas
+from optimus_fx.errors import PlanError
+from optimus_fx.words import suggest
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Link:
         return formulas.SEND_SECONDS(nbytes=nbytes, latency=self.latency, bandwidth=self.bandwidth)
 
     def gather_seconds(self, nbytes: float, ranks: int) -> float:
-        """Or a reduce-scatter's. `nbytes` is the whole tensor."""
+        """The time of an all-gather or a reduce-scatter, whose whole tensor has `nbytes`."""
         rates = {"latency": self.latency, "bandwidth": self.bandwidth}
         return formulas.GATHER_SECONDS(nbytes=nbytes, ranks=ranks, **rates)
 
@@ -31,7 +33,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Links:
-    """One for each kind of traffic."""
+    """A link for each kind of traffic."""
 
     tensor: Link
     pipeline: Link
@@ -50,27 +52,36 @@ class Slicing:
 _MIN_SLICE_ROWS = 128
 _MIN_SLICE_OVERHEADS = 4
 _MAX_SLICES = 32
+_TILE = 256 * 128  # the outputs of a matrix product that a multiprocessor computes at a time
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The rates of one rank. A matrix product also pays for `idle_outputs` that it never stores."""
+
     name: str
     flop_rate: float
+    attention_flop_rate: float
+    idle_outputs: float
     memory_bandwidth: float
     launch_seconds: float
+    view_seconds: float
     links: Links
 
-    def kernel_seconds(self, flops: float, nbytes: float) -> float:
+    def kernel_seconds(
+        self, flops: float, nbytes: float, inner: float = 0, is_attention: bool = False
+    ) -> float:
+        """`inner` is the dimension that a matrix product sums over."""
         return formulas.KERNEL_SECONDS(
-            flops=flops,
+            flops=flops + 2 * inner * self.idle_outputs,
             nbytes=nbytes,
-            flop_rate=self.flop_rate,
+            flop_rate=self.attention_flop_rate if is_attention else self.flop_rate,
             bandwidth=self.memory_bandwidth,
             latency=self.launch_seconds,
         )
 
     def slicing(self, seconds: float, rows: int, repeated_bytes: float) -> Slicing:
-        """For a matrix product, each slice of which moves the weight or its gradient again."""
+        """How finely to cut a kernel, each slice of which moves `repeated_bytes` again."""
         overhead = self.kernel_seconds(0, repeated_bytes)
         worthwhile = int(seconds / (_MIN_SLICE_OVERHEADS * overhead))
         return Slicing(max(min(rows // _MIN_SLICE_ROWS, worthwhile, _MAX_SLICES), 1), overhead)
@@ -78,8 +89,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Cluster:
-    """But for `peak_flops`, rates are what large kernels and NCCL reach, not the data sheet's.
-    docs/simulator.md gives each one's source."""
+    """Devices and their links. Rates are those that large 16-bit kernels and NCCL reach, but
+    `peak_flops` is the data sheet's. docs/simulator.md gives the source of each."""
 
     gpu: str
     multiprocessors: int
@@ -103,7 +114,7 @@ class Cluster:
         server = self.gpus_per_server
 
         def link(span: int, cards: int, slowdown: float) -> Link:
-            """For groups that lie within `span` ranks, and have `cards` ranks in a server."""
+            """The link of groups that lie within `span` ranks, with `cards` ranks a server."""
             if self.gpus <= server or server % span == 0:
                 return Link(self.server_latency, self.server_bandwidth, slowdown)
             bandwidth = min(max(cards, 1) * self.network_bandwidth, self.server_bandwidth)
@@ -114,8 +125,16 @@ class Cluster:
             pipeline=link(pp * tp, 1, 0.0),
             data=link(self.gpus, server // (pp * tp), self.data_slowdown),
         )
-        flop_rate = self.peak_flops * self.matmul_efficiency
-        return Hardware(self.gpu, flop_rate, self.memory_bandwidth, self.launch_seconds, links)
+        return Hardware(
+            self.gpu,
+            self.peak_flops * self.matmul_efficiency,
+            self.peak_flops * self.attention_efficiency,
+            self.multiprocessors * _TILE / 2,  # on average, half of the last wave of tiles is empty
+            self.memory_bandwidth,
+            self.launch_seconds,
+            0.0 if self.multiprocessors else self.launch_seconds / 2,  # a GPU runs no view
+            links,
+        )
 
 
 GPUS = {
@@ -126,18 +145,30 @@ GPUS = {
 _USABLE = 0.9  # of a device's memory; the rest is for the runtime, NCCL and fragmentation
 
 # Round assumptions, not measurements. A live run corrects them; `explain` uses them as they are.
-_LOOPBACK = Link(latency=2e-4, bandwidth=1e9)
-CPU_CORE = Hardware("one CPU core", 4e10, 8e9, 8e-6, Links(_LOOPBACK, _LOOPBACK, _LOOPBACK))
+CPU = replace(
+    Cluster("one CPU core", 0, 0, 4e10, 1.0, 1.0, 8e9, 1e9, 1e9, launch_seconds=8e-6),
+    server_latency=2e-4,
+    network_latency=2e-4,
+    tensor_slowdown=0.0,
+    data_slowdown=0.0,
+)
 
 
-def assumed(device_type: str, world_size: int, pp: int, tp: int) -> Hardware:
-    if device_type == "cpu":
-        return CPU_CORE
-    return replace(GPUS["h100-80gb"], gpus=world_size).hardware(pp, tp)
+def cluster_of(device: torch.device, world_size: int) -> Cluster:
+    """What is assumed of this machine before anything is timed. Any GPU has an H100's rates."""
+    rates = CPU if device.type == "cpu" else GPUS["h100-80gb"]
+    return replace(rates, gpus=world_size, memory=capacity(device))
+
+
+def cluster_named(gpu: str, world_size: int) -> Cluster:
+    if not isinstance(gpu, str) or (cluster := GPUS.get(gpu.lower())) is None:
+        hint = suggest(str(gpu).lower(), GPUS)
+        raise PlanError(f"gpu must be one of {', '.join(GPUS)}, not {gpu!r}.{hint}")
+    return replace(cluster, gpus=world_size, memory=int(_USABLE * cluster.memory))
 
 
 def capacity(device: torch.device) -> int:
-    """The bytes that a rank can count on. CPU ranks share their host's."""
+    """The bytes that a rank can count on. CPU ranks share their host's memory."""
     if device.type == "cuda":
         return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -145,7 +176,7 @@ def capacity(device: torch.device) -> int:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    """The data sheet's, for the 16-bit types on a GPU that has a preset."""
+    """The data sheet's peak rate. It is known only for 16-bit types on the GPUs in `GPUS`."""
     if device.type != "cuda" or dtype.itemsize != 2:
         return None
     name = torch.cuda.get_device_name(device).lower().replace("h200", "h100")

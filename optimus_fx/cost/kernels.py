@@ -23,14 +23,21 @@ from optimus_fx.ir.sizes import is_tensor
 LEFT_OPERAND = {
     **dict.fromkeys(("mm", "bmm", "triton.linear", "triton.linear_activation"), 0),
     "triton.linear_activation_backward": 0,
-    **dict.fromkeys(("addmm", "addmm_", "baddbmm", "triton.add_product"), 1),
+    **dict.fromkeys(("addmm", "addmm_", "addmm_wide_", "baddbmm", "triton.add_product"), 1),
 }
 TRITON_ATTENTION = ("triton.attention", "triton.attention_backward")
 _LOOKUPS = ("embedding", "index", "index_select", "index_add_")
 
 
+def demands(node: Node) -> tuple[Any, Any, Any, bool]:
+    """The arguments of `Hardware.kernel_seconds` for a node."""
+    left = LEFT_OPERAND.get(name := kernel_name(node))
+    inner = 0 if left is None else shape(node.args[left])[-1]
+    return flops(node), traffic(node), inner, is_attention(node) or name in TRITON_ATTENTION
+
+
 def flops(node: Node) -> Any:
-    """Those of matrix products, attention and convolutions. The rest are bound by memory."""
+    """Counts matrix products, attention and convolutions. Other kernels are bound by memory."""
     name = kernel_name(node)
     if name in LEFT_OPERAND:
         left, right = arguments(node)[LEFT_OPERAND[name] :][:2]

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import Argument, map_arg
 
 from optimus_fx.cost.hardware import Hardware, Links
-from optimus_fx.cost.kernels import flops, traffic
+from optimus_fx.cost.kernels import demands, flops
 from optimus_fx.cost.measure import can_measure, time_kernel
 from optimus_fx.ir.graphs import is_view, value
 
@@ -19,14 +19,14 @@ _CALIBRATION_SECONDS = 1.5
 
 @dataclass(frozen=True)
 class Correction:
-    """How many times its prediction each segment took, by signature, and all of them together."""
+    """Ratios of measured to predicted time: for each segment's signature, and over all segments."""
 
     ratios: Mapping[int, float] = field(default_factory=dict)
     overall: float = 1.0
 
     @staticmethod
     def of(totals: Mapping[int, tuple[float, float]]) -> "Correction":
-        """From measured and predicted seconds."""
+        """`totals` maps each signature to its measured and its predicted seconds."""
         known = {key: pair for key, pair in totals.items() if all(pair)}
         measured, predicted = (sum(pair[side] for pair in known.values()) for side in (0, 1))
         ratios = {key: pair[0] / pair[1] for key, pair in known.items()}
@@ -36,15 +36,15 @@ class Correction:
         return self.ratios.get(signature, self.overall)
 
     def distance(self, other: "Correction", totals: Mapping[int, tuple[float, float]]) -> float:
-        """The share of the measured time on which the two disagree."""
+        """The share of the measured time on which two corrections disagree."""
         apart = sum(abs(self[key] - other[key]) * pair[1] for key, pair in totals.items())
         return apart / (sum(pair[0] for pair in totals.values()) or 1.0)
 
 
 @dataclass(frozen=True)
 class Timings:
-    """All that a schedule takes from a clock. A segment that is not among them is given `scale`
-    times what its kernels take when timed alone."""
+    """Everything measured that a schedule depends on. A segment that is not listed is taken to
+    last `scale` times the sum of its kernels."""
 
     links: Links
     segments: Mapping[int, float]  # seconds, by signature
@@ -56,7 +56,7 @@ class Timings:
 
 
 class CostModel:
-    """With a `device`, `calibrate` times kernels on it. Without, it does nothing."""
+    """Times kernels on its `device` in `calibrate`. With no device it uses formulas alone."""
 
     def __init__(self, hardware: Hardware, device: torch.device | None = None) -> None:
         self.hardware = hardware
@@ -88,7 +88,7 @@ class CostModel:
 
     def kernel_seconds(self, node: Node) -> float:
         if is_view(node):
-            return self.hardware.launch_seconds / 2
+            return self.hardware.view_seconds
         if (seconds := self._measured.get(_key(node))) is not None:
             return seconds
         measured, predicted = self._totals[flops(node) > 0]
@@ -104,7 +104,7 @@ class CostModel:
         self._segments.update(seconds)
 
     def calibrate(self, nodes: Iterable[Node]) -> None:
-        """Time the distinct kernels that matter most, for a second or two."""
+        """Times the distinct kernels that matter most, for a second or two."""
         if self._device is None:
             return
         examples: dict[Hashable, Node] = {}
@@ -126,7 +126,7 @@ class CostModel:
                 totals[1] += weight[key]
 
     def _formula_seconds(self, node: Node) -> float:
-        return self.hardware.kernel_seconds(flops(node), traffic(node))
+        return self.hardware.kernel_seconds(*demands(node))
 
 
 def _key(node: Node) -> Hashable:

@@ -1,6 +1,10 @@
 """Computes weight gradients straight into their totals, with no temporary of the weight's size."""
 
+from typing import Any
+
+import torch
 from torch.fx import Graph, Node
+from torch.fx.node import has_side_effect
 
 from optimus_fx.ir.graphs import (
     arguments,
@@ -17,8 +21,14 @@ from optimus_fx.ir.graphs import (
 )
 
 
-def accumulate_in_place(graph: Graph) -> None:
-    """`total.add_(a @ b)` becomes `total.addmm_(a, b)`, and an embedding's an `index_add_`."""
+@has_side_effect
+def addmm_wide_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Adds a product of bfloat16 matrices to a float32 total. Only CUDA has the kernel."""
+    return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def accumulate_in_place(graph: Graph, is_cuda: bool) -> None:
+    """Turns `total.add_(a @ b)` into `total.addmm_(a, b)`, and an embedding's into `index_add_`."""
     for node in filter(is_accumulation, operations(graph)):
         if is_layer(node):
             continue
@@ -26,13 +36,16 @@ def accumulate_in_place(graph: Graph) -> None:
         if not _is_private(share, node):
             continue
         base = share.args[0]
-        is_alike = value(share).dtype == value(total).dtype  # `addmm_` takes only one type
-        if is_alike and calls(share, aten.mm.default):
-            node.target, node.args = aten.addmm_.default, (total, *share.args)
-        elif is_alike and calls(share, aten.permute.default) and calls(base, aten.mm.default):
+        types = value(share).dtype, value(total).dtype
+        addmm: Any = aten.addmm_.default if types[0] == types[1] else None
+        if is_cuda and types == (torch.bfloat16, torch.float32):
+            addmm = addmm_wide_
+        if addmm and calls(share, aten.mm.default):
+            node.target, node.args = addmm, (total, *share.args)
+        elif addmm and calls(share, aten.permute.default) and calls(base, aten.mm.default):
             if _is_private(base, node):
                 right, left = (_transposed(operand, node) for operand in base.args)
-                node.target, node.args = aten.addmm_.default, (total, left, right)
+                node.target, node.args = addmm, (total, left, right)
         elif calls(share, aten.embedding_dense_backward.default) and not share.args[4]:
             node.target, node.args = aten.index_add_.default, (total, 0, *_rows(share, node))
     remove_dead_nodes(graph)
@@ -50,7 +63,7 @@ def _transposed(matrix: Node, reader: Node) -> Node:
 
 
 def _rows(lookup: Node, reader: Node) -> tuple[Node, Node]:
-    """The table rows that a lookup's backward adds to, and what it adds."""
+    """Returns the rows of the table that a lookup's backward adds to, and what it adds."""
     graph = reader.graph
     gradient, indices, _, padding, _ = arguments(lookup)
     count = value(indices).numel()

@@ -62,7 +62,7 @@ def after_table(
     """A start shows the communication's own time; a wait, how long the rank idles in it."""
     local = rank % step.layout.llm.size
     bubbles = find_bubbles(step.order, local // step.layout.llm.tp)
-    nodes = (node for node in step.graph_module(rank).graph.nodes if "action" in node.meta)
+    nodes = (node for node in step.graph(rank).graph_module.graph.nodes if "action" in node.meta)
     rows = []
     for index, (node, own) in enumerate(zip(nodes, predicted_times(step, rank), strict=True)):
         verb, task = node.meta["action"]

@@ -15,7 +15,7 @@ from optimus_fx.capture.batch import LIST_ADVICE, Microbatch
 from optimus_fx.capture.record import Record
 from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.analysis import Sample
-from optimus_fx.compiler.compiler import Compiler, Program
+from optimus_fx.compiler.compiler import Compiler
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import Links
 from optimus_fx.cost.model import Correction, Timings
@@ -63,14 +63,14 @@ class _Draft:
     records: list[Record] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
-    program: Program | None = None
+    step: CompiledStep | None = None
     ready: float = 0.0  # when it had brought its batch
 
 
 class Engine:
     def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
         self.model, self.world = model, world
-        self.compiler = Compiler(model, plan, world.device, world.size, is_live=True)
+        self.compiler = Compiler(model, plan, world.device, world.size)
         self.store = ParameterStore(model, world, plan.dtype)
         self.features = FeatureCache(plan.encoder_cache) if plan.encoder_cache else None
         self.learner = learning.Learner(world)
@@ -159,11 +159,11 @@ class Engine:
         of_replicas = reports[:: len(self.replica)]
         pooled = own_counts(of_replicas, world.rank // len(self.replica))
         is_new = not all(report.is_compiled for report in reports)
-        program = self._compile(draft) if is_new else draft.program
-        assert program is not None
+        step = self._compile(draft) if is_new else draft.step
+        assert step is not None
         self.store.refresh()
         prepared = Prepared(
-            *program,
+            step,
             records=draft.records,
             lookups=draft.lookups,
             reports=of_replicas,
@@ -235,7 +235,7 @@ class Engine:
         samples: list[Sample] = []
         world.agree(
             lambda: samples.extend(
-                self.compiler.samples(self._records(microbatches, True, True).gathered())
+                self.compiler.trace(self._records(microbatches, True, True).gathered())
             )
         )
         ranking = self.compiler.choose_llm(
@@ -246,7 +246,7 @@ class Engine:
         self._form_replicas()
 
     def _report(self, draft: _Draft) -> Report:
-        parameters, samples = self.store.parameters, self.compiler.samples(draft.records)
+        parameters, samples = self.store.parameters, self.compiler.trace(draft.records)
         pairs = list(zip(samples, draft.records, strict=True))
         draft.lookups = [self._look_up(*pair) for pair in pairs]
         draft.samples = [
@@ -254,8 +254,8 @@ class Engine:
         ]
         self.store.update_synced(self.layout)
         is_timed = draft.profile or (draft.backward and self.learner.is_due(self.steps_run))
-        draft.program = self.compiler.known_program(
-            draft.samples, draft.backward, self.store.synced, is_timed, self.world.rank
+        draft.step = self.compiler.known_step(
+            draft.samples, draft.backward, self.store.synced, is_timed
         )
         traces = [sample.analysis.trace for sample in samples]
         reached = frozenset().union(*(trace.certain_gradients for trace in traces))
@@ -270,16 +270,16 @@ class Engine:
             may_reach_more=any(not reached >= trace.gradients for trace in traces),
             loss_dtype=traces[0].loss_dtype,
             seed=torch.initial_seed(),
-            is_compiled=draft.program is not None and not self._has_new_kernels(draft.program.step),
+            is_compiled=draft.step is not None and not self._has_new_kernels(draft.step),
             has_stale_features=self._note_frozen_weights(),
             is_profiled=draft.profile,
         )
         draft.ready = time.perf_counter()
         return report
 
-    def _compile(self, draft: _Draft) -> Program:
+    def _compile(self, draft: _Draft) -> CompiledStep:
         """Collective."""
-        world, compiler, known = self.world, self.compiler, draft.program
+        world, compiler, known = self.world, self.compiler, draft.step
         if not self._knows_links:
             if self.layout.llm.size > 1:
                 world.make_channels()
@@ -289,13 +289,13 @@ class Engine:
             self._adopt(layout)
             known = None
         self._note_frozen_weights()  # so that cutting the weights into pieces is no change
-        program = compiler.program(draft.samples, draft.backward, self.store.synced, known, world)
-        if program is not known:
-            sends = (task for task in program.step.program.tasks if task.kind == "send")
+        step = compiler.compile_step(draft.samples, draft.backward, self.store.synced, known, world)
+        if step is not known:
+            sends = (task for task in step.program.tasks if task.kind == "send")
             world.connect(
                 (self.replica[t.ranks[0]], self.replica[t.ranks[1]], channel(t)) for t in sends
             )
-        return program
+        return step
 
     def _look_up(self, sample: Sample, record: Record) -> Lookup:
         if self.features is None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +30,6 @@ class Prepared:
     """A step that all ranks have agreed to run."""
 
     step: CompiledStep
-    module: Callable[..., Any]
     records: list[Record]
     lookups: list[Lookup]
     reports: list[Report]  # one for each replica
@@ -75,12 +74,10 @@ class Executor:
         reached: set[int] = set()
         inputs = transport, state, list(self._inputs(prepared, steps_run, kept, reached))
         with self._isolated():
-            if stopwatch is None:
-                losses, reduced = prepared.module(*inputs)
-            else:
-                tape = prepared.step.tape(self._world.rank)
+            graph = prepared.step.graph(self._world.rank)
+            if stopwatch:
                 stopwatch.mark()
-                losses, reduced = tape(*inputs, around=stopwatch)
+            losses, reduced = graph(*inputs, around=stopwatch)
         return Results(losses, flats | reduced, kept, reached)
 
     def drain(self, prepared: Prepared, transport: Any) -> None:

@@ -2,15 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+import torch
+
+from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.lowering import Target
+from optimus_fx.compiler.subject import ModelSubject
+from optimus_fx.cost.hardware import Cluster
+from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
-from optimus_fx.ir.grid import LLM
+from optimus_fx.ir.grid import LLM, Grid
 from optimus_fx.partitioner.balance import check_layers
+from optimus_fx.partitioner.layout import Layout
 from optimus_fx.plan import divisors
 from optimus_fx.planner.candidates import Candidate, Space, grid_of
-from optimus_fx.planner.loads import Layers, Sketch
 from optimus_fx.planner.ranking import (
     TOO_MANY_STAGES,
     UNEVEN_HEADS,
@@ -22,7 +30,7 @@ from optimus_fx.planner.ranking import (
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Work
 from optimus_fx.simulator.job import Job
-from optimus_fx.simulator.work import layer_load, optimus_work, part_layers
+from optimus_fx.simulator.model import traced_job
 
 # What `plan` searches, with the value that leaves each field of a plan open.
 SEARCHED = {"llm": None, "encoder": None, "chunks": None, "schedule": "auto", "recompute": "auto"}
@@ -31,6 +39,9 @@ _TRIED_PER_FINALIST = 3
 # So many passes of a microbatch through a layer, over all the timelines that are held, fit in 4 GB.
 _MOST_LAYER_PASSES = 700_000
 _SEARCHED_TIMELINES = 4  # one for each fill level
+_AS_JOBS_RUN: dict[str, Any] = {"kernels": "aten", "encoder_cache": None}
+# A rank zeroes all its gradients, and moves 38 bytes for each float32 weight that it optimizes.
+_UPDATE_PASSES = 38 / 4
 _ENDS = 2  # a part's embedding and head take as much memory as layers do
 
 
@@ -74,12 +85,8 @@ def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) 
     with contextlib.suppress(PlanError):  # the search may yet find one that runs
         own = [ranker.estimate(space_of(job))] if job.plan.llm else []
     ranker.estimate(space)
-    best = [
-        one
-        for one, _ in ranker.schedule_with_fallback(
-            ranker.shortlist(_TRIED_PER_FINALIST * count), 0.0, count
-        )
-    ]
+    shortlist = ranker.shortlist(_TRIED_PER_FINALIST * count)
+    best = [candidate for candidate, _ in ranker.schedule_with_fallback(shortlist, 0.0, count)]
     return ranker.ranking(ranker.schedule_each([*best, *own], effort=1.0))
 
 
@@ -92,13 +99,27 @@ def settled(job: Job, candidate: Candidate) -> Job:
     return replace(job, plan=plan, microbatch=candidate.microbatch)
 
 
-class JobSubject:
-    """It refuses a candidate of which so many `timelines` would not fit in the host's memory."""
+class JobSubject(ModelSubject):
+    """Lowers and costs a job's model with the compiler. It refuses a candidate if the search and
+    this many further `timelines` would not fit in the host's memory."""
 
     def __init__(self, job: Job, timelines: int = 1) -> None:
         self._job, self._timelines = job, timelines
-        self._layers = functools.cache(self._layers_of)
-        self._hardware = functools.cache(job.cluster.hardware)
+        self._microbatch = functools.cache(self.microbatch_of)
+        target = Target(replace(job.plan, **_AS_JOBS_RUN), torch.device("cuda"), job.cluster)
+        layout, costs = Layout(job.cluster.gpus, Grid()), CostModel(job.cluster.hardware(1, 1))
+        super().__init__(layout, [self._microbatch(job.microbatch)], target, costs)
+
+    def microbatch_of(self, samples: int, is_brief: bool = False) -> Sample:
+        job = self._job
+        return traced_job(job.llm, tuple(job.encoders.items()), False).microbatch(samples, is_brief)
+
+    def step_of(self, candidate: Candidate) -> Sequence[Sample]:
+        count = check_candidate(self._job, candidate, self._timelines)
+        return [self._microbatch(candidate.microbatch)] * count
+
+    def typical_of(self, candidate: Candidate) -> Sample:
+        return self._microbatch(candidate.microbatch, True)
 
     def batches(self, candidate: Candidate) -> int:
         return 1  # every candidate takes the job's batch
@@ -107,57 +128,48 @@ class JobSubject:
         return timeline.seconds
 
     def work(self, candidate: Candidate) -> Work:
-        return optimus_work(settled(self._job, candidate), candidate.grids)
+        return with_update(super().work(candidate), self._job.cluster)
 
-    def sketch(self, candidate: Candidate) -> Sketch:
-        llm, settings = candidate.llm, (candidate.microbatch, candidate.recompute)
-        count = self.check(candidate)
-        return Sketch(
-            llm,
-            self._layers(LLM, llm.tp, *settings),
-            tuple(
-                (grid, self._layers(name, grid.tp, *settings)) for name, grid in candidate.encoders
-            ),
-            count,
-            self._job.cluster.gpus // llm.size,
-            self._hardware(llm.pp, llm.tp).links,
+
+def with_update(work: Work, cluster: Cluster) -> Work:
+    """Adds the time of the optimizer's update, which is no part of a compiled step."""
+    encoder = max((work.grids[name].size for name in work.encoders), default=0)
+    shares = {"LLM gradients": work.llm.size, "encoder gradients": encoder}
+    passes = {name: 1 + _UPDATE_PASSES * size / cluster.gpus for name, size in shares.items()}
+    moved = (sum(held.get(name, 0) * n for name, n in passes.items()) for held in work.resident)
+    return replace(work, update_seconds=cluster.hardware(1, 1).kernel_seconds(0, max(moved)))
+
+
+def check_candidate(job: Job, candidate: Candidate, timelines: int) -> int:
+    """Refuses a candidate that cannot run. Returns the number of a replica's microbatches."""
+    for name, grid in candidate.grids.items():
+        shape, key = job.parts[name], "plan.llm" if name == LLM else "plan.encoder"
+        if not shape.splits_by(grid.tp):
+            fitting = [tp for tp in divisors(shape.heads) if shape.splits_by(tp)]
+            raise Infeasible(
+                f"{key} has tp={grid.tp}, but {name!r} has {shape.heads} heads and "
+                f"{shape.kv_heads} key-value heads. Use tp in {fitting}.",
+                UNEVEN_HEADS,
+            )
+        try:
+            check_layers(key, name, grid, shape.layers)
+        except PlanError as error:
+            raise Infeasible(str(error), TOO_MANY_STAGES) from None
+    replicas = job.cluster.gpus // candidate.llm.size
+    count, rest = divmod(job.batch, replicas * candidate.microbatch)
+    if rest:
+        raise Infeasible(
+            f"batch.global is {job.batch}, which is not a multiple of {replicas} replicas "
+            f"times batch.microbatch = {candidate.microbatch}. Change one of the three.",
+            "cannot share the batch evenly",
         )
-
-    def check(self, candidate: Candidate) -> int:
-        """Returns the microbatches of a replica."""
-        job = self._job
-        for name, grid in candidate.grids.items():
-            shape, key = job.parts[name], "plan.llm" if name == LLM else "plan.encoder"
-            if not shape.splits_by(grid.tp):
-                fitting = [tp for tp in divisors(shape.heads) if shape.splits_by(tp)]
-                raise Infeasible(
-                    f"{key} has tp={grid.tp}, but {name!r} has {shape.heads} heads and "
-                    f"{shape.kv_heads} key-value heads. Use tp in {fitting}.",
-                    UNEVEN_HEADS,
-                )
-            try:
-                check_layers(key, name, grid, shape.layers)
-            except PlanError as error:
-                raise Infeasible(str(error), TOO_MANY_STAGES) from None
-        replicas = job.cluster.gpus // candidate.llm.size
-        count, rest = divmod(job.batch, replicas * candidate.microbatch)
-        if rest:
-            raise Infeasible(
-                f"batch.global is {job.batch}, which is not a multiple of {replicas} replicas "
-                f"times batch.microbatch = {candidate.microbatch}. Change one of the three.",
-                "cannot share the batch evenly",
-            )
-        passes = count * sum(part.layers + _ENDS for part in job.parts.values())
-        if passes > (limit := _MOST_LAYER_PASSES // (_SEARCHED_TIMELINES + self._timelines)):
-            other = ", or do without --timeline or with a smaller --top" * (self._timelines > 1)
-            raise Infeasible(
-                f"A replica's {count:,} microbatches times its layers make {passes:,}, and the "
-                f"limit is {limit:,}. Use a smaller batch.global or a larger "
-                f"batch.microbatch{other}.",
-                "are too large to simulate",
-            )
-        return count
-
-    def _layers_of(self, part: str, tp: int, microbatch: int, recompute: str) -> Layers:
-        job = replace(self._job.with_plan(recompute=recompute), microbatch=microbatch)
-        return Layers(list(map(layer_load, part_layers(job, part, tp))))
+    passes = count * sum(part.layers + _ENDS for part in job.parts.values())
+    if passes > (limit := _MOST_LAYER_PASSES // (_SEARCHED_TIMELINES + timelines)):
+        other = ", or do without --timeline or with a smaller --top" * (timelines > 1)
+        raise Infeasible(
+            f"A replica's {count:,} microbatches times its layers make {passes:,}, and the "
+            f"limit is {limit:,}. Use a smaller batch.global or a larger "
+            f"batch.microbatch{other}.",
+            "are too large to simulate",
+        )
+    return count

@@ -1,6 +1,5 @@
 """Simulates a job, as this project or one of its baselines would run it."""
 
-import functools
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +12,10 @@ from optimus_fx.schedule.bubbles import encoder_in_bubbles
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import Request, schedule
 from optimus_fx.schedule.timeline import Timeline
+from optimus_fx.schedule.work import Operation, Work
+from optimus_fx.simulator.baselines import MegatronSubject
 from optimus_fx.simulator.job import Job
-from optimus_fx.simulator.planning import JobSubject, settled, space_of
-from optimus_fx.simulator.work import megatron_work, optimus_work
+from optimus_fx.simulator.planning import JobSubject, settled, space_of, with_update
 
 SYSTEMS = ("optimus", "megatron", "megatron-balanced")
 _FINALISTS = 2
@@ -33,24 +33,19 @@ class Simulation:
     timeline: Timeline
     scheduling_seconds: float
 
-    @functools.cached_property
-    def llm_alone_seconds(self) -> float:
-        """The step of the same LLM with no encoders and no filling."""
-        work = megatron_work(replace(self.job, encoders={}), self.candidate.llm, balanced=False)
-        return schedule(work, Request("none")).seconds
-
     @property
     def encoder_hidden(self) -> float:
-        """The share of the encoders' compute that does not make the step longer than the LLM's."""
+        """The share of the encoders' compute that does not make the step longer than that of the
+        LLM alone, unfilled."""
         if not self.job.encoders:
             return 0.0
-        work = optimus_work(self.job, self.candidate.grids)
-        operations = (
-            one for one in work.microbatches[0] if one.part != LLM and not one.is_collective
-        )
-        rank_seconds = sum(one.seconds * work.grids[one.part].tp for one in operations)
+        is_ours = self.system == "optimus"
+        work = self.timeline.work if is_ours else JobSubject(self.job).work(self.candidate)
+        kernels = (x for x in work.microbatches[0] if x.part != LLM and not x.is_collective)
+        rank_seconds = sum(kernel.seconds * work.grids[kernel.part].tp for kernel in kernels)
         mean = rank_seconds * len(work.microbatches) / work.llm.size
-        return min(max(1 - (self.timeline.seconds - self.llm_alone_seconds) / mean, 0.0), 1.0)
+        alone = schedule(with_update(_without_encoders(work), self.job.cluster), Request("none"))
+        return min(max(1 - (self.timeline.seconds - alone.seconds) / mean, 0.0), 1.0)
 
     def figures(self) -> dict[str, Any]:
         timeline, llm = self.timeline, self.candidate.llm
@@ -92,14 +87,14 @@ def simulate(job: Job, system: str = "optimus", is_drawn: bool = False) -> Simul
 
 
 def _as_optimus(job: Job, timelines: int) -> tuple[Candidate, Timeline]:
-    subject, request = JobSubject(job), request_of(job.plan, job.cluster.memory)
-    ranker = Ranker(subject, request)
-    finalists = ranker.schedule_each([_best(job, timelines)], effort=1.0)
+    subject = JobSubject(job, timelines)
+    ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
+    finalists = ranker.schedule_each([_best(job, subject)], effort=1.0)
     first = finalists[0]
-    # Where the levels are close, the layout that suits the one below may be the better one.
+    # Where the fill levels are close, the layout that suits "fine" may be the better one.
     is_close = first.candidate.llm.tp == 1 or first.timeline.passes.size < _FEW_STEPS
     if job.plan.fill == "full" and is_close:
-        other = _best(job.with_plan(fill="fine"), timelines)
+        other = _best(job.with_plan(fill="fine"), subject)
         finalists += ranker.schedule_each({other} - {first.candidate}, effort=1.0)
     return min(finalists, key=lambda finalist: _merit(job, finalist.timeline))
 
@@ -108,31 +103,47 @@ def _merit(job: Job, timeline: Timeline) -> tuple[int, float]:
     return timeline.excess(job.memory_limit), timeline.seconds
 
 
-def _best(job: Job, timelines: int) -> Candidate:
-    subject, space = JobSubject(job, timelines), space_of(job)
-    candidates = list(space)
-    if len(candidates) == 1:
-        subject.check(candidates[0])
+def _best(job: Job, subject: JobSubject) -> Candidate:
+    """Settles what the job's plan leaves open."""
+    space = space_of(job)
+    if len(candidates := list(space)) == 1:
         return candidates[0]
     ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
     ranker.estimate(space)
-    return ranker.schedule_with_fallback(ranker.shortlist(_FINALISTS, CLOSE_CALL), 0.0, most=1)[
-        0
-    ].candidate
+    shortlist = ranker.shortlist(_FINALISTS, CLOSE_CALL)
+    return ranker.schedule_with_fallback(shortlist, 0.0, most=1)[0].candidate
 
 
 def _as_megatron(job: Job, system: str, timelines: int) -> tuple[Candidate, Timeline]:
-    """It takes the job's LLM layout, at its own best chunks if those are open. Its encoders share
-    the LLM's TP, and it has no zero-bubble schedule."""
+    """A baseline takes the job's LLM layout, and its own best chunks if those are open. Its
+    encoders share the LLM's TP, and it has no zero-bubble schedule."""
     if job.plan.llm is None or job.plan.recompute == "auto":
-        chosen = settled(job, _best(job, timelines)).plan
+        chosen = settled(job, _best(job, JobSubject(job, timelines))).plan
         job = job.with_plan(llm=chosen.llm, recompute=chosen.recompute)
     assert job.plan.llm is not None
     job = job.with_plan(encoder=replace(job.plan.llm, dp=None, pp=1))
-    options = []
-    for candidate in space_of(job):
-        JobSubject(job, timelines).check(candidate)
-        work = megatron_work(job, candidate.llm, balanced=system == "megatron-balanced")
-        options.append((candidate, schedule(work, Request("none"))))
-        options = [min(options, key=lambda option: _merit(job, option[1]))]
-    return options[0]
+    subject = MegatronSubject(job, system == "megatron-balanced", timelines)
+    options = ((x, schedule(subject.work(x), Request("none"))) for x in space_of(job))
+    return min(options, key=lambda option: _merit(job, option[1]))
+
+
+def _without_encoders(work: Work) -> Work:
+    operations = work.microbatches[0]
+    kept = [index for index, operation in enumerate(operations) if operation.part == LLM]
+    moved_to = {old: new for new, old in enumerate(kept)}
+
+    def renumbered(operation: Operation) -> Operation:
+        inputs = (x for x in operation.inputs if x.producer in moved_to)
+        return replace(
+            operation, inputs=tuple(replace(x, producer=moved_to[x.producer]) for x in inputs)
+        )
+
+    microbatch = tuple(renumbered(operations[index]) for index in kept)
+    return replace(
+        work,
+        grids={LLM: work.llm},
+        resident=tuple({"LLM gradients": held["LLM gradients"]} for held in work.resident),
+        microbatches=(microbatch,) * len(work.microbatches),
+        gathers=tuple(sync for sync in work.gathers if sync.part == LLM),
+        reductions=tuple(sync for sync in work.reductions if sync.part == LLM),
+    )

@@ -190,10 +190,10 @@ def test_the_scheduler_recovers_from_a_wrong_estimate_and_leaves_a_right_one(mon
 
     def outcome(error):
         def run(compiled):
-            before = clock.seconds(compiled._latest[0])
+            before = clock.seconds(compiled._latest)
             trained = train_compiled(compiled, steps, lambda p: torch.optim.SGD(p, lr=0.1))
             assert_same_training(trained, expected, compiled._engine.world.rank)
-            return before, clock.seconds(compiled._latest[0]), compiled._engine.learner.switches
+            return before, clock.seconds(compiled._latest), compiled._engine.learner.switches
 
         with monkeypatch.context() as patch:
             clock = SimulatedClock(patch, error)

@@ -8,10 +8,12 @@ from optimus_fx import Parallel, Plan, explain
 from optimus_fx.compiler.planning import empty_layout
 from optimus_fx.cost import formulas
 from optimus_fx.cost import model as cost_model
-from optimus_fx.cost.hardware import CPU_CORE
+from optimus_fx.cost.hardware import CPU
 from optimus_fx.cost.kernels import flops
 from optimus_fx.ir.graphs import is_matmul
 from optimus_fx.runtime.timing import links
+
+CPU_CORE = CPU.hardware(1, 1)
 
 
 def traced_nodes(model):

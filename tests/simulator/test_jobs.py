@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 from matplotlib.image import imread
+from optimus_fx.simulator.work import layer_load, part_layers
 from paper import example, korthikanti_runs
 
 from optimus_fx import Parallel, Plan
@@ -22,7 +23,6 @@ from optimus_fx.schedule.verify import verify
 from optimus_fx.simulator.job import Job, Transformer
 from optimus_fx.simulator.planning import JobSubject, open_space, plan_job
 from optimus_fx.simulator.simulation import SYSTEMS, simulate
-from optimus_fx.simulator.work import layer_load, part_layers
 
 TOWER = Transformer(6, 1024, 16, 16, 4096, 1024)
 SMALL = Job(
