@@ -36,7 +36,7 @@ def skew(rounds: int) -> dict:
     batch = [llava_microbatch(random.Random(seed), count) for seed, count in enumerate(SKEWED)]
     in_turn = {
         "by_load": shares.even,
-        "by_opening": lambda passes, _: shares.even(passes),
+        "by_llm_span": lambda passes, _: shares.even(passes),
         "nearby": lambda *_: (),
     }
     with mock.patch.multiple(search, **in_turn):

@@ -24,7 +24,7 @@ def make_work(
     frozen=False,
     replicas=True,
 ):
-    """A row of the LLM takes 2 seconds forward and 4 backward, in two pieces a stage each way.
+    """An LLM pipeline rank takes 2 seconds forward and 4 backward, in two pieces a stage each way.
 
     A stage's forward keeps some bytes until its weight gradients are done.
     """
@@ -41,17 +41,8 @@ def make_work(
         for stage in range(grid.stages) if phase == "F" else reversed(range(grid.stages)):
             names = frozenset({f"{part} {stage}"})
             for piece in range(pieces):
-                own = kept * (phase == "F" and piece == 0)
-                add(
-                    part,
-                    stage,
-                    phase,
-                    seconds,
-                    weights=names,
-                    kept=own,
-                    scratch=own,
-                    slicing=slicing,
-                )
+                sizes = dict.fromkeys(("kept", "scratch"), kept * (phase == "F" and piece == 0))
+                add(part, stage, phase, seconds, weights=names, slicing=slicing, **sizes)
                 if grid.tp > 1 and piece < pieces - 1:
                     add(part, stage, phase, link if part == LLM else link / 4, is_collective=True)
             if phase == "B":
@@ -65,17 +56,10 @@ def make_work(
     grids = {"encoder": encoder, LLM: llm}
     trained = ["encoder"] * (not frozen) + [LLM] * replicas
     homes = [(part, stage) for part in trained for stage in range(grids[part].stages)]
-    syncs = tuple(
-        Sync(
-            i,
-            part,
-            stage,
-            sum(grids[part].groups(llm, stage), ()),
-            frozenset({f"{part} {stage}"}),
-            sync,
-        )
-        for i, (part, stage) in enumerate(homes if sync else ())
-    )
+    syncs = ()
+    for bucket, (part, stage) in enumerate(homes if sync else ()):
+        ranks = sum(grids[part].groups(llm, stage), ())
+        syncs += (Sync(bucket, part, stage, ranks, frozenset({f"{part} {stage}"}), sync),)
     links = Links(Link(0.0, 1.0, slowdown), Link(send, 1.0), Link(0.0, 1.0, slowdown))
     return Work(grids, (tuple(operations),) * microbatches, links, syncs, syncs[::-1])
 

@@ -13,15 +13,15 @@ Home = tuple[str, int]  # a part and one of its stages
 # Forward, backward, and the part of backward that only computes weight gradients.
 Phase = Literal["F", "B", "W"]
 
-# Those among tensor-parallel ranks.
+# The collectives within a TP group.
 Collective = Literal["all-reduce", "tp-all-gather", "tp-reduce-scatter"]
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A part's pipeline: `pp` *rows* of `tp` ranks, with `chunks` stages on each row.
+    """A part's pipeline: `pp` pipeline ranks, each a TP group of `tp` that holds `chunks` stages.
 
-    A replica's rank is `row * tp + tp_rank`, and stage `s` is on row `s % pp`.
+    A rank of the replica is `pp_rank * tp + tp_rank`, and stage `s` is on pipeline rank `s % pp`.
     """
 
     pp: int = 1
@@ -37,11 +37,11 @@ class Grid:
         return self.pp * self.chunks
 
     def pp_ranks(self, llm: "Grid", stage: int) -> range:
-        """The LLM's rows that run `stage`: one for each pipeline of this part."""
+        """Returns the LLM's pipeline ranks that run `stage`: one for each pipeline of this part."""
         return range(stage % self.pp, llm.pp, self.pp)
 
     def copies_per_tp_group(self, llm: "Grid") -> int:
-        """How many copies of this part lie side by side in a row."""
+        """Returns how many data-parallel copies of this part share one of the LLM's TP groups."""
         return llm.tp // self.tp
 
     def ranks(self, llm: "Grid", pp_rank: int, copy: int) -> tuple[int, ...]:
@@ -49,10 +49,6 @@ class Grid:
         return tuple(range(first, first + self.tp))
 
     def groups(self, llm: "Grid", stage: int) -> list[tuple[int, ...]]:
-        """The ranks that run `stage`, for each copy."""
-        copies = range(self.copies_per_tp_group(llm))
-        return [
-            self.ranks(llm, pp_rank, copy)
-            for pp_rank in self.pp_ranks(llm, stage)
-            for copy in copies
-        ]
+        """Returns the TP group of each copy that runs `stage`."""
+        pp_ranks, copies = self.pp_ranks(llm, stage), range(self.copies_per_tp_group(llm))
+        return [self.ranks(llm, pp_rank, copy) for pp_rank in pp_ranks for copy in copies]

@@ -48,7 +48,7 @@ class Task:
 
 
 class Action(NamedTuple):
-    """A rank runs a segment. It starts a communication, and waits for it later."""
+    """A rank either runs a segment, starts a communication, or waits for one that it started."""
 
     verb: Literal["run", "start", "wait"]
     task: Task

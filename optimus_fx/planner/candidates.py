@@ -20,13 +20,13 @@ class Candidate:
         return {**dict(self.encoders), LLM: self.llm}
 
     def settle(self, plan: Plan, world_size: int) -> Plan:
-        """`plan`, with all that this chooses written into it."""
+        """Returns `plan` with this candidate's choices written into it."""
 
         def parallel(grid: Grid) -> Parallel:
             return Parallel(world_size // grid.size, grid.pp, grid.tp)
 
         by_name = {name: parallel(grid) for name, grid in self.encoders}
-        # One for all names no module, so it also serves a model that a job stands for.
+        # A single layout names no module, so it also serves the model that a job stands for.
         encoder = by_name if len(set(by_name.values())) > 1 else next(iter(by_name.values()), None)
         chosen = {"chunks": self.llm.chunks, "recompute": self.recompute}
         return replace(plan, llm=parallel(self.llm), encoder=encoder, **chosen)  # type: ignore[arg-type]
@@ -34,7 +34,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Space:
-    """`encoders` has None for each that is open."""
+    """The candidates that a plan allows. `encoders` has None for each grid that it leaves open."""
 
     plan: Plan
     world_size: int
@@ -45,19 +45,19 @@ class Space:
     recomputes: Sequence[str] = ("none", "selective", "full")
 
     def __iter__(self) -> Iterator[Candidate]:
-        """Open encoders all take the same grid here; `variations` parts them."""
+        """Yields candidates whose open encoders share one grid. `variations` lets them differ."""
         recomputes = self.recomputes if self.plan.recompute == "auto" else [self.plan.recompute]
         is_open = None in self.encoders.values()
         for llm in self._llm_grids():
             for shared in _within(llm) if is_open else [Grid()]:
-                encoders = tuple((name, own or shared) for name, own in self.encoders.items())
+                encoders = tuple((name, given or shared) for name, given in self.encoders.items())
                 if all(llm.pp % grid.pp == llm.tp % grid.tp == 0 for _, grid in encoders):
                     for others in itertools.product(recomputes, self.microbatches):
                         yield Candidate(llm, encoders, *others)
 
     def variations(self, candidate: Candidate) -> Iterator[Candidate]:
-        """With another grid for one of several open encoders."""
-        names = [name for name, own in self.encoders.items() if own is None]
+        """Yields `candidate` with each other grid for one encoder, if several are open."""
+        names = [name for name, given in self.encoders.items() if given is None]
         for name in names if len(names) > 1 else ():
             for grid in _within(candidate.llm):
                 grids = dict(candidate.encoders) | {name: grid}
@@ -71,7 +71,7 @@ class Space:
                 yield from (Grid(pp, tp, chunks) for chunks in self._chunks(pp))
 
     def _chunks(self, pp: int) -> list[int]:
-        """Those that give no row more layers than a single chunk does."""
+        """Returns the chunk counts that give no pipeline rank more layers than one chunk does."""
         if self.plan.chunks:
             return [self.plan.chunks]
         if pp == 1 or self.plan.schedule == "1f1b":

@@ -22,10 +22,10 @@ class Load(NamedTuple):
     backward: float
     weight_gradients: float
     backward_link: float
-    backward_waits: float  # what weight gradients in their turn leave of `backward_link`
-    backward_blocks: float  # what is left of it with no weight gradients
+    backward_waits: float  # the part of `backward_link` that weight gradients do not hide
+    backward_blocks: float  # the part that is exposed if weight gradients are deferred
     kept: float
-    owed: float  # what weight gradients hold while they are put off
+    owed: float  # what weight gradients hold while they are deferred
     growth: float  # the most that backward adds before it frees
     output: float
     gathered: float
@@ -35,40 +35,40 @@ class Load(NamedTuple):
 
     @staticmethod
     def of(operations: Iterable[tuple[int, Operation]], **sizes: float) -> "Load":
-        """From a layer's operations with their indices, and its other sizes."""
-        own = list(operations)
+        """Sums a layer's operations, given with their indices. `sizes` has the other fields."""
+        ops = list(operations)
         seconds = dict.fromkeys(itertools.product("FBW", (False, True)), 0.0)
         kept = dict.fromkeys("FBW", 0)
-        for _, one in own:
-            seconds[one.phase, one.is_collective] += one.seconds
-            kept[one.phase] += one.kept
+        for _, op in ops:
+            seconds[op.phase, op.is_collective] += op.seconds
+            kept[op.phase] += op.kept
         return Load(
             forward=seconds["F", False],
             forward_link=seconds["F", True],
             backward=seconds["B", False],
             weight_gradients=seconds["W", False],
             backward_link=seconds["B", True],
-            backward_waits=_waits(own, "BW"),
-            backward_blocks=_waits(own, "B"),
+            backward_waits=_waits(ops, "BW"),
+            backward_blocks=_waits(ops, "B"),
             kept=kept["F"],
             owed=-kept["W"],
-            growth=max(itertools.accumulate((o.kept for _, o in own if o.phase != "F"), initial=0)),
+            growth=max(itertools.accumulate((o.kept for _, o in ops if o.phase != "F"), initial=0)),
             **sizes,
         )
 
 
 def _waits(operations: list[tuple[int, Operation]], phases: str) -> float:
-    """How long a rank that runs these phases in order waits for their collectives."""
+    """Returns how long a rank that runs these phases in order waits for their collectives."""
     ends: dict[int, float] = {}
     clock = link = busy = 0.0
-    for index, one in operations:
-        if one.phase not in phases:
+    for index, op in operations:
+        if op.phase not in phases:
             continue
-        clock = max([clock, *(ends.get(item.producer, 0.0) for item in one.inputs)])
-        if one.is_collective:
-            link = ends[index] = max(clock, link) + one.seconds
+        clock = max([clock, *(ends.get(read.producer, 0.0) for read in op.inputs)])
+        if op.is_collective:
+            link = ends[index] = max(clock, link) + op.seconds
         else:
-            clock, busy = clock + one.seconds, busy + one.seconds
+            clock, busy = clock + op.seconds, busy + op.seconds
     return max(clock, link) - busy
 
 
@@ -86,7 +86,7 @@ class Layers:
         self.stages = functools.cache(self._stages)
 
     def _stages(self, pp: int, chunks: int = 1) -> torch.Tensor:
-        """A row for each stage, with the columns of a `Load`."""
+        """Cuts the layers into stages, and returns a table with each stage's `Load` as a row."""
         return self._totals[cuts(self._costs, pp, chunks)].diff(dim=0)
 
 
@@ -108,22 +108,24 @@ class Columns:
     def __init__(self, sketches: Sequence[Sketch], device: torch.device | None) -> None:
         self.sketches, self._device = sketches, device
         # What a second of a collective costs the kernels that hide it.
-        self.price = 1 - 1 / self.each(lambda one: 1 + one.links.tensor.slowdown)
+        self.price = 1 - 1 / self.each(lambda s: 1 + s.links.tensor.slowdown)
 
     def each(self, read: Callable[[Sketch], float]) -> torch.Tensor:
+        """Returns a vector with what `read` gives for each sketch."""
         values = list(map(read, self.sketches))
         return torch.tensor(values, dtype=torch.float64, device=self._device)
 
     def loads(self, tables: list[torch.Tensor]) -> Any:
-        """A `Load` whose fields are tensors."""
+        """Stacks a table for each sketch into one `Load` whose fields are tensors."""
         return Load._make(torch.stack(tables, -1).to(self._device).unbind(-2))
 
     def count_to(self, count: int) -> torch.Tensor:
+        """Returns 0 to `count - 1` as a column, which broadcasts over the candidates."""
         return torch.arange(count, device=self._device)[:, None]
 
     def ring_seconds(self, holders: torch.Tensor) -> torch.Tensor:
-        """To gather or reduce a byte."""
-        return (holders - 1) / holders / self.each(lambda one: one.links.data.bandwidth)
+        """Returns the seconds to gather or reduce one byte on a ring of `holders`."""
+        return (holders - 1) / holders / self.each(lambda s: s.links.data.bandwidth)
 
     def send_seconds(self, nbytes: Callable[[Sketch], float]) -> torch.Tensor:
-        return self.each(lambda one: one.links.pipeline.send_seconds(nbytes(one)))
+        return self.each(lambda s: s.links.pipeline.send_seconds(nbytes(s)))

@@ -15,7 +15,7 @@ def ranking_table(
     limit: int | None,
     mfu: Callable[[float], float] | None = None,
 ) -> str:
-    """Only a job has an `mfu` for a step time, and a choice of microbatch."""
+    """Formats a ranking. Only a job gives `mfu`, which adds the MFU and microbatch columns."""
     rows = []
     for place, (candidate, timeline) in enumerate(ranking.finalists, start=1):
         llm, peak = candidate.llm, timeline.fullest.peak
@@ -33,10 +33,10 @@ def ranking_table(
             "MFU": mfu and f"{mfu(timeline.seconds):.1%}",
             "memory": in_bytes(peak) + (" (too much)" if limit and peak > limit else ""),
         }
-        rows.append({key: item for key, item in row.items() if item is not None})
+        rows.append({header: cell for header, cell in row.items() if cell is not None})
     reasons = [
-        f"{len(own):>8,} {kind}.\n{'':9}Such as {_describe(own[0][0], bool(mfu))}: {own[0][1]}"
-        for kind, own in sorted(ranking.dropped.items(), key=lambda item: -len(item[1]))
+        f"{len(lost):>8,} {kind}.\n{'':9}Such as {_describe(lost[0][0], bool(mfu))}: {lost[0][1]}"
+        for kind, lost in sorted(ranking.dropped.items(), key=lambda pair: -len(pair[1]))
     ]
     table = tabulate(rows, "keys", disable_numparse=True)
     return "\n".join([table, "", "Of the other candidates:", *reasons] if reasons else [table])

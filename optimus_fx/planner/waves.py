@@ -1,7 +1,7 @@
 """Runs one pipeline's passes for a whole batch of candidates, wave by wave.
 
-Besides its clock, each row has a *backlog*: the seconds of filler work that it owes. Waits work it
-off, and what exceeds the row's allowance delays its pass.
+Besides its clock, each pipeline rank has a *backlog*: the seconds of filler work that it owes.
+Waits work it off, and what exceeds the rank's allowance delays its pass.
 """
 
 import functools
@@ -15,17 +15,17 @@ Tensor = torch.Tensor
 
 
 class PassTimes(NamedTuple):
-    """Each has a line for each stage's forward, then for each's backward; a column a candidate."""
+    """Tables with a row for each stage's forward, then each backward. Columns are candidates."""
 
-    busy: Tensor  # until the row can begin another pass
+    busy: Tensor  # until the rank can begin another pass
     length: Tensor  # until the next stage has the result
     not_before: Tensor
-    backlog: Tensor  # what it adds, less what its own bubbles take
+    backlog: Tensor  # the filler work that the pass adds, less what its own bubbles absorb
 
 
 class Outcome(NamedTuple):
-    clocks: Tensor  # by row
-    backlogs: Tensor  # by row
+    clocks: Tensor  # by pipeline rank
+    backlogs: Tensor  # by pipeline rank
     first_stage_ends: Tensor  # of its backwards, by microbatch
     last_ends: Tensor  # of each stage's last backward
 
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 def run(
     pipeline: Pipeline, times: PassTimes, features: Tensor, backlog: Tensor, allowance: Tensor
 ) -> Outcome:
-    """`features` has when each microbatch can begin. The other two have a line a row."""
+    """Times all passes. `features` is when each microbatch can begin; the rest are by rank."""
     waves, first_stage, last = _waves(pipeline, features.device)
     table = torch.stack(times, 1)
     count = pipeline.microbatches
@@ -57,8 +57,8 @@ def run(
 def _waves(
     pipeline: Pipeline, device: torch.device
 ) -> tuple[list[tuple[Tensor, ...]], list[int], list[int]]:
-    """For each wave, its passes' rows, their lines of the times, and their sources' places among
-    the results. Then the places of an outcome's ends."""
+    """Returns each wave's pipeline ranks, rows of `PassTimes` and sources' places in the results,
+    and then the places of the two kinds of end that an `Outcome` has."""
     pp, stages, count = pipeline.pp, pipeline.pp * pipeline.chunks, pipeline.microbatches
     places: dict[Slot, int] = {}
     lines = []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from optimus_fx.schedule.bubbles import KINDS, fillings, find_bubbles
+from optimus_fx.schedule.bubbles import KINDS, encoder_seconds, fillings, find_bubbles
 from optimus_fx.schedule.timeline import Timeline
 
 
@@ -41,7 +41,6 @@ def bubble_table(timeline: Timeline, pp_ranks: Sequence[int], rank: int | None =
     text = tabulate(
         lines, headers, floatfmt=("", "g", ".2f", ".2f", ".2f"), colalign=("left", *["right"] * 5)
     )
-    events = (event for pp_rank in pp_ranks for event in timeline.by_pp_rank[pp_rank])
-    if encoder := sum(e.end - e.start for e in events if e.is_compute and not e.cursor.is_llm):
+    if encoder := encoder_seconds(e for pp_rank in pp_ranks for e in timeline.by_pp_rank[pp_rank]):
         text += f"\n\n{sum(by_encoder.values()) / encoder:.0%} of encoder compute runs in bubbles."
     return text

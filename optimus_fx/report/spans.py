@@ -13,7 +13,7 @@ WAITS = "waits"
 
 
 class Span(NamedTuple):
-    """Spans of one row and track never overlap."""
+    """A bar of a chart. Spans of one row and track never overlap."""
 
     row: int
     track: str
@@ -31,7 +31,9 @@ class Chart(NamedTuple):
 
 
 def chart_of(timeline: Timeline) -> Chart:
-    rows = [_row_name(timeline, row) for row in range(len(timeline.by_pp_rank))]
+    """Returns a chart with a row for each pipeline rank."""
+    pp, tp = timeline.work.llm.pp, timeline.work.llm.tp
+    rows = [f"rank {i}" if tp == 1 else f"ranks {i * tp}-{(i + 1) * tp - 1}" for i in range(pp)]
     return Chart(rows, list(_spans(timeline)), timeline.seconds)
 
 
@@ -50,17 +52,12 @@ def _spans(timeline: Timeline) -> Iterator[Span]:
         yield from (Span(row, DATA_LINK, "DP", name, start, end) for row in transfer.pp_ranks)
 
 
-def _row_name(timeline: Timeline, row: int) -> str:
-    tp = timeline.work.llm.tp
-    return f"rank {row}" if tp == 1 else f"ranks {row * tp}-{(row + 1) * tp - 1}"
-
-
 def _span(timeline: Timeline, event: Event) -> Span:
     cursor, kind = event.cursor, event.instruction.kind
     part, stage, backward = cursor.key
     phase = "W" if kind == WEIGHT_GRADIENT else "B" if backward else "F"
     name = f"{part}:{stage} {phase}{'+'.join(map(str, cursor.microbatches))}"
-    detail = next((operation.label for _, _, operation in timeline.operations(event)), "")
+    detail = next((operation.label for *_, operation in timeline.operations(event)), "")
     if (event.first, event.last) != (0, event.instruction.slicing.units):
         detail += f" (slices {event.first}-{event.last - 1} of {event.instruction.slicing.units})"
     if kind == COLLECTIVE:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from optimus_fx.ir.grid import LLM, Home
 from optimus_fx.schedule.stage_passes import StagePasses
@@ -11,99 +11,85 @@ from optimus_fx.schedule.work import Operation, Work
 
 def lower_bound(passes: StagePasses) -> float:
     work = passes.work
-    gathered = _gathered_alone(work)
-    distinct = {id(operations): operations for operations in work.microbatches}
-    first_starts: dict[Home, float] = {}
+    # A weight is there soonest if its bucket is the first to be gathered.
+    gathered = {name: gather.seconds for gather in work.gathers for name in gather.names}
+    first_starts: dict[int, float] = {}  # by pipeline rank
     longest_chain = 0.0
-    for operations in distinct.values():
-        starts = _earliest_starts(work, operations, gathered)
-        for start, one in zip(starts, operations, strict=True):
-            home = one.part, one.stage
-            first_starts[home] = min(start, first_starts.get(home, start))
-            longest_chain = max(longest_chain, start + one.seconds)
+    for operations in work.distinct().values():
+        for start, op in zip(_earliest_starts(work, operations, gathered), operations, strict=True):
+            longest_chain = max(longest_chain, start + op.seconds)
+            for pp_rank in work.grids[op.part].pp_ranks(work.llm, op.stage):
+                first_starts[pp_rank] = min(start, first_starts.get(pp_rank, start))
 
-    heads = [float("inf")] * work.llm.pp
-    for (part, stage), start in first_starts.items():
-        for pp_rank in work.grids[part].pp_ranks(work.llm, stage):
-            heads[pp_rank] = min(heads[pp_rank], start)
-    heads = [0.0 if head == float("inf") else head for head in heads]
-    tail = _tail(work, distinct.values())
     data_link: Counter[int] = Counter()
     for transfer in (*passes.gathers, *passes.reductions):
         data_link.update(dict.fromkeys(transfer.pp_ranks, transfer.seconds))
-    bounds = [longest_chain, _busiest_rank(work, heads) + tail, *data_link.values()]
-    return max(bounds) + work.update_seconds
+    busiest = _busiest_rank(work, first_starts) + _last_reduction(work)
+    return max(longest_chain, busiest, *data_link.values()) + work.update_seconds
 
 
-def _tail(work: Work, microbatches: Iterable[Sequence[Operation]]) -> float:
-    """A reduction follows a rank's last kernel only if every kernel leads to one."""
+def _last_reduction(work: Work) -> float:
+    """Returns the least time that a reduction adds after a rank's last kernel.
+
+    It is sure to add any only if every kernel leads to a reduction.
+    """
     reduced = frozenset().union(*(reduction.names for reduction in work.reductions))
-    for operations in microbatches:
-        read = {item.producer for one in operations for item in one.inputs}
-        ends = (one for index, one in enumerate(operations) if index not in read)
-        if any(reduced.isdisjoint(one.gradients) for one in ends):
+    for operations in work.distinct().values():
+        producers = {read.producer for op in operations for read in op.inputs}
+        ends = (op for index, op in enumerate(operations) if index not in producers)
+        if any(reduced.isdisjoint(op.gradients) for op in ends):
             return 0.0
     return min((reduction.seconds for reduction in work.reductions), default=0.0)
-
-
-def _gathered_alone(work: Work) -> dict[str, float]:
-    """When each weight is there if its bucket is the first to be gathered."""
-    return {name: gather.seconds for gather in work.gathers for name in gather.names}
 
 
 def _earliest_starts(
     work: Work, operations: Sequence[Operation], gathered: dict[str, float]
 ) -> list[float]:
-    """With a rank and a link for every operation. Only sends within a part surely change rank."""
+    """Returns when each operation could start if it had a rank and a link to itself."""
     starts: list[float] = []
-    for one in operations:
-        start = max((gathered.get(name, 0.0) for name in one.weights), default=0.0)
-        pp = work.grids[one.part].pp
-        for item in one.inputs:
-            producer = operations[item.producer]
-            is_sent = producer.part == one.part and (producer.stage - one.stage) % pp != 0
-            send = work.send_seconds(item.nbytes, one.part, one.part, False) if is_sent else 0.0
-            start = max(start, starts[item.producer] + producer.seconds + send)
+    for op in operations:
+        start = max((gathered.get(name, 0.0) for name in op.weights), default=0.0)
+        pp = work.grids[op.part].pp
+        for read in op.inputs:
+            producer = operations[read.producer]
+            # Only a send within a part is sure to change rank.
+            is_sent = producer.part == op.part and (producer.stage - op.stage) % pp != 0
+            send = work.send_seconds(read.nbytes, op.part, op.part, False) if is_sent else 0.0
+            start = max(start, starts[read.producer] + producer.seconds + send)
         starts.append(start)
     return starts
 
 
-def _busiest_rank(work: Work, heads: list[float]) -> float:
-    """The least that the busiest rank can have to do, however the encoders are shared."""
+def _busiest_rank(work: Work, first_starts: Mapping[int, float]) -> float:
+    """Returns the earliest that the busiest rank can finish, however the encoders are shared."""
     llm, links = work.llm, work.links
     # A second of a collective either leaves the rank idle or slows its kernels by this at least.
     price = links.tensor.slowdown / (1 + links.tensor.slowdown + links.data.slowdown)
     counts = Counter(map(id, work.microbatches))
     costs: dict[Home, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for identity, operations in {id(own): own for own in work.microbatches}.items():
-        for one in operations:
-            costs[one.part, one.stage][identity] += one.seconds * (
-                price if one.is_collective else 1
-            )
+    for key, operations in work.distinct().items():
+        for op in operations:
+            costs[op.part, op.stage][key] += op.seconds * (price if op.is_collective else 1)
 
-    pp_ranks, movable = list(heads), 0.0
-    for (part, stage), own in costs.items():
-        grid, total = work.grids[part], sum(counts[key] * cost for key, cost in own.items())
+    loads, movable = [first_starts.get(pp_rank, 0.0) for pp_rank in range(llm.pp)], 0.0
+    for (part, stage), by_id in costs.items():
+        grid, total = work.grids[part], sum(counts[key] * cost for key, cost in by_id.items())
         if grid.size == llm.size:
-            pp_ranks[stage % llm.pp] += total
+            loads[stage % llm.pp] += total
         else:
             movable += total * grid.tp
-    bounds = [max(pp_ranks), (sum(pp_ranks) * llm.tp + movable) / llm.size]
+    bounds = [max(loads), (sum(loads) * llm.tp + movable) / llm.size]
 
-    for part, grid in work.grids.items():
-        if part == LLM or grid.size == llm.size:
-            continue
-        for stage in range(grid.pp):
-            if own := costs.get((part, stage), {}):
-                copies = [
-                    pp_ranks[pp_rank] for pp_rank in grid.pp_ranks(llm, stage)
-                ] * grid.copies_per_tp_group(llm)
-                bounds.append(_fill_up(copies, sum(map(counts.get, own)), min(own.values())))  # type: ignore[arg-type]
+    for (part, stage), by_id in costs.items():
+        grid = work.grids[part]
+        if part != LLM and grid.size != llm.size:
+            copies = [loads[i] for i in grid.pp_ranks(llm, stage)] * grid.copies_per_tp_group(llm)
+            bounds.append(_fill_up(copies, sum(counts[key] for key in by_id), min(by_id.values())))
     return max(bounds)
 
 
 def _fill_up(loads: list[float], count: int, cost: float) -> float:
-    """The least peak after adding `count` equal items, which cannot be cut."""
+    """Returns the lowest peak of `loads` after adding `count` equal items, which cannot be cut."""
     heapq.heapify(loads)
     for _ in range(count):
         heapq.heapreplace(loads, loads[0] + cost)

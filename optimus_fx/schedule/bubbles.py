@@ -1,8 +1,8 @@
-"""Names the gaps in each row's LLM work, and finds what fills them."""
+"""Names the gaps in each pipeline rank's LLM work, and finds what fills them."""
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from optimus_fx.schedule.stage_passes import RUN
@@ -13,7 +13,7 @@ KINDS = ("DP all-gather", "PP warm-up", "PP wait", "TP", "PP cool-down", "DP red
 
 @dataclass(frozen=True)
 class Bubble:
-    """A time in which a row's LLM work waits for other LLM work, or for its communication.
+    """A time in which a pipeline rank's LLM work waits for other LLM work or for communication.
 
     Waiting for an encoder is no bubble: that is encoder time which the schedule failed to hide.
     """
@@ -28,7 +28,7 @@ def is_llm_pass(event: Event) -> bool:
 
 
 def find_bubbles(timeline: Timeline, pp_rank: int) -> list[Bubble]:
-    """In order of time, and disjoint."""
+    """Returns a pipeline rank's bubbles in order of time. They do not overlap."""
     bubbles: list[Bubble] = []
     for kind, start, end in _waits(timeline, pp_rank):
         start = max(start, bubbles[-1].end if bubbles else 0.0)
@@ -38,7 +38,7 @@ def find_bubbles(timeline: Timeline, pp_rank: int) -> list[Bubble]:
 
 
 def overlaps(bubbles: list[Bubble], start: float, end: float) -> Iterator[tuple[Bubble, float]]:
-    """The bubbles that a span of time meets, and for how many seconds."""
+    """Yields each bubble that a span of time overlaps, and for how many seconds."""
     index = bisect.bisect_right(bubbles, start, key=lambda bubble: bubble.end)
     while index < len(bubbles) and bubbles[index].start < end:
         yield bubbles[index], min(end, bubbles[index].end) - max(start, bubbles[index].start)
@@ -48,16 +48,20 @@ def overlaps(bubbles: list[Bubble], start: float, end: float) -> Iterator[tuple[
 def fillings(
     timeline: Timeline, pp_rank: int, bubbles: list[Bubble]
 ) -> Iterator[tuple[Event, Bubble, float]]:
-    """Each encoder kernel or weight gradient and bubble that overlap, and for how many seconds."""
+    """Yields each encoder kernel or weight gradient in a bubble, the bubble, and their overlap."""
     for event in timeline.by_pp_rank[pp_rank]:
         if event.is_compute and not is_llm_pass(event):
             for bubble, seconds in overlaps(bubbles, event.start, event.end):
                 yield event, bubble, seconds
 
 
+def encoder_seconds(events: Iterable[Event]) -> float:
+    return sum(e.end - e.start for e in events if e.is_compute and not e.cursor.is_llm)
+
+
 def encoder_in_bubbles(timeline: Timeline) -> float:
-    """The share of the encoders' kernel time that lies inside bubbles."""
-    total = sum(e.end - e.start for e in timeline.events if e.is_compute and not e.cursor.is_llm)
+    """Returns the share of the encoders' kernel time that lies inside bubbles."""
+    total = encoder_seconds(timeline.events)
     inside = sum(
         seconds
         for pp_rank in range(len(timeline.by_pp_rank))
@@ -68,14 +72,15 @@ def encoder_in_bubbles(timeline: Timeline) -> float:
 
 
 def _waits(timeline: Timeline, pp_rank: int) -> Iterator[tuple[str, float, float]]:
-    own = list(filter(is_llm_pass, timeline.by_pp_rank[pp_rank]))
-    if not own:
+    """Yields the kind, start and end of each wait. Where waits overlap, the first one counts."""
+    kernels = list(filter(is_llm_pass, timeline.by_pp_rank[pp_rank]))
+    if not kernels:
         return
-    first, last = own[0].start, own[-1].end
-    yield "DP all-gather", 0.0, min(own[0].instruction.not_before, first)
+    first, last = kernels[0].start, kernels[-1].end
+    yield "DP all-gather", 0.0, min(kernels[0].instruction.not_before, first)
     opening = next(filter(is_llm_pass, timeline.events))
     yield "PP warm-up", opening.start, first
-    for previous, event in itertools.pairwise(own):
+    for previous, event in itertools.pairwise(kernels):
         cursor, instruction = event.cursor, event.instruction
         waits = [
             (previous.cursor.ends.get(previous.position + 1, 0.0), "TP"),
@@ -90,7 +95,7 @@ def _waits(timeline: Timeline, pp_rank: int) -> Iterator[tuple[str, float, float
         (sync.start, sync.end)
         for sync in timeline.syncs
         if sync.kind == "reduce-scatter" and pp_rank in sync.transfer.pp_ranks
-        if sync.transfer.syncs[0].part == own[0].cursor.key.part
+        if sync.transfer.syncs[0].part == kernels[0].cursor.key.part
     ]
     yield "PP cool-down", last, min([finish, *(start for start, end in reductions if end > last)])
     for start, end in reductions:

@@ -1,15 +1,14 @@
-"""Turns a choice into *streams* for the dispatcher: passes with a row, a deadline and followers.
+"""Turns a policy into *cursors* for the dispatcher: passes with a place, a deadline and followers.
 
-Deadlines are times on the *nominal* clock: that of the LLM's pipeline with no encoder.
+Deadlines are times in the LLM's pipeline as it would run with no encoder (`LlmOnly`).
 """
 
 import bisect
 import functools
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from optimus_fx.ir.grid import LLM
 from optimus_fx.schedule.pipeline import Pipeline, Slot
@@ -17,28 +16,29 @@ from optimus_fx.schedule.stage_passes import (
     Instruction,
     MicrobatchGroup,
     PassKey,
+    Shares,
     StagePass,
     StagePasses,
+    peak_bytes,
 )
 
-# For each encoder, the pipeline that takes each gang.
-Shares = Mapping[str, tuple[int, ...]]
 _NO_PASS = StagePass(())
 
 
 @dataclass(frozen=True)
 class Policy:
-    """One point of the search.
+    """The settings from which the dispatcher makes one schedule. The search varies them.
 
-    spare: see `Pipeline`.
+    extra_warm_up: how many more warm-up forwards than 1F1B the first pipeline rank runs.
     window: encoders run at most this many microbatches ahead of those that the LLM has in flight.
-    lead: an encoder's forward outranks the LLM from this many times its length before it is needed.
-    room: weight gradients are put off while a row's LLM activations are within this many times
-        what the fullest row needs anyway. With None they run in their turn.
-    ahead: whether later passes of the LLM may fill a bubble too, within the same room.
-    stretch: a kernel goes into a bubble of known length if it is at most this many times as long.
-    slices: whether a longer one is cut to fit.
-    is_zero_bubble: whether `spare` and `room` are those of that schedule.
+    encoder_lead: an encoder's forward takes priority over the LLM from this many times its own
+        length before the LLM needs it.
+    activation_budget: weight gradients are deferred while a rank's LLM activations are within
+        this many times what the fullest rank needs anyway. With None they are never deferred.
+    llm_runs_ahead: whether later passes of the LLM may fill a bubble too, within the same budget.
+    max_overrun: a kernel goes into a bubble of known length if at most this many times as long.
+    slices: whether a longer kernel is cut to fit.
+    is_zero_bubble: whether the warm-up and the budget are those of the zero-bubble schedule.
     """
 
     fill: str
@@ -54,82 +54,60 @@ class Policy:
 
     @property
     def is_bounded(self) -> bool:
-        """The lower levels run all the encoders' forwards first."""
+        """Whether encoder activations are bounded. Lower fills run all encoder forwards first."""
         return self.fill in ("fine", "full")
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Cursor:
-    """A pass of a gang, and the dispatcher's progress through it."""
+    """One microbatch group's stage pass, and the dispatcher's progress through it."""
 
-    __slots__ = (
-        *("key", "is_llm", "microbatches", "pp_rank", "instructions", "deadline", "kept"),
-        *("sends", "followers", "missing", "arrival", "llm_arrival"),
-        *("position", "stop", "units_done", "ready", "ends", "is_deferred"),
-    )
-
-    def __init__(
-        self,
-        key: PassKey,
-        microbatches: tuple[int, ...],
-        pp_rank: int,
-        instructions: tuple[Instruction, ...],
-    ) -> None:
-        self.key, self.microbatches, self.pp_rank, self.instructions = (
-            key,
-            microbatches,
-            pp_rank,
-            instructions,
-        )
-        self.is_llm = key.part == LLM
-        self.deadline = math.inf
-        self.kept = 0  # the bytes that it leaves, until the dispatcher has allowed for them
-        self.sends: dict[int, tuple[float, list[Cursor]]] = {}  # by position: seconds, receivers
-        self.followers: list[Cursor] = []  # they wait for its end
-        self.missing = 0
-        self.arrival = self.llm_arrival = 0.0  # of all that it waits for, and of the LLM's messages
-        self.position, self.stop, self.units_done = 0, len(instructions), 0
-        self.ready = math.inf
-        self.ends = {-1: 0.0}  # of its collectives, by position
-        self.is_deferred = False
+    key: PassKey
+    is_llm: bool
+    microbatches: tuple[int, ...]
+    pp_rank: int
+    instructions: tuple[Instruction, ...]
+    stop: int  # the position at which it is finished
+    ends: dict[int, float]  # when its collectives end, by position
+    position: int = 0
+    ready: float = math.inf  # when the instruction at `position` can start
+    is_deferred: bool = False
+    units_done: int = 0  # of a kernel that runs in slices
+    deadline: float = math.inf
+    kept: int = 0  # the bytes that it leaves, until the dispatcher has allowed for them
+    missing: int = 0  # how many messages and passes it still waits for
+    arrival: float = 0.0  # of the last of those
+    llm_arrival: float = 0.0  # of the last message from the LLM
+    followers: list["Cursor"] = field(default_factory=list)  # the passes that wait for its end
+    # The seconds and the receivers of each send, by position.
+    sends: dict[int, tuple[float, list["Cursor"]]] = field(default_factory=dict)
 
     def then(self, follower: "Cursor") -> None:
+        """Makes `follower` wait for the end of this pass."""
         self.followers.append(follower)
         follower.missing += 1
 
 
-@dataclass(frozen=True)
-class Cursors:
-    """Each row runs its backbone in order. The fillers are the encoders' passes."""
-
-    llm_orders: list[list[Cursor]]
-    fillers: list[Cursor]
-    needed_bytes: list[int]  # each row's LLM activations at their peak, with all in order
+_Cursors = Mapping[tuple[int, PassKey], Cursor]  # by microbatch and pass
 
 
 class LlmOnly:
-    """The LLM's pipeline by itself."""
+    """The times and the memory of the LLM's pipeline when it runs with no encoder."""
 
     def __init__(self, passes: StagePasses, extra_warm_up: int) -> None:
         work, groups = passes.work, passes.groups[LLM]
         self.pipeline = Pipeline(work.llm.pp, work.llm.chunks, len(groups), extra_warm_up)
-        sent = [
-            message.value.nbytes
-            for one in groups[0].passes.values()
-            for position in one.sends
-            for message in one.instructions[position].messages
-            if message.to.part == LLM
-        ]
+        instructions = (i for p in groups[0].passes.values() for i in p.instructions)
+        sent = [m.value.nbytes for i in instructions for m in i.messages if m.to.part == LLM]
         send = work.send_seconds(max(sent), LLM, LLM, same_pp_rank=False) if sent else 0.0
 
         def pass_of(slot: Slot) -> StagePass:
             key = PassKey(LLM, slot.stage, slot.backward)
             return groups[slot.microbatch].passes.get(key, _NO_PASS)
 
-        def needed(own: list[StagePass]) -> int:
-            before = itertools.accumulate((one.kept for one in own), initial=0)
-            return max(held + one.peak for held, one in zip(before, own, strict=False))
-
-        self.needed_bytes = [needed(list(map(pass_of, order))) for order in self.pipeline.orders]
+        # Each pipeline rank's activations at their peak, with nothing deferred or run ahead.
+        orders = (map(pass_of, order) for order in self.pipeline.orders)
+        self.needed_bytes = [peak_bytes((p.kept, p.peak) for p in order) for order in orders]
         self.times = self.pipeline.times(lambda slot: pass_of(slot).seconds, send)
         self.seconds = max(end for _, end in self.times.values())
 
@@ -137,53 +115,45 @@ class LlmOnly:
 class CursorBuilder:
     def __init__(self, passes: StagePasses) -> None:
         self.passes = passes
-        self.llm_only: Callable[[int], LlmOnly] = functools.cache(
-            functools.partial(LlmOnly, passes)
-        )
+        self.llm_only = functools.cache(functools.partial(LlmOnly, passes))
 
-    def build(self, policy: Policy) -> Cursors:
-        work, llm_only = self.passes.work, self.llm_only(policy.extra_warm_up)
-        of_microbatch: dict[tuple[int, PassKey], Cursor] = {}
-        made: list[tuple[Cursor, StagePass]] = []
-        for part, groups in self.passes.groups.items():
-            for index, group in enumerate(groups):
-                pipeline = 0 if part == LLM else policy.shares[part][index]
-                for key, one in group.passes.items():
-                    pp_rank = work.grids[part].pp_ranks(work.llm, key.stage)[pipeline]
-                    cursor = Cursor(key, group.microbatches, pp_rank, one.instructions)
-                    of_microbatch.update({(member, key): cursor for member in group.microbatches})
-                    cursor.kept = one.kept
-                    made.append((cursor, one))
-        for cursor, one in made:
-            self._connect(cursor, one, of_microbatch)
+    def build(self, policy: Policy) -> tuple[list[list[Cursor]], list[Cursor]]:
+        """Returns each pipeline rank's LLM cursors in pipeline order, and the encoders' cursors."""
+        llm_only = self.llm_only(policy.extra_warm_up)
+        cursors: dict[tuple[int, PassKey], Cursor] = {}
+        passes: dict[Cursor, StagePass] = {}
+        for group, key, pp_rank in self.passes.placed(policy.shares):
+            stage_pass, is_llm = group.passes[key], key.part == LLM
+            todo = stage_pass.instructions
+            cursor = Cursor(key, is_llm, group.microbatches, pp_rank, todo, len(todo), {-1: 0.0})
+            cursor.kept, passes[cursor] = stage_pass.kept, stage_pass
+            for microbatch in group.microbatches:
+                cursors[microbatch, key] = cursor
+        for cursor, stage_pass in passes.items():
+            self._connect(cursor, stage_pass, cursors)
 
-        llm_orders = [
-            list(_llm_order(llm_only, pp_rank, of_microbatch)) for pp_rank in range(work.llm.pp)
-        ]
-        fillers = [cursor for cursor, _ in made if not cursor.is_llm]
-        cursors = Cursors(llm_orders, fillers, llm_only.needed_bytes)
-        for part in work.encoders:
-            own = self.passes.groups[part]
-            _set_deadlines(own, llm_only, policy, of_microbatch)
+        orders = [_llm_order(order, llm_only, cursors) for order in llm_only.pipeline.orders]
+        fillers = [cursor for cursor in passes if not cursor.is_llm]
+        for groups in map(self.passes.groups.__getitem__, self.passes.work.encoders):
+            _set_deadlines(groups, llm_only, policy.encoder_lead, cursors)
             if policy.is_bounded:
-                _bound(own, llm_only.pipeline.depth + policy.window, llm_orders, of_microbatch)
+                _bound_memory(groups, llm_only.pipeline.depth + policy.window, orders, cursors)
         if not policy.is_bounded:
-            self._keep_apart(cursors, policy.fill)
-        return cursors
+            self._keep_apart(fillers, orders, policy.fill)
+        return orders, fillers
 
-    def _connect(
-        self, cursor: Cursor, one: StagePass, of_microbatch: Mapping[tuple[int, PassKey], Cursor]
-    ) -> None:
+    def _connect(self, cursor: Cursor, stage_pass: StagePass, cursors: _Cursors) -> None:
+        """Makes the receivers of a pass's sends, and a forward's backward, wait for it."""
         part, stage, backward = cursor.key
-        follower = of_microbatch.get((cursor.microbatches[0], PassKey(part, stage, True)))
+        follower = cursors.get((cursor.microbatches[0], PassKey(part, stage, True)))
         if follower and not backward:
             cursor.then(follower)
-        for position in one.sends:
+        for position in stage_pass.sends:
             receivers: dict[Cursor, None] = {}
-            # Within a part, each lane has its own link. The LLM's ranks take all lanes' in turn.
+            # Within a part, each copy has its own link. The LLM's ranks serve the copies in turn.
             seconds: dict[int, float] = defaultdict(float)
-            for copy, to, value in one.instructions[position].messages:
-                receiver = of_microbatch[cursor.microbatches[copy], to]
+            for copy, to, value in stage_pass.instructions[position].messages:
+                receiver = cursors[cursor.microbatches[copy], to]
                 receivers[receiver] = None
                 seconds[copy if to.part == part else 0] += self.passes.work.send_seconds(
                     value.nbytes, part, to.part, same_pp_rank=receiver.pp_rank == cursor.pp_rank
@@ -192,80 +162,70 @@ class CursorBuilder:
                 receiver.missing += 1
             cursor.sends[position] = max(seconds.values()), list(receivers)
 
-    def _keep_apart(self, cursors: Cursors, fill: str) -> None:
-        """Encoders run before and after a row's LLM work; with "none", before and after all."""
-        for filler in cursors.fillers:
-            llm_orders = (
-                cursors.llm_orders if fill == "none" else [cursors.llm_orders[filler.pp_rank]]
-            )
+    def _keep_apart(self, fillers: list[Cursor], orders: list[list[Cursor]], fill: str) -> None:
+        """Puts encoders before and after their rank's LLM passes, or every rank's with "none"."""
+        for filler in fillers:
             filler.arrival = self.passes.gathered if fill == "none" else 0.0
-            for llm_order in filter(None, llm_orders):
+            for order in filter(None, orders if fill == "none" else [orders[filler.pp_rank]]):
                 if filler.key.backward:
-                    llm_order[-1].then(filler)
+                    order[-1].then(filler)
                 else:
-                    filler.then(llm_order[0])
+                    filler.then(order[0])
 
 
-def _llm_order(
-    llm_only: LlmOnly, pp_rank: int, of_microbatch: Mapping[tuple[int, PassKey], Cursor]
-) -> Iterator[Cursor]:
-    for slot in llm_only.pipeline.orders[pp_rank]:
-        if cursor := of_microbatch.get((slot.microbatch, PassKey(LLM, slot.stage, slot.backward))):
+def _llm_order(slots: list[Slot], llm_only: LlmOnly, cursors: _Cursors) -> list[Cursor]:
+    """Sets the deadlines of one pipeline rank's LLM cursors, and returns them in order."""
+    order = []
+    for slot in slots:
+        if cursor := cursors.get((slot.microbatch, PassKey(LLM, slot.stage, slot.backward))):
             cursor.deadline = llm_only.times[slot][0]
-            yield cursor
+            order.append(cursor)
+    return order
 
 
 def _set_deadlines(
-    groups: list[MicrobatchGroup],
-    llm_only: LlmOnly,
-    policy: Policy,
-    of_microbatch: Mapping[tuple[int, PassKey], Cursor],
+    groups: list[MicrobatchGroup], llm_only: LlmOnly, lead: float, cursors: _Cursors
 ) -> None:
-    """Forwards are due in time for the LLM. Backwards come after all that is due, in order."""
-    for group in groups:
-        first = group.microbatches[0]
+    """Makes an encoder's forwards due in time for the LLM, and its backwards last, in order."""
+    for microbatches, passes in groups:
+        first = microbatches[0]
         deadline = llm_only.times[Slot(False, 0, first)][0]
-        for key in sorted(group.passes, reverse=True):
-            cursor = of_microbatch[first, key]
+        for key in sorted(passes, reverse=True):
+            cursor = cursors[first, key]
             if key.backward:
                 cursor.deadline = llm_only.seconds + llm_only.times[Slot(True, 0, first)][1]
             else:
-                cursor.deadline = deadline = (
-                    deadline - policy.encoder_lead * group.passes[key].seconds
-                )
+                cursor.deadline = deadline = deadline - lead * passes[key].seconds
 
 
-def _bound(
-    groups: list[MicrobatchGroup],
-    window: int,
-    llm_orders: list[list[Cursor]],
-    of_microbatch: Mapping[tuple[int, PassKey], Cursor],
+def _bound_memory(
+    groups: list[MicrobatchGroup], window: int, orders: list[list[Cursor]], cursors: _Cursors
 ) -> None:
-    """On each row, an encoder's forward waits for the end of all that is `window` or more older."""
-    last_passes = [{one.microbatches[0]: one for one in llm_order} for llm_order in llm_orders]
-    unfinished: dict[tuple[int, int], list[Cursor]] = defaultdict(list)  # by row and stage
-    for group in groups:
-        old = group.microbatches[0] - window
-        own = {key: of_microbatch[group.microbatches[0], key] for key in group.passes}
-        for key, cursor in own.items():
+    """Makes each encoder forward wait for the microbatches that are `window` or more older.
+
+    It waits for their passes on its own pipeline rank, which free the memory that it needs.
+    """
+    last_passes = [{cursor.microbatches[0]: cursor for cursor in order} for order in orders]
+    unfinished: dict[tuple[int, int], list[Cursor]] = defaultdict(list)  # by pp_rank and stage
+    for microbatches, passes in groups:
+        old = microbatches[0] - window
+        for key in passes:
+            cursor = cursors[microbatches[0], key]
             waiting = unfinished[cursor.pp_rank, key.stage]
             if key.backward:
                 waiting.append(cursor)
                 continue
             if old in last_passes[cursor.pp_rank]:
                 last_passes[cursor.pp_rank][old].then(cursor)
-            for _ in range(bisect.bisect_right(waiting, old, key=lambda s: s.microbatches[-1])):
+            for _ in range(bisect.bisect_right(waiting, old, key=lambda c: c.microbatches[-1])):
                 backward = waiting.pop(0)
                 backward.then(cursor)
-                _hasten(backward, cursor.deadline, of_microbatch)
+                _make_due_before(backward, cursor.deadline, cursors)
 
 
-def _hasten(
-    backward: Cursor, deadline: float, of_microbatch: Mapping[tuple[int, PassKey], Cursor]
-) -> None:
-    """A backward that something waits for is due before that, as are those of later stages."""
-    cursor: Cursor | None = backward
-    while cursor and cursor.deadline > deadline:
-        cursor.deadline = deadline = math.nextafter(deadline, -math.inf)
-        later = cursor.key._replace(stage=cursor.key.stage + 1)
-        cursor = of_microbatch.get((cursor.microbatches[0], later))
+def _make_due_before(backward: Cursor | None, deadline: float, cursors: _Cursors) -> None:
+    """Moves a backward's deadline to before `deadline`, and those of later stages before that."""
+    while backward and backward.deadline > deadline:
+        backward.deadline = deadline = math.nextafter(deadline, -math.inf)
+        later = backward.key._replace(stage=backward.key.stage + 1)
+        backward = cursors.get((backward.microbatches[0], later))

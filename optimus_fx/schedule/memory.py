@@ -9,7 +9,7 @@ def check_memory(timeline: Timeline, limit: int | None, called: str = "memory_li
     fullest, tp = timeline.fullest, timeline.work.llm.tp
     if limit is None or fullest.peak <= limit:
         return
-    largest = sorted(fullest.at_peak.items(), key=lambda item: -item[1])
+    largest = sorted(fullest.at_peak.items(), key=lambda pair: -pair[1])
     parts = ", ".join(f"{in_bytes(size)} of {name}" for name, size in largest if size)
     raise PlanError(
         f"Rank {fullest.pp_rank * tp} needs {in_bytes(fullest.peak)} with the least filling, "

@@ -1,4 +1,4 @@
-"""The order in which each row of the LLM takes its passes, and how long that takes by itself."""
+"""The order in which each pipeline rank runs the LLM's passes, and how long they take alone."""
 
 import functools
 import itertools
@@ -20,9 +20,9 @@ class Slot(NamedTuple):
 class Pipeline:
     """1F1B, interleaved if `chunks` is above one.
 
-    A row warms up with enough forwards to reach the last stage, and the first row with `spare`
-    more, which later rows get their share of. Plain 1F1B has none. Megatron-LM's interleaving
-    and the zero-bubble schedule ZB-H2 have `pp - 1`.
+    Each rank warms up with enough forwards to reach the last stage. The first adds `extra_warm_up`
+    more, and later ranks proportionally fewer. Plain 1F1B adds none. Megatron-LM's interleaving
+    and the zero-bubble schedule ZB-H2 add `pp - 1`.
     """
 
     pp: int
@@ -32,15 +32,15 @@ class Pipeline:
 
     @functools.cached_property
     def rounds(self) -> list[range]:
-        """Each goes through a chunk before the next chunk begins, so none is shorter than `pp`."""
+        """The runs of microbatches that finish a chunk before the next: `pp` or more in each."""
         count = max(self.microbatches // self.pp, 1)
         edges = [-(-self.microbatches * index // count) for index in range(count + 1)]
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
     def warm_up(self, pp_rank: int) -> int:
         later = self.pp - pp_rank - 1
-        extra_warm_up = math.ceil(self.extra_warm_up * later / max(self.pp - 1, 1))
-        return (self.chunks - 1) * len(self.rounds[0]) + later + extra_warm_up
+        extra = math.ceil(self.extra_warm_up * later / max(self.pp - 1, 1))
+        return (self.chunks - 1) * len(self.rounds[0]) + later + extra
 
     @functools.cached_property
     def orders(self) -> list[list[Slot]]:
@@ -48,15 +48,15 @@ class Pipeline:
 
     def _order(self, pp_rank: int) -> list[Slot]:
         stages = range(pp_rank, self.pp * self.chunks, self.pp)
-        forwards = [Slot(False, s, index) for own in self.rounds for s in stages for index in own]
-        backwards = [Slot(True, s, i) for own in self.rounds for s in stages[::-1] for i in own]
+        forwards = [Slot(False, s, i) for run in self.rounds for s in stages for i in run]
+        backwards = [Slot(True, s, i) for run in self.rounds for s in stages[::-1] for i in run]
         warm_up = self.warm_up(pp_rank)
         pairs = itertools.zip_longest(forwards[warm_up:], backwards)
         return forwards[:warm_up] + [slot for pair in pairs for slot in pair if slot]
 
     @functools.cached_property
     def depth(self) -> int:
-        """Microbatch `i` may have to start before `i - depth + 1` ends, but no earlier one."""
+        """The most microbatches in flight: `i` never has to start before `i - depth` has ended."""
         ended, depth = 0, 1
         for slot in self.orders[0]:
             if slot.stage == 0:
@@ -65,7 +65,7 @@ class Pipeline:
         return depth
 
     def source(self, slot: Slot) -> Slot | None:
-        """The pass whose result `slot` takes."""
+        """Returns the pass whose result `slot` takes."""
         backward, stage, microbatch = slot
         if not backward:
             return Slot(False, stage - 1, microbatch) if stage else None
@@ -74,21 +74,21 @@ class Pipeline:
 
     @functools.cached_property
     def waves(self) -> list[list[tuple[Slot, Slot | None]]]:
-        """Each pass with its source. Both that and the row's previous pass are in earlier waves."""
+        """All passes with their sources, each in a wave after its source and its predecessor."""
         done: set[Slot | None] = {None}
-        pp_ranks = [[(slot, self.source(slot)) for slot in order[::-1]] for order in self.orders]
+        stacks = [[(slot, self.source(slot)) for slot in order[::-1]] for order in self.orders]
         waves = []
-        while wave := [pp_rank.pop() for pp_rank in pp_ranks if pp_rank and pp_rank[-1][1] in done]:
+        while wave := [stack.pop() for stack in stacks if stack and stack[-1][1] in done]:
             done.update(slot for slot, _ in wave)
             waves.append(wave)
-        if any(pp_ranks):
+        if any(stacks):
             raise ScheduleError(f"{self} has no order.")
         return waves
 
     def times(
         self, seconds: Callable[[Slot], float], send: float
     ) -> dict[Slot, tuple[float, float]]:
-        """Each pass's start and end, with nothing else to do."""
+        """Returns each pass's start and end, if the ranks have nothing else to do."""
         times: dict[Slot, tuple[float, float]] = {}
         free = [0.0] * self.pp
         for slot, source in itertools.chain.from_iterable(self.waves):

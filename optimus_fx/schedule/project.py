@@ -7,7 +7,7 @@ order, which rules out deadlock.
 import itertools
 from collections import defaultdict, deque
 
-from optimus_fx.ir.program import Action, Kind, Program, Task
+from optimus_fx.ir.program import Action, Program, Task
 from optimus_fx.schedule.stage_passes import COLLECTIVE, SEND
 from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
 from optimus_fx.schedule.work import Operation
@@ -30,22 +30,22 @@ class _Rank:
     def wait(self, tasks: tuple[Task, ...]) -> None:
         for task in tasks:
             if task in self.unwaited:
-                self.actions += [Action("wait", one) for one in (task, *self._answered_by(task))]
+                self.actions += [Action("wait", t) for t in (task, *self._take_answered(task))]
                 del self.unwaited[task]
 
-    def _answered_by(self, receive: Task) -> list[Task]:
-        """Ends, and so frees, the sends that a peer must have received before it answered."""
+    def _take_answered(self, receive: Task) -> list[Task]:
+        """Removes and returns the sends that a peer must have had before it answered."""
         if receive.kind != "send":
             return []
         older = itertools.takewhile(lambda other: other is not receive, self.unwaited)
         back = receive.ranks[::-1]
-        sends = [one for one in older if one.kind == "send" and one.ranks == back]
-        for send in sends:
+        sends = [task for task in older if task.kind == "send" and task.ranks == back]
+        for send in sends:  # waiting for them costs nothing, and frees their tensors
             del self.unwaited[send]
         return sends
 
     def start(self, task: Task, early: bool = False) -> None:
-        """A receive is posted `early`: straight after the rank's previous start."""
+        """Adds a start. An `early` one, for a receive, goes straight after the previous start."""
         position = len(self.actions)
         while early and position and self.actions[position - 1].verb != "start":
             position -= 1
@@ -66,16 +66,13 @@ class _Projector:
         self._writers: dict[tuple[str, int], list[Task]] = defaultdict(list)
 
     def run(self) -> Program:
-        syncs = deque(self._timeline.syncs)
-        for place, event in enumerate(self._timeline.events):
-            while syncs and syncs[0].place <= place:
-                self._sync(syncs.popleft())
-            if event.instruction.kind == SEND:
+        for event in self._timeline.in_issue_order():
+            if isinstance(event, SyncEvent):
+                self._sync(event)
+            elif event.instruction.kind == SEND:
                 self._send(event)
             else:
                 self._operate(event)
-        for sync in syncs:
-            self._sync(sync)
         for rank in self._ranks:
             rank.actions += [Action("wait", task) for task in rank.unwaited]
         actions = tuple(tuple(rank.actions) for rank in self._ranks)
@@ -84,9 +81,7 @@ class _Projector:
     def _operate(self, event: Event) -> None:
         instruction, llm = event.instruction, self._work.llm
         span = (event.first, event.last, instruction.slicing.units)
-        for copy, index in instruction.operations:
-            microbatch = event.cursor.microbatches[copy]
-            operation = self._work.microbatches[microbatch][index]
+        for copy, microbatch, index, operation in self._timeline.operations(event):
             ranks = self._work.grids[operation.part].ranks(llm, event.cursor.pp_rank, copy)
             needs = {rank: self._needs(operation, microbatch, index, rank) for rank in ranks}
             where = operation.part, operation.stage, operation.phase, microbatch, index
@@ -111,16 +106,16 @@ class _Projector:
         if earlier_slice := self._done_by[microbatch, index].get(rank):
             return (earlier_slice,)
         inputs = [
-            self._done_by[microbatch, item.producer].get(rank)
-            or self._received[microbatch, item.value, rank]
-            for item in operation.inputs
+            self._done_by[microbatch, read.producer].get(rank)
+            or self._received[microbatch, read.value, rank]
+            for read in operation.inputs
         ]
         gathers = (self._gather_of.get((name, rank)) for name in sorted(operation.weights))
         return tuple(dict.fromkeys((*inputs, *filter(None, gathers))))
 
     def _start_collective(self, task: Task) -> None:
         for rank in map(self._ranks.__getitem__, task.ranks):
-            # An encoder's never shares the link with the one before it.
+            # An encoder's collective never shares the link with the previous collective.
             rank.wait(task.needs if task.is_llm else (*task.needs, *rank.last_collective))
             rank.start(task)
             rank.last_collective = (task,)
@@ -130,10 +125,9 @@ class _Projector:
         receivers = cursor.sends[event.position][1]
         for copy, to, value in event.instruction.messages:
             microbatch = cursor.microbatches[copy]
-            target = next(s for s in receivers if s.key == to and microbatch in s.microbatches)
-            ranks = self._work.grids[to.part].ranks(
-                llm, target.pp_rank, target.microbatches.index(microbatch)
-            )
+            target = next(c for c in receivers if c.key == to and microbatch in c.microbatches)
+            target_copy = target.microbatches.index(microbatch)
+            ranks = self._work.grids[to.part].ranks(llm, target.pp_rank, target_copy)
             holders = self._done_by[microbatch, value.producer]
             for rank in ranks:
                 if rank in holders or (microbatch, value.value, rank) in self._received:
@@ -157,12 +151,11 @@ class _Projector:
     def _sync(self, event: SyncEvent) -> None:
         for sync in event.transfer.syncs:
             pairs = list(itertools.product(sorted(sync.names), sync.ranks))
-            needs = [task for pair in pairs for task in self._writers.pop(pair, ())]
-            kind: Kind = event.kind
+            writers = dict.fromkeys(task for pair in pairs for task in self._writers.pop(pair, ()))
             where = sync.part, sync.stage, None, None, sync.bucket
-            task = self._timed(event, Task(kind, *where, sync.ranks, tuple(dict.fromkeys(needs))))
+            task = self._timed(event, Task(event.kind, *where, sync.ranks, tuple(writers)))
             self._syncs.append(task)
-            self._gather_of.update(dict.fromkeys(pairs if kind == "all-gather" else (), task))
+            self._gather_of.update(dict.fromkeys(pairs if event.kind == "all-gather" else (), task))
             for rank in sync.ranks:
                 self._ranks[rank].start(task)
 

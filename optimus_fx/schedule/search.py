@@ -1,7 +1,7 @@
 """Chooses among schedules by simulating them: a few good starts, then one change at a time.
 
-Shares are dealt by load and then adjusted, never enumerated. The budget counts simulated steps, not
-time, so the same work always gets the same schedule.
+Shares are dealt by load and then adjusted, never enumerated. The search counts the instructions
+that it simulates, not its own time, so the same work always gets the same schedule.
 """
 
 import bisect
@@ -12,24 +12,23 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from optimus_fx.clock import collector_paused
-from optimus_fx.ir.grid import LLM
 from optimus_fx.schedule.dispatch import dispatch
-from optimus_fx.schedule.filling import CursorBuilder, Policy, Shares
-from optimus_fx.schedule.shares import by_load, by_opening, even, nearby
+from optimus_fx.schedule.filling import CursorBuilder, Policy
+from optimus_fx.schedule.shares import by_llm_span, by_load, even, nearby
 from optimus_fx.schedule.stage_passes import StagePasses
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Work
 
 FILLS = ("none", "coarse", "fine", "full")
 
-# A level's search simulates at most this many steps, and fewer for a step that is over quickly.
+# Each fill's search simulates at most this many instructions, and fewer for a short step.
 _MAX_INSTRUCTIONS = 280_000
-_INSTRUCTIONS_PER_STEP_SECOND = 100_000
+_INSTRUCTIONS_PER_SECOND = 100_000  # of the step
 _LEAST_TRIALS = 8
-USUAL_ACTIVATION_BUDGET = 2.0
+USUAL_BUDGET = 2.0  # see `Policy.activation_budget`
 
-# Kernels run slower than predicted beside communication, and a row with no slack passes that on.
-# So of two nearly equal schedules, the one whose busiest row has less work wins.
+# Kernels run slower than predicted beside communication, and a rank with no slack passes that on.
+# So of two nearly equal schedules, the one whose busiest pipeline rank has less work wins.
 _SLACK_WEIGHT = 0.15
 # Twice the peak memory has to buy this share of the step's time.
 _MEMORY_WEIGHT = 0.02
@@ -49,7 +48,7 @@ class Request:
 
 
 class _Score(NamedTuple):
-    """The least wins. `squared_ends` breaks ties when several pipelines are critical at once."""
+    """The lowest wins. `squared_ends` breaks ties when several pipelines are critical at once."""
 
     excess: int
     cost: float
@@ -60,10 +59,9 @@ class _Score(NamedTuple):
 def schedule(
     work: Work, request: Request, effort: float = 1.0, like: Policy | None = None
 ) -> Timeline:
-    """The best that it finds within the memory limit. If none fits, the one that needs least.
+    """Returns the best schedule found within the memory limit, or else the one that needs least.
 
-    With no `effort`, it is the usual choice for the request, or one `like` that for other work,
-    with its shares dealt anew.
+    With no `effort`, it takes the request's usual policy, or `like` with its shares dealt anew.
     """
     with collector_paused():
         search = _Search(work, request, effort, like)
@@ -71,20 +69,15 @@ def schedule(
 
 
 def retime(work: Work, policy: Policy) -> Timeline:
-    """The timeline of a choice that a search has made."""
+    """Schedules `work` by a policy that a search has already chosen."""
     return dispatch(CursorBuilder(StagePasses(work)), policy)
 
 
 def cautious_cost(timeline: Timeline) -> float:
-    """The step's time, with a price on memory and on a row that has no slack."""
-    work, loads = timeline.work, [0.0] * timeline.work.llm.pp
-    for part, groups in timeline.passes.groups.items():
-        for index, group in enumerate(groups):
-            pipeline = 0 if part == LLM else timeline.policy.shares[part][index]
-            for key, one in group.passes.items():
-                loads[work.grids[part].pp_ranks(work.llm, key.stage)[pipeline]] += (
-                    one.compute_seconds
-                )
+    """Returns the step's time, with a price on memory and on a pipeline rank that has no slack."""
+    loads = [0.0] * timeline.work.llm.pp
+    for group, key, pp_rank in timeline.passes.placed(timeline.policy.shares):
+        loads[pp_rank] += group.passes[key].compute_seconds
     price = (1 + _MEMORY_WEIGHT) ** math.log2(max(timeline.fullest.peak, 1))
     return round((timeline.seconds + _SLACK_WEIGHT * max(loads)) * price, 12)
 
@@ -95,98 +88,78 @@ class _Search:
         self._passes = StagePasses(work)
         self._builder = CursorBuilder(self._passes)
         self._is_large = self._passes.size * _LEAST_TRIALS > _MAX_INSTRUCTIONS
+        # A round of the LLM's pipeline, or a microbatch for each copy of an encoder.
+        copies = (work.llm.size // work.grids[name].size for name in work.encoders)
+        self._window = max(2, work.llm.pp, *copies)
         self._scores: dict[str, _Score] = {}
-        self._kept: dict[str, Timeline] = {}
+        self._best_by_fill: dict[str, Timeline] = {}
 
     def timeline(self, policy: Policy) -> Timeline:
-        kept = self._kept.get(policy.fill)
-        return kept if kept and kept.policy == policy else dispatch(self._builder, policy)
+        best = self._best_by_fill.get(policy.fill)
+        return best if best and best.policy == policy else dispatch(self._builder, policy)
 
     def best(self, fill: str) -> Policy:
-        """Each level also looks at the best of the one below, so it is never predicted slower."""
+        """Returns the best policy for `fill`.
+
+        It also looks at the best of the fill below, so more filling is never predicted slower.
+        """
         best = self._climb(self._start(fill))
         depth = self._builder.llm_only(best.extra_warm_up).pipeline.depth
-        # The levels below "fine" hold every microbatch's encoder activations.
+        # The fills below "fine" hold every microbatch's encoder activations.
         would_grow = self._work.encoders and len(self._work.microbatches) > depth + self._window
         if fill == "none" or not self._effort or (fill == "fine" and would_grow):
             return best
         if fill == "fine" and self._is_large and self._work.llm.tp > 1 and self._work.encoders:
-            return best  # they leave thousands of bubbles empty, so are not worth simulating
-        options = [best, self.best(FILLS[FILLS.index(fill) - 1])]
-        return min(options, key=lambda one: (self._score(one).excess, self._score(one).seconds))
+            return best  # lower fills leave thousands of bubbles empty, so are not worth simulating
+        lower = self.best(FILLS[FILLS.index(fill) - 1])
+        return min(best, lower, key=lambda p: (self._score(p).excess, self._score(p).seconds))
 
     def _start(self, fill: str) -> Policy:
-        """The usual choice. Under a memory limit, filling is given up until it fits."""
+        """Returns the usual policy. Under a memory limit, filling is given up until it fits."""
         llm, is_zero_bubble = self._work.llm, self._request.schedule == "zero-bubble"
-        extra_warm_up = llm.pp - 1 if llm.chunks > 1 or is_zero_bubble else 0
+        warm_up = llm.pp - 1 if llm.chunks > 1 or is_zero_bubble else 0
         shares = even(self._passes) if fill == "none" else by_load(self._passes)
         if fill == "coarse":
-            shares = by_opening(self._passes, self._builder.llm_only(extra_warm_up))
-        policy = Policy(fill, shares, extra_warm_up, is_zero_bubble=is_zero_bubble)
-        if is_zero_bubble:
-            policy = replace(policy, activation_budget=1.0)
-        if policy.is_bounded and self._work.encoders:
-            policy = replace(policy, window=self._window)
+            shares = by_llm_span(self._passes, self._builder.llm_only(warm_up))
+        budget = USUAL_BUDGET if fill == "full" else 1.0 if is_zero_bubble else None
+        usual = Policy(fill, shares, warm_up, activation_budget=budget)
+        if usual.is_bounded and self._work.encoders:
+            usual = replace(usual, window=self._window)
             if fill == "fine" and not is_zero_bubble:
-                policy = replace(policy, extra_warm_up=self._least_extra_warm_up)
+                usual = replace(usual, extra_warm_up=self._least_warm_up)
         if fill == "full":
-            policy = replace(
-                policy,
-                activation_budget=USUAL_ACTIVATION_BUDGET,
-                llm_runs_ahead=True,
-                max_overrun=math.inf,
-                slices=True,
-            )
-        if self._like:
-            policy = replace(self._like, shares=shares)
+            usual = replace(usual, llm_runs_ahead=True, max_overrun=math.inf, slices=True)
+        usual = replace(usual, is_zero_bubble=is_zero_bubble)
 
-        tried = [policy]
-        for change in self._leaner(policy):
+        tried = [replace(self._like, shares=shares) if self._like else usual]
+        for change in self._leaner(tried[0]):
             if not self._score(tried[-1]).excess:
                 break
             tried.append(replace(tried[-1], **change))
         return min(tried, key=self._score)
 
     def _leaner(self, policy: Policy) -> Iterator[dict[str, Any]]:
+        """Yields changes that each save more memory, on top of the ones before."""
         needed = max(self._builder.llm_only(policy.extra_warm_up).needed_bytes)
         if policy.activation_budget and needed:
-            activation_budget = policy.activation_budget - 1.1 * self._score(policy).excess / needed
-            yield from (
-                {"activation_budget": max(activation_budget, 1.0)},
-                {"activation_budget": 1.0},
-            )
-        yield from (
-            {"window": 0},
-            {"llm_runs_ahead": False},
-            {"extra_warm_up": 0},
-            {"shares": even(self._passes)},
-        )
-        yield {"activation_budget": None}
-
-    @property
-    def _window(self) -> int:
-        """A round of the LLM's pipeline, or a microbatch for each copy of an encoder."""
-        llm, grids = self._work.llm, self._work.grids
-        return max([2, llm.pp, *(llm.size // grids[name].size for name in self._work.encoders)])
+            budget = policy.activation_budget - 1.1 * self._score(policy).excess / needed
+            yield from _each("activation_budget", max(budget, 1.0), 1.0)
+        yield from ({"window": 0}, {"llm_runs_ahead": False}, {"extra_warm_up": 0})
+        yield from ({"shares": even(self._passes)}, {"activation_budget": None})
 
     @functools.cached_property
-    def _least_extra_warm_up(self) -> int:
-        """The paper's warm-up adjustment: the shortest warm-up that costs the LLM no time, since
-        that puts off the moment at which later microbatches need their features."""
-        most = self._work.llm.pp - 1 if self._work.llm.chunks > 1 else 0
-        allowed = self._builder.llm_only(most).seconds * (1 + 1e-9)
-        return bisect.bisect_left(
-            range(most),
-            True,
-            key=lambda extra_warm_up: self._builder.llm_only(extra_warm_up).seconds <= allowed,
-        )
+    def _least_warm_up(self) -> int:
+        """The least extra warm-up that costs the LLM no time: the paper's warm-up adjustment."""
+        # A shorter warm-up puts off the moment at which later microbatches need their features.
+        llm, llm_only = self._work.llm, self._builder.llm_only
+        most = llm.pp - 1 if llm.chunks > 1 else 0
+        allowed = llm_only(most).seconds * (1 + 1e-9)
+        return bisect.bisect_left(range(most), True, key=lambda n: llm_only(n).seconds <= allowed)
 
     def _climb(self, best: Policy) -> Policy:
-        seconds = self._score(best).seconds
-        trials = (
-            min(_MAX_INSTRUCTIONS, _INSTRUCTIONS_PER_STEP_SECOND * seconds) // self._passes.size
-        )
-        trials = max(trials, 0 if self._is_large else _LEAST_TRIALS)
+        """Takes each single change that helps, until none does or the trials run out."""
+        instructions = min(_MAX_INSTRUCTIONS, _INSTRUCTIONS_PER_SECOND * self._score(best).seconds)
+        trials = max(instructions // self._passes.size, 0 if self._is_large else _LEAST_TRIALS)
         limit = len(self._scores) + self._effort * trials
         improved = True
         while improved:
@@ -199,47 +172,42 @@ class _Search:
         return best
 
     def _changes(self, policy: Policy) -> Iterator[dict[str, Any]]:
-        """The likeliest to help come first."""
+        """Yields changes to try on a policy, the likeliest to help first."""
         llm, fill = self._work.llm, policy.fill
         if fill == "full" and self._request.schedule == "auto" and llm.pp > 1 and llm.chunks == 1:
             yield {"extra_warm_up": llm.pp - 1, "is_zero_bubble": True, "activation_budget": 1.0}
         if fill == "full" and len(self._work.microbatches) < 2 * llm.pp:
             yield {"max_overrun": 2.0}  # the chain of passes decides, so fillers must not delay it
         if fill == "full":
-            yield from (
-                {"slices": False},
-                {"activation_budget": 1.5},
-                {"activation_budget": 1.0},
-                {"llm_runs_ahead": False},
-            )
+            yield {"slices": False}
+            yield from (*_each("activation_budget", 1.5, 1.0), {"llm_runs_ahead": False})
         if policy.is_bounded:
-            yield from ({"max_overrun": max_overrun} for max_overrun in (math.inf, 2.0, 1.0))
+            yield from _each("max_overrun", math.inf, 2.0, 1.0)
             if llm.chunks > 1 and not policy.is_zero_bubble:
-                yield from (
-                    {"extra_warm_up": extra_warm_up}
-                    for extra_warm_up in (llm.pp - 1, self._least_extra_warm_up)
-                )
+                yield from _each("extra_warm_up", llm.pp - 1, self._least_warm_up)
         if fill == "full":
-            yield {"activation_budget": 2 * USUAL_ACTIVATION_BUDGET}
+            yield {"activation_budget": 2 * USUAL_BUDGET}
         if fill == "none" or not self._work.encoders:
             return
         if policy.is_bounded:
-            yield from ({"encoder_lead": encoder_lead} for encoder_lead in (2.0, 0.0, 8.0))
-            yield {"window": 0}
+            yield from (*_each("encoder_lead", 2.0, 0.0, 8.0), {"window": 0})
         llm_only = self._builder.llm_only(policy.extra_warm_up)
-        others: list[Shares] = [even(self._passes), by_opening(self._passes, llm_only)]
-        yield from ({"shares": shares} for shares in others)
+        yield from _each("shares", even(self._passes), by_llm_span(self._passes, llm_only))
         yield from ({"shares": shares} for shares in nearby(self._passes, policy.shares))
 
     def _score(self, policy: Policy) -> _Score:
         key = repr(policy)
         if key not in self._scores:
             timeline = dispatch(self._builder, policy)
-            ends = sum(pp_rank[-1].end ** 2 for pp_rank in timeline.by_pp_rank if pp_rank)
+            ends = sum(events[-1].end ** 2 for events in timeline.by_pp_rank if events)
             excess = timeline.excess(self._request.memory_limit)
             score = _Score(excess, cautious_cost(timeline), ends, round(timeline.seconds, 12))
             self._scores[key] = score
-            kept = self._kept.get(policy.fill)
-            if kept is None or score < self._scores[repr(kept.policy)]:
-                self._kept[policy.fill] = timeline
+            best = self._best_by_fill.get(policy.fill)
+            if best is None or score < self._scores[repr(best.policy)]:
+                self._best_by_fill[policy.fill] = timeline
         return self._scores[key]
+
+
+def _each(field: str, *values: object) -> list[dict[str, Any]]:
+    return [{field: value} for value in values]

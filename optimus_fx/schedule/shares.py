@@ -1,10 +1,10 @@
-"""Ways to share an encoder's gangs among its pipelines."""
+"""Ways to share an encoder's microbatch groups among its pipelines."""
 
 from collections.abc import Iterator
 
 from optimus_fx.ir.grid import LLM
-from optimus_fx.schedule.filling import LlmOnly, Shares
-from optimus_fx.schedule.stage_passes import StagePasses
+from optimus_fx.schedule.filling import LlmOnly
+from optimus_fx.schedule.stage_passes import Shares, StagePasses
 
 
 def even(passes: StagePasses) -> Shares:
@@ -15,26 +15,24 @@ def even(passes: StagePasses) -> Shares:
 
 
 def by_load(passes: StagePasses) -> Shares:
-    """Rows with less of the LLM's compute take more."""
+    """Gives more groups to the pipeline ranks that have less of the LLM's compute."""
     loads = [0.0] * passes.work.llm.pp
     for group in passes.groups[LLM]:
-        for key, one in group.passes.items():
-            loads[key.stage % len(loads)] += one.compute_seconds
+        for key, stage_pass in group.passes.items():
+            loads[key.stage % len(loads)] += stage_pass.compute_seconds
     return _deal(passes, loads)
 
 
-def by_opening(passes: StagePasses, llm_only: LlmOnly) -> Shares:
-    """Rows whose LLM work starts later and ends earlier take more."""
-    spans = [llm_only.times[o[-1]][1] - llm_only.times[o[0]][0] for o in llm_only.pipeline.orders]
-    return _deal(passes, spans)
+def by_llm_span(passes: StagePasses, llm_only: LlmOnly) -> Shares:
+    """Gives more groups to the pipeline ranks whose LLM work starts later and ends earlier."""
+    times, orders = llm_only.times, llm_only.pipeline.orders
+    return _deal(passes, [times[order[-1]][1] - times[order[0]][0] for order in orders])
 
 
 def nearby(passes: StagePasses, shares: Shares) -> Iterator[Shares]:
-    """Move one gang to another pipeline, then swap two neighbours.
-
-    Later pipelines are tried first: they sit on later stages, whose bubbles are longer.
-    """
+    """Yields `shares` with one group moved to another pipeline, then with two adjacent swapped."""
     for name, owners in shares.items():
+        # Later pipelines come first: they sit on later stages, whose bubbles are longer.
         for pipeline in reversed(range(_pipelines(passes, name))):
             for index in reversed(range(len(owners))):
                 if owners[index] != pipeline:
@@ -50,19 +48,19 @@ def _pipelines(passes: StagePasses, name: str) -> int:
     return passes.work.llm.pp // passes.work.grids[name].pp
 
 
-def _deal(passes: StagePasses, handicaps: list[float]) -> Shares:
-    """Each gang in turn goes where it leaves the least load. A row's handicap counts in step with
-    the microbatches, so that a light row takes its extra gangs evenly and not all at first."""
+def _deal(passes: StagePasses, llm_loads: list[float]) -> Shares:
+    """Gives each group in turn to the pipeline in which it leaves the lowest peak load."""
     work = passes.work
     taken = [0.0] * work.llm.pp
     owners: dict[str, list[int]] = {name: [] for name in work.encoders}
     groups = [(name, group) for name in owners for group in passes.groups[name]]
-    for name, group in sorted(groups, key=lambda item: item[1].microbatches[0]):
+    for name, group in sorted(groups, key=lambda pair: pair[1].microbatches[0]):
         grid, progress = work.grids[name], (group.microbatches[-1] + 1) / len(work.microbatches)
         costs = [0.0] * grid.pp
-        for key, one in group.passes.items():
-            costs[key.stage] += one.compute_seconds
-        loads = [own + progress * handicap for own, handicap in zip(taken, handicaps, strict=True)]
+        for key, stage_pass in group.passes.items():
+            costs[key.stage] += stage_pass.compute_seconds
+        # The LLM's load counts pro rata, so a light rank takes its extra groups evenly, not first.
+        loads = [encoders + progress * llm for encoders, llm in zip(taken, llm_loads, strict=True)]
         peaks = [
             round(max(loads[first + stage] + cost for stage, cost in enumerate(costs)), 12)
             for first in range(0, work.llm.pp, grid.pp)
@@ -70,4 +68,4 @@ def _deal(passes: StagePasses, handicaps: list[float]) -> Shares:
         owners[name].append(peaks.index(min(peaks)))
         for stage, cost in enumerate(costs):
             taken[owners[name][-1] * grid.pp + stage] += cost
-    return {name: tuple(own) for name, own in owners.items()}
+    return {name: tuple(pipelines) for name, pipelines in owners.items()}

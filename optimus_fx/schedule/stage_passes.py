@@ -1,13 +1,14 @@
-"""Sorts operations into *passes*: one stage's forward or backward, as steps that run in order.
+"""Sorts operations into *stage passes*: a stage's forward or backward, as a list of instructions.
 
-The ranks of a row meet at every collective of the LLM, so the scheduler treats a row as one. Where
-an encoder has several lanes in a row, they run a *gang* of microbatches side by side, in step.
+A *pipeline rank* is the TP group at one position of the LLM's pipeline. Its ranks meet at every
+collective, so they are scheduled as one. Where an encoder has several data-parallel *copies* in
+that TP group, they run a *microbatch group* in lockstep, one microbatch each.
 """
 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from optimus_fx.ir.grid import LLM
 from optimus_fx.schedule.work import Input, Operation, Sync, Work
 
 RUN, WEIGHT_GRADIENT, COLLECTIVE, SEND = range(4)
+
+# For each encoder, which of its pipelines takes each microbatch group.
+Shares = Mapping[str, tuple[int, ...]]
 
 
 class PassKey(NamedTuple):
@@ -32,16 +36,13 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """`after` is the position of the collective whose result it reads, or -1. Its weights have been
-    gathered at `not_before`, and it adds to the gradients of the `reductions`."""
-
     kind: int
     seconds: float = 0.0
-    operations: tuple[tuple[int, int], ...] = ()  # a lane, and an operation of its microbatch
+    operations: tuple[tuple[int, int], ...] = ()  # a copy, and an operation of its microbatch
     messages: tuple[Message, ...] = ()
-    after: int = -1
-    not_before: float = 0.0
-    reductions: tuple[int, ...] = ()
+    after: int = -1  # the position of the collective whose result it reads, if any
+    not_before: float = 0.0  # when its weights have been gathered
+    reductions: tuple[int, ...] = ()  # the reductions whose gradients it adds to
     kept: int = 0
     scratch: int = 0
     slicing: Slicing = field(default_factory=Slicing)
@@ -57,15 +58,11 @@ class StagePass:
 
     @functools.cached_property
     def compute_seconds(self) -> float:
-        return sum(
-            instruction.seconds
-            for instruction in self.instructions
-            if instruction.kind < COLLECTIVE
-        )
+        return sum(i.seconds for i in self.instructions if i.kind < COLLECTIVE)
 
     @functools.cached_property
     def seconds(self) -> float:
-        """On a row that does nothing else."""
+        """How long the pass takes on a pipeline rank that does nothing else."""
         clock, link, ends = 0.0, 0.0, {-1: 0.0}
         for position, instruction in enumerate(self.instructions):
             clock = max(clock, ends[instruction.after])
@@ -81,27 +78,12 @@ class StagePass:
 
     @functools.cached_property
     def peak(self) -> int:
-        """The most bytes that it adds at any time, with its steps in order."""
-        before = itertools.accumulate(
-            (instruction.kept for instruction in self.instructions), initial=0
-        )
-        return max(
-            [
-                0,
-                *(
-                    held + instruction.scratch
-                    for held, instruction in zip(before, self.instructions, strict=False)
-                ),
-            ]
-        )
+        """The most bytes that the pass adds at any time, if no instruction is deferred."""
+        return peak_bytes((i.kept, i.scratch) for i in self.instructions)
 
     @functools.cached_property
     def sends(self) -> list[int]:
-        return [
-            position
-            for position, instruction in enumerate(self.instructions)
-            if instruction.kind == SEND
-        ]
+        return [position for position, i in enumerate(self.instructions) if i.kind == SEND]
 
     @functools.cached_property
     def reductions(self) -> list[int]:
@@ -109,7 +91,7 @@ class StagePass:
 
 
 class Transfer(NamedTuple):
-    """The syncs of one bucket's tensor-parallel shards, which travel at once."""
+    """The syncs of one bucket's tensor-parallel shards, which travel at the same time."""
 
     syncs: tuple[Sync, ...]
     pp_ranks: tuple[int, ...]
@@ -117,12 +99,12 @@ class Transfer(NamedTuple):
 
 
 class MicrobatchGroup(NamedTuple):
-    microbatches: tuple[int, ...]  # by lane
+    microbatches: tuple[int, ...]  # by copy
     passes: dict[PassKey, StagePass]
 
 
 class StagePasses:
-    """`gangs` has each part's, in order. A gang of the LLM is one microbatch."""
+    """All passes of a step. `groups` lists each part's; an LLM group is a single microbatch."""
 
     def __init__(self, work: Work) -> None:
         self.work = work
@@ -130,74 +112,74 @@ class StagePasses:
         self.reductions = _transfers(work.reductions, work.llm.tp)
         self.gather_times = _queue_up(self.gathers)
         self.gathered = max((end for _, end in self.gather_times), default=0.0)
-        self._gathered_at = {
-            name: end
-            for gather, (_, end) in zip(self.gathers, self.gather_times, strict=True)
-            for name in gather.syncs[0].names
-        }
-        self._reduction_of = {
-            name: index for index, one in enumerate(self.reductions) for name in one.syncs[0].names
-        }
-        self.groups = {part: self._groups(part) for part in work.grids}
-
-    @functools.cached_property
-    def _passes_by_identity(self) -> dict[int, dict[PassKey, StagePass]]:
-        distinct = {id(operations): operations for operations in self.work.microbatches}
-        return {key: self._passes(operations) for key, operations in distinct.items()}
+        self._gather_of, self._reduction_of = map(_by_weight, (self.gathers, self.reductions))
+        by_id = {key: self._passes(operations) for key, operations in work.distinct().items()}
+        self.groups = {part: self._groups(part, by_id) for part in work.grids}
 
     @functools.cached_property
     def size(self) -> int:
-        """The steps that one simulation takes."""
-        groups = (group for own in self.groups.values() for group in own)
-        return sum(len(one.instructions) for group in groups for one in group.passes.values())
+        """How many instructions one simulation of the step runs."""
+        groups = itertools.chain(*self.groups.values())
+        return sum(len(p.instructions) for group in groups for p in group.passes.values())
 
-    def _groups(self, part: str) -> list[MicrobatchGroup]:
-        own = {
-            identity: {key: one for key, one in passes.items() if key.part == part}
-            for identity, passes in self._passes_by_identity.items()
+    def placed(self, shares: Shares) -> Iterator[tuple[MicrobatchGroup, PassKey, int]]:
+        """Yields the group and key of every pass, and the pipeline rank that `shares` gives it."""
+        for part, groups in self.groups.items():
+            grid, llm = self.work.grids[part], self.work.llm
+            for index, group in enumerate(groups):
+                pipeline = 0 if part == LLM else shares[part][index]
+                for key in group.passes:
+                    yield group, key, grid.pp_ranks(llm, key.stage)[pipeline]
+
+    def _groups(
+        self, part: str, by_id: Mapping[int, dict[PassKey, StagePass]]
+    ) -> list[MicrobatchGroup]:
+        """Groups the microbatches that use a part. `by_id` has the passes of each distinct one."""
+        of_part = {
+            identity: {key: stage_pass for key, stage_pass in passes.items() if key.part == part}
+            for identity, passes in by_id.items()
         }
-        identities = list(map(id, self.work.microbatches))
-        users = [index for index, identity in enumerate(identities) if own[identity] or part == LLM]
-        merged = functools.cache(lambda members: _side_by_side([own[one] for one in members]))
+        ids = list(map(id, self.work.microbatches))
+        users = [index for index, key in enumerate(ids) if of_part[key] or part == LLM]
+        merged = functools.cache(lambda *keys: _side_by_side([of_part[key] for key in keys]))
         copies = self.work.grids[part].copies_per_tp_group(self.work.llm)
         groups = (tuple(users[first : first + copies]) for first in range(0, len(users), copies))
-        return [
-            MicrobatchGroup(group, merged(tuple(identities[index] for index in group)))
-            for group in groups
-        ]
+        return [MicrobatchGroup(group, merged(*(ids[i] for i in group))) for group in groups]
 
     def _passes(self, operations: Sequence[Operation]) -> dict[PassKey, StagePass]:
-        keys = [PassKey(one.part, one.stage, one.phase != "F") for one in operations]
+        """Splits one microbatch into passes, with a send wherever another stage reads a value."""
+        keys = [PassKey(op.part, op.stage, op.phase != "F") for op in operations]
         messages: dict[int, dict[object, Message]] = defaultdict(dict)
         for key, operation in zip(keys, operations, strict=True):
-            for item in operation.inputs:
-                if keys[item.producer][:2] != key[:2]:
-                    messages[item.producer].setdefault((item.value, key[:2]), Message(0, key, item))
+            for read in operation.inputs:
+                if keys[read.producer][:2] != key[:2]:
+                    messages[read.producer].setdefault((read.value, key[:2]), Message(0, key, read))
 
-        instructions: dict[PassKey, list[Instruction]] = defaultdict(list)
+        by_pass: dict[PassKey, list[Instruction]] = defaultdict(list)
         collectives: dict[tuple[PassKey, int], int] = {}
         for index, (key, operation) in enumerate(zip(keys, operations, strict=True)):
-            own = instructions[key]
+            instructions = by_pass[key]
             if operation.is_collective:
-                own += [] if own else [Instruction(RUN)]  # a pass begins with compute
-                collectives[key, index] = len(own)
-            waits = (collectives.get((key, item.producer), -1) for item in operation.inputs)
-            own.append(self._instruction(index, operation, max(waits, default=-1)))
+                if not instructions:  # a pass begins with compute
+                    instructions.append(Instruction(RUN))
+                collectives[key, index] = len(instructions)
+            waits = (collectives.get((key, read.producer), -1) for read in operation.inputs)
+            instructions.append(self._instruction(index, operation, max(waits, default=-1)))
             if index in messages:
-                after = collectives.get((key, index), -1)
-                own.append(Instruction(SEND, messages=tuple(messages[index].values()), after=after))
-        return {key: StagePass(tuple(own)) for key, own in instructions.items()}
+                sent, after = tuple(messages[index].values()), collectives.get((key, index), -1)
+                instructions.append(Instruction(SEND, messages=sent, after=after))
+        return {key: StagePass(tuple(instructions)) for key, instructions in by_pass.items()}
 
     def _instruction(self, index: int, operation: Operation, after: int) -> Instruction:
         compute = WEIGHT_GRADIENT if operation.phase == "W" else RUN
         written = {self._reduction_of.get(name, -1) for name in operation.gradients} - {-1}
-        gathered = (self._gathered_at.get(name, 0.0) for name in operation.weights)
+        gathers = {self._gather_of.get(name, -1) for name in operation.weights} - {-1}
         return Instruction(
             kind=COLLECTIVE if operation.is_collective else compute,
             seconds=operation.seconds,
             operations=((0, index),),
             after=after,
-            not_before=max(gathered, default=0.0),
+            not_before=max((self.gather_times[gather][1] for gather in gathers), default=0.0),
             reductions=tuple(sorted(written)),
             kept=operation.kept,
             scratch=operation.scratch,
@@ -205,22 +187,32 @@ class StagePasses:
         )
 
 
+def peak_bytes(sizes: Iterable[tuple[int, int]]) -> int:
+    """Returns the most bytes in use, given what each action in turn keeps and needs to run."""
+    held = peak = 0
+    for kept, needed in sizes:
+        held, peak = held + kept, max(peak, held + needed)
+    return peak
+
+
 def _transfers(syncs: Sequence[Sync], tp: int) -> list[Transfer]:
-    alike = defaultdict(list)
+    by_names = defaultdict(list)
     for sync in syncs:
-        alike[sync.names].append(sync)
-    return [
-        Transfer(
-            tuple(own),
-            tuple(sorted({rank // tp for sync in own for rank in sync.ranks})),
-            max(sync.seconds for sync in own),
-        )
-        for own in alike.values()
-    ]
+        by_names[sync.names].append(sync)
+    transfers = []
+    for shards in by_names.values():
+        pp_ranks = sorted({rank // tp for sync in shards for rank in sync.ranks})
+        transfers.append(Transfer(tuple(shards), tuple(pp_ranks), max(s.seconds for s in shards)))
+    return transfers
+
+
+def _by_weight(transfers: Sequence[Transfer]) -> dict[str, int]:
+    """Maps each weight's name to the index of its transfer."""
+    return {name: i for i, transfer in enumerate(transfers) for name in transfer.syncs[0].names}
 
 
 def _queue_up(gathers: Sequence[Transfer]) -> list[tuple[float, float]]:
-    """All start with the step, and each row's link takes them in order."""
+    """Returns each gather's start and end. All are issued at time 0, and queue on their links."""
     free: dict[int, float] = defaultdict(float)
     times = []
     for gather in gathers:
@@ -231,57 +223,35 @@ def _queue_up(gathers: Sequence[Transfer]) -> list[tuple[float, float]]:
 
 
 def _side_by_side(copies: list[dict[PassKey, StagePass]]) -> dict[PassKey, StagePass]:
+    """Merges the passes of a group's microbatches into passes that run them in lockstep."""
     if len(copies) == 1:
         return copies[0]
-
-    def held(copy: int) -> int:
-        return sum(
-            max(instruction.kept, 0)
-            for one in copies[copy].values()
-            for instruction in one.instructions
-        )
-
-    fullest = max(range(len(copies)), key=held)
-    keys = dict.fromkeys(key for passes in copies for key in passes)
-    return {
-        key: _zipped(
-            [passes[key].instructions if key in passes else () for passes in copies], fullest
-        )
-        for key in keys
-    }
+    held = [sum(max(i.kept, 0) for p in copy.values() for i in p.instructions) for copy in copies]
+    fullest, empty = held.index(max(held)), StagePass(())
+    keys = dict.fromkeys(itertools.chain(*copies))
+    return {key: _zipped([c.get(key, empty).instructions for c in copies], fullest) for key in keys}
 
 
 def _zipped(copies: list[tuple[Instruction, ...]], fullest: int) -> StagePass:
-    """Steps of one kind pair up, and take as long as the slowest. Memory is the fullest lane's."""
+    """Pairs up instructions of one kind. Time is the slowest copy's, and memory the fullest's."""
     instructions: list[Instruction] = []
-    places: list[list[int]] = [[] for _ in copies]  # where each lane's steps have gone
+    places: list[list[int]] = [[] for _ in copies]  # where each copy's instructions have gone
     while upcoming := {
-        copy: own[len(places[copy])]
-        for copy, own in enumerate(copies)
-        if len(places[copy]) < len(own)
+        copy: copies[copy][len(done)]
+        for copy, done in enumerate(places)
+        if len(done) < len(copies[copy])
     }:
-        kind = min(instruction.kind for instruction in upcoming.values())
-        taken = {
-            copy: instruction for copy, instruction in upcoming.items() if instruction.kind == kind
-        }
-        waits = [
-            places[copy][instruction.after]
-            for copy, instruction in taken.items()
-            if instruction.after >= 0
-        ]
+        kind = min(i.kind for i in upcoming.values())
+        taken = {copy: i for copy, i in upcoming.items() if i.kind == kind}
         merged = replace(
             taken.get(fullest, Instruction(kind)),
-            seconds=max(instruction.seconds for instruction in taken.values()),
-            operations=tuple((copy, i) for copy, s in taken.items() for _, i in s.operations),
-            messages=tuple(m._replace(copy=copy) for copy, s in taken.items() for m in s.messages),
-            after=max(waits, default=-1),
-            not_before=max(instruction.not_before for instruction in taken.values()),
-            reductions=tuple(
-                sorted({i for instruction in taken.values() for i in instruction.reductions})
-            ),
-            slicing=min(
-                (instruction.slicing for instruction in taken.values()), key=lambda one: one.units
-            ),
+            seconds=max(i.seconds for i in taken.values()),
+            operations=tuple((copy, op) for copy, i in taken.items() for _, op in i.operations),
+            messages=tuple(m._replace(copy=copy) for copy, i in taken.items() for m in i.messages),
+            after=max(places[copy][i.after] if i.after >= 0 else -1 for copy, i in taken.items()),
+            not_before=max(i.not_before for i in taken.values()),
+            reductions=tuple(sorted({index for i in taken.values() for index in i.reductions})),
+            slicing=min((i.slicing for i in taken.values()), key=lambda slicing: slicing.units),
         )
         for copy in taken:
             places[copy].append(len(instructions))

@@ -1,4 +1,4 @@
-"""What the dispatcher returns: when each row of a replica does what."""
+"""What the dispatcher returns: when each pipeline rank of a replica does what."""
 
 import functools
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from optimus_fx.schedule.work import Operation, Work
 
 
 class Event(NamedTuple):
-    """A step of a stream, or the slice of it from unit `first` to before `last`."""
+    """An instruction of a cursor, or the slice of it from unit `first` to before `last`."""
 
     start: float
     end: float
@@ -30,13 +30,11 @@ class Event(NamedTuple):
 
 
 class SyncEvent(NamedTuple):
-    """It is started once `place` events have been."""
-
     start: float
     end: float
     kind: Literal["all-gather", "reduce-scatter"]
     transfer: Transfer
-    place: int
+    place: int  # how many of the timeline's events are issued before it
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Memory:
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """`events` are in the order in which they are issued, over all rows."""
+    """A simulated step. `events` are in the order of issue, over all pipeline ranks."""
 
     passes: StagePasses
     policy: Policy
@@ -72,7 +70,7 @@ class Timeline:
 
     @property
     def schedule(self) -> str:
-        """Its name in a plan."""
+        """The pipeline schedule's name, as a plan spells it."""
         if self.policy.is_zero_bubble:
             return "zero-bubble"
         return "interleaved" if self.work.llm.chunks > 1 else "1f1b"
@@ -93,33 +91,42 @@ class Timeline:
         return max(self.memory, key=lambda memory: memory.peak)
 
     def excess(self, memory_limit: int | None) -> int:
+        """Returns the bytes by which the fullest rank is over the limit, or 0."""
         return max(self.fullest.peak - memory_limit, 0) if memory_limit else 0
 
+    def in_issue_order(self) -> Iterator[Event | SyncEvent]:
+        """Yields the events with the syncs among them, in the order in which they are issued."""
+        issued = 0
+        for sync in self.syncs:
+            yield from self.events[issued : sync.place]
+            yield sync
+            issued = sync.place
+        yield from self.events[issued:]
+
     def shares(self, part: str) -> list[int]:
-        """How many microbatches each copy of a part takes."""
-        grid, groups = self.work.grids[part], self.passes.groups[part]
-        counts = [0] * (self.work.llm.size // grid.size)
-        for group, pipeline in zip(
-            groups, self.policy.shares.get(part, [0] * len(groups)), strict=True
-        ):
+        """Returns how many microbatches each copy of a part takes."""
+        grid, groups, llm = self.work.grids[part], self.passes.groups[part], self.work.llm
+        pipelines = self.policy.shares.get(part, [0] * len(groups))
+        counts = [0] * (llm.size // grid.size)
+        for group, pipeline in zip(groups, pipelines, strict=True):
             for copy in range(len(group.microbatches)):
-                counts[pipeline * grid.copies_per_tp_group(self.work.llm) + copy] += 1
+                counts[pipeline * grid.copies_per_tp_group(llm) + copy] += 1
         return counts
 
-    def operations(self, event: Event) -> Iterator[tuple[int, int, Operation]]:
-        """The lane, microbatch and operation of each member of an event's gang."""
+    def operations(self, event: Event) -> Iterator[tuple[int, int, int, Operation]]:
+        """Yields each copy that takes part in an event, its microbatch, index and operation."""
         for copy, index in event.instruction.operations:
             microbatch = event.cursor.microbatches[copy]
-            yield copy, microbatch, self.work.microbatches[microbatch][index]
+            yield copy, microbatch, index, self.work.microbatches[microbatch][index]
 
     def _memory(self, pp_rank: int) -> Memory:
         llm = encoder = encoder_peak = 0
-        peak = 0, 0, 0
+        peak, at_peak = 0, (0, 0)
         for _, _, cursor, position, _, last in self.by_pp_rank[pp_rank]:
             instruction = cursor.instructions[position]
-            if llm + encoder + instruction.scratch > peak[0]:
-                own = (instruction.scratch, 0) if cursor.is_llm else (0, instruction.scratch)
-                peak = llm + encoder + instruction.scratch, llm + own[0], encoder + own[1]
+            if llm + encoder + instruction.scratch > peak:
+                peak = llm + encoder + instruction.scratch
+                at_peak = (peak - encoder, encoder) if cursor.is_llm else (llm, peak - llm)
             if last < instruction.slicing.units:
                 continue
             if cursor.is_llm:
@@ -128,5 +135,5 @@ class Timeline:
                 encoder_peak = max(encoder_peak, encoder + instruction.scratch)
                 encoder += instruction.kept
         resident = self.work.resident[pp_rank] if self.work.resident else {}
-        activations = {"LLM activations": peak[1], "encoder activations": peak[2]}
+        activations = {"LLM activations": at_peak[0], "encoder activations": at_peak[1]}
         return Memory(pp_rank, {**resident, **activations}, encoder_peak)

@@ -2,7 +2,7 @@
 
 NCCL ignores tags, so messages match by order. A communicator runs its operations in order, and a
 send ends only once its receive runs. Launches on different communicators need one order across
-ranks. The replay therefore gives each rank a single queue, and lets a communication happen only
+ranks. The check therefore gives each rank a single queue, and lets a communication happen only
 when it heads the queue of all its ranks. What passes is safe however they map to communicators.
 """
 
@@ -16,7 +16,7 @@ def verify(program: Program) -> None:
     _check_complete(program)
     _check_dependencies(program)
     _check_matching(program)
-    _replay(program)
+    _check_progress(program)
 
 
 def _check_complete(program: Program) -> None:
@@ -26,10 +26,10 @@ def _check_complete(program: Program) -> None:
         for rank in task.ranks
         for verb in (["run"] if task.is_compute else ["start", "wait"])
     )
-    found = Counter((rank, act) for rank, actions in enumerate(program.actions) for act in actions)
-    for rank, (verb, task) in expected - found:
+    actual = Counter((rank, act) for rank, actions in enumerate(program.actions) for act in actions)
+    for rank, (verb, task) in expected - actual:
         raise ScheduleError(f"Rank {rank} does not {verb} {task}.")
-    for rank, (verb, task) in found - expected:
+    for rank, (verb, task) in actual - expected:
         raise ScheduleError(f"Rank {rank} has one {verb} too many of {task}.")
 
 
@@ -52,7 +52,7 @@ def _check_dependencies(program: Program) -> None:
 
 
 def _check_matching(program: Program) -> None:
-    """A send and its receive are one task, so equal orders mean equal sizes and types."""
+    """Compares start orders. A send and its receive are one task, so sizes and types then match."""
     orders: dict[object, dict[int, list[Task]]] = defaultdict(lambda: defaultdict(list))
     for rank, actions in enumerate(program.actions):
         for verb, task in actions:
@@ -61,16 +61,16 @@ def _check_matching(program: Program) -> None:
     for by_rank in orders.values():
         (first_rank, first), *others = by_rank.items()
         for rank, order in others:
-            for theirs, own in zip(first, order, strict=True):
-                if theirs is not own:
+            for theirs, ours in zip(first, order, strict=True):
+                if theirs is not ours:
                     raise ScheduleError(
                         f"Messages match by order, so {theirs} on rank {first_rank} would meet "
-                        f"{own} on rank {rank}."
+                        f"{ours} on rank {rank}."
                     )
 
 
-def _replay(program: Program) -> None:
-    """Other replicas run other programs; all that they share is the order of the syncs."""
+def _check_progress(program: Program) -> None:
+    """Runs the queues to find a deadlock. Other replicas share only the order of the syncs."""
     remaining = [deque(actions) for actions in program.actions]
     queues: list[deque[Task]] = [deque() for _ in remaining]
     previous_sync = dict(zip(program.syncs[1:], program.syncs, strict=False))

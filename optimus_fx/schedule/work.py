@@ -9,7 +9,7 @@ from optimus_fx.ir.grid import LLM, Collective, Grid, Phase
 
 @dataclass(frozen=True)
 class Input:
-    """A value that an operation takes from an earlier one. If sent, a rank receives `nbytes`."""
+    """A value read from an earlier operation. If it is sent, each rank receives `nbytes`."""
 
     producer: int
     value: str
@@ -20,7 +20,7 @@ class Input:
 class Operation:
     """A segment, or a tensor-parallel collective. Every rank of its stage takes part.
 
-    It needs `scratch` more bytes while it runs, and leaves `kept` more, or frees some.
+    It needs `scratch` more bytes while it runs, and leaves `kept` more (negative if it frees some).
     """
 
     part: str
@@ -35,7 +35,7 @@ class Operation:
     scratch: int = 0
     slicing: Slicing = field(default_factory=Slicing)
     label: str = ""
-    collective: Collective = "all-reduce"  # which, if it is one
+    collective: Collective = "all-reduce"  # its kind, if `is_collective`
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Sync:
 class Work:
     """One step of one replica. Each microbatch lists its operations, producers first.
 
-    `resident` has, for each row, the bytes that a rank holds all the time, by what they are.
+    `resident` has, for each pipeline rank, the bytes that a rank always holds, by what they are.
     `update_seconds` is the optimizer's time after the step, where that is modelled.
     All replicas must start the reductions in one order. That is the one given, unless
     `reorders_reductions` lets each start when it is ready, because the others will follow.
@@ -77,8 +77,12 @@ class Work:
     def encoders(self) -> list[str]:
         return [name for name in self.grids if name != LLM]
 
+    def distinct(self) -> dict[int, tuple[Operation, ...]]:
+        """Returns the microbatches by `id`. Equal ones share a tuple, so each is handled once."""
+        return {id(operations): operations for operations in self.microbatches}
+
     def send_seconds(self, nbytes: int, sender: str, receiver: str, same_pp_rank: bool) -> float:
-        """Between two parts. A narrower part's ranks each send to several of a wider one's."""
+        """Times a send between parts. A rank of the lower TP degree sends to several receivers."""
         fan_out = self.grids[receiver].tp // self.grids[sender].tp
         if same_pp_rank:
             return max(fan_out - 1, 0) * self.links.tensor.send_seconds(nbytes)

@@ -66,7 +66,7 @@ def test_weights_cut_into_several_buckets_match_eager(llm, monkeypatch):
 @pytest.mark.parametrize("kernels", ["aten", "triton"])
 def test_sliced_kernels_match_eager(kernels, monkeypatch):
     monkeypatch.setattr(Hardware, "slicing", lambda self, seconds, rows, _: Slicing(min(rows, 4)))
-    monkeypatch.setattr(dispatch._Dispatcher, "_fitting", lambda self, stream, gap: 1)
+    monkeypatch.setattr(dispatch.Dispatcher, "_fitting_units", lambda self, cursor, gap: 1)
     monkeypatch.setattr(search._Search, "best", search._Search._start)
     plan = Plan(llm=Parallel(tp=2), encoder=Parallel(), kernels=kernels)
     compiled = check_plan(Plain(), plan, steps_of(plain_microbatch, 6, steps=1))[0]

@@ -69,7 +69,7 @@ def test_qwens_windows_run_in_triton_under_tensor_parallelism(passes):
 
 def test_slices_follow_the_lengths(monkeypatch):
     monkeypatch.setattr(Hardware, "slicing", lambda self, seconds, rows, _: Slicing(min(rows, 4)))
-    monkeypatch.setattr(dispatch._Dispatcher, "_fitting", lambda self, stream, gap: 1)
+    monkeypatch.setattr(dispatch.Dispatcher, "_fitting_units", lambda self, cursor, gap: 1)
     monkeypatch.setattr(search._Search, "best", search._Search._start)
     steps = [3 * step for step in STEPS]
     compiled = check_plan(Plain(), Plan(llm=Parallel(tp=2), encoder=Parallel()), steps)[0]

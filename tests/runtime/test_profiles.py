@@ -17,7 +17,7 @@ from optimus_fx.runtime import engine
 from optimus_fx.runtime.timing import learning
 from optimus_fx.runtime.timing.stopwatch import Stopwatch
 from optimus_fx.runtime.timing.stragglers import LinkRate, RankTimes, find_stragglers
-from optimus_fx.schedule.replay import seconds_with
+from optimus_fx.schedule.replay import replay
 
 STEPS = steps_of(plain_microbatch, 4)
 
@@ -173,12 +173,12 @@ class SimulatedClock:
 
     def seconds(self, step):
         def factor(event):
-            for lane, index in event.instruction.operations if event.is_compute else ():
-                segment = step.lowered[event.cursor.microbatches[lane]].calls[index].segment
+            for copy, index in event.instruction.operations:
+                segment = step.lowered[event.cursor.microbatches[copy]].calls[index].segment
                 return self.truth(segment.nodes) / event.instruction.seconds
             return 1.0
 
-        return seconds_with(step.timeline, factor)
+        return replay(step.timeline, jitter=factor).seconds
 
 
 def test_the_scheduler_recovers_from_a_wrong_estimate_and_leaves_a_right_one(monkeypatch):

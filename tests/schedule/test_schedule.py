@@ -16,7 +16,7 @@ from optimus_fx.schedule.bubbles import fillings, find_bubbles
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.pipeline import Pipeline, Slot
 from optimus_fx.schedule.project import project
-from optimus_fx.schedule.replay import seconds_with_noise
+from optimus_fx.schedule.replay import replay, seconds_with_noise
 from optimus_fx.schedule.search import FILLS, Request, retime, schedule
 from optimus_fx.schedule.verify import verify
 
@@ -58,7 +58,7 @@ def test_every_schedule_verifies_and_lies_between_the_bound_and_the_level_below(
 
 @settings(max_examples=25)
 @given(works(), st.data())
-def test_microbatches_of_different_shapes_share_a_row(work, data):
+def test_microbatches_of_different_shapes_share_a_pipeline_rank(work, data):
     llm, encoder = work.llm, work.grids["encoder"]
     shapes = [make_work(llm, encoder, 1, kernels).microbatches[0] for kernels in (1, 2, 4)]
     mixed = data.draw(st.lists(st.sampled_from(shapes), min_size=2, max_size=7))
@@ -87,8 +87,8 @@ def test_the_interleaved_order_is_pytorchs(pp, chunks, count):
     for order, actions in zip(Pipeline(pp, chunks, count, pp - 1).orders, theirs, strict=True):
         kinds = (action for action in actions if action and action.is_compute_op)
         assert order == [
-            Slot(one.computation_type.value != "F", one.stage_index, one.microbatch_index)
-            for one in kinds
+            Slot(action.computation_type.value != "F", action.stage_index, action.microbatch_index)
+            for action in kinds
         ]
 
 
@@ -112,7 +112,7 @@ def test_chunks_divide_the_pipelines_bubble_and_zero_bubble_leaves_only_its_fill
         return filled(work, "none", schedule=name).seconds - 8 * 6
 
     assert bubble(2, "interleaved") == pytest.approx(bubble(1, "1f1b") / 2)
-    assert bubble(1, "zero-bubble") == pytest.approx(3 * 2)  # the last row's wait for a forward
+    assert bubble(1, "zero-bubble") == pytest.approx(3 * 2)  # the last rank's wait for a forward
 
 
 def test_auto_takes_zero_bubble_only_where_that_is_faster():
@@ -222,10 +222,22 @@ def test_encoder_collectives_run_under_llm_compute_and_never_beside_the_llms():
 
 
 @settings(max_examples=40)
-@given(works(), st.sampled_from(FILLS))
-def test_a_replay_with_no_noise_takes_as_long_as_the_schedule(work, fill):
-    timeline = schedule(work, Request(fill), effort=0)
+@given(works(), st.sampled_from(FILLS), st.booleans())
+def test_a_replay_of_the_same_work_takes_as_long_as_the_schedule(work, fill, reorders):
+    timeline = schedule(replace(work, reorders_reductions=reorders), Request(fill), effort=0)
+    assert replay(timeline, timeline.work).seconds == pytest.approx(timeline.seconds)
     assert seconds_with_noise(timeline, 0.0) == pytest.approx(timeline.seconds)
+
+
+def test_a_replay_at_other_costs_keeps_the_order():
+    def order(timeline):
+        return [list(map(repr, actions)) for actions in project(timeline).actions]
+
+    shape = Grid(2, 2), Grid(tp=2), 6
+    timeline = filled(make_work(*shape, units=5, sync=0.5), "full")
+    slower = replay(timeline, make_work(*shape, kernel=1.0, link=2.0, units=5, sync=3.0))
+    assert order(slower) == order(timeline)
+    assert slower.seconds >= lower_bound(slower.passes) > timeline.seconds
 
 
 @pytest.mark.parametrize("llm", [Grid(2), Grid(1, 2), Grid(2, 2), Grid(2, 1, 2)])

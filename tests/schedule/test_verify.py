@@ -20,11 +20,11 @@ def task(kind, name, ranks, *needs):
 
 def program_of(tasks, *orders, syncs=""):
     """In an order, `a` runs or starts task a, and `A` waits for it."""
-    by_name = {item.part: item for item in tasks}
+    by_name = {task.part: task for task in tasks}
 
     def action(letter):
-        item = by_name[letter.lower()]
-        return Action("wait" if letter.isupper() else "run" if item.is_compute else "start", item)
+        named = by_name[letter.lower()]
+        return Action("wait" if letter.isupper() else "run" if named.is_compute else "start", named)
 
     actions = tuple(tuple(map(action, order)) for order in orders)
     return Program(tuple(tasks), tuple(by_name[name] for name in syncs), actions, {})
@@ -77,14 +77,13 @@ def test_the_verifier_holds_replicas_to_one_order_of_syncs():
 
 def test_the_verifier_rejects_any_swap_of_two_starts_in_a_real_schedule():
     program = project(schedule(make_work(Grid(2, 2), Grid(2, 2), 2, sync=1.0), Request("fine")))
-    own = program.actions[0]
-    starts = [index for index, action in enumerate(own) if action.verb == "start"]
-    shared = [
-        (a, b) for a, b in itertools.pairwise(starts) if own[a].task.ranks == own[b].task.ranks
-    ]
+    actions = program.actions[0]
+    starts = [index for index, action in enumerate(actions) if action.verb == "start"]
+    ranks = [action.task.ranks for action in actions]
+    shared = [(a, b) for a, b in itertools.pairwise(starts) if ranks[a] == ranks[b]]
     assert len(shared) > 5
     for first, second in shared:
-        swapped = list(own)
-        swapped[first], swapped[second] = own[second], own[first]
+        swapped = list(actions)
+        swapped[first], swapped[second] = actions[second], actions[first]
         with pytest.raises(ScheduleError):
             verify(replace(program, actions=(tuple(swapped), *program.actions[1:])))

@@ -19,10 +19,8 @@ from optimus_fx.planner.ranking import request_of
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.links import measure_links
 from optimus_fx.runtime.timing.stopwatch import Totals, summed
-from optimus_fx.schedule.replay import seconds_with
+from optimus_fx.schedule.replay import replay
 from optimus_fx.schedule.search import schedule
-from optimus_fx.schedule.stage_passes import COLLECTIVE, SEND
-from optimus_fx.schedule.timeline import Event, Timeline
 from optimus_fx.schedule.work import Operation, Work
 
 logger = logging.getLogger("optimus_fx")
@@ -49,25 +47,24 @@ class Learner:
         self._unexplained = 1.0
 
     def is_due(self, steps_run: int) -> bool:
+        """Whether the next step should be timed."""
         return steps_run % _PERIOD in _TIMED and self._world.size > 1 and not is_reproducible()
 
     def forget(self) -> None:
-        """What it has seen is relative to costs that have changed."""
+        """Drops all measurements, since they are relative to costs that have changed."""
         self._timed, self._searched = [], Correction()
 
     def learn(
         self, steps_run: int, timed: TimedStep, step: CompiledStep, replica: tuple[int, ...]
     ) -> tuple[Correction, Links] | None:
-        """Collective. The costs to switch to, on all ranks or on none."""
+        """Collective. Records a step. Returns the costs to switch to, on all ranks or on none."""
         world, place = self._world, steps_run % _PERIOD
         self._timed = [*self._timed[: place - _TIMED.start], timed]
         if place != _TIMED[-1] or len(self._timed) < len(_TIMED):
             return None
-        of_ranks = world.exchange(self._timed, replica)
-        totals = [summed(own.totals for own in one) for one in zip(*of_ranks, strict=True)]
-        seconds = statistics.median(
-            max(s.seconds for s in one) for one in zip(*of_ranks, strict=True)
-        )
+        by_step = list(zip(*world.exchange(self._timed, replica), strict=True))
+        totals = [summed(rank.totals for rank in ranks) for ranks in by_step]
+        seconds = statistics.median(max(rank.seconds for rank in ranks) for ranks in by_step)
         self._timed, correction = [], Correction.of(summed(totals))
         links = self._links(step, correction, seconds)
         has_drifted = links != step.timeline.work.links
@@ -87,11 +84,12 @@ class Learner:
         return correction, links
 
     def _links(self, step: CompiledStep, correction: Correction, seconds: float) -> Links:
-        """Collective. Overlap hides how long a message took, so links are measured anew."""
+        """Collective. Returns the links, measured anew if kernels do not explain the step time."""
+        # Overlap hides how long a message took, so the step's own times cannot give the links.
         world, old = self._world, step.timeline.work.links
-        explained = _replayed(step, step.timeline, correction, Correction(), old)
+        explained = replay(step.timeline, _corrected(step, correction, old)).seconds
         seen = world.exchange((seconds, explained), world.everyone)
-        unexplained = max(own for own, _ in seen) / max(own for _, own in seen)
+        unexplained = max(measured for measured, _ in seen) / max(replayed for _, replayed in seen)
         if _is_within(unexplained / self._unexplained, _UNEXPLAINED):
             return old
         self._unexplained, new = unexplained, measure_links(world, step.layout, old)
@@ -102,27 +100,28 @@ class Learner:
 def _judge(
     step: CompiledStep, totals: Sequence[Totals], links: Links
 ) -> tuple[float, float, float]:
-    """The seconds of a step now and after a switch, and those of the switch itself."""
+    """Returns the seconds of a step now, of a step after a switch, and of the switch itself."""
     fitted, held_out = (Correction.of(summed(totals[first::2])) for first in (0, 1))
     start = time.perf_counter()
     other = schedule(_corrected(step, fitted, links), request_of(step.plan, capacity(step.device)))
     price = 2 * (time.perf_counter() - start)  # it searches again, and writes the graphs
-    now = _replayed(step, step.timeline, held_out, Correction(), links)
-    return now, _replayed(step, other, held_out, fitted, links), price
+    work = _corrected(step, held_out, links)
+    return replay(step.timeline, work).seconds, replay(other, work).seconds, price
 
 
 def _corrected(step: CompiledStep, correction: Correction, links: Links) -> Work:
+    """Returns the step's work with corrected kernel times, on other links."""
     work = step.timeline.work
     slower = _slower(links, work.links)
+
+    def rescaled(operation: Operation, signature: int) -> Operation:
+        factor = slower["tensor"] if operation.is_collective else correction[signature]
+        return replace(operation, seconds=operation.seconds * factor)
+
     scaled: dict[int, tuple[Operation, ...]] = {}
     for operations, signatures in zip(work.microbatches, step.signatures, strict=True):
         if id(operations) not in scaled:
-            factors = (
-                slower["tensor"] if own.is_collective else correction[signature]
-                for own, signature in zip(operations, signatures, strict=True)
-            )
-            pairs = zip(operations, factors, strict=True)
-            scaled[id(operations)] = tuple(replace(o, seconds=o.seconds * f) for o, f in pairs)
+            scaled[id(operations)] = tuple(map(rescaled, operations, signatures))
     gathers, reductions = (
         tuple(replace(sync, seconds=sync.seconds * slower["data"]) for sync in syncs)
         for syncs in (work.gathers, work.reductions)
@@ -133,23 +132,8 @@ def _corrected(step: CompiledStep, correction: Correction, links: Links) -> Work
     )
 
 
-def _replayed(
-    step: CompiledStep, timeline: Timeline, true: Correction, assumed: Correction, links: Links
-) -> float:
-    slower = _slower(links, timeline.work.links)
-
-    def factor(event: Event) -> float:
-        if event.instruction.kind in (COLLECTIVE, SEND):
-            return slower["tensor" if event.instruction.kind == COLLECTIVE else "pipeline"]
-        for copy, index in event.instruction.operations:
-            signature = step.signatures[event.cursor.microbatches[copy]][index]
-            return true[signature] / assumed[signature]
-        return 1.0
-
-    return seconds_with(timeline, factor, slower["data"])
-
-
 def _slower(new: Links, old: Links) -> Mapping[str, float]:
+    """Returns, by kind of link, how many times as long a byte takes on `new` as on `old`."""
     return {name: link.bandwidth / getattr(new, name).bandwidth for name, link in vars(old).items()}
 
 
