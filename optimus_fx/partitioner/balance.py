@@ -24,26 +24,27 @@ def check_layers(plan_field: str, name: str, grid: Grid, layers: int, listed: st
 def sparing_last_pp_rank(
     costs: Sequence[float], encoder: Grid, llm_costs: Sequence[float], llm: Grid
 ) -> list[float]:
-    """An encoder's costs, as it should be cut. With a single pipeline, it cannot spare the row of
-    the LLM's head by its shares, so it gives that row fewer layers."""
+    """Returns an encoder's costs, weighted to put fewer layers on the rank of the LLM's head.
+
+    Only an encoder with a single pipeline needs this. Others spare that rank by their shares.
+    """
     if encoder.pp == 1 or encoder.pp < llm.pp or len(llm_costs) < llm.stages:
         return list(costs)
-    stages = [
-        sum(llm_costs[a:b]) for a, b in itertools.pairwise(cuts(llm_costs, llm.pp, llm.chunks))
-    ]
+    edges = cuts(llm_costs, llm.pp, llm.chunks)
+    stages = [sum(llm_costs[start:end]) for start, end in itertools.pairwise(edges)]
     loads = [sum(stages[pp_rank :: llm.pp]) for pp_rank in range(llm.pp)]
     excess = max(loads[-1] - statistics.median(loads[:-1]), 0.0) * encoder.copies_per_tp_group(llm)
     return [*costs[:-1], costs[-1] + min(excess, sum(costs) / encoder.pp)]
 
 
 def balance(costs: Sequence[float], pp: int, chunks: int = 1) -> list[int]:
-    """The stage of each item."""
+    """Returns the stage of each layer."""
     sizes = (end - start for start, end in itertools.pairwise(cuts(costs, pp, chunks)))
     return [stage for stage, size in enumerate(sizes) for _ in range(size)]
 
 
 def cuts(costs: Sequence[float], pp: int, chunks: int = 1) -> list[int]:
-    """Where each stage begins, and the last ends. Among the best, they leave the rows near even."""
+    """Returns the stages' edges. Of the best cuts, it takes those that load ranks most evenly."""
     totals, stages = [0.0, *itertools.accumulate(costs)], pp * chunks
     slowest = _least_slowest(totals, stages) * (1 + 1e-12)
     earliest = [len(costs)]  # for each cut, the least index from which the rest still fits
@@ -63,7 +64,7 @@ def cuts(costs: Sequence[float], pp: int, chunks: int = 1) -> list[int]:
 
 
 def _least_slowest(totals: list[float], stages: int) -> float:
-    """Bisection, in which each bound moves on to the cost of a real stage."""
+    """Returns the least cost of the slowest stage, by bisection over the costs of real stages."""
     low = max(totals[-1] / stages, *(b - a for a, b in itertools.pairwise(totals)))
     high = totals[-1]
     while high > low * (1 + 1e-9):

@@ -5,21 +5,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from optimus_fx.ir.graphs import Weight
-from optimus_fx.ir.grid import LLM, MAX_BUCKETS, Home
+from optimus_fx.ir.grid import LLM, MAX_BUCKETS
 from optimus_fx.partitioner.layout import Bucket, Layout
 
 _MIN_BYTES = 2 << 20
 
 
 def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Bucket]:
-    """`weights` are the new parameters, in the order of first use."""
+    """Yields the buckets of the new parameters. `weights` has them in the order of first use."""
     alike = defaultdict(list)
     for name, (_, dtype, master, trains) in weights.items():
         placement = layout.parameters[name]
         alike[placement.homes, placement.summed, dtype, master, trains].append(name)
     for (homes, summed, dtype, master, _), names in alike.items():
         part, stage = min(homes, key=lambda home: (home[0] == LLM, home))
-        ranks = _ranks_of(layout, homes)
+        groups = (layout.parts[name].grid.groups(layout.llm, at) for name, at in homes)
+        ranks = sorted({rank for copies in groups for group in copies for rank in group})
         tp = 1 if summed else layout.parts[part].grid.tp
         sizes = {n: math.prod(layout.parameters[n].local_shape) * dtype.itemsize for n in names}
         for members in _cut(sizes):
@@ -30,13 +31,8 @@ def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Buck
                 yield Bucket(part, stage, holders, tp_rank, tuple(members), nbytes, master_bytes)
 
 
-def _ranks_of(layout: Layout, homes: frozenset[Home]) -> list[int]:
-    groups = (layout.parts[part].grid.groups(layout.llm, stage) for part, stage in homes)
-    return sorted({rank for copies in groups for group in copies for rank in group})
-
-
 def _cut(sizes: Mapping[str, int]) -> list[list[str]]:
-    """Consecutive runs of about equal size."""
+    """Cuts the parameters into consecutive runs of about equal size."""
     total = sum(sizes.values())
     count = max(1, min(MAX_BUCKETS, total // _MIN_BYTES))
     runs, before = defaultdict(list), 0

@@ -47,15 +47,15 @@ class Bucket:
     ranks: tuple[int, ...]
     tp_rank: int
     names: tuple[str, ...]
-    nbytes: int  # as computed with
-    master_bytes: int  # as optimized, and as its gradient is summed
+    nbytes: int  # in the dtype that kernels compute with
+    master_bytes: int  # in the dtype that the optimizer updates and gradients are summed in
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks in parts and buckets count within one LLM replica; all replicas are alike.
+    """Where all parts and parameters are. Ranks count within one replica, as all are alike.
 
-    They reduce the buckets in `reduction_order`, and then any others, last used first.
+    Replicas reduce the buckets in `reduction_order`, and then any others, last used first.
     """
 
     world_size: int
@@ -80,21 +80,18 @@ class Layout:
         return frozenset(index for index, bucket in indexed if not names.isdisjoint(bucket.names))
 
     def holders(self, bucket: Bucket) -> tuple[int, ...]:
-        """World ranks."""
+        """Returns the world ranks that hold a bucket."""
         return self.in_all_replicas(bucket.ranks)
 
     def in_all_replicas(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(first + rank for first in self._first_ranks for rank in ranks)
+        firsts = range(0, self.world_size, self.llm.size)
+        return tuple(first + rank for first in firsts for rank in ranks)
 
     def tensor_groups(self) -> list[tuple[int, ...]]:
-        """The world ranks of each tensor-parallel group, of every part."""
+        """Returns the world ranks of each tensor-parallel group, of every part."""
         sizes = sorted({part.grid.tp for part in self.parts.values()} - {1})
         return [
             tuple(range(first, first + size))
             for size in sizes
             for first in range(0, self.world_size, size)
         ]
-
-    @property
-    def _first_ranks(self) -> range:
-        return range(0, self.world_size, self.llm.size)

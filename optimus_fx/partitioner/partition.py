@@ -29,7 +29,7 @@ def extend(
     grids: Mapping[str, Grid],
     seconds: Callable[[Node], float],
 ) -> Layout:
-    """Place the parts and parameters that are new. `grids` has each new encoder's degrees."""
+    """Returns `layout` with new parts and parameters placed. `grids` has new encoders' degrees."""
     if covers(layout, flow, part_of):
         return layout
     parts = dict(layout.parts)
@@ -37,12 +37,12 @@ def extend(
     for name in dict.fromkeys(part_of.values()):
         grid = parts[name].grid if name in parts else layout.llm if name == LLM else grids[name]
         nodes = [node for node, part in part_of.items() if part == name]
-        found = blocks[name] = find_blocks(flow, nodes, grid.tp, plan_field(name))
+        blocks[name] = find_blocks(flow, nodes, grid.tp, plan_field(name))
         if layout.sequence_parallel and grid.tp > 1:
-            found.summed.update(flow.trace.weights)  # a rank may see only some of the tokens
+            blocks[name].summed.update(flow.trace.weights)  # a rank may see only some of the tokens
         if name not in parts:
             layers = cut_stages(flow, part_of, name, grid, layout.llm, seconds)
-            parts[name] = Part(grid, layers, found.count, found.whole)
+            parts[name] = Part(grid, layers, blocks[name].count, blocks[name].whole)
 
     weights = flow.trace.weights
     placements = {
@@ -56,7 +56,7 @@ def extend(
 
 
 def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[Node, Site]:
-    """Each anchored node's site, in a layout that covers the trace."""
+    """Returns each anchored node's site. The layout must cover the trace."""
     sites = assign_sites(flow, part_of, layout.parts)
     for name, homes in _homes(sites).items():
         held = layout.parameters[name].homes
@@ -70,19 +70,19 @@ def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[
 
 
 def _in_order_of_use(flow: Dataflow) -> list[str]:
-    inputs = (item for node in flow.trace.graph.nodes for item in node.all_input_nodes)
-    used = (source(item).name for item in inputs if is_source(item, "parameter", "gradient"))
+    inputs = (read for node in flow.trace.graph.nodes for read in node.all_input_nodes)
+    used = (source(node).name for node in inputs if is_source(node, "parameter", "gradient"))
     return list(dict.fromkeys(used))
 
 
 def _homes(sites: Mapping[Node, Site]) -> dict[str, frozenset[Home]]:
-    """The stages that read each parameter or add to its gradient."""
+    """Returns the stages that read each parameter or add to its gradient."""
     at_home = defaultdict(set)
     for node, site in sites.items():
         at_home[site.home].add(node)
     homes = defaultdict(set)
     for home, nodes in at_home.items():
-        for node in ancestors(nodes, lambda item, nodes=nodes: item in nodes or item not in sites):  # type: ignore[misc]
+        for node in ancestors(nodes, lambda n, nodes=nodes: n in nodes or n not in sites):  # type: ignore[misc]
             if is_source(node, "parameter", "gradient"):
                 homes[source(node).name].add(home)
     return {name: frozenset(homes[name]) for name in sorted(homes)}
@@ -94,6 +94,6 @@ def _placement(
     owners = {part for part, _ in homes}
     if len(owners) > 1:  # their tensor-parallel groups differ, so it stays whole
         return Placement(homes, sizes, summed=True)
-    found = blocks[owners.pop()]
-    shard = found.shards.get(name)
-    return Placement(homes, sizes, shard, summed=shard is None and name in found.summed)
+    of_part = blocks[owners.pop()]
+    shard = of_part.shards.get(name)
+    return Placement(homes, sizes, shard, summed=shard is None and name in of_part.summed)

@@ -12,11 +12,11 @@ from optimus_fx.partitioner.sites import assign_sites, layer_of
 
 
 def layers_of_parts(flow: Dataflow, part_of: Mapping[Node, str]) -> dict[str, list[str]]:
-    """Each part's layers, in the order in which they first run."""
+    """Returns each part's layers, in the order in which they first run."""
     layers: dict[str, dict[str | None, None]] = {}
     for node, name in part_of.items():
         layers.setdefault(name, {})[layer_of(flow, node)] = None
-    return {name: [layer for layer in found if layer] for name, found in layers.items()}
+    return {name: [layer for layer in paths if layer] for name, paths in layers.items()}
 
 
 def check_stages(name: str, grid: Grid, layers: list[str]) -> None:
@@ -36,19 +36,19 @@ def cut_stages(
     llm: Grid,
     seconds: Callable[[Node], float],
 ) -> dict[str, int]:
-    """Each layer's stage. What precedes the layers joins the first, and the head the last stage."""
+    """Returns each layer's stage. What precedes the layers joins the first, the head the last."""
     all_layers = layers_of_parts(flow, part_of)
     layers = all_layers[name]
     if grid.stages == 1:
         return dict.fromkeys(layers, 0)
     check_stages(name, grid, layers)
-    stage_a_layer = {
+    stage_per_layer = {
         part: Part(Grid(pp=len(paths) + 1), {path: index for index, path in enumerate(paths)})
         for part, paths in all_layers.items()
     }
     widths = {LLM: llm.tp, name: grid.tp}
     costs = {part: [0.0] * (len(all_layers[part]) + 1) for part in widths}
-    for node, site in assign_sites(flow, part_of, stage_a_layer).items():
+    for node, site in assign_sites(flow, part_of, stage_per_layer).items():
         if site.part in costs:
             costs[site.part][site.stage] += seconds(node) / (widths[site.part] if site.layer else 1)
     if name != LLM:

@@ -18,14 +18,11 @@ def job_summary(simulation: Simulation, figures: dict[str, Any]) -> str:
         f"{schedule_name(timeline)}, fill={plan['fill']!r}, recompute={plan['recompute']!r}."
     )
     parts = [(name, gpus // g.size, g.pp, g.tp) for name, g in timeline.work.grids.items()]
-    excess = figures["step_seconds"] / figures["lower_bound_seconds"] - 1
+    seconds, bound = figures["step_seconds"], figures["lower_bound_seconds"]
     verdict = "" if figures["fits"] else f", MORE THAN the GPU's {in_bytes(job.cluster.memory)}"
     lines = [
-        ("step", f"{figures['step_seconds']:.4g} s"),
-        (
-            "lower bound",
-            f"{figures['lower_bound_seconds']:.4g} s (the step is {excess:.1%} longer)",
-        ),
+        ("step", f"{seconds:.4g} s"),
+        ("lower bound", f"{bound:.4g} s (the step is {seconds / bound - 1:.1%} longer)"),
         ("MFU", f"{figures['mfu']:.1%}"),
         *[("encoder hidden", f"{figures['encoder_hidden']:.1%}")] * bool(job.encoders),
         ("peak memory", in_bytes(figures["peak_memory_bytes"]) + verdict),

@@ -22,8 +22,8 @@ _NOT_ASKED = {
 
 
 def nodes_of(step: CompiledStep, part: str, microbatch: int | None = None) -> list[Node]:
-    """With their real shapes, of one microbatch or of each distinct one."""
-    firsts = {own: index for index, own in reversed(list(enumerate(step.lowered)))}
+    """Returns a part's nodes with real shapes, for one microbatch or for each distinct one."""
+    firsts = {lowered: index for index, lowered in reversed(list(enumerate(step.lowered)))}
     return [
         at_sizes(call.scope.body.graph, step.sizes[index][call.scope.binding])[node]
         for index in (sorted(firsts.values()) if microbatch is None else [microbatch])
@@ -40,12 +40,12 @@ def lowered_share(nodes: Sequence[Node]) -> float:
 def kernels_view(step: CompiledStep, parts: Collection[str], microbatch: int | None) -> str:
     names = [name for name in (*step.layout.encoders, LLM) if name in parts]
     nodes = {name: nodes_of(step, name, microbatch) for name in names}
-    has_tried = any(is_triton(n) or NOT_LOWERED in n.meta for own in nodes.values() for n in own)
+    has_tried = any(is_triton(n) or NOT_LOWERED in n.meta for part in names for n in nodes[part])
     return kernels_table(nodes, _NO_RULE if has_tried else _NOT_ASKED.get(step.plan.kernels, ""))
 
 
 def kernels_table(parts: Mapping[str, Sequence[Node]], otherwise: str = "") -> str:
-    """A row for each Triton or heavy kernel, and one for the light ones that share a reason."""
+    """Lists each Triton or heavy kernel in a row. Light kernels with one reason share a row."""
     rows = []
     for part, nodes in parts.items():
         default = "the LLM is left to ATen" if part == LLM else otherwise or _NO_RULE
@@ -55,10 +55,10 @@ def kernels_table(parts: Mapping[str, Sequence[Node]], otherwise: str = "") -> s
                 reason = "" if is_triton(node) else node.meta.get(NOT_LOWERED, default)
                 groups[kernel_name(node) if flops(node) or not reason else "", reason].append(node)
         total = sum(map(flops, nodes)) or 1
-        ranked = sorted(groups.items(), key=lambda item: (-sum(map(flops, item[1])), item[0][1]))
-        for (_, reason), own in ranked:
-            share = sum(map(flops, own)) / total
-            rows.append((part, _names(own), len(own), f"{share:.1%}" if share else "", reason))
+        ranked = sorted(groups.items(), key=lambda pair: (-sum(map(flops, pair[1])), pair[0][1]))
+        for (_, reason), alike in ranked:
+            share = sum(map(flops, alike)) / total
+            rows.append((part, _names(alike), len(alike), f"{share:.1%}" if share else "", reason))
     headers = "part", "kernel", "calls", "FLOPs", "why not Triton"
     return tabulate(rows, headers, disable_numparse=True)
 

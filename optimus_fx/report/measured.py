@@ -17,7 +17,7 @@ _FOR_ENCODER, _FOR_OTHERS = "for an encoder", "for other ranks to end"
 
 
 def predicted_times(step: CompiledStep, rank: int) -> Iterator[tuple[float, float]]:
-    """Of each action. A start takes no time, and a wait lasts for as long as the rank idles."""
+    """Yields each action's start and end. Starts take no time, and a wait is the rank's idling."""
     clock = 0.0
     for verb, task in step.actions(rank):
         start, end = step.program.times[task]
@@ -36,13 +36,13 @@ def profile_summary(measured: Measured, rank: int | None) -> str:
         f"{measured.peak[0] / 1e12:.3g} TFLOP/s a rank, {measured.peak[1]}."
     )
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for own in ranks:
+    for shown in ranks:
         columns = (
-            (list(predicted_times(step, own)), step.timeline.seconds),
-            (list(itertools.pairwise(measured.times[own])), measured.seconds),
+            (list(predicted_times(step, shown)), step.timeline.seconds),
+            (list(itertools.pairwise(measured.times[shown])), measured.seconds),
         )
         for column, (times, total) in enumerate(columns):
-            for category, (start, end) in zip(_categories(step, own), times, strict=True):
+            for category, (start, end) in zip(_categories(step, shown), times, strict=True):
                 sums[category][column] += end - start
             sums[_FOR_OTHERS][column] += total - max((end for _, end in times), default=0.0)
     waits = (*KINDS, _FOR_ENCODER, _FOR_OTHERS)
@@ -69,15 +69,11 @@ def measured_chart(measured: Measured) -> Chart:
 
 
 def _categories(step: CompiledStep, rank: int) -> Iterator[str]:
-    """What each action computes, or the kind of bubble that it waits in."""
-    actions = step.actions(rank)
-    of_llm = [
-        i
-        for i, (_, task) in enumerate(actions)
-        if task.is_compute and task.is_llm and task.phase != "W"
-    ]
+    """Yields what each action computes, or the kind of bubble that it waits in."""
+    tasks = [task for _, task in step.actions(rank)]
+    of_llm = [i for i, t in enumerate(tasks) if t.is_compute and t.is_llm and t.phase != "W"]
     first, last = (of_llm[0], of_llm[-1]) if of_llm else (0, 0)
-    for index, (_, task) in enumerate(actions):
+    for index, task in enumerate(tasks):
         if task.is_compute:
             yield compute_category(task.is_llm, task.phase)
         else:

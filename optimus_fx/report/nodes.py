@@ -14,36 +14,25 @@ from optimus_fx.passes.place import place
 from optimus_fx.report.measured import predicted_times
 from optimus_fx.schedule.bubbles import Bubble, find_bubbles, overlaps
 
-_HEADERS = (
-    "node",
-    "part",
-    "stage",
-    "phase",
-    "microbatch",
-    "kernel or collective",
-    "start ms",
-    "ms",
-)
+_HEADERS = "node", "part", "stage", "phase", "microbatch", "kernel or collective", "start ms", "ms"
 
 
 def before_table(
     step: CompiledStep, rank: int | None, parts: Collection[str], microbatch: int
 ) -> str:
-    """Times are those of one device running the unsharded microbatch."""
+    """Lists the traced kernels, timed as if one device ran the unsharded microbatch."""
     layout, sample = step.layout, step.samples[microbatch]
-    analysis, kernels = sample.analysis, list(sample.kernels().items())
+    analysis = sample.analysis
     graph = place(analysis.trace.graph, locate(layout, analysis.flow, analysis.part_of))
-    at_position = {analysis.flow.position[node]: own for node, own in kernels}
+    at_position = {analysis.flow.position[node]: inner for node, inner in sample.kernels().items()}
     seconds, rows, clock = functools.cache(step.costs.kernel_seconds), [], 0.0
     for outer in operations(graph):
         at, within = site(outer), origin(outer).module if is_layer(outer) else ""
         groups = layout.parts[at.part].grid.groups(layout.llm, at.stage)
-        is_shown = at.part in parts and (
-            rank is None or any(rank % layout.llm.size in g for g in groups)
-        )
+        is_on_rank = rank is None or any(rank % layout.llm.size in group for group in groups)
         for node in at_position[outer.meta["position"]]:
             duration = 1e3 * seconds(node)
-            if is_shown:
+            if is_on_rank and at.part in parts:
                 sizes = "x".join(map(str, getattr(value(node), "shape", ())))
                 what = at.part, at.stage, "B" if at.backward else "F", microbatch, kernel_name(node)
                 module = joined(within, origin(node).module)
@@ -59,14 +48,14 @@ def after_table(
     microbatch: int | None,
     measured: Sequence[float] = (),
 ) -> str:
-    """A start shows the communication's own time; a wait, how long the rank idles in it."""
+    """Lists a rank's actions. A start shows the communication's time, a wait the rank's idling."""
     local = rank % step.layout.llm.size
     bubbles = find_bubbles(step.order, local // step.layout.llm.tp)
     nodes = (node for node in step.graph_module(rank).graph.nodes if "action" in node.meta)
     rows = []
-    for index, (node, own) in enumerate(zip(nodes, predicted_times(step, rank), strict=True)):
+    for index, (node, span) in enumerate(zip(nodes, predicted_times(step, rank), strict=True)):
         verb, task = node.meta["action"]
-        start, end = step.program.times[task] if verb == "start" else own
+        start, end = step.program.times[task] if verb == "start" else span
         if task.part in parts and microbatch in (None, task.microbatch):
             what = _kernels(step, task) if verb == "run" else _collective(verb, task, local, rank)
             where = task.part, task.stage, task.phase, task.microbatch
@@ -85,10 +74,10 @@ def _kernels(step: CompiledStep, task: Task) -> str:
 
 
 def _fills(task: Task, bubbles: list[Bubble], start: float, end: float) -> str | None:
-    """The kind of bubble in which an encoder's kernel or a weight gradient spends longest."""
+    """Returns the kind of bubble in which an encoder kernel or weight gradient spends longest."""
     if not task.is_compute or (task.is_llm and task.phase != "W"):
         return None
-    met = sorted(overlaps(bubbles, start, end), key=lambda item: item[1])
+    met = sorted(overlaps(bubbles, start, end), key=lambda overlap: overlap[1])
     return met[-1][0].kind if met else None
 
 

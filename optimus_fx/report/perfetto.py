@@ -8,7 +8,7 @@ from optimus_fx.report.spans import COMPUTE, Chart
 
 
 def write_trace(charts: Mapping[str, Chart], path: Path) -> None:
-    """Each row of each timeline is a process, with a thread for compute and for each link."""
+    """Writes each row of each chart as a process, with a thread for compute and for each link."""
     with path.open("w", encoding="utf-8") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
         for index, event in enumerate(_events(charts)):
@@ -26,10 +26,8 @@ def _events(charts: Mapping[str, Chart]) -> Iterator[dict[str, object]]:
         for span in sorted(chart.spans, key=lambda span: span.track != COMPUTE):
             process = first + span.row
             is_new = (process, span.track) not in threads
-            where = {
-                "pid": process,
-                "tid": threads.setdefault((process, span.track), len(threads) + 1),
-            }
+            thread = threads.setdefault((process, span.track), len(threads) + 1)
+            where = {"pid": process, "tid": thread}
             if is_new:
                 yield {"ph": "M", "name": "thread_name", **where, "args": {"name": span.track}}
             # Whole nanoseconds, or rounding would make neighbours overlap.

@@ -30,7 +30,7 @@ _MOST_INCHES = 40
 
 
 def write_picture(charts: Mapping[str, Chart], path: Path) -> None:
-    """`charts` are by title. The file's suffix chooses the format."""
+    """Draws `charts`, which are keyed by title. The file's suffix chooses the format."""
     rows = sum(len(chart.rows) for chart in charts.values())
     height = min(1.0 + 0.4 * len(charts) + _INCHES_A_ROW * rows, _MOST_INCHES)
     figure = Figure(figsize=(12, height), layout="constrained")
@@ -40,9 +40,8 @@ def write_picture(charts: Mapping[str, Chart], path: Path) -> None:
         shown |= _draw(axes, chart)
         axes.set_title(f"{title}: {chart.seconds * 1e3:,.1f} ms", loc="left", fontsize=11)
     panels[-1].set_xlim(0, 1.005e3 * max(chart.seconds for chart in charts.values()))
-    panels[-1].set_xlabel(
-        f"milliseconds{'' if 'measured' in charts else ' (simulated)'}; white is idle"
-    )
+    simulated = "" if "measured" in charts else " (simulated)"
+    panels[-1].set_xlabel(f"milliseconds{simulated}; white is idle")
     handles = [Patch(color=c, label=_LEGEND.get(k, k)) for k, c in _COLOURS.items() if k in shown]
     figure.legend(
         handles=handles, loc="outside upper center", ncols=len(handles), frameon=False, fontsize=9
@@ -51,15 +50,16 @@ def write_picture(charts: Mapping[str, Chart], path: Path) -> None:
 
 
 def _draw(axes: Axes, chart: Chart) -> set[str]:
+    """Draws one chart, and returns the categories that it shows."""
     bars = defaultdict(list)
     for span in chart.spans:
         if span.track in _TRACKS:
             bar = 1e3 * span.start, 1e3 * (span.end - span.start)
             bars[span.row, span.track, span.category].append(bar)
-    for (row, track, category), own in bars.items():
+    for (row, track, category), extents in bars.items():
         offset, height = _TRACKS[track]
         style: dict[str, Any] = {"facecolors": _COLOURS[category], "linewidth": 0, "snap": False}
-        axes.broken_barh(own, (row + offset, height), rasterized=len(own) > 500, **style)
+        axes.broken_barh(extents, (row + offset, height), rasterized=len(extents) > 500, **style)
     count = len(chart.rows)
     axes.axvline(1e3 * chart.seconds, color="black", linewidth=0.8)
     axes.set_yticks(range(count), chart.rows, fontsize=9)

@@ -27,8 +27,8 @@ def summary(step: CompiledStep, rank: int | None) -> str:
         f"{lower_bound(timeline.passes) * 1e3:,.1f} ms). Peak memory a rank: {in_bytes(peak)}.\n"
         f"Times are simulated, from {step.costs.basis}."
     )
-    sections = [heading, _parts(step), _stages(step, rank), bubble_table(timeline, pp_ranks, rank)]
-    return "\n\n".join(filter(None, [*sections, _notes(step), step.ranking]))
+    tables = _parts(step), _stages(step, rank), bubble_table(timeline, pp_ranks, rank)
+    return "\n\n".join(filter(None, [heading, *tables, _notes(step), step.ranking]))
 
 
 def _parts(step: CompiledStep) -> str:
@@ -48,7 +48,8 @@ def _stages(step: CompiledStep, rank: int | None) -> str:
     layout = step.layout
     rows: list[tuple[object, ...]] = []
     for name in (*layout.encoders, LLM):
-        part, own = layout.parts[name], []
+        part = layout.parts[name]
+        stages: list[tuple[object, ...]] = []
         for stage in range(part.grid.stages):
             ranks = [r for group in part.grid.groups(layout.llm, stage) for r in group]
             if rank is not None and rank % layout.llm.size not in ranks:
@@ -56,13 +57,15 @@ def _stages(step: CompiledStep, rank: int | None) -> str:
             layers = [index for index, at in enumerate(part.layers.values()) if at == stage]
             held = (p for p in layout.parameters.values() if (name, stage) in p.homes)
             weights = sum(math.prod(placement.local_shape) for placement in held)
-            own.append((name, stage, spans_of(ranks), spans_of(layers) or "none", f"{weights:,}"))
-        rows += own if len(own) <= _MAX_STAGES else [*own[:3], (name, *["..."] * 4), *own[-3:]]
+            spans = spans_of(ranks), spans_of(layers) or "none"
+            stages.append((name, stage, *spans, f"{weights:,}"))
+        if len(stages) > _MAX_STAGES:
+            stages[3:-3] = [(name, *["..."] * 4)]
+        rows += stages
     where = "ranks" if layout.replicas == 1 else "ranks (replica 0)"
     headers = ("part", "stage", where, "layers", "weights a rank")
-    return tabulate(
-        rows, headers, disable_numparse=True, colalign=("left", "right", "left", "left", "right")
-    )
+    alignments = "left", "right", "left", "left", "right"
+    return tabulate(rows, headers, disable_numparse=True, colalign=alignments)
 
 
 def _notes(step: CompiledStep) -> str:
@@ -78,15 +81,13 @@ def _notes(step: CompiledStep) -> str:
     for trace in dict.fromkeys(sample.analysis.trace for sample in step.samples):
         for node in trace.layers:
             for path, reason in layer_call(node).joint.opaque.items():
-                opaque.setdefault(reason, {})[joined(origin(node).module, path) or "a function"] = (
-                    None
-                )
+                module = joined(origin(node).module, path) or "a function"
+                opaque.setdefault(reason, {})[module] = None
     for reason, (first, *others) in opaque.items():
         who = f"{first} and {len(others)} more are" if others else f"{first} is"
         notes.append(f"{who} opaque, and so not sharded or sliced: {reason}.")
-    notes += [
-        f"No template, so it is recorded operator by operator, for {own}." for own in step.inlined
-    ]
+    for module in step.inlined:
+        notes.append(f"No template, so it is recorded operator by operator, for {module}.")
     if step.own_work is not None:
         notes.append("It took an earlier step's order. The other views have that step's times.")
     return "\n".join(notes)

@@ -30,14 +30,14 @@ def table(
     check_index("rank", rank, step.layout.world_size)
     check_index("microbatch", microbatch, len(step.samples))
     if measured and rank is not None and rank not in measured.times:
-        raise ValueError(
-            f"This rank's profile has ranks {spans_of(list(measured.times))}, its replica."
-        )
+        profiled = spans_of(list(measured.times))
+        raise ValueError(f"This rank's profile has ranks {profiled}, its replica.")
     if view in ("summary", "traces"):
         if is_filtered:
             raise ValueError(f"part and microbatch filter the other views, not the {view}.")
         if view == "traces":
-            return _traces(step)
+            headers = "trace", "seconds", "of", "made because"
+            return tabulate(step.history, headers, floatfmt=".1f")
         return profile_summary(measured, rank) if measured else summary(step, rank)
     parts = _parts(step, part)
     if view == "kernels":
@@ -53,18 +53,13 @@ def check_index(name: str, index: int | None, count: int) -> None:
         raise ValueError(f"{name} must be from 0 to {count - 1}, not {index!r}.")
 
 
-def _traces(step: CompiledStep) -> str:
-    return tabulate(step.history, ("trace", "seconds", "of", "made because"), floatfmt=".1f")
-
-
 def _parts(step: CompiledStep, part: str | None) -> set[str]:
     layout = step.layout
     if part == "encoder":
         return set(layout.encoders)
-    found = {name for name in layout.parts if part is None or is_within(name, part)}
-    if not found:
+    names = {name for name in layout.parts if part is None or is_within(name, part)}
+    if not names:
         choices = [*layout.parts, "encoder"]
-        raise ValueError(
-            f"part must be one of {choices}, not {part!r}.{suggest(str(part), choices)}"
-        )
-    return found
+        hint = suggest(str(part), choices)
+        raise ValueError(f"part must be one of {choices}, not {part!r}.{hint}")
+    return names

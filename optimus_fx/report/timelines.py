@@ -21,12 +21,8 @@ def check_path(path: Path) -> None:
 
 
 def before_and_after(timeline: Timeline, fill: str) -> dict[str, Timeline]:
-    after = {f"fill={fill!r}": timeline}
-    return (
-        after
-        if fill == "none"
-        else {"fill='none'": schedule(timeline.work, Request("none")), **after}
-    )
+    before = {} if fill == "none" else {"fill='none'": schedule(timeline.work, Request("none"))}
+    return {**before, f"fill={fill!r}": timeline}
 
 
 def export(timelines: Mapping[str, Timeline], path: Path) -> None:
@@ -34,7 +30,7 @@ def export(timelines: Mapping[str, Timeline], path: Path) -> None:
 
 
 def export_charts(charts: Mapping[str, Chart], path: Path) -> None:
-    """The suffix chooses between a Perfetto trace and a picture."""
+    """Writes a Perfetto trace or a picture, as the path's suffix says."""
     check_path(path)
     if path.suffix.lower() == ".json":
         write_trace(charts, path)

@@ -1,5 +1,6 @@
 """Measures the real links, with all ranks using them at the same time."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable
@@ -21,28 +22,22 @@ _RUNS = 5
 
 
 def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
-    """Collective. Every rank returns the same links: the median of what they all saw."""
+    """Collective. Returns the same links on every rank: the median of what the ranks measured."""
     tp, links = layout.llm.tp, assumed
     if world.size > 1:
         share = (world.size - 1) / world.size
-        data = _fit_collective(
-            world, lambda flat: world.reduce_scatter(flat, world.everyone), share
-        )
-        links = replace(links, data=data)
+        reduce = functools.partial(world.reduce_scatter, ranks=world.everyone)
+        links = replace(links, data=_fit_collective(world, reduce, share))
     if tp > 1:
         groups = [tuple(range(first, first + tp)) for first in range(0, world.size, tp)]
         world.make_groups("tensor", groups)
-        own = groups[world.rank // tp]
-        tensor = _fit_collective(world, lambda flat: world.all_reduce(flat, own), 2 * (tp - 1) / tp)
+        group, volume = groups[world.rank // tp], 2 * (tp - 1) / tp
+        tensor = _fit_collective(world, lambda flat: world.all_reduce(flat, group), volume)
         links = replace(links, tensor=tensor, pipeline=tensor)
     if layout.llm.pp > 1:
-        stage = world.rank % layout.llm.size // tp
-        first = world.rank - stage * tp
-
-        def use(flat: torch.Tensor) -> None:
-            there_and_back(world, (first, first + tp), flat)
-
-        both_ways = _fit(world, use, 2, takes_part=stage < 2)
+        pp_rank = world.rank % layout.llm.size // tp
+        pair = world.rank - pp_rank * tp, world.rank - (pp_rank - 1) * tp
+        both_ways = _fit(world, lambda flat: there_and_back(world, pair, flat), 2, pp_rank < 2)
         links = replace(links, pipeline=replace(both_ways, latency=both_ways.latency / 2))
     return links
 
@@ -60,12 +55,12 @@ def large_message(world: World) -> torch.Tensor:
     return _buffer(world, _LARGE_BYTES[world.device.type])
 
 
-def _fit_collective(world: World, start: Callable[[torch.Tensor], Pending], passes: float) -> Link:
-    """Its slowdown is what it adds to the time of matrix products that outlast it."""
-    link = _fit(world, lambda flat: start(flat)(), passes)
+def _fit_collective(world: World, start: Callable[[torch.Tensor], Pending], volume: float) -> Link:
+    """Fits a collective's link. The slowdown is the time it adds to longer matrix products."""
+    link = _fit(world, lambda flat: start(flat)(), volume)
     flat, size = large_message(world), _MATRIX_SIZE[world.device.type]
     matrix = torch.ones(size, size, device=world.device)
-    seconds = passes * flat.nbytes / link.bandwidth
+    seconds = volume * flat.nbytes / link.bandwidth
     products = math.ceil(1.5 * seconds / time_call(lambda: matrix @ matrix, world.device))
     products = min(max(world.exchange(products, world.everyone)), _MOST_PRODUCTS)
 
@@ -79,8 +74,8 @@ def _fit_collective(world: World, start: Callable[[torch.Tensor], Pending], pass
         beside = time_runs(lambda: compute(start(flat)), world.device, 1)
         return beside - max(time_runs(compute, world.device, 1), seconds)
 
-    own = statistics.median(added() for _ in range(_RUNS))
-    slowdown = statistics.median(world.exchange(own, world.everyone)) / seconds
+    extra = statistics.median(added() for _ in range(_RUNS))
+    slowdown = statistics.median(world.exchange(extra, world.everyone)) / seconds
     return replace(link, slowdown=min(max(slowdown, 0.0), 1.0))
 
 
@@ -89,16 +84,16 @@ def _buffer(world: World, nbytes: int) -> torch.Tensor:
 
 
 def _fit(
-    world: World, use: Callable[[torch.Tensor], object], passes: float, takes_part: bool = True
+    world: World, use: Callable[[torch.Tensor], object], volume: float, takes_part: bool = True
 ) -> Link:
-    """`use` moves `passes` times its tensor's bytes over a rank's link."""
+    """Fits latency and bandwidth to `use`, which sends `volume` times its tensor's bytes."""
 
     def seconds(nbytes: int) -> float:
-        flat = _buffer(world, nbytes)
-        own = statistics.median(time_runs(lambda: use(flat), world.device, 1) for _ in range(_RUNS))
-        seen = world.exchange(own if takes_part else None, world.everyone)
-        return statistics.median(item for item in seen if item is not None)
+        flat, device = _buffer(world, nbytes), world.device
+        median = statistics.median(time_runs(lambda: use(flat), device, 1) for _ in range(_RUNS))
+        medians = world.exchange(median if takes_part else None, world.everyone)
+        return statistics.median(time for time in medians if time is not None)
 
     large = _LARGE_BYTES[world.device.type]
     latency, total = seconds(_SMALL_BYTES), seconds(large)
-    return Link(latency, passes * large / max(total - latency, total / 10))
+    return Link(latency, volume * large / max(total - latency, total / 10))

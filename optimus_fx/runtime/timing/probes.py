@@ -1,5 +1,6 @@
 """Times each link that a step uses, by itself, to find one that is slow."""
 
+import functools
 import itertools
 import os
 import socket
@@ -24,36 +25,35 @@ class LinkProbe:
         self._best: dict[Pair, float] = {}
 
     def rates(self, step: CompiledStep) -> list[LinkRate]:
-        """Collective. Each link is expected to be as fast as those like it, or as it has been."""
+        """Collective. Times each link, which should match similar links and its own best rate."""
         world, links = self._world, step.timeline.work.links
         if world.size == 1:
             return []
         host = socket.gethostname(), os.environ.get("GROUP_RANK")
-        hosts, used = zip(
-            *world.exchange((host, dict(self._used(step))), world.everyone), strict=True
-        )
-        kinds = {pair: kind for own in used for pair, kind in own.items()}
+        reports = world.exchange((host, dict(self._used(step))), world.everyone)
+        hosts = [host for host, _ in reports]
+        kinds = {pair: kind for _, used in reports for pair, kind in used.items()}
         world.make_channels()
-        own: dict[Pair, float] = {}
+        local: dict[Pair, float] = {}
         for pairs in _rounds(sorted(kinds)):
             world.exchange(None, world.everyone)
-            own |= {pair: self._rate(pair) for pair in pairs if world.rank in pair}
-        rates = {p: rate for of in world.exchange(own, world.everyone) for p, rate in of.items()}
+            local |= {pair: self._rate(pair) for pair in pairs if world.rank in pair}
+        rates = {p: rate for of in world.exchange(local, world.everyone) for p, rate in of.items()}
         alike = defaultdict(list)
         for (first, second), rate in rates.items():
             alike[hosts[first] == hosts[second]].append(rate)
-        found = []
+        link_rates = []
         for pair, rate in sorted(rates.items()):
             peers = alike[hosts[pair[0]] == hosts[pair[1]]]
             known = [statistics.median_high(peers)] * (len(peers) > 1)
             known += [self._best[pair]] if pair in self._best else []
             expected = max(known, default=getattr(links, kinds[pair]).bandwidth)
-            found.append(LinkRate(pair, rate, expected))
+            link_rates.append(LinkRate(pair, rate, expected))
             self._best[pair] = max(rate, self._best.get(pair, expected if not known else 0.0))
-        return found
+        return link_rates
 
     def _used(self, step: CompiledStep) -> Iterator[tuple[Pair, str]]:
-        """A collective is taken to run on a ring."""
+        """Yields each link that this rank uses, and its kind. A collective counts as a ring."""
         rank = self._world.rank
         for task, ranks in step.starts(rank):
             kind = "pipeline" if task.kind == "send" else "data" if task.phase is None else "tensor"
@@ -62,15 +62,12 @@ class LinkProbe:
 
     def _rate(self, pair: Pair) -> float:
         world, flat = self._world, large_message(self._world)
-        runs = (
-            time_runs(lambda: there_and_back(world, pair, flat), world.device, 1)
-            for _ in range(_RUNS)
-        )
-        return 2 * flat.nbytes / min(runs)
+        trip = functools.partial(there_and_back, world, pair, flat)
+        return 2 * flat.nbytes / min(time_runs(trip, world.device, 1) for _ in range(_RUNS))
 
 
 def _rounds(pairs: Iterable[Pair]) -> list[list[Pair]]:
-    """No rank is in two pairs of a round."""
+    """Splits the pairs into rounds in which no rank is in two pairs."""
     rounds: dict[int, list[Pair]] = defaultdict(list)
     busy: set[tuple[int, int]] = set()
     for pair in pairs:

@@ -26,14 +26,14 @@ _MATRIX_SIZE = {"cpu": 768, "cuda": 8192}
 
 @dataclass(frozen=True, eq=False)
 class Measured:
-    """`times` has, for each rank of a replica, its first action's start and each one's end."""
+    """A profiled step. `times` has each rank's first start, then the end of each of its actions."""
 
     step: CompiledStep
-    times: Mapping[int, Sequence[float]]
+    times: Mapping[int, Sequence[float]]  # only for the ranks of one replica
     seconds: float
     tokens: int
     flops: float
-    peak: tuple[float, str]  # FLOPs a second and rank, and its source
+    peak: tuple[float, str]  # a rank's peak FLOP/s, and where that figure is from
     ranks: Sequence[RankTimes]
     links: Sequence[LinkRate]
     timings: Timings
@@ -50,19 +50,15 @@ class Measured:
 def gather_measurements(
     world: World, prepared: Prepared, times: Sequence[float], probe: LinkProbe
 ) -> Measured:
-    """Collective. Each rank gets the actions of its own replica, and totals of all ranks."""
+    """Collective. Returns the action times of this rank's replica, and the totals of all ranks."""
     step, size = prepared.step, prepared.step.layout.llm.size
     replica = tuple(range(world.rank // size * size, (world.rank // size + 1) * size))
     totals = totals_of(step, world.rank, times)
-    work = list(map(functools.cache(_work), step.samples))
+    by_microbatch = map(functools.cache(_tokens_and_flops), step.samples)
+    amount = [sum(column) for column in zip(*by_microbatch, strict=True)]
     peak, basis = world.agree(lambda: _peak(world.device, _compute_type(step)))[world.rank]
-    own = (
-        RankTimes(totals, prepared.waited),
-        times[-1],
-        [sum(x) for x in zip(*work, strict=True)],
-        peak,
-    )
-    ranks, ends, amounts, peaks = zip(*world.exchange(own, world.everyone), strict=True)
+    report = RankTimes(totals, prepared.waited), times[-1], amount, peak
+    ranks, ends, amounts, peaks = zip(*world.exchange(report, world.everyone), strict=True)
     tokens, operations_done = map(sum, zip(*amounts[::size], strict=True))
     correction = Correction.of(summed(ranks[rank].totals for rank in replica))
     timings = world.exchange(step.costs.timings.corrected(correction), replica)[0]
@@ -79,15 +75,15 @@ def gather_measurements(
     )
 
 
-def _work(sample: Sample) -> tuple[float, float]:
-    """The LLM's tokens, and the unsharded model's FLOPs."""
+def _tokens_and_flops(sample: Sample) -> tuple[float, float]:
+    """Returns a microbatch's LLM tokens, and its FLOPs in the unsharded model."""
     embedding = sample.analysis.flow.embedding
     tokens = 0 if embedding is None else value(arguments(embedding)[1]).numel()
     return evaluate(tokens, sample.sizes), sum(map(flops, _kernels(sample)))
 
 
 def _kernels(sample: Sample) -> list[Node]:
-    return [node for own in sample.kernels().values() for node in own]
+    return [node for nodes in sample.kernels().values() for node in nodes]
 
 
 def _compute_type(step: CompiledStep) -> torch.dtype:
@@ -97,7 +93,7 @@ def _compute_type(step: CompiledStep) -> torch.dtype:
 
 @functools.cache
 def _peak(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
-    """FLOPs a second, and where that figure is from."""
+    """Returns the device's peak FLOP/s, and where that figure is from."""
     if listed := peak_flops(device, dtype):
         return listed, "the data sheet's peak"
     size = _MATRIX_SIZE[device.type]

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ Totals = Mapping[int, tuple[float, float]]
 
 
 class Stopwatch:
-    """Under `torch.profiler`, it also gives each action a range with its node's name."""
+    """Marks the end of each action. Under `torch.profiler`, it also names a range for each."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._has_ranges = device, is_profiler_running()
@@ -43,7 +42,7 @@ class Stopwatch:
         return result
 
     def times(self) -> list[float]:
-        """Of each mark since its making. From end to end, so that the work between calls counts."""
+        """Returns the seconds from creation to each mark, so the work between calls counts too."""
         first, *others = self._marks
         if self._device.type != "cuda":
             return [mark - first for mark in others]
@@ -52,24 +51,19 @@ class Stopwatch:
 
 
 def totals_of(step: CompiledStep, rank: int, times: Sequence[float]) -> Totals:
-    """`times` has the start of the rank's first action, and the end of each."""
-    totals: dict[int, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
-    for (verb, task), (start, end) in zip(
-        step.actions(rank), itertools.pairwise(times), strict=True
-    ):
+    """Sums a rank's kernels by signature. `times` has the first start, then each action's end."""
+    calls = []
+    for index, (verb, task) in enumerate(step.actions(rank)):
         if verb == "run":
             signature = step.signatures[task.microbatch or 0][task.index]
-            first, last = step.program.times[task]
-            totals[signature] = (
-                totals[signature][0] + end - start,
-                totals[signature][1] + last - first,
-            )
-    return dict(totals)
+            start, end = step.program.times[task]
+            calls.append({signature: (times[index + 1] - times[index], end - start)})
+    return summed(calls)
 
 
 def summed(several: Iterable[Totals]) -> Totals:
     totals: dict[int, tuple[float, float]] = {}
-    for signature, (measured, predicted) in itertools.chain(*(one.items() for one in several)):
+    for signature, (measured, predicted) in itertools.chain(*(t.items() for t in several)):
         before = totals.get(signature, (0.0, 0.0))
         totals[signature] = before[0] + measured, before[1] + predicted
     return totals

@@ -23,23 +23,21 @@ class LinkRate(NamedTuple):
 
 
 class Straggler(NamedTuple):
-    """`ranks` is one rank, or the two ends of a link."""
-
-    ranks: tuple[int, ...]
+    ranks: tuple[int, ...]  # one rank, or the two ends of a link
     reason: str
 
 
 def find_stragglers(
     ranks: Sequence[RankTimes], links: Sequence[LinkRate], step_seconds: float
 ) -> list[Straggler]:
-    """Slow ranks, late ranks and slow links, the worst of each first."""
-    found = [
+    """Returns slow ranks, late ranks and slow links, the worst of each kind first."""
+    stragglers = [
         Straggler((rank,), f"Rank {rank} computes {ratio:.1f} times as slowly as the others.")
         for rank, ratio in _worst(_slowness(ranks), _SLOW_RANK)
     ]
-    usual = statistics.median_high(own.waited for own in ranks)
-    lateness = [usual - own.waited for own in ranks]
-    found += [
+    usual = statistics.median_high(rank.waited for rank in ranks)
+    lateness = [usual - rank.waited for rank in ranks]
+    stragglers += [
         Straggler((rank,), f"Rank {rank} began the step {late:.2f} s late. Check its data loader.")
         for rank, late in _worst(lateness, max(_LATE_SHARE * step_seconds, _LEAST_LATE_SECONDS))
     ]
@@ -49,34 +47,32 @@ def find_stragglers(
             f"The link between ranks {first} and {second} carries {rate / 1e6:,.0f} MB/s, "
             f"where {expected / 1e6:,.0f} MB/s is usual."
         )
-        found.append(Straggler((first, second), reason))
-    return found
+        stragglers.append(Straggler((first, second), reason))
+    return stragglers
 
 
 def _worst(values: Sequence[float], limit: float) -> list[tuple[int, float]]:
-    return sorted((item for item in enumerate(values) if item[1] > limit), key=lambda x: -x[1])
+    return sorted(((i, x) for i, x in enumerate(values) if x > limit), key=lambda pair: -pair[1])
 
 
 def _slowness(ranks: Sequence[RankTimes]) -> list[float]:
-    """Against other ranks on the same segments, since predictions err by segment. Ranks that have
-    none in common are compared by how far they miss their predictions."""
+    """Returns how much slower each rank is than others on the same segments, since predictions err
+    by segment. Ranks that share no segment are compared by how far they miss their predictions."""
     ratios: dict[int, list[float]] = defaultdict(list)
-    for own in ranks:
-        for signature, (measured, predicted) in own.totals.items():
+    for rank in ranks:
+        for signature, (measured, predicted) in rank.totals.items():
             ratios[signature] += [measured / predicted] if predicted else []
-    usual = {key: statistics.median_low(own) for key, own in ratios.items() if len(own) > 1}
-    overall = [_ratio(own.totals, dict.fromkeys(own.totals, 1.0)) for own in ranks]
+    usual = {key: statistics.median_low(seen) for key, seen in ratios.items() if len(seen) > 1}
+    overall = [_ratio(rank.totals, dict.fromkeys(rank.totals, 1.0)) for rank in ranks]
     typical = statistics.median_low([ratio for ratio in overall if ratio] or [1.0])
-    slowness = [
-        _ratio(own.totals, usual) or alone / typical
-        for own, alone in zip(ranks, overall, strict=True)
-    ]
-    # In noise each rank is the slower one on some segments.
+    slowness = [_ratio(rank.totals, usual) or overall[i] / typical for i, rank in enumerate(ranks)]
+    # Noise makes every rank the slower one on some segments, so the median rank counts as 1.
     middle = statistics.median_low([ratio for ratio in slowness if ratio] or [1.0])
     return [ratio / middle for ratio in slowness]
 
 
 def _ratio(totals: Mapping[int, tuple[float, float]], usual: Mapping[int, float]) -> float:
-    pairs = [(own[0], own[1] * usual[key]) for key, own in totals.items() if key in usual]
-    expected = sum(seconds for _, seconds in pairs)
-    return sum(seconds for seconds, _ in pairs) / expected if expected else 0.0
+    """Returns measured over expected seconds, on the segments that have a `usual` ratio."""
+    shared = [key for key in totals if key in usual]
+    expected = sum(totals[key][1] * usual[key] for key in shared)
+    return sum(totals[key][0] for key in shared) / expected if expected else 0.0
