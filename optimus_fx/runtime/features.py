@@ -4,11 +4,12 @@ Any rank of a replica may need an entry, so each holds them all, and all make th
 """
 
 import hashlib
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from cachetools import Cache, LRUCache
 
 from optimus_fx.capture.batch import bit_sums
 from optimus_fx.cost.kernels import nbytes
@@ -35,9 +36,8 @@ class Lookup:
 
 class FeatureCache:
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.nbytes = self.items_asked = self.items_served = 0
-        self._entries: OrderedDict[bytes, Entry] = OrderedDict()
+        self.items_asked = self.items_served = 0
+        self._entries: LRUCache[bytes, Entry] = LRUCache(capacity, getsizeof=nbytes)
         self._weights: object = None
 
     @property
@@ -50,8 +50,8 @@ class FeatureCache:
                 "The encoder cache is unused: no encoder that is frozen, with no dropout, has run."
             )
         return (
-            f"Encoder cache: {self.hit_rate:.0%} of {self.items_asked:,} "
-            f"inputs were hits. It holds {in_bytes(self.nbytes)} of {in_bytes(self.capacity)}."
+            f"Encoder cache: {self.hit_rate:.0%} of {self.items_asked:,} inputs were hits. It "
+            f"holds {in_bytes(self._entries.currsize)} of {in_bytes(self._entries.maxsize)}."
         )
 
     def note_weights(self, frozen: Sequence[Tensor], others: object) -> bool:
@@ -69,7 +69,6 @@ class FeatureCache:
 
     def clear(self) -> None:
         self._entries.clear()
-        self.nbytes = 0
 
     def look_up(
         self, frozen: Mapping[str, Frozen], inputs: Mapping[str, Tensor], sizes: Sizes
@@ -79,7 +78,8 @@ class FeatureCache:
         hits = [part for part in frozen if all(key in self._entries for key in keys[part])]
         features = {}
         for part in hits:
-            entries = [self._entries[key] for key in keys[part]]
+            # The base class reads an entry without marking it as recently used.
+            entries = [Cache.__getitem__(self._entries, key) for key in keys[part]]
             for index, node in enumerate(frozen[part].features):
                 joined = torch.cat([entry[index] for entry in entries])
                 features[feature_name(part, index)] = joined.view(
@@ -89,25 +89,20 @@ class FeatureCache:
 
     def update(self, lookups: Sequence[Lookup], computed: Sequence[Mapping[str, Tensor]]) -> None:
         """After a step, with what each microbatch computed on any rank."""
+        used: dict[bytes, Entry] = {}  # gathered first, since storing a miss may evict a hit
         for lookup, features in zip(lookups, computed, strict=True):
             for part, keys in lookup.keys.items():
                 self.items_asked += len(keys)
                 self.items_served += len(keys) * (part in lookup.hits)
-                if part not in lookup.hits:
-                    names = (
-                        feature_name(part, i) for i in range(len(lookup.frozen[part].features))
-                    )
-                    self._add(keys, [features[name].view(len(keys), -1) for name in names])
-                for key in keys:
-                    self._entries.move_to_end(key)
-        while self.nbytes > self.capacity:
-            self.nbytes -= nbytes(self._entries.popitem(last=False)[1])
-
-    def _add(self, keys: list[bytes], features: list[Tensor]) -> None:
-        for item, key in enumerate(keys):
-            if key not in self._entries:
-                self._entries[key] = tuple(feature[item].clone() for feature in features)
-                self.nbytes += nbytes(self._entries[key])
+                names = [feature_name(part, i) for i in range(len(lookup.frozen[part].features))]
+                for index, key in enumerate(keys):
+                    rows = (features[name].view(len(keys), -1)[index].clone() for name in names)
+                    used[key] = used.pop(key, ()) or self._entries.get(key) or tuple(rows)
+        for key, entry in used.items():
+            try:
+                self._entries[key] = entry
+            except ValueError:  # it is larger than the cache, and pushes out all older entries
+                self.clear()
 
 
 def _keys(frozen: Frozen, inputs: Mapping[str, Tensor], sizes: Sizes) -> list[bytes]:

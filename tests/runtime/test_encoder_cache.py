@@ -133,7 +133,7 @@ def test_the_least_recently_used_go_once_it_is_full():
     steps = [[plain_microbatch(seed)] for seed in (0, 1, 0, 2, 0, 1)]
     compiled = check_plan(frozen_plain(), Plan(encoder_cache=2 * microbatch_bytes), steps)[0]
     assert compiled.encoder_cache_hit_rate == 2 / 6
-    assert compiled._engine.features.nbytes == 2 * microbatch_bytes
+    assert compiled._engine.features._entries.currsize == 2 * microbatch_bytes
 
 
 @pytest.mark.parametrize("change", ["in place", "through .data", "assigned", "loaded", "trained"])

@@ -2,12 +2,12 @@
 
 import functools
 import logging
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch.fx import GraphModule, Node
 
 from optimus_fx.api.backend.joint import lower_joint
@@ -58,14 +58,15 @@ class _Graph:
         self._module, self._plan, self._device = module, plan, device
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._numbers = {index for index, node in enumerate(self._inputs) if _is_number(node)}
-        self._compiled: OrderedDict[object, Callable[..., Any]] = OrderedDict()
+        self._compiled: LRUCache[object, Callable[..., Any]] = LRUCache(_MAX_SHAPES)
 
     def run(self, *args: Any) -> Any:
         storages: dict[int, int] = {}
         key = tuple(self._describe(index, item, storages) for index, item in enumerate(args))
-        self._compiled[key] = compiled = self._compiled.pop(key, None) or self._compile(args)
-        if len(self._compiled) > _MAX_SHAPES:
-            self._compiled.popitem(last=False)
+        try:
+            compiled = self._compiled[key]  # `get` would hash the long key once more
+        except KeyError:
+            compiled = self._compiled[key] = self._compile(args)
         try:
             return compiled(args)
         except DEPENDS_ON_VALUES:  # raised by tracing, so nothing has run
