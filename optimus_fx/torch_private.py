@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.fx.graph import _BoxedCodeGen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
@@ -95,8 +96,8 @@ class Symbols:
     def guards(self) -> list[Any]:
         """All that the trace has assumed of the sizes, apart from their being 2 or more."""
         environment = self._environment
-        checks = (one for own in environment.deferred_runtime_asserts.values() for one in own)
-        found = [*(one.expr for one in environment.guards), *(one.expr for one in checks)]
+        asserts = itertools.chain(*environment.deferred_runtime_asserts.values())
+        found = [guard.expr for guard in environment.guards] + [check.expr for check in asserts]
         found += [sympy.Eq(*pair) for pair in environment.replacements.items()]
         return list(dict.fromkeys(map(self._renamed, found)))
 
@@ -355,10 +356,7 @@ def compile_symbolically(
     it is a size. It returns a module, its inputs, and all the numbers that describe those. The
     result is the compiled module, and a test of whether it is right for other such numbers.
     """
-    from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.source import LocalSource  # slow to import
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
     environment = ShapeEnv(duck_shape=False)
     sources: list[LocalSource] = []

@@ -30,7 +30,7 @@ def follow_decisions(
 ) -> None:
     """Collective. `weights` are read again if the engine has placed them otherwise."""
     world, premises = engine.world, _premises(engine)
-    found: list[tuple[Layout, Timings]] = []
+    decisions: tuple[Layout, Timings] | None = None
 
     def read(rank: int) -> tuple[Layout, Timings] | None:
         try:
@@ -42,13 +42,13 @@ def follow_decisions(
             return None
 
     def can_follow() -> bool:
+        nonlocal decisions
         first = read(0)
-        own = first and read(world.rank - world.rank % first[0].llm.size)
-        found.extend([own] if own else [])
-        return own is not None and engine.can_take(own[0])
+        decisions = first and read(world.rank - world.rank % first[0].llm.size)
+        return decisions is not None and engine.can_take(decisions[0])
 
-    if all(world.agree(can_follow)):
-        layout, timings = found[0]
+    if all(world.agree(can_follow)) and decisions:
+        layout, timings = decisions
         engine.use_timings(timings)
         engine.take(layout, weights)
 
@@ -65,9 +65,8 @@ def _layout_from(content: dict[str, Any]) -> Layout:
         return Placement(homes, tuple(own["shape"]), shard, own["summed"])
 
     def bucket(own: dict[str, Any]) -> Bucket:
-        return dataclasses.replace(
-            Bucket(**own), ranks=tuple(own["ranks"]), names=tuple(own["names"])
-        )
+        ranks, names = tuple(own["ranks"]), tuple(own["names"])
+        return dataclasses.replace(Bucket(**own), ranks=ranks, names=names)
 
     parts = content["parts"].items()
     built: dict[str, Any] = {

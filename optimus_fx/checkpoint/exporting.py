@@ -75,9 +75,10 @@ def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequen
     try:
         on_first_rank(begin)
         if adapters.has_adapters(module):
-            wanted = list(module.parameters()) if merge else adapters.saved_parameters(module)
-            wholes = _gathered(engine, {id(own): own for own in wanted})
-            on_first_rank(lambda: adapters.write(module, wholes, merge, staging[0]))
+            saved = adapters.saved_ids(module, merge)
+            wanted = {id(p): p for p in module.parameters() if p.requires_grad or id(p) in saved}
+            wholes = _gathered(engine, wanted)
+            on_first_rank(lambda: adapters.write(module, wholes, saved, merge, staging[0]))
         else:
             files = _files(module, world.size)
             for file, tensors in files.items():
@@ -99,11 +100,11 @@ def _check_loses_nothing(
             f"{message}: from_pretrained would add the adapter there to the new weights. Use "
             "another folder."
         )
-    unread = (one for one in engine.store.unread.values() if isinstance(one, Pretrained))
-    if folder.resolve() in {one.file.parent.resolve() for one in unread}:
+    unread = (stored for stored in engine.store.unread.values() if isinstance(stored, Pretrained))
+    if folder.resolve() in {stored.file.parent.resolve() for stored in unread}:
         raise CheckpointError(f"{message}: some weights are still read from there.")
-    for source in (own for own in sources if own.folder == folder.resolve()):
-        if source.unused or source.module != path:
+    for source in sources:
+        if source.folder == folder.resolve() and (source.unused or source.module != path):
             lost = min(source.unused, default=f"the weights of {source.module or 'the model'}")
             raise CheckpointError(
                 f"{message}: it holds {lost}, which the export would drop. Use another folder."
@@ -144,7 +145,7 @@ def _describe(module: nn.Module, files: dict[str, dict[str, Tensor]], staging: P
         weight_map = {key: file for file, keys in files.items() for key in keys}
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (staging / INDEX).write_text(json.dumps(index, indent=2))
-    dtypes = (own.dtype for own in module.parameters())
+    dtypes = (parameter.dtype for parameter in module.parameters())
     write_configs(module, staging, max(dtypes, key=lambda own: own.itemsize, default=torch.float32))
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from optimus_fx.errors import CheckpointError
 from optimus_fx.runtime.ranks.world import World
-from optimus_fx.runtime.weights.optimizers import is_per_element, shard_state
+from optimus_fx.runtime.weights.optimizers import is_per_element, parameters_of, shard_state
 from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.runtime.weights.standins import IS_COMPILED, with_wholes
 from optimus_fx.storage.chunks import Stored
@@ -26,27 +26,28 @@ def _has_own_format(optimizer: Optimizer) -> bool:
 def per_element_state(
     optimizer: Optimizer, store: ParameterStore
 ) -> Iterator[tuple[str, str, torch.Tensor | Stored]]:
-    items = () if _has_own_format(optimizer) else _state(optimizer, store)
-    return (item for item in items if is_per_element(store.parameters[item[0]], *item[1:]))
+    for name, key, value in () if _has_own_format(optimizer) else _state(optimizer, store):
+        if is_per_element(store.parameters[name], key, value):
+            yield name, key, value
 
 
 def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World) -> dict[str, Any]:
     """Collective. All but the values of the per-element state."""
 
-    def own() -> tuple[dict[Any, Any], set[tuple[str, str]]]:
+    def of_this_rank() -> tuple[dict[Any, Any], set[tuple[str, str]]]:
         counters = {
             (name, key): item.cpu() if torch.is_tensor(item) else item
             for name, key, item in _state(optimizer, store)
             if not is_per_element(store.parameters[name], key, item)
         }
-        return counters, {item[:2] for item in per_element_state(optimizer, store)}
+        return counters, {entry[:2] for entry in per_element_state(optimizer, store)}
 
     if _has_own_format(optimizer):
         return {"type": type(optimizer).__name__, "state_dict": with_wholes(optimizer.state_dict())}
     shard_state(optimizer)
-    members = enumerate(item for group in optimizer.param_groups for item in group["params"])
+    members = enumerate(parameters_of(optimizer))
     outside = {at: optimizer.state.get(x) for at, x in members if not hasattr(x, IS_COMPILED)}
-    counters, per_element = zip(*world.agree(own), strict=True)
+    counters, per_element = zip(*world.agree(of_this_rank), strict=True)
     return {
         "type": type(optimizer).__name__,
         "groups": _groups(optimizer, store),
@@ -76,9 +77,8 @@ def restore_optimizer(
     if "state_dict" in saved:
         optimizer.load_state_dict(saved["state_dict"])
         return
-    members = (item for group in optimizer.param_groups for item in group["params"])
-    position = {id(parameter): index for index, parameter in enumerate(members)}
-    index_of = {name: position[id(item)] for name, item in _names_in(optimizer, store).items()}
+    position = {id(parameter): index for index, parameter in enumerate(parameters_of(optimizer))}
+    index_of = {name: position[id(p)] for name, p in _names_in(optimizer, store).items()}
     known = {name for name, _ in (*saved["counters"], *saved["per_element"])}
     # An optimizer such as Adagrad makes its state in its constructor alone.
     fresh = _state(optimizer, store) if type(optimizer) is torch.optim.Adagrad else ()
@@ -86,9 +86,8 @@ def restore_optimizer(
     foreign = position.keys() - map(id, store.parameters.values())  # they keep what they have
     outside = (parameter for parameter in optimizer.state if id(parameter) in foreign)
     state = {position[id(parameter)]: optimizer.state[parameter] for parameter in outside}
-    state |= {
-        at: own for at, own in saved.get("outside", {}).items() if at in map(position.get, foreign)
-    }
+    foreign_positions = {position[identity] for identity in foreign}
+    state |= {at: kept for at, kept in saved.get("outside", {}).items() if at in foreign_positions}
     for (name, key), item in (items | saved["counters"]).items():
         if name in index_of:
             state.setdefault(index_of[name], {})[key] = item
@@ -106,7 +105,7 @@ def restore_optimizer(
 
 
 def _names_in(optimizer: Optimizer, store: ParameterStore) -> dict[str, torch.Tensor]:
-    own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    own = set(map(id, parameters_of(optimizer)))
     return {name: parameter for name, parameter in store.parameters.items() if id(parameter) in own}
 
 
@@ -136,10 +135,8 @@ def _settings(
     for index, group in enumerate(own):
         members = frozenset(shared.intersection(group["params"]))
         if members and members in by_members:
-            kept = {key: group[key] for key in ("param_names",) if key in group}
-            yield {
-                key: item for key, item in by_members[members].items() if key != "param_names"
-            } | kept
+            settings = {k: v for k, v in by_members[members].items() if k != "param_names"}
+            yield settings | {key: group[key] for key in ("param_names",) if key in group}
         else:
             logger.warning(
                 "Parameter group %d is not in the checkpoint, so it keeps its settings.", index

@@ -132,8 +132,9 @@ def _header(
 ) -> dict[str, Any]:
     """Collective."""
     world = engine.world
-    own = optimizer is not None, {name: zlib.crc32(encode(state)) for name, state in random.items()}
-    has_optimizer, checksums = zip(*world.exchange(own, world.everyone), strict=True)
+    sums = {name: zlib.crc32(encode(state)) for name, state in random.items()}
+    reports = world.exchange((optimizer is not None, sums), world.everyone)
+    has_optimizer, checksums = zip(*reports, strict=True)
     for rank in world.everyone:
         if has_optimizer[rank] != has_optimizer[0]:
             raise CheckpointError(f"Only one of ranks 0 and {rank} passed save an optimizer.")
@@ -146,7 +147,7 @@ def _header(
         "shared_generators": [
             name
             for name, first in checksums[0].items()
-            if all(own.get(name) == first for own in checksums)
+            if all(of_rank.get(name) == first for of_rank in checksums)
         ],
     }
     if optimizer is not None:

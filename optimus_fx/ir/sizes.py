@@ -180,7 +180,7 @@ def infer(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         for base, prime in primes.items():
             while number and number % prime == 0:
                 number, size = number // prime, size * base
-        return _expanded(number * size)
+        return sympy.expand(number * size) if is_symbolic(size) else number  # as tracing writes it
 
     def encode(item: Any) -> Any:
         if isinstance(item, SymbolicTensor):
@@ -203,8 +203,3 @@ def _factors(size: Size) -> tuple[int, list[tuple[sympy.Basic, int]]]:
     if coefficient < 0:  # as in `8 - s0`
         return 1, [(size, 1)]
     return int(coefficient), [(base, int(power)) for base, power in powers]
-
-
-def _expanded(size: Size) -> Size:
-    """In the form that tracing gives."""
-    return size.expand() if is_symbolic(size) else size

@@ -109,11 +109,8 @@ def _fixed_nodes(flow: Dataflow) -> set[Node]:
         and not (is_source(node, "parameter") and source(node).name in trainable)
     }
     for node in operations(graph):
-        if (
-            not origin(node).backward
-            and fixed.issuperset(node.all_input_nodes)
-            and not _draws(node)
-        ):
+        is_forward = not origin(node).backward
+        if is_forward and fixed.issuperset(node.all_input_nodes) and not _draws(node):
             fixed.add(node)
     return fixed
 
@@ -160,9 +157,8 @@ def _follow(nodes: list[Node], given: Axes, images: Size) -> Axes:
 def _within(layer: Node, axes: Axes, images: Size) -> tuple[list[Node], Axes, Size] | None:
     """A template's forward, with its own axes and its own symbol for the number of images."""
     joint, args = layer_call(layer).joint, arguments(layer)[1:]
-    inputs = (
-        n for n in joint.graph.find_nodes(op="placeholder") if is_source(n, "activation", "batch")
-    )
+    placeholders = joint.graph.find_nodes(op="placeholder")
+    inputs = (node for node in placeholders if is_source(node, "activation", "batch"))
     outer = {node: args[int(source(node).name)] for node in inputs if source(node).name.isdigit()}
     given = {node: axes[item] for node, item in outer.items() if item in axes}
     counts = {shape(node)[axis] for node, axis in given.items()}
@@ -223,18 +219,15 @@ def _dimensions(node: Node) -> Dimensions | None:
 
 
 def _frozen(flow: Dataflow, features: tuple[Node, ...], items: Size, axes: Axes) -> Frozen:
-    kernels = sorted(
-        (n for n in ancestors(features) if n.op != "placeholder"), key=flow.position.__getitem__
-    )
+    kernels = sorted(node for node in ancestors(features) if node.op != "placeholder")
     # Inputs come in the order of their first use, which no other part of the record changes.
     nodes = list(dict.fromkeys(item for node in kernels for item in (*node.all_input_nodes, node)))
     text, sizes = _describe(nodes, features, items, axes)
     inputs = [node for node in nodes if is_source(node, "batch")]
-    each, shared = (
-        [source(n).name for n in inputs if (n in axes) == side] for side in (True, False)
-    )
+    each = tuple(source(node).name for node in inputs if node in axes)
+    shared = tuple(source(node).name for node in inputs if node not in axes)
     digest = hashlib.sha256(text.encode()).digest()
-    return Frozen(features, tuple(each), tuple(shared), items, digest, evaluator(sizes))
+    return Frozen(features, each, shared, items, digest, evaluator(sizes))
 
 
 def _describe(nodes: list[Node], results: Any, items: Size, axes: Axes) -> _Description:
@@ -251,15 +244,10 @@ def _describe(nodes: list[Node], results: Any, items: Size, axes: Axes) -> _Desc
             return item
         if not is_tensor(value(item)):
             return digests[item]
-        axis = axes.get(item)
-        if (
-            type(axes.get(reader)) is int
-            and item not in axes
-            and len(shape(item)) == len(shape(reader))
-        ):
-            own = axes[reader]
-            is_expanded = not _stride(item, own) and quotient(shape(item)[own], items) is not None
-            axis = own if is_expanded else None
+        axis, along = axes.get(item), axes.get(reader)
+        if type(along) is int and item not in axes and len(shape(item)) == len(shape(reader)):
+            repeats = not _stride(item, along) and quotient(shape(item)[along], items) is not None
+            axis = along if repeats else None
         sizes.extend(quotient(n, items) if dim == axis else n for dim, n in enumerate(shape(item)))
         return digests[item], len(shape(item))
 

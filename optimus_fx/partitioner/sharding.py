@@ -38,9 +38,6 @@ class Shard:
             raise Unshardable(f"its width, {size}, is not a multiple of {ranks}")
         return _of_pattern(dim, bytes(range(ranks)), each, size)
 
-    def moved(self, dim: int) -> "Shard":
-        return replace(self, dim=dim)
-
     @property
     def is_even(self) -> bool:
         """Whether each rank has one run of indices, in the order of the ranks."""
@@ -74,7 +71,7 @@ class Shard:
         if is_symbolic(size):
             if quotient(size, len(self.owners) * self.unit) is None:
                 raise Unshardable("two sizes are not known to be equal")
-            return self.moved(dim)
+            return replace(self, dim=dim)
         own = len(self.owners)
         if size == own:
             return Shard(dim, self.owners)

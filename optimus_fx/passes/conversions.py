@@ -54,9 +54,9 @@ def on_first_rank(whole: Tensor, tp_rank: int) -> Tensor:
 
 def stack_shards(whole: Tensor, dim: int, spans: Spans, unit: int) -> Tensor:
     cycles = _in_cycles(whole, dim, sum(map(_length, spans)), unit)
-    shards = ([cycles.narrow(dim + 1, start, length) for start, length in own] for own in spans)
-    stacked = torch.stack([own[0] if len(own) == 1 else torch.cat(own, dim + 1) for own in shards])
-    return stacked.flatten(dim + 1, dim + 3)
+    of_ranks = ([cycles.narrow(dim + 1, *span) for span in owned] for owned in spans)
+    shards = [runs[0] if len(runs) == 1 else torch.cat(runs, dim + 1) for runs in of_ranks]
+    return torch.stack(shards).flatten(dim + 1, dim + 3)
 
 
 def join_shards(stacked: Iterable[Tensor], dim: int, spans: Spans, unit: int) -> Tensor:

@@ -43,7 +43,7 @@ def recompute(graph: Graph, mode: str) -> None:
         missing = sorted(filter(is_missing, ancestors(saved, is_missing)), key=position.__getitem__)
         with graph.inserting_before(reader):
             for node in missing:
-                copies[node] = graph.node_copy(node, lambda item: copies.get(item, item))
+                copies[node] = graph.node_copy(node, lambda arg: copies.get(arg, arg))
                 copies[node].meta["site"] = replace(site(node), backward=True)
                 # Every result of a kernel is taken at once, so that its tuple is never kept.
                 for item in (user for user in node.users if calls(user, operator.getitem)):
@@ -51,7 +51,9 @@ def recompute(graph: Graph, mode: str) -> None:
                         missing.insert(missing.index(node) + 1, item)
         for node in saved:
             reader.replace_input_with(node, copies[node])
-    _remove_unused([*copies, *copies.values()], graph)
+    for node in sorted([*copies, *copies.values()], reverse=True):
+        if not node.users:
+            graph.erase_node(node)
 
 
 def _is_repeatable(node: Node, mode: str) -> bool:
@@ -88,17 +90,9 @@ def _is_cheap(node: Node) -> bool:
     """Unfused attention's scores count: they are many times the size of what makes them."""
     if is_view(node) or not flops(node):
         return not calls(node, *COLLECTIVES)
-    is_batched = calls(node, aten.bmm.default, aten.baddbmm.default)
-    if not is_batched:
+    if not calls(node, aten.bmm.default, aten.baddbmm.default):
         return False
     (*_, rows, inner), columns = shape(node.args[-2]), shape(node)[-1]
     if is_symbolic(rows) or is_symbolic(inner) or is_symbolic(columns):
         return is_symbolic(rows) and is_symbolic(columns) and not is_symbolic(inner)
     return rows * columns > (rows + columns) * inner
-
-
-def _remove_unused(nodes: list[Node], graph: Graph) -> None:
-    candidates = set(nodes)
-    for node in reversed(graph.nodes):
-        if node in candidates and not node.users:
-            graph.erase_node(node)

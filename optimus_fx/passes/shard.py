@@ -124,9 +124,10 @@ class _Sharder(Conversions):
         if calls(node, layer_backward):
             node.args = call, inputs[0], *self._handed(inputs[1:], node)
         else:
-            own = call.template.weights
-            handed = self._handed([None if at in own else x for at, x in enumerate(inputs)], node)
-            node.args = call, *(x if at in own else handed[at] for at, x in enumerate(inputs))
+            weights = call.template.weights
+            others = [None if at in weights else arg for at, arg in enumerate(inputs)]
+            handed = enumerate(self._handed(others, node))
+            node.args = call, *(inputs[at] if at in weights else arg for at, arg in handed)
         if node in self._streams and (calls(node, layer_forward) or call.returned[:1] == (0,)):
             dim = self._streams[node]
             states[0] = Shard.even(dim, value(node)[0].shape[dim], self.tp(node))
@@ -148,7 +149,8 @@ class _Sharder(Conversions):
         if calls(node, operator.getitem):
             base, index = arguments(node)
             state = self.state(base)[index] if isinstance(self.state(base), list) else "whole"
-            self.scattered.update([node] if base in self.scattered and _is_shard(state) else [])
+            if base in self.scattered and isinstance(state, Shard):
+                self.scattered.add(node)
             return state
         if is_layer(node):
             return self._visit_layer(node)
@@ -172,13 +174,13 @@ class _Sharder(Conversions):
                 (node.args, node.kwargs), lambda x: self.whole(x, node)
             )
             return "whole"
-        self.scattered.update([] if has_features or state == "partial" else [node])
+        if not has_features and state != "partial":
+            self.scattered.add(node)
         return state
 
     def _reads_feature_shards(self, node: Node) -> bool:
-        return any(
-            _is_shard(self.state(x)) and x not in self.scattered for x in node.all_input_nodes
-        )
+        states = (self.state(item) for item in node.all_input_nodes if item not in self.scattered)
+        return any(isinstance(state, Shard) for state in states)
 
     def _summed(self, item: Node, reader: Node) -> Node:
         """A partial sum is scattered if the reader can go on with some of its tokens."""
@@ -232,26 +234,25 @@ class _Sharder(Conversions):
             return reshaped(given, shape(first), shape(node))
         is_cut = calls(node, aten.slice.Tensor, aten.cat.default) and node.args[1] == given.dim
         is_cut |= calls(node, aten.slice_backward.default) and node.args[2] == given.dim
-        sizes = (shape(item)[given.dim] for item in (node, *node.all_input_nodes) if is_cut)
-        if any(map(is_symbolic, sizes)):
+        if not is_cut:
+            return self._visit_by_labels(node, first, given)
+        if any(is_symbolic(shape(item)[given.dim]) for item in (node, *node.all_input_nodes)):
             raise Unshardable("its pieces vary in size")
-        if calls(node, aten.slice.Tensor) and node.args[1] == given.dim:
+        if calls(node, aten.slice.Tensor):
             _, dim, start, end, step = arguments(node)
             bounds = self._local_bounds(node, given, start, end, step)
             node.args = (first, dim, *bounds)
             piece = Shard(dim, given.owners[start:end])
             self._sliced_from[piece, shape(first), start] = given
             return piece
-        if calls(node, aten.slice_backward.default) and node.args[2] == given.dim:
+        if calls(node, aten.slice_backward.default):
             _, sizes, dim, start, end, step = arguments(node)
             whole = self._sliced_from.get((given, tuple(sizes), start))
             if whole is None:
                 raise Unshardable("the forward slice was not sharded")
             node.args = (first, sizes, dim, *self._local_bounds(node, whole, start, end, step))
             return whole
-        if calls(node, aten.cat.default) and node.args[1] == given.dim:
-            return self._visit_cat(node, given.dim)
-        return self._visit_by_labels(node, first, given)
+        return self._visit_cat(node, given.dim)
 
     def _local_bounds(self, node: Node, of: Shard, start: int, end: int, step: int) -> list[int]:
         if step != 1 or is_symbolic(start) or is_symbolic(end) or end <= start:
@@ -298,10 +299,6 @@ class _Sharder(Conversions):
 
         node.args, node.kwargs = map_arg((node.args, node.kwargs), convert)
         return states if has_several else states[0]
-
-
-def _is_shard(state: Any) -> bool:
-    return isinstance(state, Shard)
 
 
 def _local(val: Any, state: Any) -> Any:

@@ -84,9 +84,8 @@ def _sigmoid_gate(node: Node) -> Node | None:
         result = _call(node, aten.div.Tensor, _call(node, aten.silu.default, scaled), k)
         for total, gradient in backward:
             with node.graph.inserting_before(total):
-                total.replace_all_uses_with(
-                    _call(total, aten.silu_backward.default, gradient, scaled)
-                )
+                fused = _call(total, aten.silu_backward.default, gradient, scaled)
+                total.replace_all_uses_with(fused)
         return result
     return None
 
@@ -119,13 +118,12 @@ def _gate_backward(product: Node, x: Node, gate: Node, k: float) -> list[tuple[N
 
 def _halves(node: Node) -> Node | None:
     """The gradients of two slices that make a whole are joined, not padded and added."""
-    if not calls(node, _ADD) or not all(
-        _is_step(x, node, aten.slice_backward.default) for x in node.args
-    ):
+    halves = arguments(node) if calls(node, _ADD) else ()
+    if not halves or not all(_is_step(half, node, aten.slice_backward.default) for half in halves):
         return None
-    if any(map(_has_symbolic_bounds, arguments(node))):
+    if any(type(bound) is not int for half in halves for bound in half.args[3:]):
         return None
-    first, second = sorted((arguments(item) for item in arguments(node)), key=lambda own: own[3])
+    first, second = sorted(map(arguments, halves), key=lambda args: args[3])
     sizes, dim = list(shape(node)), first[2]
     edges = (sizes, dim, 0, second[3], 1), (sizes, dim, first[4], sizes[dim], 1)
     if tuple((list(own[1]), *own[2:]) for own in (first, second)) != edges:
@@ -133,15 +131,9 @@ def _halves(node: Node) -> Node | None:
     return _call(node, aten.cat.default, [first[0], second[0]], dim)
 
 
-def _has_symbolic_bounds(node: Node) -> bool:
-    return any(type(bound) is not int for bound in node.args[3:])
-
-
 def _scale_before_expanding(node: Node) -> Node | None:
-    is_scaling = _factor(node) is not None or (
-        calls(node, *_SCALINGS) and is_symbolic(node.args[1])
-    )
-    if not is_scaling or not _is_step(base := node.args[0], node, aten.expand.default):
+    scales = calls(node, *_SCALINGS) and (_factor(node) is not None or is_symbolic(node.args[1]))
+    if not scales or not _is_step(base := node.args[0], node, aten.expand.default):
         return None
     small = arguments(base)[0]
     scaled = emit(node.graph, node, node.target, small, node.args[1], val=value(small))  # type: ignore[arg-type]

@@ -15,6 +15,8 @@ from optimus_fx.storage.hugging_face import is_pretrained_model
 
 logger = logging.getLogger("optimus_fx")
 
+Wholes = Mapping[int, torch.Tensor]  # parameters' values, by their ids
+
 CONFIG, OTHERS = "adapter_config.json", "trained_base_weights.safetensors"
 CARD = "README.md"  # peft writes one, which must not replace the user's
 
@@ -30,8 +32,10 @@ def has_adapters(module: nn.Module) -> bool:
     return is_peft_model(module) or is_added
 
 
-def _in_adapter(module: Any) -> set[int]:
+def saved_ids(module: Any, merge: bool) -> set[int]:
     """The ids of the parameters that `save_pretrained` reads, as a copy with no values shows."""
+    if merge:
+        return set(map(id, module.parameters()))
     select, blank = sys.modules["peft"].get_peft_model_state_dict, _copy_with(module, {})
     state = blank.state_dict()
     saved = {
@@ -43,16 +47,11 @@ def _in_adapter(module: Any) -> set[int]:
     return {id(own) for own, twin in pairs if twin.untyped_storage() in saved}
 
 
-def saved_parameters(module: nn.Module) -> list[nn.Parameter]:
-    in_adapter = _in_adapter(module)
-    return [own for own in module.parameters() if own.requires_grad or id(own) in in_adapter]
-
-
-def write(module: nn.Module, wholes: Mapping[int, torch.Tensor], merge: bool, folder: Path) -> None:
-    """`wholes` are the values of its parameters, by their ids."""
+def write(module: nn.Module, wholes: Wholes, saved: set[int], merge: bool, folder: Path) -> None:
+    """Saves `wholes` with peft. Those that it leaves out of `saved` get a file of their own."""
     twin = _copy_with(module, wholes)
     (twin.merge_and_unload() if merge else twin).save_pretrained(folder)
-    left_out = set() if merge else wholes.keys() - _in_adapter(module)
+    left_out = wholes.keys() - saved
     others = {name: wholes[id(x)] for name, x in module.named_parameters() if id(x) in left_out}
     if others:
         save_file(others, folder / OTHERS, {"format": "pt"})
@@ -64,9 +63,9 @@ def write(module: nn.Module, wholes: Mapping[int, torch.Tensor], merge: bool, fo
         )
 
 
-def _copy_with(module: nn.Module, wholes: Mapping[int, torch.Tensor]) -> Any:
+def _copy_with(module: nn.Module, wholes: Wholes) -> Any:
     """Any other parameter is on the meta device."""
-    copies: dict[int, Any] = {id(own): own.cpu().clone() for own in module.buffers()}
+    copies: dict[int, Any] = {id(buffer): buffer.cpu().clone() for buffer in module.buffers()}
     for own in module.parameters():
         blank = torch.empty(own.shape, dtype=own.dtype, device="meta")
         copies[id(own)] = nn.Parameter(wholes.get(id(own), blank), own.requires_grad)

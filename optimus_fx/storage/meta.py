@@ -16,8 +16,8 @@ logger = logging.getLogger("optimus_fx")
 def values_of_buffers(model: nn.Module, found: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
     """Of those that files have, or that have none yet. It refuses a model that would lack any
     value, and changes nothing."""
-    lacking = {name: item for name, item in model.named_parameters() if name not in found}
-    for name in (name for name, item in lacking.items() if item.is_meta):
+    lacking = {name: p for name, p in model.named_parameters() if name not in found}
+    for name in (name for name, parameter in lacking.items() if parameter.is_meta):
         remedy = "Pass compile `weights`, a safetensors folder or a hub name, or use explain."
         if found:
             remedy = "`weights` does not have it. Build a new module off that device."

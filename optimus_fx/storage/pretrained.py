@@ -62,7 +62,7 @@ def find_weights(
     found: dict[str, Pretrained] = {}
     sources = []
     locations = weights if isinstance(weights, Mapping) else {"": weights}
-    for path, location in sorted(locations.items(), key=lambda item: len(item[0])):
+    for path, location in sorted(locations.items(), key=lambda pair: len(pair[0])):
         if path not in modules:
             raise PlanError(f"weights names {path!r}, which is no module.{suggest(path, modules)}")
         own = modules[path].state_dict(keep_vars=True)

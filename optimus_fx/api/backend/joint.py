@@ -70,7 +70,7 @@ def lower_joint(
     results = result(graph)
 
     # Passes drop what feeds no result, and change strides. Callers count on both as traced.
-    views = ancestors(filter(_is_node, results[:forward_results]), _is_alias)
+    views = ancestors((n for n in results[:forward_results] if isinstance(n, Node)), _is_alias)
     rebuilt = [(node, node.args) for node in sorted(filter(_is_alias, views))]
     roots = sorted(node for node in views if node.op == "call_function" and not _is_alias(node))
     effects = [node for node in graph.nodes if node.op != "output" and node.is_impure(False)]
@@ -113,10 +113,6 @@ def _carried_inputs(index: Node) -> set[Node]:
 
     found = (node for node in ancestors([index], carries) if is_source(node, "batch"))
     return {n for n in found if not value(n).is_floating_point() and value(n).dtype != torch.uint8}
-
-
-def _is_node(item: object) -> bool:
-    return isinstance(item, Node)
 
 
 def _is_alias(node: Node) -> bool:

@@ -46,33 +46,29 @@ def _read(node: Node) -> _Call:
     mask = given.get("attn_mask") or given.get("attn_bias")
     if given.get("dropout_p"):
         raise Declined("it has dropout")
-    if (
-        len(shape(query)) != 4
-        or shape(key) != shape(values)
-        or shape(key)[::3] != shape(query)[::3]
-    ):
+    sizes = shape(query)
+    if len(sizes) != 4 or shape(key) != shape(values) or shape(key)[::3] != sizes[::3]:
         raise Declined("its queries, keys and values differ in width or samples")
     if any(is_symbolic(shape(item)[dim]) for item in inputs for dim in (1, 3)):
         raise Declined("its heads vary in number or width")
-    if not value(query).numel() or not value(key).numel() or shape(query)[3] > MAX_WIDTH:
+    if not value(query).numel() or not value(key).numel() or sizes[3] > MAX_WIDTH:
         raise Declined(f"its heads are empty, or wider than {MAX_WIDTH}")
-    if given["is_causal"] and shape(query)[_TOKENS] != shape(key)[_TOKENS]:
+    if given["is_causal"] and sizes[_TOKENS] != shape(key)[_TOKENS]:
         raise Declined("it is causal, with other numbers of queries than keys")
-    readers = {reader for item in node.users if item.args[1] for reader in item.users}
+    readers = {reader for saved in node.users if saved.args[1] for reader in saved.users}
     backward, *others = readers or [None]
     if others or (backward and kernel_name(backward) != f"{kernel_name(node)}_backward"):
         raise Declined("something other than its backward reads what it saves")
     if backward and result_of(backward, 3):
         raise Declined("its mask is learnt")
-    scale = 1 / math.sqrt(shape(query)[3]) if given["scale"] is None else given["scale"]
+    scale = 1 / math.sqrt(sizes[3]) if given["scale"] is None else given["scale"]
     mask, is_causal = _plain_mask(mask, node) if mask else (None, False)
-    scores = *shape(query)[:3], shape(key)[_TOKENS]
+    scores = *sizes[:3], shape(key)[_TOKENS]
     pairs = zip(shape(mask)[::-1] if mask else (), scores[::-1], strict=False)
     if any(own not in (1, size) for own, size in pairs):
         raise Declined("its mask's sizes are not known to be those of its scores")
-    return _Call(
-        node, backward, inputs, mask, scale, is_causal or given["is_causal"], given.get("bounds")
-    )
+    is_causal = is_causal or given["is_causal"]
+    return _Call(node, backward, inputs, mask, scale, is_causal, given.get("bounds"))
 
 
 def _plain_mask(mask: Any, reader: Node) -> tuple[Node, bool]:
@@ -136,10 +132,10 @@ def _packed(rewrite: Rewrite, node: Node) -> None:
     if not calls(node, aten.cat.default) or len(shape(node)) != 4:
         return
     outputs = [_unpermuted(piece)[0] for piece in node.all_input_nodes]
-    if not all(calls(own, operator.getitem) and _is_forward(own.args[0]) for own in outputs):
+    if not all(calls(out, operator.getitem) and _is_forward(out.args[0]) for out in outputs):
         return
-    windows = [_read(own.args[0]) for own in outputs]
-    first, lengths = windows[0], [shape(own)[_TOKENS] for own in outputs]
+    windows = [_read(out.args[0]) for out in outputs]
+    first, lengths = windows[0], [shape(out)[_TOKENS] for out in outputs]
     kinds = {(own.mask, own.scale, own.is_causal, not own.backward) for own in windows}
     if len(kinds) > 1 or first.mask or first.bounds or shape(outputs[0])[0] != 1:
         return
@@ -157,7 +153,7 @@ def _packed(rewrite: Rewrite, node: Node) -> None:
         return
 
     likes: Any = [first.forward] * 3 + [first.backward]
-    whole = [rewrite.permuted(like, *own) for like, own in zip(likes, sources, strict=False) if own]
+    whole = [rewrite.permuted(like, *src) for like, src in zip(likes, sources, strict=False) if src]
     bounds = 0, *itertools.accumulate(lengths)
     call = first._replace(inputs=tuple(whole[:3]))
     output, gradients = _emit(rewrite, call, bounds, whole[3] if first.backward else None)

@@ -55,24 +55,16 @@ def _convolution_backward(rewrite: Rewrite, node: Node) -> None:
         return
     given = named(node)
     rewrite.unread += node.all_input_nodes
-    x, geometry = given["input"], _geometry(given)
+    sizes, geometry = shape(given["input"]), _geometry(given)
     samples, channels, *grid = shape(given["grad_output"])
     gradient = rewrite.permuted(node, given["grad_output"], [0, *range(2, len(grid) + 2), 1])
     gradient = rewrite.reshaped(node, gradient, (samples * math.prod(grid), channels))
     if of_input := result_of(node, 0):
         weight = _matrix(rewrite, gradient, given["weight"])
         rows = rewrite.call(node, linear, gradient, weight, None)
-        rewrite.replace(
-            of_input,
-            rewrite.call(
-                node,
-                patches_backward,
-                rows,
-                shape(x),
-                *geometry,
-                val=blank(shape(x), value(rows).dtype),
-            ),
-        )
+        val = blank(sizes, value(rows).dtype)
+        summed = rewrite.call(node, patches_backward, rows, sizes, *geometry, val=val)
+        rewrite.replace(of_input, summed)
     if of_weight := result_of(node, 1):
         rows = _patches(rewrite, gradient, given, shape(gradient)[0])
         left = rewrite.permuted(rows, gradient, [1, 0])

@@ -151,9 +151,8 @@ def _written_out_backward(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
     if found["width"] != shape(x)[-1] or shape(rstd) != (*shape(x)[:-1], 1):
         return
     earlier = match(found["rest"], ("add", "carried", direct), **found)
-    if not match(found["rest"], direct, **found) and not (
-        earlier and are_alike(node, earlier["carried"])
-    ):
+    is_carried = earlier and are_alike(node, earlier["carried"])
+    if not is_carried and not match(found["rest"], direct, **found):
         return
     _check_widths(shape(x)[-1:])
 

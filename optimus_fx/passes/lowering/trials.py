@@ -1,7 +1,7 @@
 """Runs a rewrite and the ATen nodes that it would replace on the same made-up inputs."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -51,12 +51,8 @@ class Trial:
         shapes = ", ".join("x".join(map(str, shape(node))) for node in inputs)
         self.name = f"{' and '.join(kernels)} on {shapes}"
         self._likes = [value(node) for node in inputs]
-        self._aten = _module(
-            inputs, map(fixed, rewrite.old_nodes), map(fixed, rewrite.replacements)
-        )
-        self._triton = _module(
-            inputs, map(fixed, rewrite.nodes), map(fixed, rewrite.replacements.values())
-        )
+        self._aten = _module(inputs, rewrite.old_nodes, rewrite.replacements, fixed)
+        self._triton = _module(inputs, rewrite.nodes, rewrite.replacements.values(), fixed)
         self._tokens = {
             place: shape(user.args[0])[2]
             for place, node in enumerate(inputs)
@@ -75,9 +71,8 @@ class Trial:
                 return Outcome(f"it raised {type(error).__name__}: {error}")
 
     def _compare(self, device: torch.device) -> Outcome:
-        sides = [
-            functools.partial(one, *self._inputs(device)) for one in (self._triton, self._aten)
-        ]
+        modules = self._triton, self._aten
+        sides = [functools.partial(module, *self._inputs(device)) for module in modules]
         tolerance = max(_TOLERANCE.get(like.dtype, 0.0) for like in self._likes)
         is_tf32 = self._convolves or torch.backends.cuda.matmul.fp32_precision == "tf32"
         tolerance = max(tolerance, _TF32_TOLERANCE * (device.type == "cuda" and is_tf32))
@@ -113,10 +108,12 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return torch.maximum(whole, worst / 8).item()
 
 
-def _module(inputs: Sequence[Node], nodes: Iterable[Node], results: Iterable[Node]) -> GraphModule:
+def _module(
+    inputs: list[Node], nodes: list[Node], results: Iterable[Node], fixed: Callable[[Node], Node]
+) -> GraphModule:
     graph = Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
-    for node in nodes:
+    for node in map(fixed, nodes):
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output([copies[node] for node in results])
+    graph.output([copies[fixed(node)] for node in results])
     return GraphModule(torch.nn.Module(), graph)

@@ -36,13 +36,10 @@ class Aliases:
             if type(own) is not Tensor or own.dtype != parameter.dtype or not own.numel():
                 continue
             first = own.storage_offset() - parameter.storage_offset()
-            last = first + sum(
-                (n - 1) * step for n, step in zip(own.shape, own.stride(), strict=True)
-            )
-            if (first, own.shape, own.stride()) == (0, parameter.shape, parameter.stride()):
+            sizes, strides = own.shape, own.stride()
+            last = first + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+            if (first, sizes, strides) == (0, parameter.shape, parameter.stride()):
                 become(own, new.detach())
             elif first >= 0 and last < parameter.numel():
-                view = new.detach().as_strided(
-                    own.shape, own.stride(), new.storage_offset() + first
-                )
+                view = new.detach().as_strided(sizes, strides, new.storage_offset() + first)
                 become(own, view.detach())

@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.graphs import aten
 from optimus_fx.runtime.weights.elementwise import is_elementwise
+from optimus_fx.runtime.weights.places import Place
 from optimus_fx.runtime.weights.sharded import SCALER_ADVICE, Sharded, sharded_as
 from optimus_fx.runtime.weights.standins import IS_COMPILED, Unread
 from optimus_fx.runtime.weights.state_dicts import Gathered
@@ -53,22 +54,18 @@ def shard_state(optimizer: Optimizer) -> None:
         counts_on_device = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {}) if type(parameter) is not Unread else {}
-            place = _place_of(parameter)
+            place = parameter.cell.place if type(parameter) is Sharded else None
             for key, item in state.items():
                 if type(item) is Sharded and item.cell.place is place:
                     continue
                 if is_per_element(parameter, key, item):
-                    state[key] = _like(parameter, item)
+                    state[key] = _like(parameter, place, item)
                 elif key == "step" and counts_on_device and torch.is_tensor(item):
                     state[key] = item if parameter.is_cpu else item.to(parameter.device)
 
 
-def _place_of(parameter: Tensor) -> Any:
-    return parameter.cell.place if type(parameter) is Sharded else None
-
-
-def _like(parameter: Tensor, item: Tensor | Stored) -> Tensor:
-    place, device = _place_of(parameter), parameter.device
+def _like(parameter: Tensor, place: Place | None, item: Tensor | Stored) -> Tensor:
+    device = parameter.device
     if isinstance(item, Tensor):
         is_copy = type(item) is Gathered
         return item.to(device, copy=is_copy) if place is None else sharded_as(place, item, device)
@@ -89,18 +86,18 @@ def _with_whole_state(optimizer: Optimizer, described: dict[str, Any]) -> None:
         states[index] = {key: of(states[index][key]) for key in states[index]}
 
 
-def _members(optimizer: Optimizer) -> Iterator[Tensor]:
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """A step runs on its first argument, which becomes a twin. So an error leaves no trace."""
-    is_ours = any(type(own) is Sharded or hasattr(own, IS_COMPILED) for own in _members(optimizer))
+    is_ours = any(type(p) is Sharded or hasattr(p, IS_COMPILED) for p in parameters_of(optimizer))
     if not is_ours or _ORIGINALS in vars(optimizer):  # a twin comes here from `super().step()`
         return None
     _refuse_scaler()
     shard_state(optimizer)
-    first = next((own for own in _members(optimizer) if type(own) is Sharded), None)
+    first = next((p for p in parameters_of(optimizer) if type(p) is Sharded), None)
     # A closure or a hook may set gradients, or read the state, in mid-step.
     has_closure = any(own is not None for own in (*args[1:], *kwargs.values()))
     if first is None or has_closure or has_step_hooks(optimizer):

@@ -37,6 +37,7 @@ class ParameterStore:
         self._pieces: dict[str, Tensor] = {}  # of all that are placed
         self._versions: dict[str, int] = {}  # of the sharded ones, when `weights` last had them
         self._slots: dict[str, Slot] = {}
+        self._shards: dict[str, Tensor] = {}  # views of `flats`, which `weights` normally holds
         self._masters: dict[int, tuple[Tensor, Tensor]] = {}  # a bucket's piece, and its copy
         self._holders: dict[int, tuple[int, ...]] = {}
         self.flats: dict[int, Tensor] = {}
@@ -56,8 +57,8 @@ class ParameterStore:
         """Give up the layout, so that another can be adopted. `values` has every parameter's."""
         for name in self._pieces:
             self.read_later(name, values[name])
-        placed = self._places, self._pieces, self._versions, self._slots, self._masters
-        for own in (*placed, self.flats, self.weights):
+        placed = self._places, self._pieces, self._versions, self._slots, self._shards
+        for own in (*placed, self._masters, self.flats, self.weights):
             own.clear()
         self.synced = frozenset()
 
@@ -84,9 +85,8 @@ class ParameterStore:
         """Dead code's, so that the run does not depend on their files. But not a whole encoder that
         no batch has used yet: every rank would hold all of it."""
         unread = self.unread
-        size, total = (
-            sum(self.parameters[n].numel() for n in of) for of in (unread, self.parameters)
-        )
+        size = sum(self.parameters[name].numel() for name in unread)
+        total = sum(parameter.numel() for parameter in self.parameters.values())
         for name, stored in unread.items():
             if size <= _LEFTOVER_SHARE * total or not stored.is_lasting:
                 become(self.parameters[name], stored.whole(self.parameters[name].dtype))
@@ -107,7 +107,7 @@ class ParameterStore:
             owned = range(*edges) if len(holders) > 1 else None
             placement, at = layout.parameters[name], max(offset - start, 0)
             self._slots[name] = Slot(index, offset, placement, bucket.tp_rank, owned, at)
-            self.weights[name] = self._slots[name].shard_in(flat)
+            self.weights[name] = self._shards[name] = self._slots[name].shard_in(flat)
             offset += _round_up(size, _ALIGNMENT)
 
     def _place(self, name: str, aliases: Aliases) -> None:
@@ -154,18 +154,13 @@ class ParameterStore:
             if type(parameter) is not Sharded or name not in self._places:
                 continue
             has_changed = parameter.cell.version != self._versions.get(name)
-            is_own = parameter.cell.piece is self._pieces[name]
-            if not is_own and (has_changed or parameter.requires_grad):
+            if parameter.cell.piece is self._pieces[name]:
+                if has_changed and (slot := self._slots.get(name)) and slot.owned is not None:
+                    buckets.add(slot.bucket)
+            elif has_changed or parameter.requires_grad:
                 self._read(name, InMemory(whole(parameter)))
-            if not is_own and parameter.requires_grad:  # the model that trains it takes it over
-                self._link(name)
-            if (
-                is_own
-                and has_changed
-                and (slot := self._slots.get(name))
-                and slot.owned is not None
-            ):
-                buckets.add(slot.bucket)
+                if parameter.requires_grad:  # the model that trains it takes it over
+                    self._link(name)
             self._versions[name] = parameter.cell.version
         for bucket in sorted(buckets - self.synced):
             self._masters[bucket][1].copy_(self._masters[bucket][0])
@@ -185,14 +180,12 @@ class ParameterStore:
                 self._widen(name)
             if name not in self._slots or isinstance(parameter, StandIn):
                 continue
-            slot = self._slots[name]
-            own = slot.piece_in(self._masters[slot.bucket][0])
+            own, weight = self._pieces[name], self._shards[name]
             if (parameter.shape, parameter.dtype) != (self._places[name].shape, own.dtype):
                 raise CaptureError(
                     f"{name} became a {parameter.dtype} tensor of shape {tuple(parameter.shape)} "
                     "after its first step. Cast or resize the model before compile."
                 )
-            weight = slot.shard_in(self.flats[slot.bucket])
             if parameter.data_ptr() != own.data_ptr() or not parameter.is_contiguous():
                 # After `p.data = x`, the old values may be kept to be put back, and must stay.
                 parameter.data = parameter.data.to(own.device)

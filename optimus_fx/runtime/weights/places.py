@@ -98,7 +98,7 @@ def norm_of_order(order: Any) -> Reduction:
 
 _LARGEST, _LEAST = (functools.partial(own, dim=0) for own in (torch.amax, torch.amin))
 REDUCTIONS = {
-    "sum": Reduction(lambda piece: piece.sum(dtype=_wide(piece)), lambda own: own.sum(0), 0.0),
+    "sum": Reduction(lambda piece: piece.sum(dtype=_wide(piece)), lambda rows: rows.sum(0), 0.0),
     "max": Reduction(torch.max, _LARGEST, -math.inf),
     "min": Reduction(torch.min, _LEAST, math.inf),
     "any": Reduction(torch.any, _LARGEST, 0.0),

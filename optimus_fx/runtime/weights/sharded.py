@@ -253,12 +253,10 @@ def _on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
     written = [own for own in written_arguments(op, args, kwargs) if type(own) is Sharded]
     # As in `grad[:30] = 0`, a rank may need none of the other ranks' elements.
     is_local = len(sharded) == len(written) == 1 and (_is_elementwise(op) or _name(op) in _SCATTERS)
-    wholes = {
-        cell: cell.place.padded(cell.piece)
-        if is_local
-        else cell.place.gather(cell.piece, _name(op))
-        for cell in dict.fromkeys(own.cell for own in sharded)
-    }
+    wholes, name = {}, _name(op)
+    for cell in dict.fromkeys(own.cell for own in sharded):
+        place, piece = cell.place, cell.piece
+        wholes[cell] = place.padded(piece) if is_local else place.gather(piece, name)
     given = {id(x): x.replay(wholes[x.cell]) if x.replay else wholes[x.cell] for x in sharded}
     local_args, local_kwargs = tree_map_only(Sharded, lambda x: given[id(x)], (args, kwargs))
     result = op(*local_args, **local_kwargs)
@@ -270,7 +268,7 @@ def _on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
         InMemory(wholes[cell]).fill(cell.place.chunks(cell.piece))
         cell.note_change()
     plain = (own for own in tensors if type(own) is not Sharded and own.dim())
-    has_data = any(own.is_floating_point() or _name(op) == "embedding" for own in plain)
+    has_data = any(own.is_floating_point() or name == "embedding" for own in plain)
     trains = torch.is_grad_enabled() and any(own.requires_grad for own in sharded)
     if trains and has_data and any(own.is_floating_point() for own in results):
         raise PlanError(

@@ -99,7 +99,7 @@ def _gather(module: nn.Module, state: dict[str, Any], prefix: str, metadata: obj
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         item = state.get(prefix + name)
         if isinstance(item, StandIn) and item is not parameter:
-            earlier = (own for own in state.values() if type(own) is Gathered)
-            own = next((own for own in earlier if own.origin.tensor is parameter), None)
+            earlier = (other for other in state.values() if type(other) is Gathered)
+            own = next((other for other in earlier if other.origin.tensor is parameter), None)
             # Tied weights share one copy, as `save_pretrained` expects.
             state[prefix + name] = Gathered.of(parameter) if own is None else own
