@@ -59,7 +59,7 @@ DEPENDS_ON_VALUES = DataDependentOutputException, DynamicOutputShapeException
 
 
 class _QuietShapeEnv(ShapeEnv):
-    """It does not look for the line of code behind each guard, which takes seconds of imports."""
+    """Skips finding the line of code behind each guard, which takes seconds of imports."""
 
     def _get_stack_summary(self, *_: Any, **__: Any) -> Any:
         return SLoc(None, None), ""
@@ -75,7 +75,7 @@ class Symbols:
         self._names: dict[Any, Any] = {}
 
     def new(self, hint: int, name: Any) -> torch.SymInt:
-        """Expressions will have the sympy symbol `name` for it. It is 2 or more."""
+        """Returns a new size of 2 or more, which expressions will call `name`, a sympy symbol."""
         from torch._dynamo.source import ConstantSource  # slow to import
 
         source = ConstantSource(str(name))
@@ -84,11 +84,11 @@ class Symbols:
         return self._environment.create_symintnode(own, hint=hint, source=source)  # type: ignore[return-value]
 
     def expression(self, number: Any) -> Any:
-        """Of a symbolic number, by all that is known so far."""
+        """Returns a symbolic number's expression, simplified by all that is known so far."""
         return self._renamed(self._environment.simplify(number.node.expr))
 
     def _renamed(self, expression: Any) -> Any:
-        """Code may read a tensor's value, which gives a symbol too, if it then does not use it."""
+        """Renames symbols. Refuses one for a tensor's value, which code may read but not use."""
         if not expression.free_symbols <= self._names.keys():
             raise ValueError("it computes with a value that it reads from a tensor")
         return expression.xreplace(self._names)
@@ -138,8 +138,8 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(own or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
 
 
-# Each is an owner and a name: where a module's call, a custom function's `apply` and a checkpoint
-# that is not reentrant all pass, under whatever name they were imported.
+# The owner and name of the function that every module call, custom function's `apply` or
+# non-reentrant checkpoint passes through, under whatever name it was imported.
 MODULE_CALL = torch.nn.Module, "_call_impl"
 FUNCTION_APPLY = torch.autograd.function._SingleLevelFunction, "apply"
 CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
@@ -149,7 +149,7 @@ SYMBOLIC_NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """What `function.apply` ends in."""
+    """Calls the base implementation in which `function.apply` ends."""
     return super(FUNCTION_APPLY[0], function).apply(*args, **kwargs)
 
 
@@ -175,7 +175,7 @@ def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tens
 
 
 def operator_named(name: str) -> OpOverload:
-    """From `aten::mul.Tensor`, or `aten::linear`."""
+    """Returns the operator for a name such as `aten::mul.Tensor` or `aten::linear`."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
@@ -207,7 +207,7 @@ def named_arguments(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def gradient_hooks(parameter: torch.Tensor) -> tuple[list[Any], list[Any]]:
-    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    """Returns the hooks from `register_hook` and from `register_post_accumulate_grad_hook`."""
     before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     return list((before or {}).values()), list((after or {}).values())
 
@@ -230,7 +230,7 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
 
 
 def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
-    """A subclass keeps its type, and only passes for a parameter."""
+    """Makes `tensor` a parameter. A subclass keeps its type, and only passes for one."""
     if type(tensor) is torch.Tensor:
         return torch.nn.Parameter(tensor, tensor.requires_grad)
     tensor._is_param = True
@@ -238,8 +238,8 @@ def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Gives an object the type and contents of a new tensor, so that ties, hooks and optimizers
-    stay. `swap_tensors` would refuse one to which an LSTM or an old graph refers."""
+    """Gives `tensor` the type and contents of `other` in place, so ties, hooks and optimizers stay.
+    `swap_tensors` would refuse a tensor to which an LSTM or an old graph refers."""
     if isinstance(tensor, torch.nn.Parameter):
         other = as_parameter(other.requires_grad_(tensor.requires_grad))
     for name in getattr(type(tensor), "STATE", ()):
@@ -269,7 +269,7 @@ def has_aliases(tensor: torch.Tensor) -> bool:
 
 
 def launched_collectives() -> dict[str, int]:
-    """How many each of this process's groups has begun, by the group's name."""
+    """Maps the name of each of this process's groups to how many collectives it has begun."""
     groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
     found = {}
     for group in groups:
@@ -279,14 +279,14 @@ def launched_collectives() -> dict[str, int]:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Changes when the tensor is changed in place."""
+    """Returns a counter that grows when the tensor is changed in place."""
     return tensor._version
 
 
 @contextlib.contextmanager
 def autograd_bookkeeping(enabled: bool) -> Iterator[None]:
-    """Even under `no_grad`, it tracks views and versions, which doubles the cost of a view.
-    `inference_mode` skips it too, but its results cannot be changed in place afterwards."""
+    """Switches autograd's tracking of views and versions, which doubles a view's cost even under
+    `no_grad`. `inference_mode` skips it too, but its results cannot be changed in place later."""
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with (
         exclude(keys.AutogradFunctionality, not enabled),
@@ -296,7 +296,7 @@ def autograd_bookkeeping(enabled: bool) -> Iterator[None]:
 
 
 def compile_with_inductor(module: GraphModule, examples: list[Any]) -> Any:
-    """Without Dynamo, whose guards would cost more than a small segment's kernels."""
+    """Compiles without Dynamo, whose guards would cost more than a small segment's kernels."""
     import torch._inductor  # slow to import
 
     # AOTAutograd watches a compiled graph's first call with a mode, and traces by autograd's views.
@@ -339,7 +339,7 @@ def is_module_state(placeholder: torch.fx.Node) -> bool:
 
 
 def mark_impure(module: torch.nn.Module) -> None:
-    """Keep FX's dead-code elimination from dropping calls of `module`."""
+    """Keeps FX's dead-code elimination from dropping calls of `module`."""
     module._is_impure = True  # type: ignore[assignment]
 
 

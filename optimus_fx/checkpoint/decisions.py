@@ -19,7 +19,7 @@ from optimus_fx.storage.chunks import Stored
 
 
 def decisions_of(engine: Engine) -> bytes:
-    """On a replica's first rank. They are JSON."""
+    """Returns the layout and timings as JSON. Call it on a replica's first rank."""
     layout, timings = dataclasses.asdict(engine.layout), dataclasses.asdict(engine.compiler.timings)
     content = {"premises": _premises(engine), "layout": layout, "timings": timings}
     return json.dumps(content, default=list).encode()
@@ -28,7 +28,7 @@ def decisions_of(engine: Engine) -> bytes:
 def follow_decisions(
     engine: Engine, of_rank: Callable[[int], bytes | None], weights: Mapping[str, Stored]
 ) -> None:
-    """Collective. `weights` are read again if the engine has placed them otherwise."""
+    """Collective. Adopts the saved decisions if all ranks can. Rereads `weights` if they move."""
     world, premises = engine.world, _premises(engine)
     decisions: tuple[Layout, Timings] | None = None
 

@@ -26,7 +26,7 @@ _LEAST_FILE_BYTES = 16 << 20
 
 
 def full_state_dict(engine: Engine) -> dict[str, Any]:
-    """Collective. Empty on all ranks but 0."""
+    """Collective. Returns the whole state dict on rank 0, and an empty one elsewhere."""
     engine.world.agree(engine.store.relink)
     items = engine.model.state_dict(keep_vars=True)
     wholes = _gathered(engine, {id(own): own for own in items.values() if torch.is_tensor(own)})
@@ -34,7 +34,7 @@ def full_state_dict(engine: Engine) -> dict[str, Any]:
 
 
 def _gathered(engine: Engine, tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-    """Collective. Only rank 0 keeps them, as copies in host memory."""
+    """Collective. Returns whole copies in host memory on rank 0, and nothing elsewhere."""
     found = {}
     for key, tensor in tensors.items():
         own = whole(tensor)
@@ -93,7 +93,7 @@ def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequen
 def _check_loses_nothing(
     engine: Engine, folder: Path, path: str, sources: Sequence[Source]
 ) -> None:
-    """Before whole weights are written."""
+    """Refuses a `folder` where whole weights would replace needed files or meet an adapter."""
     message = f"Cannot export to {folder}"
     if (folder / adapters.CONFIG).exists():
         raise CheckpointError(
@@ -112,7 +112,7 @@ def _check_loses_nothing(
 
 
 def _files(module: nn.Module, ranks: int) -> dict[str, dict[str, Tensor]]:
-    """Tied weights count once, under their first name, as `from_pretrained` expects."""
+    """Groups weights into files. Tied ones keep their first name, as `from_pretrained` expects."""
     firsts: dict[int, tuple[str, Tensor]] = {}
     for key, item in module.state_dict(keep_vars=True).items():
         if torch.is_tensor(item):
@@ -150,8 +150,8 @@ def _describe(module: nn.Module, files: dict[str, dict[str, Tensor]], staging: P
 
 
 def _move_in(staging: Path) -> None:
-    """With the index gone first and back last, no mix of two exports can be loaded. An adapter
-    leaves the weights beside it alone."""
+    """Moves the staged files to their folder. The index goes first and returns last, so no mix of
+    two exports can be loaded. An adapter leaves the weights beside it alone."""
     folder = staging.parent
     if (staging / INDEX).exists() or (staging / SINGLE).exists():
         indexed = indexed_files(folder) if (folder / INDEX).exists() else []

@@ -18,7 +18,7 @@ from optimus_fx.storage.pointer import Hold, hold_current
 
 
 def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
-    """Collective. Returns `extra`."""
+    """Collective. Restores the model, optimizer and random state. Returns the saved `extra`."""
     world, store, state = engine.world, engine.store, engine.state()
     message = f"Cannot read a checkpoint from {path}"
     header: dict[str, Any] = {}
@@ -26,7 +26,7 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
     holds: list[Hold] = []
 
     def choose() -> str | None:
-        """Rank 0 does, for all, since another job may be saving there."""
+        """Rank 0 picks the folder for all ranks, since another job may be saving there."""
         store.relink()
         with failing_as(message):
             holds.extend([] if world.rank else [hold_current(path)])
@@ -88,8 +88,8 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
 def _random_state(
     engine: Engine, header: Mapping[str, Any], tensors: Mapping[str, Stored]
 ) -> dict[str, Any]:
-    """Ranks that drew alike must go on doing so, since the user may shuffle with that generator.
-    Any other comes from the same rank, or else from the saved replica with this one's number."""
+    """Returns this rank's generator states. Those equal on all ranks stay equal, as the user may
+    shuffle with them. Others come from the same rank, or else the replica with the same number."""
 
     def of_rank(rank: int) -> dict[str, Any]:
         return saving.decode(_bytes(tensors[f"random.{rank}"])) if rank < header["ranks"] else {}

@@ -19,7 +19,7 @@ logger = logging.getLogger("optimus_fx")
 
 
 def _has_own_format(optimizer: Optimizer) -> bool:
-    """As a wrapper has. Only its `state_dict` knows all of its state, which is then saved whole."""
+    """Whether it overrides `state_dict`, as a wrapper does. Its state is then saved whole."""
     return type(optimizer).state_dict is not Optimizer.state_dict
 
 
@@ -32,7 +32,7 @@ def per_element_state(
 
 
 def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World) -> dict[str, Any]:
-    """Collective. All but the values of the per-element state."""
+    """Collective. Returns all of the optimizer's state but the per-element tensors' values."""
 
     def of_this_rank() -> tuple[dict[Any, Any], set[tuple[str, str]]]:
         counters = {
@@ -73,7 +73,7 @@ def restore_optimizer(
     saved: Mapping[str, Any],
     tensors: Mapping[str, Stored],
 ) -> None:
-    """A parameter that the saved optimizer did not train starts afresh."""
+    """Loads the saved state. A parameter that the saved optimizer did not train starts afresh."""
     if "state_dict" in saved:
         optimizer.load_state_dict(saved["state_dict"])
         return
@@ -83,7 +83,7 @@ def restore_optimizer(
     # An optimizer such as Adagrad makes its state in its constructor alone.
     fresh = _state(optimizer, store) if type(optimizer) is torch.optim.Adagrad else ()
     items = {(name, key): item for name, key, item in fresh if name not in known}
-    foreign = position.keys() - map(id, store.parameters.values())  # they keep what they have
+    foreign = position.keys() - map(id, store.parameters.values())  # these keep their state
     outside = (parameter for parameter in optimizer.state if id(parameter) in foreign)
     state = {position[id(parameter)]: optimizer.state[parameter] for parameter in outside}
     foreign_positions = {position[identity] for identity in foreign}
@@ -125,7 +125,7 @@ def _groups(optimizer: Optimizer, store: ParameterStore) -> list[dict[str, Any]]
 def _settings(
     optimizer: Optimizer, store: ParameterStore, saved: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """A group takes those of the saved one with the same members, of those that both optimize."""
+    """Yields each group's saved settings, matching groups by the parameters that both optimize."""
     own, theirs = _groups(optimizer, store), saved["groups"]
     if [set(group["params"]) for group in own] == [set(group["params"]) for group in theirs]:
         yield from theirs

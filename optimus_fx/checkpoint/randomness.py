@@ -16,7 +16,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    """Of the generators that `state` has."""
+    """Restores the generators that `state` holds, and leaves the others alone."""
     setters: dict[str, Any] = {
         "torch": torch.set_rng_state,
         "python": random.setstate,

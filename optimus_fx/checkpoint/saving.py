@@ -32,7 +32,7 @@ from optimus_fx.storage.folders import Entry, failing_as
 logger = logging.getLogger("optimus_fx")
 
 FORMAT_VERSION = 2
-_unheard: set["Save"] = set()  # the background saves that have failed, and that nobody has awaited
+_unheard: set["Save"] = set()  # failed background saves that nobody has awaited
 
 
 @atexit.register
@@ -46,7 +46,7 @@ def _exit_if_a_save_is_lost() -> None:
 
 
 class Save:
-    """Collective. In the `background`, it first copies this rank's share to host memory."""
+    """A collective save. In the `background`, it first copies this rank's share to host memory."""
 
     def __init__(
         self, engine: Engine, path: Path, optimizer: Optimizer | None, extra: Any, background: bool
@@ -76,7 +76,7 @@ class Save:
             self._write(*arguments)  # type: ignore[arg-type]
 
     def finish(self) -> None:
-        """Collective."""
+        """Collective. Waits for the write to end, and raises on all ranks if any failed."""
 
         def outcome() -> None:
             if self._thread is not None:
@@ -91,7 +91,7 @@ class Save:
             self._tidy()
 
     def _tidy(self) -> None:
-        """On rank 0, once no rank writes any more."""
+        """Removes unused folders, on rank 0. Call it only once no rank is writing."""
         if self._hold is not None:
             self._hold.release()
             with contextlib.suppress(OSError, CheckpointError):
@@ -130,7 +130,7 @@ def _commit_if_last(world: World, folder: Path, written: folders.Written | None)
 def _header(
     engine: Engine, optimizer: Optimizer | None, extra: Any, random: dict[str, Any]
 ) -> dict[str, Any]:
-    """Collective."""
+    """Collective. Returns the checkpoint's plain data: counters, `extra` and optimizer settings."""
     world = engine.world
     sums = {name: zlib.crc32(encode(state)) for name, state in random.items()}
     reports = world.exchange((optimizer is not None, sums), world.everyone)
@@ -158,7 +158,7 @@ def _header(
 def _entries(
     engine: Engine, optimizer: Optimizer | None, header: dict[str, Any], random: dict[str, Any]
 ) -> Iterator[Entry]:
-    """What must not wait, such as a check of `extra`, is done before it returns."""
+    """Returns a lazy iterator of this rank's chunks. Plain data is encoded and checked at once."""
     world, store = engine.world, engine.store
     blobs = {f"random.{world.rank}": encode(random)}
     if world.rank == engine.replica[0]:
@@ -204,14 +204,14 @@ def encode(item: Any) -> bytes:
 
 def decode(data: bytes) -> Any:
     def locate(storage: Any, saved_on: str) -> Any:
-        """On this rank's GPU, not on the one of the rank that saved it."""
+        """Puts a tensor on this rank's GPU, not on that of the rank that saved it."""
         return storage.cuda() if saved_on != "cpu" and torch.cuda.is_available() else storage
 
     return torch.load(io.BytesIO(data), map_location=locate, weights_only=True)
 
 
 def _without_numpy_scalars(item: Any) -> Any:
-    """An LR schedule that is written with numpy leaves them in the optimizer."""
+    """Converts numpy scalars, which an LR schedule written with numpy leaves in the optimizer."""
     if type(item) is dict:
         return {key: _without_numpy_scalars(member) for key, member in item.items()}
     if type(item) in (list, tuple):

@@ -17,7 +17,7 @@ from optimus_fx.torch_private import as_python, tree_leaves, tree_map
 
 Size = Any  # an int, or an expression
 Sizes = tuple[int, ...]
-_STAND_IN = 2  # for a size of which only the place in memory matters
+_STAND_IN = 2  # replaces a symbolic size where only the memory order matters
 
 
 def symbol(index: int) -> sympy.Symbol:
@@ -33,13 +33,13 @@ def is_symbolic(item: object) -> bool:
 
 
 def plain(size: Size) -> Size:
-    """A Python number, if it has no symbol."""
+    """Returns `size` as a Python number if it has no symbol, and unchanged otherwise."""
     return evaluate(size, ()) if is_symbolic(size) and not size.free_symbols else size
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def quotient(dividend: Size, divisor: Size) -> Size | None:
-    """None unless it is a whole number for every microbatch."""
+    """Returns the exact quotient, or None unless it is a whole number for every microbatch."""
     if not is_symbolic(dividend) and not is_symbolic(divisor):
         return None if dividend % divisor else dividend // divisor
     ratio = sympy.sympify(dividend) / divisor
@@ -69,7 +69,7 @@ evaluator_of_shape = functools.lru_cache(maxsize=1024)(evaluator)
 
 
 def checker(conditions: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
-    """It stops at the first that fails, since a later one may then divide by zero."""
+    """Compiles a test of `conditions`. It stops at a failure, as a later one may divide by zero."""
     return _compiled(" and ".join(f"({_code(own)})" for own in conditions) or "True", conditions)
 
 
@@ -79,7 +79,7 @@ def _evaluator_of(item: sympy.Basic) -> Callable[[Sequence[Any]], Any]:
 
 
 def evaluate(item: Any, sizes: Sequence[Any]) -> Any:
-    """Anything but an expression stays as it is."""
+    """Returns an expression's value at `sizes`. Anything else is returned unchanged."""
     return _evaluator_of(item)(sizes) if is_symbolic(item) else item
 
 
@@ -125,13 +125,13 @@ def example_of(val: Any) -> torch.Tensor:
 
 
 def memory_order(val: Any) -> tuple[int, ...]:
-    """Its dimensions in memory, the outermost first."""
+    """Returns a value's dimensions as they lie in memory, the outermost first."""
     example = example_of(val)
     return tuple(sorted(range(example.dim()), key=example.stride, reverse=True))
 
 
 def blank(sizes: Sequence[Size], dtype: torch.dtype, order: Sequence[int] | None = None) -> Any:
-    """A node's value: dense, with its dimensions in this `order` in memory."""
+    """Returns a dense value for a node, with its dimensions in this `order` in memory."""
     sizes = tuple(map(plain, sizes))
     numbers = [_STAND_IN if is_symbolic(size) else size for size in sizes]
     order = range(len(sizes)) if order is None else order
@@ -140,7 +140,7 @@ def blank(sizes: Sequence[Size], dtype: torch.dtype, order: Sequence[int] | None
 
 
 def resized(val: Any, change: Callable[[Size], Size]) -> Any:
-    """A node's value, or its several, with each symbolic size changed."""
+    """Returns a node's value, or tuple of values, with `change` applied to each symbolic size."""
     if isinstance(val, tuple | list):
         return tuple(resized(item, change) for item in val)
     if not isinstance(val, SymbolicTensor):

@@ -44,8 +44,8 @@ _LARGEST_SUGGESTION = 32
 
 @dataclass
 class Blocks:
-    """`summed` are whole weights inside a block, such as `q_norm`: each rank sees part of their
-    gradient. `whole` says why an attention module is not in any block."""
+    """The weight shards of a part's blocks. `summed` are whole weights inside one, as `q_norm`, of
+    whose gradient each rank sees part. `whole` says why an attention module is in no block."""
 
     shards: dict[str, Shard] = field(default_factory=dict)
     summed: set[str] = field(default_factory=set)
@@ -59,7 +59,7 @@ class Blocks:
                 self.shards.setdefault(source(node).name, shard)
 
     def add_layer(self, layer: Node, own: "Blocks") -> None:
-        """`own` names each weight by its place among the template's inputs."""
+        """Adds a template's blocks, which name weights by their place in the layer's inputs."""
 
         def name(place: str) -> str:
             return source(arguments(layer)[1 + int(place)]).name
@@ -74,8 +74,8 @@ class Blocks:
 def find_blocks(
     flow: Anchors, nodes: Collection[Node], tp: int, plan_field: str, within: str = ""
 ) -> Blocks:
-    """The blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the heads.
-    A template's modules are named from the layer that they are `within`."""
+    """Finds the blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the
+    heads. For a template, `within` is its layer's path, which errors put before module names."""
     blocks = Blocks()
     claimed = _shard_vocabulary(flow, nodes, tp, blocks) if tp > 1 else set()
     for last in sorted(nodes, key=flow.position.__getitem__, reverse=True) if tp > 1 else ():
@@ -106,7 +106,7 @@ def _of_template(joint: Joint, tp: int, plan_field: str, layer: Node) -> Blocks:
 
 
 def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: Blocks) -> set[Node]:
-    """Each head whose logits only a loss reads, and the token embedding. Returns their nodes."""
+    """Shards the token embedding and each head that only a loss reads. Returns the heads' nodes."""
     claimed: set[Node] = set()
     ends = [node for node in nodes if calls(node, aten._log_softmax.default)]
     readers = {*ends, *(node for node in nodes if calls(node, aten.logsumexp.default))}
@@ -128,16 +128,17 @@ def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: B
 
 
 def _with_views(node: Node) -> Iterator[Node]:
-    """Its readers, and those of its views."""
+    """Yields the readers of a node and of its views."""
     for user in node.users:
         yield from _with_views(user) if is_view(user) else [user]
 
 
 class _Walk:
+    """Walks back from a block's end, and works out the shard that each tensor needs."""
     def __init__(self, flow: Anchors, ends: set[Node], claimed: Collection[Node]) -> None:
         self.needed: dict[Node, Shard] = {}
         self.summed: set[str] = set()
-        self.ends = ends  # with what leads to the other linear layers that end the block
+        self.ends = ends  # the linear layers that end the block, and the nodes that lead to them
         self._flow = flow
         self._claimed = claimed
         self._pending: list[tuple[int, Node]] = []
@@ -271,6 +272,7 @@ def _refuse_if_others_fit(
     within: str,
     reason: Exception,
 ) -> None:
+    """Raises if `tp` does not divide the heads, or if another degree would shard this block."""
     fitting = [1]
     for candidate in range(2, _LARGEST_SUGGESTION + 1):
         try:

@@ -28,7 +28,7 @@ class Dimensions:
 
 
 def tensor_arguments(node: Node) -> list[Node]:
-    """In call order, with repeats."""
+    """Returns the nodes among a call's arguments, in order and with repeats."""
     leaves = tree_leaves((list(node.args), dict(node.kwargs)))
     return [leaf for leaf in leaves if isinstance(leaf, Node)]
 

@@ -53,11 +53,9 @@ Axes = dict[Node, Any]  # the dimension that counts the images; a list for sever
 
 @dataclass(frozen=True, eq=False)
 class Frozen:
-    """All else reads the frozen work through its `features`. They and the host's `inputs` consist
-    of this many `items`, one after another, and each item's features follow from its own input
-    and the `shared_inputs`. With its `sizes`, `digest` is equal for equal functions of one item,
-    whatever the number of items.
-    """
+    """An encoder's cacheable work, which other nodes read only through its `features`. Those and
+    the host's `inputs` are `items` items laid end to end. An item's features depend only on its own
+    input and `shared_inputs`. `digest` and `sizes` identify that function, for any item count."""
 
     features: tuple[Node, ...]
     inputs: tuple[str, ...]
@@ -68,14 +66,14 @@ class Frozen:
 
 
 class _Description(NamedTuple):
-    """Of a function, with the sizes taken out of its text."""
+    """A function as text, with the sizes taken out and listed beside it."""
 
     text: str
     sizes: list[Size]
 
 
 def find_frozen(flow: Dataflow, part_of: Mapping[Node, str]) -> dict[str, Frozen]:
-    """An item is an image where the graph shows that images do not mix, else the microbatch."""
+    """Maps encoders to their cacheable work, by image if images never mix, else by microbatch."""
     fixed = _fixed_nodes(flow)
     found = {}
     for part in dict.fromkeys(name for name in part_of.values() if name != LLM):
@@ -100,7 +98,7 @@ def _draws(node: Node) -> bool:
 
 
 def _fixed_nodes(flow: Dataflow) -> set[Node]:
-    """Those with no random draw and no trainable weight behind them."""
+    """Returns the forward nodes that depend on no random draw and no trainable weight."""
     graph, trainable = flow.trace.graph, flow.trace.trainable
     fixed = {
         node
@@ -125,6 +123,7 @@ def _features(flow: Dataflow, region: set[Node]) -> tuple[Node, ...]:
 
 
 def _by_image(flow: Dataflow, own: set[Node]) -> Frozen | None:
+    """Returns the region's cacheable work by image, or None if it may mix images."""
     nodes = sorted(ancestors(own), key=flow.position.__getitem__)
     inputs = [node for node in nodes if is_source(node, "batch") and shape(node)]
     counts = {shape(node)[0] for node in inputs if flow.inputs[node] & flow.media}
@@ -140,7 +139,7 @@ def _by_image(flow: Dataflow, own: set[Node]) -> Frozen | None:
 
 
 def _follow(nodes: list[Node], given: Axes, images: Size) -> Axes:
-    """Leaves out a node that may mix images, and all that follows from one."""
+    """Finds each node's image axis. Omits nodes that may mix images, and all that follows them."""
     axes = dict(given)
     mixed: set[Node] = set()
     for node in nodes:
@@ -155,7 +154,7 @@ def _follow(nodes: list[Node], given: Axes, images: Size) -> Axes:
 
 
 def _within(layer: Node, axes: Axes, images: Size) -> tuple[list[Node], Axes, Size] | None:
-    """A template's forward, with its own axes and its own symbol for the number of images."""
+    """Returns a layer's template nodes, their image axes and the template's count of images."""
     joint, args = layer_call(layer).joint, arguments(layer)[1:]
     placeholders = joint.graph.find_nodes(op="placeholder")
     inputs = (node for node in placeholders if is_source(node, "activation", "batch"))
@@ -172,8 +171,8 @@ def _within(layer: Node, axes: Axes, images: Size) -> tuple[list[Node], Axes, Si
 
 
 def _axis(node: Node, axes: Axes, images: Size) -> Any:
-    """The dimension whose outermost factor counts the images, or one for each result. None if the
-    operation may mix images, or treat one unlike another."""
+    """Returns the dimension whose outermost factor counts the images, or one for each result. None
+    if the operation may mix images, or treat them differently."""
     first = node.all_input_nodes[0]
     if calls(node, operator.getitem):
         return axes[first][node.args[1]]
@@ -203,7 +202,7 @@ def _stride(node: Node, dim: int) -> int:
 
 
 def _dimensions(node: Node) -> Dimensions | None:
-    """With the samples of attention and convolutions, which tensor parallelism does not cut."""
+    """Like `dimensions`, but labels the samples of attention and convolutions, which TP ignores."""
     if not is_attention(node) and not calls(node, aten.convolution.default):
         return dimensions(node)
     first, *others = map(value, tensor_arguments(node))
@@ -236,7 +235,7 @@ def _describe(nodes: list[Node], results: Any, items: Size, axes: Axes) -> _Desc
     inputs = [node for node in nodes if is_source(node, "batch", "activation")]
 
     def operand(reader: Node, item: Any) -> Any:
-        """With one item's shape. What is the same for all items may be expanded to their number."""
+        """Describes an argument at one item's shape, undoing any expansion to the item count."""
         if is_symbolic(item) or (type(item) is int and abs(item) > 1):
             sizes.append(item)
             return "a size"

@@ -80,7 +80,7 @@ class Anchors:
 
 
 class Dataflow(Anchors):
-    """Of a record, which also tells the batch's text from its media."""
+    """A record's `Anchors`, with the batch's fields divided into text and media."""
 
     def __init__(self, trace: Trace, plan: Plan) -> None:
         self.trace, forward = trace, _forward(trace.graph)
@@ -151,7 +151,7 @@ def _detect(flow: Dataflow) -> dict[Node, str]:
 
 
 def _declare(flow: Dataflow, parts: dict[Node, str], path: str) -> None:
-    """Make a module, and all that feeds it, an encoder, unless it is in one already."""
+    """Makes a module, and all that feeds it, an encoder, unless it is already in one."""
     inside = [node for node in parts if is_in_module(flow, node, path)]
     if flow.embedding in inside or result(flow.trace.graph) in inside:
         raise PlanError(
@@ -166,6 +166,7 @@ def _declare(flow: Dataflow, parts: dict[Node, str], path: str) -> None:
 
 
 def _unite(parts: dict[Node, str], names: Collection[str]) -> str:
+    """Merges the encoders with these `names` into the first, and returns its name."""
     first, *others = dict.fromkeys(names)
     if others:
         parts.update({node: first for node, name in parts.items() if name in others})
@@ -185,8 +186,8 @@ def _carried_fields(index: Node) -> set[str]:
 def token_embedding(
     forward: Iterable[Node], encoders: Collection[str], carried: Callable[[Node], set[Any]]
 ) -> Node | None:
-    """The largest table that the batch indexes directly, if possible outside the `encoders`.
-    `carried` gives the batch's tensors whose values reach an index as they are."""
+    """Finds the lookup in the largest table that the batch indexes, outside `encoders` if it can.
+    `carried` gives the batch's tensors whose values reach an index unchanged."""
 
     def merit(node: Node) -> tuple[bool, int]:
         is_outside = not any(is_within(origin(node).module, path) for path in encoders)

@@ -65,7 +65,7 @@ class Shard:
         return offsets.pop()
 
     def resized(self, dim: int, size: Size) -> "Shard":
-        """The same division of another number of heads, as from query heads to key heads."""
+        """Returns this division for another number of heads, as from query heads to key heads."""
         if is_symbolic(size) != isinstance(self, RepeatingShard):
             raise Unshardable("only one of two sizes is known to be fixed")
         if is_symbolic(size):
@@ -83,7 +83,7 @@ class Shard:
         return coarse
 
     def merged(self, other: "Shard") -> "Shard":
-        """Both requirements at once."""
+        """Returns the shard that meets both requirements, or raises `Unshardable`."""
         if self == other:
             return self
         pairs = list(zip(self.owners, other.owners, strict=False))
@@ -95,7 +95,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class RepeatingShard(Shard):
-    """Along a dimension whose size varies. Its `owners` repeat until that is full."""
+    """A shard of a dimension whose size varies. `owners` repeats until the dimension is full."""
 
     span: Size
 
@@ -109,7 +109,7 @@ class RepeatingShard(Shard):
 
 
 def _of_pattern(dim: int, owners: bytes, unit: Size, size: Size) -> Shard:
-    """Each of the `owners` has `unit` indices, and they repeat up to `size`."""
+    """Builds a shard in which each of the `owners` has `unit` indices, repeated up to `size`."""
     if is_symbolic(size):
         return RepeatingShard(dim, owners, plain(unit))
     once = b"".join(bytes([owner]) * unit for owner in owners)

@@ -30,10 +30,10 @@ def layer_of(flow: Dataflow, node: Node) -> str | None:
 def assign_sites(
     flow: Dataflow, part_of: Mapping[Node, str], parts: Mapping[str, Part]
 ) -> dict[Node, Site]:
-    """Data never flows to an earlier site, so the sites of a microbatch can run one by one.
+    """Assigns sites so that data never flows to an earlier one, and they can run one by one.
 
-    Any site after those of a node's inputs gives the right result, since what crosses is sent.
-    The rest only keeps a backward node with the activations that its forward node saved.
+    Any site after those of a node's inputs gives the right result, since what crosses is sent. The
+    other rules only keep a backward node with the activations that its forward node saved.
     """
     sites = _forward_sites(flow, part_of, parts)
     mirrors: dict[int | None, Site] = {}

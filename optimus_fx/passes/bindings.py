@@ -36,6 +36,6 @@ _BINDINGS: dict[Any, Any] = {
 
 
 def bind(graph: Graph) -> None:
-    """The last pass: others know operators by their targets."""
+    """Swaps in the bindings. It must run last, as other passes know operators by their targets."""
     for node in operations(graph):
         node.target = _BINDINGS.get(node.target, node.target)

@@ -26,7 +26,7 @@ _REPEATED_AFTER_GATHER = aten.reshape.default, aten.permute.default, aten._to_co
 
 
 def _in_cycles(tensor: Tensor, dim: int, length: int, unit: int) -> Tensor:
-    """`dim` becomes three: the repeats of a shard's owners, the owners, and each one's indices."""
+    """Splits `dim` in three: the repeats of a shard's owners, the owners, and their indices."""
     return tensor.unflatten(dim, (tensor.shape[dim] // (length * unit), length, unit))
 
 
@@ -42,7 +42,7 @@ def take_shard(whole: Tensor, dim: int, spans: Spans, unit: int, tp_rank: int) -
 
 
 def pad_shard(local: Tensor, dim: int, spans: Spans, unit: int, tp_rank: int) -> Tensor:
-    """The whole tensor with zeros for the other ranks' shards: a partial sum."""
+    """Pads a shard to the whole shape with zeros, which makes it a partial sum."""
     zeros = torch.zeros_like(local)
     shards = [local if rank == tp_rank else zeros for rank in range(len(spans))]
     return join_shards(shards, dim, spans, unit)
@@ -69,7 +69,7 @@ def join_shards(stacked: Iterable[Tensor], dim: int, spans: Spans, unit: int) ->
 
 
 class Conversions:
-    """Each adds its nodes at the graph's insertion point. Their values have whole shapes."""
+    """Adds the nodes that change a tensor's state, at the insertion point, with whole shapes."""
 
     def __init__(self, graph: Graph, layout: Layout) -> None:
         self.states: dict[Node, Any] = {}  # a list of states for a node with several outputs
@@ -120,7 +120,7 @@ class Conversions:
         return self.emit(like, wanted, take_shard, *args, val=value(item))
 
     def scatter(self, partial: Node, wanted: Shard) -> Node:
-        """Or what an earlier reader has made of it."""
+        """Reduce-scatters a partial sum, or returns an earlier reader's reduction of it."""
         if partial not in self._reduced:
             sizes = [self.tp(partial), *wanted.local_shape(shape(partial))]
             call: Any = aten.reshape.default, partial, sizes
@@ -142,8 +142,8 @@ class Conversions:
         return emit(self._graph, like, *call, val=blank(shape(item), dtype))
 
     def _gather_tokens(self, item: Node, reader: Node) -> Node:
-        """Views of one tensor share its all-gather, as q, k and v do. Backward gathers again, as in
-        Megatron-LM, so that only the shard is kept; a layer that is recomputed does so anyway."""
+        """All-gathers a scattered tensor, once for all its views (q, k and v). Backward gathers
+        again, as in Megatron-LM, so only the shard is kept. A recomputed layer does so anyway."""
         is_beside = item.op == "placeholder" or site(reader).part == site(item).part
         like = reader if is_beside else item
         key = item, site(like).home, site(like).backward and self._layout.recompute != "full"

@@ -33,7 +33,7 @@ def keep_feature(feature: torch.Tensor, kept: dict, name: str, tp_rank: int) -> 
 
 
 def keep_features(graph: Graph, part: str, positions: Sequence[int]) -> None:
-    """`positions` are the features' places in the trace."""
+    """Adds nodes that copy out the features, which are at these `positions` in the trace."""
     nothing = blank((), torch.int64)
     kept, tp_rank = (add_source(graph, item, nothing) for item in (KEPT, TP_RANK))
     for index, node in enumerate(_at(graph, positions)):
@@ -43,7 +43,7 @@ def keep_features(graph: Graph, part: str, positions: Sequence[int]) -> None:
 
 
 def take_features(graph: Graph, part: str, positions: Sequence[int]) -> None:
-    """They come with the batch."""
+    """Replaces the features with inputs from the batch, and drops the work that made them."""
     for index, node in enumerate(_at(graph, positions)):
         given = Source("batch", feature_name(part, index))
         node.replace_all_uses_with(add_source(graph, given, blank(shape(node), value(node).dtype)))

@@ -72,7 +72,7 @@ def _is_pure(node: Node) -> bool:
 
 
 def _fusable(run: Sequence[Node]) -> dict[Node, None]:
-    """All but views of the run's inputs; or nothing, if that is a single kernel."""
+    """Returns the run without the views of its inputs, or nothing if that is a single kernel."""
     inside: dict[Node, None] = {}
     for node in run:
         if not is_view(node) or any(item in inside for item in node.all_input_nodes):
@@ -90,10 +90,10 @@ class _Code:
 
 
 class Fused(nn.Module):
-    """Takes tensors and ints. Those with the same code share what Inductor has compiled.
+    """A run of ATen nodes that Inductor compiles. Modules with the same code share compilations.
 
-    The first call compiles for its own sizes. A later one that nothing compiled can serve compiles
-    with a symbol for each size, stride and int that this module has seen change.
+    It takes tensors and ints. The first call compiles for its own sizes. A later call that none can
+    serve compiles with a symbol for each size, stride and int that this module has seen change.
     """
 
     def __init__(self, inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> None:
@@ -147,7 +147,7 @@ class Fused(nn.Module):
         except Exception as error:  # other ranks wait for this one, and the result is the same
             logger.warning("Inductor failed, so these kernels run one by one: %s", error)
             function = _uncompiled(self.graph)
-            # It serves all later calls that no earlier version does, so that none fails again.
+            # This fallback serves all calls that no earlier version does, so none fails again.
             shared.versions.append(lambda *_: function)
         else:
             shared.versions.append(version)
@@ -159,7 +159,7 @@ class _Compiled:
     """All that has been compiled for one code, and the function that each recent call got."""
 
     versions: deque[_Version] = field(default_factory=lambda: deque(maxlen=_MAX_VERSIONS))
-    remembered: dict[_Kinds, _Function] = field(default_factory=dict)
+    remembered: dict[_Kinds, _Function] = field(default_factory=dict)  # faster than an LRUCache
 
 
 @functools.lru_cache(maxsize=_MAX_CODES)
@@ -168,7 +168,7 @@ def _compiled(code: _Code) -> _Compiled:
 
 
 def _split(kinds: _Kinds) -> tuple[_Kinds, list[int]]:
-    """A call's form, which a compilation fixes, and its numbers: sizes, strides and ints."""
+    """Splits a call into its form, which a compilation fixes, and its sizes, strides and ints."""
     form: list[Any] = []
     numbers: list[int] = []
     for kind in kinds:
@@ -191,7 +191,7 @@ def _uncompiled(graph: Graph) -> GraphModule:
 
 
 def _compile(graph: Graph, kinds: _Kinds, changed: set[int]) -> _Version:
-    """The numbers at the `changed` positions become symbols."""
+    """Compiles `graph` for a call, with symbols for the numbers at the `changed` positions."""
     form, numbers = _split(kinds)
     tensors = [at for at, kind in enumerate(kinds) if isinstance(kind, tuple)]
     symbols: dict[int, torch.SymInt] = {}
@@ -233,7 +233,7 @@ def _compile(graph: Graph, kinds: _Kinds, changed: set[int]) -> _Version:
 
 
 def _examples(kinds: _Kinds, open_number: Callable[[int, bool], Any]) -> Iterator[Any]:
-    """A call's inputs, with each number as `open_number` gives it for its position."""
+    """Yields example inputs for a call. `open_number` gives each number, or a symbol for it."""
     at = 0
     for kind in kinds:
         if type(kind) is int:
@@ -258,9 +258,9 @@ def _examples(kinds: _Kinds, open_number: Callable[[int, bool], Any]) -> Iterato
 
 
 def _with_symbols_first(graph: Graph, examples: list[Any], symbols: list[Any]) -> GraphModule:
-    """A copy that takes the symbols and then the tensors, and has other inputs written in.
+    """Copies `graph` to take the symbols and then the tensors. Other inputs become constants.
 
-    Inductor's cache on disk keeps guards only on those symbols that are inputs.
+    Inductor's cache on disk keeps guards only on symbols that are inputs.
     """
     copy = Graph()
     by_symbol = {id(symbol): copy.placeholder(f"symbol_{i}") for i, symbol in enumerate(symbols)}

@@ -17,7 +17,7 @@ Multiples = tuple[tuple[sympy.Symbol, int], ...]  # each size, and what it is a 
 
 
 def in_shares(size: Size, multiples: Multiples) -> Size:
-    """The same size, written in symbols that stand for shares."""
+    """Rewrites `size` in symbols that each stand for one rank's share."""
     return substitute(size, {symbol: factor * symbol for symbol, factor in multiples})
 
 

@@ -11,10 +11,10 @@ from optimus_fx.ir.grid import Home
 
 
 def place(graph: Graph, sites: Mapping[Node, Site]) -> Graph:
-    """A new graph in which only anchored values pass between stages.
+    """Returns a new graph in which only anchored values pass between stages.
 
-    `meta["position"]` is a node's place in the trace, the same in all its copies.
-    `meta["draw"]` counts only the nodes that may draw random numbers, and seeds them.
+    `meta["position"]` is a node's place in the trace, the same in all its copies. `meta["draw"]`
+    counts only the nodes that may draw random numbers, and seeds them.
     """
     position = {node: index for index, node in enumerate(graph.nodes)}
     draws = (n for n in graph.nodes if is_layer(n) or is_random(n.target, n.args, n.kwargs))

@@ -87,7 +87,7 @@ def _stays_in_layer(node: Node, mode: str) -> bool:
 
 
 def _is_cheap(node: Node) -> bool:
-    """Unfused attention's scores count: they are many times the size of what makes them."""
+    """Whether "selective" repeats a node. Unfused attention's scores count: they dwarf q and k."""
     if is_view(node) or not flops(node):
         return not calls(node, *COLLECTIVES)
     if not calls(node, aten.bmm.default, aten.baddbmm.default):

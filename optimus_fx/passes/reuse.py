@@ -68,8 +68,8 @@ def _is_spent(operand: Any, reader: Node, earlier: Collection[Node]) -> bool:
 
 
 def _has_run(user: Node, reader: Node, earlier: Collection[Node]) -> bool:
-    """Segments are reordered, but a stage's forward always ends before its backward begins. What
-    is sent, or given to any other function, may be read later."""
+    """Whether `user` is surely done by `reader`. Segments are reordered, but a stage's forward ends
+    before its backward. A send, or any function outside ATen, may read its input later."""
     is_aten = isinstance(user.target, OpOverload) and user.target.namespace == "aten"
     if not is_aten or site(user).home != site(reader).home:
         return False

@@ -54,7 +54,7 @@ def shard(graph: Graph, layout: Layout, streams: Mapping[Node, int] | None = Non
 
 
 def token_dimension(sizes: Sequence[Size], tp: int) -> int | None:
-    """The first along which `tp` ranks can divide a tensor's tokens."""
+    """Returns the first dimension along which `tp` ranks can divide a tensor's tokens."""
     dims = range(len(sizes) - 1) if len(sizes) in (2, 3) and all(sizes) else ()
     return next((dim for dim in dims if quotient(sizes[dim], tp) is not None), None)
 
@@ -102,7 +102,7 @@ class _Sharder(Conversions):
         return Shard.even(dim, shape(item)[dim], self.tp(layer))
 
     def _handed(self, items: Sequence[Any], layer: Node) -> list[Any]:
-        """The tensors that pass between a record and a template. The first is the stream."""
+        """Converts the tensors that pass between a record and a template, the stream first."""
         handed = []
         for place, item in enumerate(items):
             if item is None or is_source(item, "gradient"):
@@ -135,7 +135,7 @@ class _Sharder(Conversions):
         return states
 
     def _cross_stages(self, node: Node) -> None:
-        """Within a part, each rank sends its own tokens. All else travels whole."""
+        """Converts inputs from other stages: to a rank's own tokens within a part, else whole."""
         for item in node.all_input_nodes:
             if item.op == "placeholder" or site(item).home == site(node).home:
                 continue
@@ -146,6 +146,7 @@ class _Sharder(Conversions):
             node.replace_input_with(item, sent)
 
     def _visit(self, node: Node) -> Any:
+        """Converts a node's inputs as it needs them, and returns the state of its result."""
         if calls(node, operator.getitem):
             base, index = arguments(node)
             state = self.state(base)[index] if isinstance(self.state(base), list) else "whole"
@@ -183,7 +184,7 @@ class _Sharder(Conversions):
         return any(isinstance(state, Shard) for state in states)
 
     def _summed(self, item: Node, reader: Node) -> Node:
-        """A partial sum is scattered if the reader can go on with some of its tokens."""
+        """Reduces a partial sum: scattered if `reader` can run on some tokens, or else whole."""
         if self.state(item) != "partial":
             return item
         has_rule = calls(reader, aten.reshape.default) or dimensions(reader) is not None
@@ -213,7 +214,7 @@ class _Sharder(Conversions):
     def _stays_partial(self, node: Node) -> bool:
         """Whether to put off the all-reduce, so that q, k and v share one.
 
-        It works in place, so it can be put off only for a tensor that nothing else reads.
+        An all-reduce works in place, so it can be put off only for a tensor with one reader.
         """
         inputs = node.all_input_nodes
         partial = [item for item in inputs if self.state(item) == "partial"]
@@ -228,6 +229,7 @@ class _Sharder(Conversions):
         return len(partial) == 2 or more_follow
 
     def _visit_sharded(self, node: Node) -> Any:
+        """Runs a node on shards and returns its result's state, or raises `Unshardable`."""
         first = next(item for item in tensor_arguments(node) if isinstance(self.state(item), Shard))
         given: Shard = self.state(first)
         if calls(node, aten.reshape.default):

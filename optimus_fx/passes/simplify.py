@@ -38,27 +38,27 @@ def simplify(graph: Graph) -> None:
 
 
 def _is_float(node: Node) -> bool:
-    """Of one type, so that nothing is promoted."""
+    """Whether a node and its inputs have one floating-point type, so nothing is promoted."""
     dtype, *others = {getattr(value(item), "dtype", None) for item in (node, *node.all_input_nodes)}
     return not others and dtype is not None and dtype.is_floating_point
 
 
 def _is_step(item: Any, reader: Node, *targets: object) -> TypeGuard[Node]:
-    """Whether `item` is such a call, made for `reader` alone."""
+    """Whether `arg` calls one of `targets`, for `reader` alone and at its site."""
     if not calls(item, *targets) or item.kwargs or len(item.users) > 1:
         return False
     return site(item) == site(reader) and _is_float(item)
 
 
 def _factor(item: Any) -> float | None:
-    """If it multiplies or divides by a plain number."""
+    """Returns the plain number by which `arg` scales its input, or None."""
     if not calls(item, *_SCALINGS) or type(item.args[1]) not in (int, float) or not item.args[1]:
         return None
     return item.args[1] if calls(item, _MUL, aten.mul.Scalar) else 1 / item.args[1]
 
 
 def _is_moderate(factor: float | None) -> bool:
-    """Whether it may be applied in another order. A mask's `finfo.min` would overflow."""
+    """Whether a factor may be applied in another order. A mask's `finfo.min` would overflow."""
     return factor is not None and 1 / 8 <= abs(factor) <= 8
 
 
@@ -91,8 +91,8 @@ def _sigmoid_gate(node: Node) -> Node | None:
 
 
 def _gate_backward(product: Node, x: Node, gate: Node, k: float) -> list[tuple[Node, Node]] | None:
-    """The sum `g * gate + k * sigmoid_backward(g * x, gate)` and its `g`, if there is a backward.
-    None if anything else reads the gate."""
+    """Finds the sum `g * gate + k * sigmoid_backward(g * x, gate)` and its `g`. Returns [] if there
+    is no backward, and None if anything else reads the gate."""
     readers = [user for user in gate.users if user is not product]
     if not readers:
         return []
@@ -117,7 +117,7 @@ def _gate_backward(product: Node, x: Node, gate: Node, k: float) -> list[tuple[N
 
 
 def _halves(node: Node) -> Node | None:
-    """The gradients of two slices that make a whole are joined, not padded and added."""
+    """Joins the gradients of two slices that make a whole, instead of padding and adding them."""
     halves = arguments(node) if calls(node, _ADD) else ()
     if not halves or not all(_is_step(half, node, aten.slice_backward.default) for half in halves):
         return None
@@ -141,7 +141,7 @@ def _scale_before_expanding(node: Node) -> Node | None:
 
 
 def _multiply_add(node: Node) -> Node | None:
-    """`a + b * c`, where `c` may itself be scaled by a number."""
+    """Turns `a + b * c` into `addcmul`, where `c` may itself be scaled by a number."""
     for addend, product in _both_ways(node) if calls(node, _ADD) else ():
         if not isinstance(addend, Node) or not _is_step(product, node, _MUL):
             continue

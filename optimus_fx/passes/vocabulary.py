@@ -23,7 +23,7 @@ _MEAN = 1  # ATen's number for that reduction
 def own_indices(
     indices: Tensor, count: int, ranks: int, skipped: int | None, tp_rank: int
 ) -> Tensor:
-    """Into this rank's `count` rows. One that no rank has stays out of range, and so an error."""
+    """Maps indices to this rank's `count` rows. An index that no rank has stays an error."""
     owner = indices.div(count, rounding_mode="floor")
     other = torch.where((owner >= 0) & (owner < ranks), _ELSEWHERE, count)
     own = torch.where(owner == tp_rank, indices - tp_rank * count, other)
@@ -31,7 +31,7 @@ def own_indices(
 
 
 def on_vocabulary_shards(node: Node, ranks: Conversions) -> Node | None:
-    """What takes the node's place, if it is one of these operations and reads such a shard."""
+    """Returns a replacement for a lookup or loss node that reads a vocabulary shard, or None."""
     rule = _RULES.get(node.target)
     return None if rule is None else rule(node, ranks)
 
@@ -91,7 +91,7 @@ def _cast(node: Node, item: Node, dtype: torch.dtype, ranks: Conversions) -> Nod
 
 
 def _log_of_sum(node: Node, logits: Node, ranks: Conversions) -> Node:
-    """Of the exponentials along the sharded dimension, which it keeps."""
+    """Adds a logsumexp over all ranks along the sharded dimension, which it keeps."""
     dim, tp = ranks.state(logits).dim, ranks.tp(node)
     sizes = [tp if index == dim else size for index, size in enumerate(shape(logits))]
     call = aten.logsumexp.default, logits, [dim], True
@@ -130,7 +130,7 @@ def _log_softmax_backward(node: Node, ranks: Conversions) -> Node | None:
 
 
 def _likelihood(node: Node, ranks: Conversions) -> Node | None:
-    """Forward and backward. Capture has spelt a mean as a sum over a count."""
+    """Shards `nll_loss`, forward or backward. Capture has spelt a mean as a sum over a count."""
     given = named(node)
     shard = _even_along(-1, given["self"], ranks)
     if not shard or given["reduction"] == _MEAN:

@@ -26,7 +26,7 @@ Entry = tuple[Tensor, ...]  # one item's share of each feature, flat
 
 @dataclass(frozen=True)
 class Lookup:
-    """Of one microbatch. A part is a hit only if all its items are."""
+    """What the cache holds for one microbatch. A part is a hit only if all its items are."""
 
     frozen: Mapping[str, Frozen] = field(default_factory=dict)
     keys: Mapping[str, list[bytes]] = field(default_factory=dict)
@@ -55,9 +55,9 @@ class FeatureCache:
         )
 
     def note_weights(self, frozen: Sequence[Tensor], others: object) -> bool:
-        """Returns whether entries are stale. `others` shows a change to the sharded weights.
+        """Remembers the weights' versions. Returns whether the cached entries are now stale.
 
-        A change through `.data` leaves no version, so checksums are compared too.
+        `others` covers sharded weights. `.data` changes no version, so checksums are compared too.
         """
         sums = defaultdict(list)
         for tensor in frozen:
@@ -73,7 +73,7 @@ class FeatureCache:
     def look_up(
         self, frozen: Mapping[str, Frozen], inputs: Mapping[str, Tensor], sizes: Sizes
     ) -> Lookup:
-        """It changes nothing, since the step may yet be refused."""
+        """Finds a microbatch's hits. It changes nothing, since the step may yet be refused."""
         keys = {part: _keys(own, inputs, sizes) for part, own in frozen.items()}
         hits = [part for part in frozen if all(key in self._entries for key in keys[part])]
         features = {}
@@ -88,7 +88,7 @@ class FeatureCache:
         return Lookup(frozen, keys, frozenset(hits), features)
 
     def update(self, lookups: Sequence[Lookup], computed: Sequence[Mapping[str, Tensor]]) -> None:
-        """After a step, with what each microbatch computed on any rank."""
+        """Counts a finished step's hits, and stores the features `computed` on any rank."""
         used: dict[bytes, Entry] = {}  # gathered first, since storing a miss may evict a hit
         for lookup, features in zip(lookups, computed, strict=True):
             for part, keys in lookup.keys.items():

@@ -27,7 +27,7 @@ def is_peft_model(module: nn.Module) -> bool:
 
 
 def has_adapters(module: nn.Module) -> bool:
-    """From `get_peft_model`, or from transformers' own `add_adapter`."""
+    """Whether it has adapters, from `get_peft_model` or from transformers' `add_adapter`."""
     is_added = is_pretrained_model(module) and getattr(module, "_hf_peft_config_loaded", False)
     return is_peft_model(module) or is_added
 
@@ -64,7 +64,7 @@ def write(module: nn.Module, wholes: Wholes, saved: set[int], merge: bool, folde
 
 
 def _copy_with(module: nn.Module, wholes: Wholes) -> Any:
-    """Any other parameter is on the meta device."""
+    """Copies `module` with these values. Any other parameter is on the meta device."""
     copies: dict[int, Any] = {id(buffer): buffer.cpu().clone() for buffer in module.buffers()}
     for own in module.parameters():
         blank = torch.empty(own.shape, dtype=own.dtype, device="meta")

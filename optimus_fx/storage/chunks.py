@@ -55,7 +55,7 @@ class InMemory(Stored):
 
 
 def chunks_of_run(run: Tensor, first: int, sizes: Sequence[int]) -> Iterator[Chunk]:
-    """Views of the flat `run`, which is a tensor of these `sizes` from its element `first` on."""
+    """Yields views of `run`, a flat range from element `first` of a tensor of these `sizes`."""
     strides = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
     if not sizes and len(run):
         yield Chunk((), run.view(()))

@@ -50,6 +50,7 @@ class Written:
 
 @contextlib.contextmanager
 def failing_as(message: str) -> Iterator[None]:
+    """Turns any error into a `CheckpointError` that starts with `message`."""
     try:
         yield
     except CheckpointError:
@@ -91,7 +92,7 @@ def commit(folder: Path, of_ranks: Sequence[Written]) -> None:
 
 
 def _unpickle(data: bytes) -> Any:
-    """It may call nothing but the index's own classes."""
+    """Loads a checkpoint's index, and refuses to call anything but the index's own classes."""
 
     class Restricted(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -119,7 +120,7 @@ class Folder:
         return {key: _Saved(self, key, entry) for key, entry in entries.items()}
 
     def check(self, rank: int, ranks: int) -> None:
-        """This rank's share of the data."""
+        """Verifies the checksums of this rank's share of the data files."""
         names = sorted({info.relative_path for info in self._metadata.storage_data.values()})
         if any(Path(name).name != name for name in names):
             raise CheckpointError(f"{self.path} names a file outside itself.")

@@ -31,7 +31,7 @@ def download(name: str, patterns: list[str]) -> Path:
 
 
 def renamer(model: Any) -> Callable[[str], str]:
-    """From a file's key to the model's. Many published files have names of older releases."""
+    """Returns a map from a file's keys to the model's. Many files have older releases' names."""
     if not is_pretrained_model(model):
         return str
     from transformers import core_model_loading as loading

@@ -14,8 +14,8 @@ logger = logging.getLogger("optimus_fx")
 
 
 def values_of_buffers(model: nn.Module, found: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
-    """Of those that files have, or that have none yet. It refuses a model that would lack any
-    value, and changes nothing."""
+    """Returns the values of buffers that are `stored` or on the meta device. Changes nothing, and
+    refuses a model that would lack any value."""
     lacking = {name: p for name, p in model.named_parameters() if name not in found}
     for name in (name for name, parameter in lacking.items() if parameter.is_meta):
         remedy = "Pass compile `weights`, a safetensors folder or a hub name, or use explain."

@@ -24,7 +24,7 @@ _MOST_TRIES = 100
 
 
 class Hold:
-    """While it lives, no save removes the `folder`."""
+    """A shared lock on a `folder`, which no save removes while the lock lives."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,7 +36,7 @@ class Hold:
 
 
 def _lock(descriptor: int, kind: int) -> bool:
-    """False only if another has it. Some file systems have no locks."""
+    """Tries to lock a file. False only if another holds it: some file systems have no locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except OSError as error:
@@ -45,7 +45,7 @@ def _lock(descriptor: int, kind: int) -> bool:
 
 
 def _unlock(descriptor: int, process: int) -> None:
-    """A data loader's forked workers share the lock, so closing the file would not end it."""
+    """Unlocks and closes. Closing alone would not do: a loader's forked workers share the lock."""
     if os.getpid() == process:
         _lock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
@@ -68,7 +68,7 @@ def current_folder(path: Path) -> Path:
 
 
 def hold_current(path: Path) -> Hold:
-    """It follows the pointer again if another job's save has just moved it."""
+    """Holds the current folder, and tries again if another job's save has just replaced it."""
     for _ in range(_MOST_TRIES):
         folder = current_folder(path)
         try:
@@ -80,7 +80,7 @@ def hold_current(path: Path) -> Hold:
 
 
 def new_folder(path: Path) -> Hold:
-    """It first makes room, by removing what unfinished saves have left."""
+    """Creates and holds a folder for a save, after removing what unfinished saves have left."""
     path.mkdir(parents=True, exist_ok=True)
     if is_checkpoint(path):
         current_folder(path)  # a file of the user's own must not be replaced

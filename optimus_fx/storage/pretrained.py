@@ -53,9 +53,9 @@ class Source(NamedTuple):
 def find_weights(
     model: nn.Module, weights: Weights, checks_ties: bool
 ) -> tuple[dict[str, Pretrained], list[Source]]:
-    """By the names of the model's parameters and buffers. Files need not have them all.
+    """Maps the model's parameter and buffer names to their values in files, which may lack some.
 
-    Those of an inner module outrank those of one around it.
+    An inner module's files outrank those of a module around it.
     """
     names = {id(item): name for name, item in (*model.named_parameters(), *model.named_buffers())}
     modules = dict(model.named_modules())
@@ -89,7 +89,7 @@ def find_weights(
 def _listed(
     files: Sequence[Path], own: Mapping[str, torch.Tensor], module: nn.Module
 ) -> tuple[dict[str, tuple[Path, str, list[int]]], frozenset[str]]:
-    """With the keys that the module lacks."""
+    """Returns each `state` tensor's file, key and shape, and the keys that `module` lacks."""
     listed, unused, rename = {}, set(), hugging_face.renamer(module)
     for path in files:
         with safe_open(path, "pt") as file:

@@ -15,7 +15,7 @@ _INTERPRETER_BLOCK = 16384
 
 @Kernel
 def _gate(x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
-    """These activations are `x * sigmoid(z)`. Returns the sigmoid, and the slope of z."""
+    """Returns `sigmoid(z)` and the slope of z, for an activation of the form `x * sigmoid(z)`."""
     if ACTIVATION == "gelu_tanh":
         z = 1.5957691216057308 * (x + 0.044715 * x * x * x)
         z_slope = 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
@@ -39,7 +39,7 @@ def activate(x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
 
 @Kernel
 def times_slope(dy, x, ACTIVATION: tl.constexpr):  # type: ignore[no-untyped-def]
-    """For ReLU, `x` may as well be the output."""
+    """Returns `dy` times the activation's slope at `x`. For ReLU, `x` may be the output."""
     if ACTIVATION == "relu":
         y = tl.where(x <= 0, 0.0, dy)  # as in ATen, even an infinite gradient stops here
     elif ACTIVATION == "gelu":
@@ -74,7 +74,7 @@ def activation_kernel(  # type: ignore[no-untyped-def]
 
 
 def activation(before: Tensor, factor: Tensor | None, kind: str) -> Tensor:
-    """Times `factor`, in a gated MLP."""
+    """Returns `activate(before)`, times `factor` in a gated MLP."""
     return _launch(before, factor, None, None, kind)
 
 

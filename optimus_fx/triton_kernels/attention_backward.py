@@ -36,7 +36,7 @@ def query_gradient_kernel(  # type: ignore[no-untyped-def]
     TAIL: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """Also writes `means`: the gradients of a query's shares, weighted by those shares."""
+    """Writes the queries' gradients, and `means`: each query's sum of `output * gradient`."""
     blocks = blocks_of(lengths[0], TILE_Q)
     for task in tl.range(
         tl.program_id(0), sequences * heads * blocks, tl.num_programs(0), disable_licm=True
@@ -95,7 +95,7 @@ def key_gradient_kernel(  # type: ignore[no-untyped-def]
     TAIL: tl.constexpr, PRECISION: tl.constexpr, INDEX: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """Here the scores have a row for each key."""
+    """Writes the keys' and values' gradients. Here the scores have a row for each key."""
     blocks = blocks_of(lengths[1], TILE_K)
     for task in tl.range(
         tl.program_id(0), sequences * heads * blocks, tl.num_programs(0), disable_licm=True

@@ -56,8 +56,8 @@ def rows_of(tensor, sample, head, tokens):  # type: ignore[no-untyped-def]
 def _tile(  # type: ignore[no-untyped-def]
     tensor, place, tokens, count, FROM: tl.constexpr, SIZE: tl.constexpr, HEAD: tl.constexpr
 ):
-    """`place` is a sample, a head and the sequence's first token. `HEAD` is the width, and the
-    unit of the strides: Triton by itself would vectorise only multiples of 16, and 72 is none."""
+    """Returns a tile's pointers and mask. `place` is a sample, a head and a first token. `HEAD` is
+    the width and the strides' unit: Triton alone vectorises only multiples of 16, not 72."""
     start = place[0] * tensor[1] + place[1] * tensor[2] + (place[2] + tokens) * tensor[3]
     columns = FROM + tl.arange(0, SIZE)[None, :]
     inside = (tokens[:, None] < count) & (columns < HEAD[0])
@@ -92,7 +92,7 @@ def masked(  # type: ignore[no-untyped-def]
     scores, mask, sample, head, at_q, at_k, queries, keys,
     CAUSAL: tl.constexpr, KEY_AXIS: tl.constexpr,
 ):  # fmt: skip
-    """`mask` is boolean or additive. It has a stride for queries only if it differs among them."""
+    """Masks `scores`. `mask` is boolean or additive, with a query stride only if queries differ."""
     of_keys = tl.where(at_k < keys, 0.0, float("-inf"))
     across_k, across_q = tl.expand_dims(at_k, 1 - KEY_AXIS), tl.expand_dims(at_q, KEY_AXIS)
     if mask is not None:
@@ -170,7 +170,7 @@ class Problem:
     def launch(
         self, kernel: Kernel, configs: Sequence[Config], by_keys: bool, *tensors: Any
     ) -> None:
-        """A task is a tile of one head's queries, or `by_keys`, of one key head's keys."""
+        """Launches a task for each tile of a head's queries, or if `by_keys`, of its keys."""
         heads = self.key_heads * (1 if by_keys else self.group)
 
         def programs(config: Config) -> int:
@@ -203,7 +203,7 @@ def has_nothing_to_launch(query: Tensor, bounds: Bounds | None) -> bool:
 
 
 def empty_like(tensor: Tensor) -> Tensor:
-    """With a token's heads side by side in memory, as the linear layers around it want them."""
+    """Allocates with a token's heads side by side, as the linear layers around attention want."""
     _, heads, tokens, width = tensor.shape
     strides = tokens * heads * width, width, heads * width, 1
     return tensor.new_empty_strided(tensor.shape, strides)

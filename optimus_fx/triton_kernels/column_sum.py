@@ -16,7 +16,7 @@ _ROWS_A_PROGRAM = 512  # a taller matrix is summed in two rounds, to have progra
 def column_sum_kernel(  # type: ignore[no-untyped-def]
     matrix, output, M, N, height, TILE_M: tl.constexpr, TILE_N: tl.constexpr
 ):
-    """Each `height` rows give a row of `output`."""
+    """Sums each band of `height` rows into one row of `output`."""
     across = blocks_of(N, TILE_N)
     band = (tl.program_id(0) // across).to(tl.int64)
     columns = tl.program_id(0) % across * TILE_N + tl.arange(0, TILE_N)

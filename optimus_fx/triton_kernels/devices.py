@@ -17,7 +17,7 @@ class Device(NamedTuple):
     multiprocessors: int
 
 
-# Few enough that a program takes several tiles when some are left free, as on a GPU.
+# So few multiprocessors that, with some left free, a program takes several tiles, as on a GPU.
 INTERPRETER = Device(0, NCCL_MULTIPROCESSORS + 2)
 
 
@@ -37,5 +37,5 @@ def leave_free(multiprocessors: int) -> None:
 
 
 def programs(tiles: int, device: Device) -> int:
-    """One for each tile, or one for each multiprocessor that may be used, taking tiles in turn."""
+    """Returns how many programs to launch: one a tile, or one a usable multiprocessor, if fewer."""
     return min(tiles, max(device.multiprocessors - _left_free, 1)) if _left_free else tiles

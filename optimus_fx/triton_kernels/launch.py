@@ -26,7 +26,7 @@ GPU_OPTIONS = {"enable_fp_fusion": True}
 
 
 class Kernel:
-    """In place of `triton.jit`, for kernels and for the functions that they call."""
+    """Replaces `triton.jit`, for kernels and for the functions that they call."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -46,7 +46,7 @@ class Kernel:
         return InterpretedFunction(self._calling(lambda helper: helper.interpreted.rewrite()))
 
     def _calling(self, form: Callable[["Kernel"], Any]) -> Callable[..., Any]:
-        """A copy of the function that calls this form of its helpers."""
+        """Copies the function so that it calls this `form` of its helpers."""
         function = self._function
         names = dict(function.__globals__)
         for name in function.__code__.co_names:
@@ -57,7 +57,7 @@ class Kernel:
         return copy
 
     def launch(self, like: Tensor, programs: int, *args: Any, **options: Any) -> None:
-        """`like` is any of the kernel's inputs."""
+        """Launches `programs` programs on the device of `like`, which is any of the inputs."""
         if not programs or has_no_data(like):
             return
         if like.is_cuda:
@@ -78,8 +78,8 @@ class Kernel:
         updates: Tensor | None = None,
         **options: Any,
     ) -> None:
-        """With the fastest of `configs` for this kind of `problem`. Tuning launches many times, so
-        it needs to know of a tensor that the kernel `updates`."""
+        """Launches with the fastest of `configs` for this kind of `problem`. Tuning launches many
+        times, so it restores the tensor that the kernel `updates`."""
 
         def launch(config: Config) -> None:
             self.launch(like, programs(config), *args, **options, **config)
@@ -102,7 +102,7 @@ def has_no_data(tensor: Tensor) -> bool:
 
 
 def index_type(*tensors: Tensor | None) -> Any:
-    """32-bit offsets take fewer registers, so they are used wherever they reach."""
+    """Returns the offsets' type: 32 bits wherever they reach, as those take fewer registers."""
     is_large = any(
         tensor.untyped_storage().nbytes() >= 2**31 * tensor.itemsize
         for tensor in tensors
@@ -112,7 +112,7 @@ def index_type(*tensors: Tensor | None) -> Any:
 
 
 def precision(like: Tensor) -> str:
-    """Triton's own default for float32 is TF32, whatever PyTorch's setting is."""
+    """Follows PyTorch's TF32 setting, since Triton's own default for float32 is always TF32."""
     allows_tf32 = like.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allows_tf32 and like.dtype == torch.float32 else "ieee"
 

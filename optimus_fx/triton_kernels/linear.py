@@ -39,7 +39,7 @@ def product_kernel(  # type: ignore[no-untyped-def]
     INDEX: tl.constexpr, GROUP: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    """Each matrix is a pointer and two strides."""
+    """Computes `left @ right` and the `EPILOGUE`. Each matrix is a pointer and two strides."""
     down, across = blocks_of(M, TILE_M), blocks_of(N, TILE_N)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), disable_licm=True):
         # Tiles go down a group of rows, then across, so that those in flight share the L2 cache.
@@ -109,7 +109,7 @@ def linear_activation(
     part: slice = EVERYTHING,
     out: tuple[Tensor | None, Tensor] | None = None,
 ) -> tuple[Tensor | None, Tensor]:
-    """The layer's output, and its activation; or given a `gate`, it times that one's activation."""
+    """Returns the layer's output and its activation, or with a `gate`, `output * act(gate)`."""
     out = out or (_empty(left, right) if keeps_product else None, _empty(left, right))
     _launch(left, right, part, bias, gate, *out, "" if gate is None else "gate", kind)
     return out

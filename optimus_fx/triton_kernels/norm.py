@@ -13,7 +13,7 @@ from optimus_fx.triton_kernels.launch import ADD, Kernel, dense
 Tensor = torch.Tensor
 
 MAX_WIDTH = 16384  # a row stays in registers
-_BACKWARD_PROGRAMS = 2  # a multiprocessor
+_BACKWARD_PROGRAMS = 2  # for each multiprocessor
 
 
 @Kernel
@@ -21,7 +21,7 @@ def norm_kernel(  # type: ignore[no-untyped-def]
     inputs, residual, weight, bias, output, totals, means, rstds, M, N, eps,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Without `means`, it is an RMS norm."""
+    """Computes a LayerNorm, or an RMSNorm if `means` is None."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     offsets, inside = rows * N + columns, (rows < M) & (columns < N)

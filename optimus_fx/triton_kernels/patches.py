@@ -23,7 +23,7 @@ _INTERPRETER_BLOCK = 16384
 
 @Kernel
 def _digits(number, sizes):  # type: ignore[no-untyped-def]
-    """Its place in an array whose last three dimensions are `sizes`."""
+    """Unravels a flat index into an array whose last three dimensions are `sizes`."""
     rows = number // sizes[2]
     planes = rows // sizes[1]
     return planes // sizes[0], planes % sizes[0], rows % sizes[1], number % sizes[2]
@@ -86,7 +86,7 @@ def patches(x: Tensor, window: Sizes, step: Sizes, padding: Sizes) -> Tensor:
 def patches_backward(
     gradient: Tensor, sizes: Sizes, window: Sizes, step: Sizes, padding: Sizes
 ) -> Tensor:
-    """`sizes` are the input's."""
+    """Sums the patches' gradients into that of the input, which has these `sizes`."""
     gradient, output, block = gradient.contiguous(), gradient.new_empty(sizes), _block(gradient)
     patches_backward_kernel.launch(
         gradient,

@@ -17,8 +17,8 @@ def fastest(
     device: torch.device,
     updates: torch.Tensor | None,
 ) -> Config:
-    """Of those that fit the device. Tiles change the rounding, so when PyTorch is asked to be
-    deterministic, it is the first that fits."""
+    """Returns the fastest config that fits the device. Tiles change the rounding, so if PyTorch is
+    asked to be deterministic, returns the first that fits."""
     before = None if updates is None else updates.clone()
     seconds: dict[int, float] = {}
     for index, config in enumerate(configs):
@@ -35,6 +35,6 @@ def fastest(
 
 
 def tiles(names: str, *rows: tuple[int, ...]) -> tuple[Config, ...]:
-    """Each row has the sizes that `names` names, then the warps and the pipeline's stages."""
+    """Builds a config from each row: the sizes in `names`, the warps and the pipeline stages."""
     keys = (*names.split(), "num_warps", "num_stages")
     return tuple(dict(zip(keys, row, strict=True)) for row in rows)

@@ -31,7 +31,7 @@ _IS_TEXT = "optimus_is_text"
 def optimus(
     module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` may set `kernels` and `inductor`, as in a `Plan`. A CPU defaults to Triton."""
+    """Compiles a graph. `options` may set a `Plan`'s `kernels` (Triton on a CPU) and `inductor`."""
     for name in options or {}:
         if name not in _OPTIONS:
             hint = suggest(name, _OPTIONS)
@@ -52,7 +52,7 @@ def _choices(device: torch.device) -> KernelChoices:
 
 
 class _Graph:
-    """The lowering needs fixed sizes, so each set of them is compiled when first met."""
+    """Compiles a graph for each set of sizes that it meets, since the lowering needs them fixed."""
 
     def __init__(self, module: GraphModule, plan: Plan, device: torch.device) -> None:
         self._module, self._plan, self._device = module, plan, device
@@ -122,12 +122,12 @@ class _Graph:
 
 
 def _is_number(node: Node) -> bool:
-    """Dynamo passes a float that varies as a tensor, and reads it back at once."""
+    """Whether an input is a varying float, which Dynamo passes as a tensor and reads at once."""
     return bool(node.users) and all(user.target == "item" for user in node.users)
 
 
 def _kind(node: Node, tensor: torch.Tensor) -> SourceKind:
-    """An integer tensor that an earlier graph computed without text is not the text."""
+    """Classifies an input. Integers that an earlier graph made without text count as a buffer."""
     if isinstance(tensor, torch.nn.Parameter):
         return "parameter"
     is_derived = hasattr(tensor, _IS_TEXT) and not tensor.is_floating_point()

@@ -52,12 +52,12 @@ def lower_joint(
     device: torch.device,
     choices: KernelChoices | None,
 ) -> set[int]:
-    """`kinds` are those of the forward's inputs. Returns which of them are text."""
+    """Lowers `module` in place. Returns which forward inputs, of these `kinds`, are text."""
     from optimus_fx.passes.lowering.lower import lower_to_triton  # the entry point needs no Triton
 
     graph, output = module.graph, module.graph.output_node()
     inputs, results = graph.find_nodes(op="placeholder"), result(graph)
-    are_merged = len(inputs) < len(kinds)  # as inputs are that overlap and are written
+    are_merged = len(inputs) < len(kinds)  # AOTAutograd merges written inputs that overlap
     if are_merged or any(map(reads_past_its_input, graph.nodes)):
         logger.warning("A graph with overlapping tensors stays as ATen.")
         return set()
@@ -102,7 +102,7 @@ def _text(nodes: list[Node]) -> set[Node]:
 
 
 def _carried_inputs(index: Node) -> set[Node]:
-    """The batch tensors whose values reach `index` as they are."""
+    """Returns the batch tensors whose values reach `index` unchanged."""
 
     def has_ids(node: Node) -> bool:
         val = node.meta.get("val")
@@ -138,7 +138,7 @@ def _saved(graph: Graph) -> list[Node]:
 
 
 def _keep_copies(graph: Graph) -> None:
-    """A copy that the model made must not turn into a tensor that the caller holds."""
+    """Clones the model's copies, so that none becomes an alias of a tensor the caller holds."""
     for node in operations(graph):
         if may_become_alias(node) and not site(node).backward:
             with graph.inserting_after(node):
@@ -147,7 +147,7 @@ def _keep_copies(graph: Graph) -> None:
 
 
 def _save_copies(graph: Graph, roots: set[Node]) -> None:
-    """Backward reads a copy of each of these, which as traced it did not read at all."""
+    """Makes backward read copies of `roots`, which the traced backward did not read at all."""
     start = _backward_start(graph)
     for node in _saved(graph):
         if _root(node) in roots:
@@ -159,8 +159,8 @@ def _save_copies(graph: Graph, roots: set[Node]) -> None:
 def _assign_sites(
     graph: Graph, results: Sequence[object], gradients: Sequence[object], text: set[Node]
 ) -> None:
-    """Forward, the LLM is what depends on the text, with the weights that it reads. Backward, it is
-    what reads those or gives their gradients, and all before that."""
+    """Gives each node a part. The LLM's forward is what depends on the text, with its weights. Its
+    backward is what reads those nodes or gives their gradients, and the ancestors of that."""
     inputs, nodes = graph.find_nodes(op="placeholder"), operations(graph)
     if not nodes:
         return

@@ -86,7 +86,7 @@ def _plain_mask(mask: Any, reader: Node) -> tuple[Node, bool]:
 
 
 def _without_causal(mask: Node, reader: Node) -> tuple[Node, bool]:
-    """`capture/masks.py` writes a padded causal mask in this form."""
+    """Splits the causal part off a padded mask, in the form that `capture/masks.py` writes."""
     found = match(mask, ("bitwise_and", "causal", "keys"))
     queries, keys = (shape(item)[_TOKENS] for item in reader.args[:2])
     is_square = queries == keys and found and isinstance(found["keys"], Node)
@@ -100,7 +100,7 @@ def _without_causal(mask: Node, reader: Node) -> tuple[Node, bool]:
 def _emit(
     rewrite: Rewrite, call: _Call, bounds: Any, gradient: Node | None
 ) -> tuple[Node, Node | None]:
-    """The output, and the three gradients as one node."""
+    """Adds the kernels. Returns the output, and one node that holds the three gradients."""
     args = *call.inputs, call.mask, bounds, call.scale, call.is_causal
     both = rewrite.call(call.forward, attention, *args)
     output = rewrite.item(both, 0)
@@ -122,7 +122,7 @@ def _attention(rewrite: Rewrite, node: Node) -> None:
 
 
 def causal_with_padding(rewrite: Rewrite, node: Node) -> None:
-    """For the LLM. ATen's flash kernel takes no mask, and its others need this one dense."""
+    """Lowers the LLM's padded attention. ATen's flash kernel has no mask; others need it dense."""
     if _is_forward(node) and (call := _read(node)).is_causal and call.mask:
         _attention(rewrite, node)
 
@@ -169,7 +169,7 @@ def _unpermuted(node: Any) -> tuple[Any, list[int]]:
 
 
 def _source(pieces: Sequence[Node], lengths: Sequence[int]) -> tuple[Node, list[int]] | None:
-    """The tensor that, permuted so, is cut into `pieces` of these numbers of tokens."""
+    """Finds the tensor and permutation that `pieces`, of these token counts, are cut from."""
     slices, orders = zip(*map(_unpermuted, pieces), strict=True)
     if not all(calls(own, aten.slice.Tensor) for own in slices):
         return None
@@ -182,7 +182,7 @@ def _source(pieces: Sequence[Node], lengths: Sequence[int]) -> tuple[Node, list[
 
 
 def _join(pieces: Sequence[Any]) -> tuple[Node, list[int]] | None:
-    """The `cat` along tokens that alone reads `pieces`, and how it permutes them first."""
+    """Finds the `cat` along tokens that alone reads `pieces`, and the permutation before it."""
 
     def reader(node: Node | None) -> Any:
         users = [user for user in (node.users if node else ()) if not is_attention(user)]

@@ -16,18 +16,18 @@ Agree = Callable[[Callable[[], Outcomes]], Sequence[Outcomes]]
 
 
 class KernelChoices:
-    """A rewrite stays out until `settle` has tried it, so no unchecked kernel ever trains.
-    One process `alone` has nobody to agree with, and tries each at once."""
+    """Keeps a rewrite out until `settle` has tried it, so no unchecked kernel ever trains. A
+    process that is `alone` has nobody to agree with, and tries each rewrite at once."""
 
     def __init__(self, device: torch.device, alone: bool = False) -> None:
         self._device = device
-        self.version = object()  # another after each round of trials
+        self.version = object()  # replaced after each round of trials
         self._alone = alone
         self._objections: dict[str, str] = {}
         self._waiting: dict[str, Trial] = {}
 
     def objection(self, rewrite: Rewrite, sizes: Sizes = ()) -> str:
-        """Empty if there is none. Its trial has the `sizes` at which it is first met."""
+        """Returns why not to apply `rewrite`, or "". Queues a new one's trial, at these `sizes`."""
         key = describe(rewrite)
         if key not in self._objections and key not in self._waiting:
             self._waiting[key] = Trial(rewrite, sizes)
@@ -36,8 +36,8 @@ class KernelChoices:
         return self._objections.get(key, "it has not been tried")
 
     def settle(self, agree: Agree) -> bool:
-        """Collective. Each rank runs the trials that it has met, and all get all the outcomes.
-        Says whether there were any, in which case graphs must be lowered again."""
+        """Collective. Runs each rank's queued trials and records all the outcomes on all ranks.
+        Returns whether there were any, in which case graphs must be lowered again."""
 
         def run() -> Outcomes:
             trials, self._waiting = self._waiting, {}

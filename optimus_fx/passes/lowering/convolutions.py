@@ -16,7 +16,7 @@ _MAX_OVERLAP = 4  # the patches are about this many times the input's size
 
 
 def _geometry(given: dict[str, Any]) -> tuple[list[int], ...]:
-    """The window, the step and the padding."""
+    """Returns the window, step and padding. Declines a convolution that the kernels cannot do."""
     window = list(shape(given["weight"])[2:])
     step, padding = ((list(given[key]) * 3)[: len(window)] for key in ("stride", "padding"))
     if given["transposed"] or given["groups"] != 1 or set(given["dilation"]) != {1}:
@@ -50,7 +50,7 @@ def _convolution(rewrite: Rewrite, node: Node) -> None:
 
 
 def _convolution_backward(rewrite: Rewrite, node: Node) -> None:
-    """A node for each gradient, so that the weight's can be put off."""
+    """Gives each gradient its own node, so that the weight's can be put off."""
     if not calls(node, aten.convolution_backward.default):
         return
     given = named(node)

@@ -23,9 +23,9 @@ def lower_to_triton(
     device: torch.device,
     objection: Objection | None = None,
 ) -> None:
-    """Needs sites and local shapes. Leaves in `meta[NOT_LOWERED]` why a node stays as ATen.
+    """Applies the rules. Needs sites and local shapes. Notes each refusal in `meta[NOT_LOWERED]`.
 
-    What draws an `objection` is not lowered. Larger patterns come before their parts, and
+    A rewrite with an `objection` is discarded. Larger patterns come before their parts, and
     backward before forward, since backward reads what a fused forward no longer computes.
     """
     rules: list[Rule] = [*attention.RULES, *convolutions.RULES, *norms.RULES, *products.RULES]

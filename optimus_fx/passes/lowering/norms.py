@@ -43,7 +43,7 @@ def _addends(x: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node | None]:
 
 
 def _with_carried(of_input: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node | None]:
-    """The sum of the norm's gradient and that which bypasses the norm, and the latter."""
+    """Returns the sum of the norm's gradient and the residual's, if they fuse, and the latter."""
     total: Any = sole_user(of_input)
     found = match(total, ("add", "own", "other"), own=of_input)
     if found and are_alike(total, of_input, found["other"]) and found["other"] < norm:
@@ -92,7 +92,7 @@ def _operator_backward(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
 
 
 def _is_cast(node: Any) -> bool:
-    """Between two types that the kernels take, and so not one that quantises."""
+    """Whether `node` casts between two types that the kernels take, and so does not quantise."""
     if not calls(node, aten._to_copy.default):
         return False
     before, after = value(node.args[0]), value(node)
@@ -110,7 +110,7 @@ def _is_widened(x: Node) -> bool:
 
 
 def _weighted(node: Any, x: Node) -> tuple[Any, Node] | None:
-    """The factors of a product of something like `x` with a weight for each column."""
+    """Splits a product into a tensor with the shape of `x` and a weight for each column."""
     if calls(node, aten.mul.Tensor) and len(node.all_input_nodes) == 2:
         for rows, weight in (node.args, node.args[::-1]):
             if shape(rows) == shape(x) and shape(weight) == shape(x)[-1:]:
@@ -125,7 +125,7 @@ def _is_rowwise(found: dict[str, Any]) -> bool:
 
 
 def _written_out(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
-    """`weight * (x * rsqrt(mean(x ** 2) + eps))`, perhaps in float32 between two casts."""
+    """Matches `weight * (x * rsqrt(mean(x ** 2) + eps))`, perhaps in float32 between two casts."""
     found = match(node, ("mul", "x", _INVERSE_RMS))
     if not found or isinstance(found["eps"], Node) or not _is_rowwise(found):
         return

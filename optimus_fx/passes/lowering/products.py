@@ -38,7 +38,7 @@ class _Activation(NamedTuple):
 
 
 def _layer(node: Any) -> _Layer | None:
-    """The linear layer that gives `node`. It may be reshaped, and add its bias after that."""
+    """Returns the linear layer that gives `node`, through a reshape and a later bias."""
     if calls(node, aten.mm.default):
         return _Layer(node, node.args[0], node.args[1], None)
     if calls(node, aten.addmm.default) and not node.kwargs:
@@ -83,7 +83,7 @@ def _activation_backward(node: Node) -> _Activation | None:
 
 
 def _gated(node: Any) -> tuple[_Activation, Node] | None:
-    """`activation(before) * factor`."""
+    """Matches `activation(before) * factor`."""
     if not calls(node, aten.mul.Tensor) or not are_alike(node, *node.args):
         return None
     for gate, factor in (node.args, node.args[::-1]):
@@ -93,7 +93,7 @@ def _gated(node: Any) -> tuple[_Activation, Node] | None:
 
 
 def _gate_gradients(rewrite: Rewrite, node: Node) -> None:
-    """A gate's backward multiplies one gradient by the factor, and by the activation."""
+    """Fuses the products of a gate's gradient with the factor and with the activation."""
     found = _activation_backward(node)
     scaled: Any = found and found.gradient
     if not found or not calls(scaled, aten.mul.Tensor) or not are_alike(node, *scaled.args):
@@ -147,7 +147,7 @@ def _layer_and_activation(rewrite: Rewrite, node: Node) -> None:
 def _activate(
     rewrite: Rewrite, layer: _Layer, before: Node, after: Node, gate: Node | None, kind: str
 ) -> None:
-    """The layer's own output is stored only if backward, or anything else, reads it."""
+    """Fuses a layer with its activation. Stores the layer's output only if others read it."""
     is_read = len(before.users) > 1 + (kind == "quick_gelu" and gate is None)
     both = rewrite.call(layer.product, linear_activation, *layer[1:], gate, kind, is_read)
     rewrite.replace(before if is_read else None, both, 0)

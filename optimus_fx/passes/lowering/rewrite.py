@@ -24,7 +24,7 @@ DTYPES = {torch.float32, torch.float16, torch.bfloat16}  # those that the kernel
 
 
 class Declined(Exception):
-    """Why a pattern that matched stays as ATen. The table shows it."""
+    """Says why a matched pattern stays as ATen. The table of kernels shows the reason."""
 
 
 class Rewrite:
@@ -34,7 +34,7 @@ class Rewrite:
         self.unread: list[Node] = []  # operands of the old nodes that the new ones may not need
 
     def call(self, like: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        """A new node with the site of `like`, placed after that one and after its own inputs."""
+        """Adds a node with the site of `like`, after both `like` and its own inputs."""
         position = max([like, *(item for item in args if isinstance(item, Node))])
         with like.graph.inserting_after(after_results(position)):
             self.nodes.append(emit(like.graph, like, target, *args, **kwargs))
@@ -54,7 +54,7 @@ class Rewrite:
         return self.call(node, operator.getitem, node, index)
 
     def replace(self, old: Node | None, new: Node, index: int | None = None) -> None:
-        """By `new`, or by its result at `index`, in the old one's shape and type."""
+        """Notes that `new`, or its result at `index`, replaces `old`, in `old`'s shape and type."""
         if old is None:
             return
         new = new if index is None else self.item(new, index)
@@ -70,7 +70,7 @@ class Rewrite:
 
     @property
     def old_nodes(self) -> list[Node]:
-        """Those that compute what is replaced from the same inputs."""
+        """The nodes that compute the replaced results from the same inputs."""
         inputs = set(self.inputs)
         return sorted(ancestors(self.replacements, lambda node: node not in inputs) - inputs)
 

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 def describe(rewrite: Rewrite) -> str:
-    """Equal, across processes too, for rewrites that one trial settles."""
+    """Returns a key that is equal, across processes too, for rewrites that one trial settles."""
     inputs = rewrite.inputs
     names: dict[Node, int] = {}
 
@@ -42,7 +42,7 @@ def describe(rewrite: Rewrite) -> str:
 
 class Trial:
     def __init__(self, rewrite: Rewrite, sizes: Sizes) -> None:
-        """It runs at these `sizes` of the rewrite's graph."""
+        """Builds both versions of the rewrite, at these `sizes` of its graph."""
         nodes = [*rewrite.old_nodes, *rewrite.nodes]
         fixed = with_sizes(nodes, lambda size: evaluate(size, sizes)).__getitem__
         read = {item for node in nodes for item in node.all_input_nodes}
@@ -83,7 +83,7 @@ class Trial:
         return Outcome("", *(time_call(side, device) for side in sides))
 
     def _inputs(self, device: torch.device) -> list[Tensor]:
-        """The same at each call, and from a generator of their own, so training's is untouched."""
+        """Makes the same inputs each time, from a private generator, so training's is intact."""
         generator, inputs = torch.Generator(device).manual_seed(0), []
         for place, like in enumerate(self._likes):
             if place in self._tokens:
@@ -101,7 +101,7 @@ class Trial:
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
-    """NaN if either has one. A result that is nearly zero is measured as if it were not."""
+    """Returns the relative error, or NaN if either side has one. Tiny results count as `floor`."""
     difference, floor = actual - expected, 1e-2
     whole = difference.square().mean().sqrt() / expected.square().mean().sqrt().clamp(min=floor)
     worst = difference.abs().max() / expected.abs().max().clamp(min=floor)

@@ -19,7 +19,7 @@ Tensor = torch.Tensor
 class Aliases:
     @functools.cached_property
     def _by_storage(self) -> dict[int, list[Tensor]]:
-        """PyTorch counts a storage's users, but does not list them."""
+        """Maps storages to their tensors. PyTorch counts a storage's users, but lists none."""
         found = defaultdict(list)
         for item in gc.get_objects():
             if type(item) is Tensor and not item.requires_grad:
@@ -28,8 +28,8 @@ class Aliases:
         return found
 
     def move(self, parameter: Tensor, new: Tensor) -> None:
-        """Gives them the memory of `new`, which is about to replace the parameter's."""
-        is_moved = parameter.device != new.device  # which parts them from it in eager too
+        """Points the parameter's aliases at `new`, which is about to replace its memory."""
+        is_moved = parameter.device != new.device  # a move breaks aliases in eager too
         if is_moved or not parameter.is_contiguous() or not has_aliases(parameter):
             return
         for own in self._by_storage.get(id(parameter.untyped_storage()), ()):

@@ -19,8 +19,8 @@ _STEPS, _SIZES = 3, (16, 8)
 
 
 class _Watch(TorchFunctionMode):
-    """Sees what may matter only on other values, as a check for NaN or of `ndim` does. A library
-    with its own kernels reads shapes too, but can only take pieces."""
+    """Notes reductions and shape reads, such as a NaN check, which may matter only on other values.
+    A library with its own kernels reads shapes too, but can only take pieces."""
 
     looks_at_wholes = needs_memory = False
 
@@ -39,7 +39,7 @@ class _Watch(TorchFunctionMode):
 
 
 def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
-    """Whether its steps on a matrix are seen to equal those on two flat pieces."""
+    """Whether the optimizer's trial steps on a matrix equal its steps on two flat pieces."""
     is_wrapper = any(isinstance(item, Optimizer) for item in vars(optimizer).values())
     if is_wrapper or isinstance(optimizer, _NEED_MATRICES):
         return False  # the optimizer in a wrapper is asked when it steps
@@ -67,7 +67,7 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
 def _change(
     optimizer: Optimizer, group: dict[str, Any], values: Tensor, watch: Any = None
 ) -> Tensor:
-    """What a fresh copy does to the first of the `values`, with the others as its gradients."""
+    """Returns the update that a fresh copy makes to `values[0]`, with the rest as gradients."""
     parameter = torch.nn.Parameter(values[0].clone())
     twin = object.__new__(type(optimizer))
     for name, item in vars(optimizer).items():

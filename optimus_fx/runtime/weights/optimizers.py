@@ -35,7 +35,7 @@ _watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 @functools.cache
 def watch_optimizers() -> None:
-    """It leaves alone those that have no parameter of a compiled model."""
+    """Hooks every optimizer's step. The hooks skip those with no parameter of a compiled model."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
@@ -46,7 +46,7 @@ def is_per_element(parameter: Tensor, key: str, item: object) -> bool:
 
 
 def shard_state(optimizer: Optimizer) -> None:
-    """Cuts down state that was made or loaded whole. Collective if some is sharded otherwise."""
+    """Shards state that was made or loaded whole. Collective if some has another layout."""
     if optimizer not in _watched:
         _watched.add(optimizer)
         optimizer.register_state_dict_post_hook(_with_whole_state)
@@ -91,7 +91,7 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    """A step runs on its first argument, which becomes a twin. So an error leaves no trace."""
+    """Swaps the step's first argument for a twin that holds pieces, so an error leaves no trace."""
     is_ours = any(type(p) is Sharded or hasattr(p, IS_COMPILED) for p in parameters_of(optimizer))
     if not is_ours or _ORIGINALS in vars(optimizer):  # a twin comes here from `super().step()`
         return None
@@ -109,7 +109,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
 
 
 def _refuse_scaler() -> None:
-    """`GradScaler.step` leaves no mark on an optimizer, but it is among the nearest callers."""
+    """Refuses a `GradScaler` that scales. It marks no optimizer, so this searches the callers."""
     frame: Any = sys._getframe(2)
     for _ in range(8):
         if frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__:
@@ -120,6 +120,7 @@ def _refuse_scaler() -> None:
 
 
 def _twin(optimizer: Optimizer) -> Optimizer:
+    """Returns a shallow copy of the optimizer that holds plain pieces for its sharded tensors."""
     twin = object.__new__(type(optimizer))
     originals: dict[Tensor, Sharded] = {}
     vars(twin).update(vars(optimizer), **{_ORIGINALS: originals})
@@ -155,11 +156,12 @@ def _twin(optimizer: Optimizer) -> Optimizer:
 
 
 def _only_counts(piece: Tensor, state: dict[str, Any]) -> bool:
-    """Whether a step would only count itself, as for a parameter of another pipeline stage."""
+    """Whether a step would only increment `step`, as for a parameter of another pipeline stage."""
     return not piece.numel() and all(type(x) is Sharded or k == "step" for k, x in state.items())
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Copies a twin's state and settings back to the optimizer."""
     if (twin := args[0]) is optimizer:
         return
     originals = vars(twin).pop(_ORIGINALS)

@@ -34,7 +34,7 @@ class ParameterStore:
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         self._world, self._dtype = world, dtype
         self._places: dict[str, Place] = {}
-        self._pieces: dict[str, Tensor] = {}  # of all that are placed
+        self._pieces: dict[str, Tensor] = {}  # of every placed parameter
         self._versions: dict[str, int] = {}  # of the sharded ones, when `weights` last had them
         self._slots: dict[str, Slot] = {}
         self._shards: dict[str, Tensor] = {}  # views of `flats`, which `weights` normally holds
@@ -54,7 +54,7 @@ class ParameterStore:
         become(self.parameters[name], Unread.of(name, stored, dtype or self.parameters[name].dtype))
 
     def unplace(self, values: Mapping[str, Stored]) -> None:
-        """Give up the layout, so that another can be adopted. `values` has every parameter's."""
+        """Drops the layout, so that another can be adopted. Parameters will reread `values`."""
         for name in self._pieces:
             self.read_later(name, values[name])
         placed = self._places, self._pieces, self._versions, self._slots, self._shards
@@ -63,12 +63,12 @@ class ParameterStore:
         self.synced = frozenset()
 
     def update_synced(self, layout: Layout) -> None:
-        """A bucket is synced from the time that any of it trains."""
+        """Marks as synced, for good, each bucket in which any parameter now trains."""
         trainable = {name for name, item in self.parameters.items() if item.requires_grad}
         self.synced |= layout.buckets_with(trainable)
 
     def adopt(self, layout: Layout) -> None:
-        """Shard the parameters that `layout` places for the first time."""
+        """Shards the parameters that `layout` places for the first time."""
         self.update_synced(layout)
         aliases = Aliases()
         for index, bucket in enumerate(layout.buckets):
@@ -82,8 +82,8 @@ class ParameterStore:
         self._read_leftovers()
 
     def _read_leftovers(self) -> None:
-        """Dead code's, so that the run does not depend on their files. But not a whole encoder that
-        no batch has used yet: every rank would hold all of it."""
+        """Reads the parameters that no trace uses, so that the run does not depend on their files.
+        Skips them if they are large, as an unused encoder is: every rank would hold all of it."""
         unread = self.unread
         size = sum(self.parameters[name].numel() for name in unread)
         total = sum(parameter.numel() for parameter in self.parameters.values())
@@ -111,7 +111,7 @@ class ParameterStore:
             offset += _round_up(size, _ALIGNMENT)
 
     def _place(self, name: str, aliases: Aliases) -> None:
-        """One that another compiled model has sharded is left for `refresh` to gather."""
+        """Moves a parameter to its slot. If another model has sharded it, `refresh` does so."""
         parameter, slot = self.parameters[name], self._slots.get(name)
         self._places[name] = Place(name, parameter.shape, slot, self._world)
         nothing = torch.empty(0, dtype=parameter.dtype, device=self._world.device)
@@ -121,7 +121,7 @@ class ParameterStore:
             self._link(name, None if type(parameter) is Unread else aliases)
 
     def _read(self, name: str, stored: Stored) -> None:
-        """The next step gathers the rest of a synced bucket."""
+        """Fills this rank's piece, and the rest of the shard unless the next step gathers it."""
         if (slot := self._slots.get(name)) is not None:
             stored.fill(slot.chunks_of_piece(self._pieces[name]))
             if slot.bucket not in self.synced and slot.owned is not None:
@@ -140,7 +140,7 @@ class ParameterStore:
             self._versions[name] = parameter.cell.version
 
     def take_changes(self) -> dict[str, int]:
-        """How often each sharded parameter has been changed since the last call."""
+        """Resets the sharded parameters' counts of changes, and returns those that were not 0."""
         cells = {n: own.cell for n, own in self.parameters.items() if type(own) is Sharded}
         found = {name: cell.changes for name, cell in cells.items() if cell.changes}
         for name in found:
@@ -168,13 +168,13 @@ class ParameterStore:
                 self._world.all_gather(self.flats[bucket], self._holders[bucket])()
 
     def frozen(self) -> tuple[list[Tensor], object]:
-        """The frozen parameters that are whole here, and what shows a change to the others."""
+        """Returns the frozen parameters that are whole here, and the sharded ones' versions."""
         frozen = {name: own for name, own in self.parameters.items() if not own.requires_grad}
         plain = [own for own in frozen.values() if not isinstance(own, StandIn)]
         return plain, list(map(version_of_sharded, frozen.values()))
 
     def relink(self) -> None:
-        """Take in what the user has done to the parameters, other than update them in place."""
+        """Takes in what the user has done to the parameters, other than updates in place."""
         for name, parameter in self.parameters.items():
             if self._dtype is not None:
                 self._widen(name)
@@ -193,6 +193,7 @@ class ParameterStore:
             self.weights[name] = weight
 
     def _widen(self, name: str) -> None:
+        """Casts a trainable parameter to the type of its master copy, if it has another."""
         parameter = self.parameters[name]
         master = weight_of(parameter, self._dtype).master
         if master == parameter.dtype:
@@ -210,7 +211,7 @@ class ParameterStore:
             parameter.grad = None if gradient is None else gradient.to(master)
 
     def publish_masters(self) -> None:
-        """Rounds them into the weights that graphs read."""
+        """Rounds the master copies into the weights that graphs read."""
         for master, copy in self._masters.values():
             if master is not copy:
                 copy.copy_(master)
@@ -219,14 +220,14 @@ class ParameterStore:
         return torch.zeros_like(self.flats[bucket], dtype=self._masters[bucket][0].dtype)
 
     def zero_gradients(self) -> tuple[dict[int, Tensor], dict[str, Tensor]]:
-        """A step's totals, by bucket and by name. `.grad` changes only once the step is over."""
+        """Returns zeroed totals, by bucket and by name. `.grad` changes only after the step."""
         flats = {index: self.zero_total(index) for index in self.flats if index in self.synced}
         slots = {name: slot for name, slot in self._slots.items() if slot.bucket in flats}
         return flats, {name: slot.shard_in(flats[slot.bucket]) for name, slot in slots.items()}
 
     def add_gradients(self, pieces: Mapping[int, Tensor], names: Collection[str]) -> None:
-        """`pieces` are this rank's pieces of the summed buckets. Each parameter's hooks are called
-        once, as in one backward pass over the whole step."""
+        """Adds this rank's `pieces` of the summed buckets to `.grad`. Each parameter's hooks are
+        called once, as in one backward pass over the whole step."""
         for name, parameter in self.parameters.items():
             if name not in names:
                 continue
@@ -247,7 +248,7 @@ class ParameterStore:
                 hook(parameter)
 
     def assign(self, name: str, stored: Stored) -> None:
-        """Set a parameter from its whole value."""
+        """Sets a parameter from its whole value."""
         parameter = self.parameters[name]
         if type(parameter) is Unread:
             self.read_later(name, stored)
@@ -258,7 +259,7 @@ class ParameterStore:
             stored.fill([Chunk.all_of(parameter.detach())])
 
     def own_chunks(self, name: str, item: Tensor | Stored) -> list[Chunk]:
-        """Of a parameter, or of state in its shape. Each element is in one rank's chunks."""
+        """Returns this rank's chunks of a parameter or its state. One rank has each element."""
         if type(item) is Sharded:
             place = item.cell.place
             return place.chunks(item.cell.piece) if place.is_counted else []

@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """A parameter's gradient and optimizer state share it. With no `slot`, this rank's piece is
+    """Where a parameter, its gradient and its state lie. With no `slot`, the piece here is
     empty."""
 
     name: str
@@ -27,7 +27,7 @@ class Place:
 
     @property
     def is_counted(self) -> bool:
-        """Whether this rank stands for its piece, of which other ranks may hold copies."""
+        """Whether sums and saves count this rank's piece, of which other ranks may hold copies."""
         return self.slot is not None and not self.slot.is_repeat
 
     def chunks(self, piece: Tensor) -> list[Chunk]:
@@ -48,7 +48,7 @@ class Place:
         return whole
 
     def gather(self, piece: Tensor, call: str) -> Tensor:
-        """Collective. A rank that does not take part is told of the `call`."""
+        """Collective. Returns the whole tensor. Errors name the `call` if a rank stays away."""
         world, made = self.world, []
 
         def allocate() -> None:
@@ -69,7 +69,7 @@ class Reduction(NamedTuple):
     neutral: float
 
     def __call__(self, pieces: Sequence[tuple[Place, Tensor]], call: str) -> Tensor:
-        """Collective. One float64 for each of the `pieces`, from a single all-reduce."""
+        """Collective. Returns one float64 for each of the `pieces`, from a single all-reduce."""
         first = pieces[0][0]
         world = first.world
         table = torch.zeros(world.size, len(pieces), dtype=torch.float64, device=world.device)

@@ -53,7 +53,7 @@ class Cell:
 
 
 class Sharded(StandIn):
-    """A view has the function that makes it of the whole, as its `replay`."""
+    """A tensor of which this rank holds a piece. A view's `replay` makes it from the whole."""
 
     STATE = ("cell",)  # the attributes that a parameter loses with this type
     cell: Cell
@@ -69,7 +69,7 @@ class Sharded(StandIn):
         return self.cell.place is place and self.replay is None
 
     def _rebind(self, other: Tensor) -> None:
-        """It keeps its memory, which may be in a bucket. Its aliases keep the old values."""
+        """Sets `.data`, but keeps its memory, perhaps a bucket's. Aliases keep the old values."""
         old, before = self.cell, self.cell.piece.clone()
         is_alike = type(other) is Sharded and other.lies_in(old.place)
         if is_alike and other.cell is old:  # type: ignore[attr-defined]
@@ -101,7 +101,7 @@ def version_of_sharded(tensor: Tensor) -> int | None:
 
 
 def sharded_as(place: Place, tensor: Tensor, device: torch.device) -> Sharded:
-    """Collective if the tensor is sharded in another way."""
+    """Returns `tensor` sharded as `place` says. Collective if it is sharded in another way."""
     if type(tensor) is Sharded and tensor.lies_in(place):
         return tensor
     own = Sharded.of(place, place.cut(InMemory(tensor.new_zeros(()).expand(place.shape)), device))
@@ -115,7 +115,7 @@ def _meta(shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 def _name(op: Any) -> str:
-    """The same for an operator and its in-place form."""
+    """Returns an operator's name, which is the same for its in-place form."""
     return op.overloadpacket.__name__.removesuffix("_")
 
 
@@ -172,7 +172,7 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _pieces(items: Sequence[Any], written: Sequence[Tensor]) -> tuple[Place, list[Any]] | None:
-    """The operands of an elementwise operator, cut alike. None if it needs a whole tensor."""
+    """Cuts an elementwise operator's operands alike. Returns None if it needs a whole tensor."""
     first = next((item for item in items if type(item) is Sharded), None)
     if first is None or any(type(item) is not Sharded for item in written):
         return None
@@ -204,7 +204,7 @@ def _on_pieces(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _on_lists(op: Any, args: Any, kwargs: Any) -> Any:
-    """A `foreach` operator or a fused optimizer, whose lists run side by side."""
+    """Runs a `foreach` operator or a fused optimizer, whose lists go side by side, on pieces."""
     count, written = len(args[0]), written_arguments(op, args, kwargs)
     lists = [at for at, item in enumerate(args) if type(item) is list and len(item) == count]
     rows = list(zip(*(args[at] for at in lists), strict=True))
@@ -248,6 +248,7 @@ def _reduce(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an operator on gathered tensors, and writes its changes back to the pieces."""
     tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
     sharded = [item for item in tensors if type(item) is Sharded]
     written = [own for own in written_arguments(op, args, kwargs) if type(own) is Sharded]

@@ -26,17 +26,17 @@ ALIASES = aten.detach.default, aten.alias.default
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """An ordinary tensor with its values. Collective for a sharded one."""
+    """Returns an ordinary tensor with all of `tensor`'s values. Collective if it is sharded."""
     return aten.alias_copy(tensor.detach()) if isinstance(tensor, StandIn) else tensor.detach()
 
 
 def with_wholes(item: Any) -> Any:
-    """Plain data again, with whole tensors in host memory in place of any that are sharded."""
+    """Returns nested `data` with each stand-in replaced by a whole tensor in host memory."""
     return tree_map_only(StandIn, lambda own: whole(own).cpu(), item)
 
 
 class StandIn(Tensor):
-    """Has the methods that go past PyTorch's dispatcher go through it."""
+    """A base class that routes the methods that bypass PyTorch's dispatcher through it."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -99,8 +99,8 @@ class StandIn(Tensor):
 
 @functools.cache
 def guard_assignments() -> None:
-    """`plain.data = sharded` would leave the plain tensor with no memory, and crash its next use.
-    A parameter, as of a moving average's model, takes the whole values. Any other refuses."""
+    """Guards `plain.data = sharded`, which would leave `plain` with no memory and crash later. A
+    parameter, as of a moving average's model, takes the whole values. Other tensors refuse."""
     plain = inspect.getattr_static(Tensor, "data")
 
     def assign(parameter: Tensor, other: Tensor) -> None:

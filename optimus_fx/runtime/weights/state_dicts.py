@@ -22,7 +22,7 @@ Tensor = torch.Tensor
 
 @dataclass
 class _Origin:
-    """`values` are all of the sharded tensor's, as of its `version`."""
+    """A sharded `tensor`, and all its `values` as of its `version`."""
 
     tensor: Any
     values: Tensor
@@ -39,13 +39,13 @@ class _Origin:
 
 
 class Gathered(Tensor):
-    """A sharded tensor's copy in host memory. As in eager, a change to it is made there too."""
+    """A sharded tensor's copy in host memory. As in eager, changing it changes the original."""
 
     origin: _Origin
 
     @staticmethod
     def of(tensor: Tensor) -> "Gathered":
-        """Collective."""
+        """Collective. Gathers `tensor` into host memory."""
         with torch.inference_mode(False):  # so that it counts its changes
             values = whole(tensor).cpu()
             return Gathered._alias(values, _Origin(tensor, values, version_of_sharded(tensor)))
@@ -73,11 +73,11 @@ class Gathered(Tensor):
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        """The usual one would not count its changes."""
+        """An alias that, unlike the usual `.data`, counts its changes."""
         return self.detach()
 
     def cpu(self, *_: Any, **__: Any) -> Tensor:
-        """From a GPU, eager's is a copy."""
+        """Copies if the original is on a GPU, as eager does."""
         return self if self.origin.tensor.is_cpu else self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -95,7 +95,7 @@ def watch_state_dicts(model: nn.Module) -> None:
 
 
 def _gather(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """Collective. With `keep_vars`, the parameters themselves stay."""
+    """Collective. Swaps a module's stand-ins in `state` for copies, except under `keep_vars`."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         item = state.get(prefix + name)
         if isinstance(item, StandIn) and item is not parameter:
