@@ -79,9 +79,9 @@ class Symbols:
         from torch._dynamo.source import ConstantSource  # slow to import
 
         source = ConstantSource(str(name))
-        own = self._environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        self._names[own] = name
-        return self._environment.create_symintnode(own, hint=hint, source=source)  # type: ignore[return-value]
+        symbol = self._environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self._names[symbol] = name
+        return self._environment.create_symintnode(symbol, hint=hint, source=source)  # type: ignore[return-value]
 
     def expression(self, number: Any) -> Any:
         """Returns a symbolic number's expression, simplified by all that is known so far."""
@@ -97,9 +97,9 @@ class Symbols:
         """All that the trace has assumed of the sizes, apart from their being 2 or more."""
         environment = self._environment
         asserts = itertools.chain(*environment.deferred_runtime_asserts.values())
-        found = [guard.expr for guard in environment.guards] + [check.expr for check in asserts]
-        found += [sympy.Eq(*pair) for pair in environment.replacements.items()]
-        return list(dict.fromkeys(map(self._renamed, found)))
+        facts = [guard.expr for guard in environment.guards] + [check.expr for check in asserts]
+        facts += [sympy.Eq(*pair) for pair in environment.replacements.items()]
+        return list(dict.fromkeys(map(self._renamed, facts)))
 
 
 def as_python(expression: Any) -> str:
@@ -134,8 +134,8 @@ def without_storage(
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     everywhere = torch.nn.modules.module
-    own = module._backward_hooks or module._backward_pre_hooks
-    return bool(own or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
+    local = module._backward_hooks or module._backward_pre_hooks
+    return bool(local or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
 
 
 # The owner and name of the function that every module call, custom function's `apply` or
@@ -184,12 +184,12 @@ def operator_named(name: str) -> OpOverload:
 def with_plain_scalars(op: OpOverload, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     """Fixes each symbolic size that the operator takes as a scalar, as few kernels allow those."""
     names = [argument.name for argument in op._schema.arguments]
-    sizes = {own.name for own in op._schema.arguments if "number" not in str(own.type)}
+    sizes = {arg.name for arg in op._schema.arguments if "number" not in str(arg.type)}
 
-    def fixed(name: str, item: Any) -> Any:
-        return int(item) if isinstance(item, torch.SymInt) and name not in sizes else item
+    def fixed(name: str, arg: Any) -> Any:
+        return int(arg) if isinstance(arg, torch.SymInt) and name not in sizes else arg
 
-    return list(map(fixed, names, args)), {name: fixed(name, x) for name, x in kwargs.items()}
+    return list(map(fixed, names, args)), {name: fixed(name, arg) for name, arg in kwargs.items()}
 
 
 def is_mutating(target: object) -> bool:
@@ -271,11 +271,11 @@ def has_aliases(tensor: torch.Tensor) -> bool:
 def launched_collectives() -> dict[str, int]:
     """Maps the name of each of this process's groups to how many collectives it has begun."""
     groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
-    found = {}
+    counts = {}
     for group in groups:
         with contextlib.suppress(RuntimeError):  # a third party's back end may not count them
-            found[group.group_name] = group._get_sequence_number_for_group()
-    return found
+            counts[group.group_name] = group._get_sequence_number_for_group()
+    return counts
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -54,25 +54,25 @@ def follow_decisions(
 
 
 def _premises(engine: Engine) -> str:
-    kinds = [(item.dtype, item.requires_grad) for item in engine.store.parameters.values()]
+    kinds = [(p.dtype, p.requires_grad) for p in engine.store.parameters.values()]
     return repr((engine.compiler.given_plan, engine.world.size, engine.world.device.type, kinds))
 
 
 def _layout_from(content: dict[str, Any]) -> Layout:
-    def placement(own: dict[str, Any]) -> Placement:
-        shard = own["shard"] and Shard(own["shard"]["dim"], bytes(own["shard"]["owners"]))
-        homes = frozenset((part, stage) for part, stage in own["homes"])
-        return Placement(homes, tuple(own["shape"]), shard, own["summed"])
+    def placement(saved: dict[str, Any]) -> Placement:
+        shard = saved["shard"] and Shard(saved["shard"]["dim"], bytes(saved["shard"]["owners"]))
+        homes = frozenset((part, stage) for part, stage in saved["homes"])
+        return Placement(homes, tuple(saved["shape"]), shard, saved["summed"])
 
-    def bucket(own: dict[str, Any]) -> Bucket:
-        ranks, names = tuple(own["ranks"]), tuple(own["names"])
-        return dataclasses.replace(Bucket(**own), ranks=ranks, names=names)
+    def bucket(saved: dict[str, Any]) -> Bucket:
+        ranks, names = tuple(saved["ranks"]), tuple(saved["names"])
+        return dataclasses.replace(Bucket(**saved), ranks=ranks, names=names)
 
     parts = content["parts"].items()
     built: dict[str, Any] = {
         "llm": Grid(**content["llm"]),
-        "parts": {name: Part(**own | {"grid": Grid(**own["grid"])}) for name, own in parts},
-        "parameters": {name: placement(own) for name, own in content["parameters"].items()},
+        "parts": {name: Part(**saved | {"grid": Grid(**saved["grid"])}) for name, saved in parts},
+        "parameters": {name: placement(saved) for name, saved in content["parameters"].items()},
         "buckets": tuple(map(bucket, content["buckets"])),
         "reduction_order": tuple(content["reduction_order"]),
     }

@@ -28,19 +28,19 @@ _LEAST_FILE_BYTES = 16 << 20
 def full_state_dict(engine: Engine) -> dict[str, Any]:
     """Collective. Returns the whole state dict on rank 0, and an empty one elsewhere."""
     engine.world.agree(engine.store.relink)
-    items = engine.model.state_dict(keep_vars=True)
-    wholes = _gathered(engine, {id(own): own for own in items.values() if torch.is_tensor(own)})
-    return {} if engine.world.rank else {key: wholes.get(id(x), x) for key, x in items.items()}
+    state = engine.model.state_dict(keep_vars=True)
+    wholes = _gathered(engine, {id(t): t for t in state.values() if torch.is_tensor(t)})
+    return {} if engine.world.rank else {key: wholes.get(id(t), t) for key, t in state.items()}
 
 
 def _gathered(engine: Engine, tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     """Collective. Returns whole copies in host memory on rank 0, and nothing elsewhere."""
-    found = {}
+    wholes = {}
     for key, tensor in tensors.items():
-        own = whole(tensor)
+        values = whole(tensor)
         if not engine.world.rank:
-            found[key] = own.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return found
+            wholes[key] = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return wholes
 
 
 def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequence[Source]) -> None:
@@ -83,11 +83,11 @@ def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequen
             files = _files(module, world.size)
             for file, tensors in files.items():
                 on_first_rank(_write, staging, file, _gathered(engine, tensors))
-            on_first_rank(lambda: _describe(module, files, staging[0]))
+            on_first_rank(lambda: _write_metadata(module, files, staging[0]))
         on_first_rank(lambda: _move_in(staging.pop()))  # from here on, it is the only whole export
     finally:
-        for own in staging:
-            shutil.rmtree(own, ignore_errors=True)
+        for leftover in staging:
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _check_loses_nothing(
@@ -114,19 +114,19 @@ def _check_loses_nothing(
 def _files(module: nn.Module, ranks: int) -> dict[str, dict[str, Tensor]]:
     """Groups weights into files. Tied ones keep their first name, as `from_pretrained` expects."""
     firsts: dict[int, tuple[str, Tensor]] = {}
-    for key, item in module.state_dict(keep_vars=True).items():
-        if torch.is_tensor(item):
-            firsts.setdefault(id(item), (key, item))
-    share = sum(item.nbytes for _, item in firsts.values()) // (2 * ranks)
+    for key, tensor in module.state_dict(keep_vars=True).items():
+        if torch.is_tensor(tensor):
+            firsts.setdefault(id(tensor), (key, tensor))
+    share = sum(tensor.nbytes for _, tensor in firsts.values()) // (2 * ranks)
     limit = min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES)
     groups: list[dict[str, Tensor]] = [{}]
     held = 0
-    for key, item in firsts.values():
-        if held and held + item.nbytes > limit:
+    for key, tensor in firsts.values():
+        if held and held + tensor.nbytes > limit:
             groups.append({})
             held = 0
-        groups[-1][key] = item
-        held += item.nbytes
+        groups[-1][key] = tensor
+        held += tensor.nbytes
     if len(groups) == 1:
         return {SINGLE: groups[0]}
     return {f"model-{i:05}-of-{len(groups):05}.safetensors": own for i, own in enumerate(groups, 1)}
@@ -139,14 +139,14 @@ def _write(staging: list[Path], file: str, tensors: dict[str, Tensor]) -> None:
     path.chmod(mode)
 
 
-def _describe(module: nn.Module, files: dict[str, dict[str, Tensor]], staging: Path) -> None:
+def _write_metadata(module: nn.Module, files: dict[str, dict[str, Tensor]], staging: Path) -> None:
     if SINGLE not in files:
-        size = sum(item.nbytes for tensors in files.values() for item in tensors.values())
+        size = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
         weight_map = {key: file for file, keys in files.items() for key in keys}
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (staging / INDEX).write_text(json.dumps(index, indent=2))
     dtypes = (parameter.dtype for parameter in module.parameters())
-    write_configs(module, staging, max(dtypes, key=lambda own: own.itemsize, default=torch.float32))
+    write_configs(module, staging, max(dtypes, key=lambda d: d.itemsize, default=torch.float32))
 
 
 def _move_in(staging: Path) -> None:

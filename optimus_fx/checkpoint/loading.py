@@ -46,7 +46,7 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
         if header["version"] > saving.FORMAT_VERSION:
             version = header["version"]
             raise CheckpointError(f"{path} has format version {version}. Upgrade optimus_fx.")
-        _check_model(path, {key: item.shape for key, (_, item) in state.items()}, tensors)
+        _check_model(path, {key: t.shape for key, (_, t) in state.items()}, tensors)
         firsts: dict[str, Stored] = {}
         for key, (name, _) in state.items() if world.rank == 0 else ():
             stored = tensors[f"model.{key}"]

@@ -36,9 +36,9 @@ def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World
 
     def of_this_rank() -> tuple[dict[Any, Any], set[tuple[str, str]]]:
         counters = {
-            (name, key): item.cpu() if torch.is_tensor(item) else item
-            for name, key, item in _state(optimizer, store)
-            if not is_per_element(store.parameters[name], key, item)
+            (name, key): value.cpu() if torch.is_tensor(value) else value
+            for name, key, value in _state(optimizer, store)
+            if not is_per_element(store.parameters[name], key, value)
         }
         return counters, {entry[:2] for entry in per_element_state(optimizer, store)}
 
@@ -46,12 +46,12 @@ def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World
         return {"type": type(optimizer).__name__, "state_dict": with_wholes(optimizer.state_dict())}
     shard_state(optimizer)
     members = enumerate(parameters_of(optimizer))
-    outside = {at: optimizer.state.get(x) for at, x in members if not hasattr(x, IS_COMPILED)}
+    outside = {at: optimizer.state.get(p) for at, p in members if not hasattr(p, IS_COMPILED)}
     counters, per_element = zip(*world.agree(of_this_rank), strict=True)
     return {
         "type": type(optimizer).__name__,
         "groups": _groups(optimizer, store),
-        "counters": {key: item for of_rank in counters for key, item in of_rank.items()},
+        "counters": {key: value for of_rank in counters for key, value in of_rank.items()},
         "outside": with_wholes({at: state for at, state in outside.items() if state}),
         "per_element": sorted(set().union(*per_element)),
     }
@@ -82,15 +82,15 @@ def restore_optimizer(
     known = {name for name, _ in (*saved["counters"], *saved["per_element"])}
     # An optimizer such as Adagrad makes its state in its constructor alone.
     fresh = _state(optimizer, store) if type(optimizer) is torch.optim.Adagrad else ()
-    items = {(name, key): item for name, key, item in fresh if name not in known}
+    initial = {(name, key): value for name, key, value in fresh if name not in known}
     foreign = position.keys() - map(id, store.parameters.values())  # these keep their state
     outside = (parameter for parameter in optimizer.state if id(parameter) in foreign)
     state = {position[id(parameter)]: optimizer.state[parameter] for parameter in outside}
     foreign_positions = {position[identity] for identity in foreign}
     state |= {at: kept for at, kept in saved.get("outside", {}).items() if at in foreign_positions}
-    for (name, key), item in (items | saved["counters"]).items():
+    for (name, key), value in (initial | saved["counters"]).items():
         if name in index_of:
-            state.setdefault(index_of[name], {})[key] = item
+            state.setdefault(index_of[name], {})[key] = value
     groups = [
         {**settings, "params": [position[id(parameter)] for parameter in group["params"]]}
         for settings, group in zip(
@@ -105,19 +105,19 @@ def restore_optimizer(
 
 
 def _names_in(optimizer: Optimizer, store: ParameterStore) -> dict[str, torch.Tensor]:
-    own = set(map(id, parameters_of(optimizer)))
-    return {name: parameter for name, parameter in store.parameters.items() if id(parameter) in own}
+    ids = set(map(id, parameters_of(optimizer)))
+    return {name: parameter for name, parameter in store.parameters.items() if id(parameter) in ids}
 
 
 def _state(optimizer: Optimizer, store: ParameterStore) -> Iterator[tuple[str, str, Any]]:
     for name, parameter in _names_in(optimizer, store).items():
-        yield from ((name, key, item) for key, item in optimizer.state.get(parameter, {}).items())
+        yield from ((name, key, value) for key, value in optimizer.state.get(parameter, {}).items())
 
 
 def _groups(optimizer: Optimizer, store: ParameterStore) -> list[dict[str, Any]]:
     names = {id(parameter): name for name, parameter in store.parameters.items()}
     return [
-        {**group, "params": [names[id(item)] for item in group["params"] if id(item) in names]}
+        {**group, "params": [names[id(p)] for p in group["params"] if id(p) in names]}
         for group in optimizer.param_groups
     ]
 
@@ -126,13 +126,13 @@ def _settings(
     optimizer: Optimizer, store: ParameterStore, saved: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Yields each group's saved settings, matching groups by the parameters that both optimize."""
-    own, theirs = _groups(optimizer, store), saved["groups"]
-    if [set(group["params"]) for group in own] == [set(group["params"]) for group in theirs]:
+    ours, theirs = _groups(optimizer, store), saved["groups"]
+    if [set(group["params"]) for group in ours] == [set(group["params"]) for group in theirs]:
         yield from theirs
         return
-    shared = set.intersection(*({n for g in side for n in g["params"]} for side in (own, theirs)))
+    shared = set.intersection(*({n for g in side for n in g["params"]} for side in (ours, theirs)))
     by_members = {frozenset(shared.intersection(group["params"])): group for group in theirs}
-    for index, group in enumerate(own):
+    for index, group in enumerate(ours):
         members = frozenset(shared.intersection(group["params"]))
         if members and members in by_members:
             settings = {k: v for k, v in by_members[members].items() if k != "param_names"}

@@ -32,13 +32,13 @@ from optimus_fx.storage.folders import Entry, failing_as
 logger = logging.getLogger("optimus_fx")
 
 FORMAT_VERSION = 2
-_unheard: set["Save"] = set()  # failed background saves that nobody has awaited
+_unreported: set["Save"] = set()  # failed background saves that nobody has awaited
 
 
 @atexit.register
 def _exit_if_a_save_is_lost() -> None:
     """Python ignores an exit handler's exception, and a scheduler reads only the status."""
-    if _unheard:
+    if _unreported:
         logger.error("Exiting with status 1, since a save in the background failed.")
         sys.stdout.flush()
         sys.stderr.flush()
@@ -62,9 +62,9 @@ class Save:
 
         def begin() -> Path | None:
             engine.store.relink()
-            own = _entries(engine, optimizer, header, random)
+            lazy = _entries(engine, optimizer, header, random)
             with failing_as(self._message):
-                entries.append(list(map(_copied, own)) if background else own)
+                entries.append(list(map(_copied, lazy)) if background else lazy)
                 self._hold = None if world.rank else pointer.new_folder(path.absolute())
                 return self._hold.folder if self._hold else None
 
@@ -81,16 +81,16 @@ class Save:
         def outcome() -> None:
             if self._thread is not None:
                 self._thread.join()
-            _unheard.discard(self)
+            _unreported.discard(self)
             if self._error is not None:
                 raise self._error
 
         try:
             self._world.agree(outcome)
         finally:
-            self._tidy()
+            self._remove_unused()
 
-    def _tidy(self) -> None:
+    def _remove_unused(self) -> None:
         """Removes unused folders, on rank 0. Call it only once no rank is writing."""
         if self._hold is not None:
             self._hold.release()
@@ -108,7 +108,7 @@ class Save:
         except CheckpointError as error:
             self._error = error
             if self._thread is not None:
-                _unheard.add(self)
+                _unreported.add(self)
                 logger.error("%s", error)
 
 
@@ -181,9 +181,9 @@ def _entries(
                 yield from (Entry(f"model.{key}", tensor.shape, chunk) for chunk in chunks)
             elif world.rank == 0:
                 yield _whole(f"model.{key}", tensor.detach())
-        for name, key, item in per_element_state(optimizer, store) if optimizer else ():
-            for chunk in store.own_chunks(name, item):
-                yield Entry(f"optimizer.{name}.{key}", item.shape, chunk)
+        for name, key, state in per_element_state(optimizer, store) if optimizer else ():
+            for chunk in store.own_chunks(name, state):
+                yield Entry(f"optimizer.{name}.{key}", state.shape, chunk)
 
     return generate()
 
@@ -196,9 +196,9 @@ def _copied(entry: Entry) -> Entry:
     return entry._replace(chunk=Chunk(entry.chunk.offsets, entry.chunk.values.to("cpu", copy=True)))
 
 
-def encode(item: Any) -> bytes:
+def encode(data: Any) -> bytes:
     encoded = io.BytesIO()
-    torch.save(_without_numpy_scalars(item), encoded)
+    torch.save(_without_numpy_scalars(data), encoded)
     return encoded.getvalue()
 
 
@@ -210,10 +210,10 @@ def decode(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location=locate, weights_only=True)
 
 
-def _without_numpy_scalars(item: Any) -> Any:
+def _without_numpy_scalars(data: Any) -> Any:
     """Converts numpy scalars, which an LR schedule written with numpy leaves in the optimizer."""
-    if type(item) is dict:
-        return {key: _without_numpy_scalars(member) for key, member in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)(map(_without_numpy_scalars, item))
-    return item.item() if isinstance(item, numpy.generic) else item
+    if type(data) is dict:
+        return {key: _without_numpy_scalars(member) for key, member in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)(map(_without_numpy_scalars, data))
+    return data.item() if isinstance(data, numpy.generic) else data

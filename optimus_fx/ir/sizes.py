@@ -28,8 +28,8 @@ def index_of(size: sympy.Symbol) -> int:
     return int(size.name[1:])
 
 
-def is_symbolic(item: object) -> bool:
-    return isinstance(item, sympy.Basic)
+def is_symbolic(size: object) -> bool:
+    return isinstance(size, sympy.Basic)
 
 
 def plain(size: Size) -> Size:
@@ -48,21 +48,21 @@ def quotient(dividend: Size, divisor: Size) -> Size | None:
 
 
 @functools.lru_cache(maxsize=1 << 14, typed=True)
-def _code(item: Any) -> str:
-    return as_python(item) if is_symbolic(item) else repr(item)
+def _code(size: Any) -> str:
+    return as_python(size) if is_symbolic(size) else repr(size)
 
 
-def _compiled(body: str, items: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-    symbols = set().union(*(item.free_symbols for item in set(items) if is_symbolic(item)))
-    lines = "".join(f"    {own} = sizes[{index_of(own)}]\n" for own in symbols)
+def _compiled(body: str, expressions: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+    symbols = set().union(*(size.free_symbols for size in set(expressions) if is_symbolic(size)))
+    lines = "".join(f"    {name} = sizes[{index_of(name)}]\n" for name in symbols)
     names: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
     exec(f"def sizes_of(sizes):\n{lines}    return {body}", names)
     return names["sizes_of"]
 
 
-def evaluator(items: Sequence[Size]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """A function from a graph's sizes to the values of `items`."""
-    return _compiled(f"({''.join(f'{_code(item)}, ' for item in items)})", items)
+def evaluator(expressions: Sequence[Size]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """A function from a graph's sizes to the values of `expressions`."""
+    return _compiled(f"({''.join(f'{_code(size)}, ' for size in expressions)})", expressions)
 
 
 evaluator_of_shape = functools.lru_cache(maxsize=1024)(evaluator)
@@ -70,21 +70,21 @@ evaluator_of_shape = functools.lru_cache(maxsize=1024)(evaluator)
 
 def checker(conditions: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
     """Compiles a test of `conditions`. It stops at a failure, as a later one may divide by zero."""
-    return _compiled(" and ".join(f"({_code(own)})" for own in conditions) or "True", conditions)
+    return _compiled(" and ".join(f"({_code(test)})" for test in conditions) or "True", conditions)
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _evaluator_of(item: sympy.Basic) -> Callable[[Sequence[Any]], Any]:
-    return _compiled(_code(item), [item])
+def _evaluator_of(size: sympy.Basic) -> Callable[[Sequence[Any]], Any]:
+    return _compiled(_code(size), [size])
 
 
-def evaluate(item: Any, sizes: Sequence[Any]) -> Any:
+def evaluate(size: Any, sizes: Sequence[Any]) -> Any:
     """Returns an expression's value at `sizes`. Anything else is returned unchanged."""
-    return _evaluator_of(item)(sizes) if is_symbolic(item) else item
+    return _evaluator_of(size)(sizes) if is_symbolic(size) else size
 
 
-def substitute(item: Any, symbols: Mapping[sympy.Symbol, Size]) -> Any:
-    return plain(item.xreplace(symbols)) if is_symbolic(item) else item
+def substitute(size: Any, symbols: Mapping[sympy.Symbol, Size]) -> Any:
+    return plain(size.xreplace(symbols)) if is_symbolic(size) else size
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +163,7 @@ def infer(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     result's sizes then says which of those they are made of.
     """
     leaves = tree_leaves((args, kwargs))
-    given = [size for item in leaves for size in (item.shape if is_tensor(item) else [item])]
+    given = [size for leaf in leaves for size in (leaf.shape if is_tensor(leaf) else [leaf])]
     if not any(map(is_symbolic, given)):
         return function(*args, **kwargs)
     fixed = math.prod(size for size in given if type(size) is int and size)
@@ -182,15 +182,15 @@ def infer(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
                 number, size = number // prime, size * base
         return sympy.expand(number * size) if is_symbolic(size) else number  # as tracing writes it
 
-    def encode(item: Any) -> Any:
-        if isinstance(item, SymbolicTensor):
-            return blank(list(map(encoded, item.shape)), item.dtype, memory_order(item))
-        return encoded(item) if is_symbolic(item) else item
+    def encode(leaf: Any) -> Any:
+        if isinstance(leaf, SymbolicTensor):
+            return blank(list(map(encoded, leaf.shape)), leaf.dtype, memory_order(leaf))
+        return encoded(leaf) if is_symbolic(leaf) else leaf
 
-    def decode(item: Any) -> Any:
-        if not torch.is_tensor(item):
-            return item
-        return blank(list(map(decoded, item.shape)), item.dtype, memory_order(item))
+    def decode(leaf: Any) -> Any:
+        if not torch.is_tensor(leaf):
+            return leaf
+        return blank(list(map(decoded, leaf.shape)), leaf.dtype, memory_order(leaf))
 
     args, kwargs = tree_map(encode, (args, kwargs))
     return tree_map(decode, function(*args, **kwargs))
@@ -199,7 +199,7 @@ def infer(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _factors(size: Size) -> tuple[int, list[tuple[sympy.Basic, int]]]:
     coefficient, rest = sympy.factor(size).as_coeff_Mul()
-    powers = [] if rest == 1 else [own.as_base_exp() for own in sympy.Mul.make_args(rest)]
+    powers = [] if rest == 1 else [factor.as_base_exp() for factor in sympy.Mul.make_args(rest)]
     if coefficient < 0:  # as in `8 - s0`
         return 1, [(size, 1)]
     return int(coefficient), [(base, int(power)) for base, power in powers]

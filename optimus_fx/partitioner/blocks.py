@@ -58,16 +58,16 @@ class Blocks:
             if is_source(node, "parameter"):
                 self.shards.setdefault(source(node).name, shard)
 
-    def add_layer(self, layer: Node, own: "Blocks") -> None:
+    def add_layer(self, layer: Node, inner: "Blocks") -> None:
         """Adds a template's blocks, which name weights by their place in the layer's inputs."""
 
         def name(place: str) -> str:
             return source(arguments(layer)[1 + int(place)]).name
 
-        self.count += own.count
-        self.summed.update(map(name, own.summed))
-        self.whole |= {joined(origin(layer).module, path): why for path, why in own.whole.items()}
-        for place, shard in own.shards.items():
+        self.count += inner.count
+        self.summed.update(map(name, inner.summed))
+        self.whole |= {joined(origin(layer).module, path): why for path, why in inner.whole.items()}
+        for place, shard in inner.shards.items():
             self.shards.setdefault(name(place), shard)
 
 
@@ -111,7 +111,7 @@ def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: B
     ends = [node for node in nodes if calls(node, aten._log_softmax.default)]
     readers = {*ends, *(node for node in nodes if calls(node, aten.logsumexp.default))}
     for end in ends:
-        if not any(calls(n, aten.nll_loss_forward.default) for n in _with_views(end)):
+        if not any(calls(n, aten.nll_loss_forward.default) for n in _readers(end)):
             continue
         walk = _Walk(flow, set(readers), ())
         logits, dim = arguments(end)[:2]
@@ -127,14 +127,15 @@ def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: B
     return claimed
 
 
-def _with_views(node: Node) -> Iterator[Node]:
+def _readers(node: Node) -> Iterator[Node]:
     """Yields the readers of a node and of its views."""
     for user in node.users:
-        yield from _with_views(user) if is_view(user) else [user]
+        yield from _readers(user) if is_view(user) else [user]
 
 
 class _Walk:
     """Walks back from a block's end, and works out the shard that each tensor needs."""
+
     def __init__(self, flow: Anchors, ends: set[Node], claimed: Collection[Node]) -> None:
         self.needed: dict[Node, Shard] = {}
         self.summed: set[str] = set()
@@ -187,7 +188,7 @@ class _Walk:
             self._need(arguments(node)[0], shard)
         elif calls(node, aten.slice.Tensor) and node.args[1] == shard.dim:
             base, dim, *bounds = arguments(node)
-            if not all(type(own) is int for own in (shape(base)[dim], *bounds)):
+            if not all(type(bound) is int for bound in (shape(base)[dim], *bounds)):
                 raise Unshardable("a slice of its features varies in size")
             owners = bytearray([UNDECIDED]) * shape(base)[dim]
             owners[slice(*bounds)] = shard.owners

@@ -75,12 +75,12 @@ class _Description(NamedTuple):
 def find_frozen(flow: Dataflow, part_of: Mapping[Node, str]) -> dict[str, Frozen]:
     """Maps encoders to their cacheable work, by image if images never mix, else by microbatch."""
     fixed = _fixed_nodes(flow)
-    found = {}
+    frozen = {}
     for part in dict.fromkeys(name for name in part_of.values() if name != LLM):
-        own = {node for node, name in part_of.items() if name == part and node in fixed}
-        if any(map(_is_heavy, own)):
-            found[part] = _by_image(flow, own) or _frozen(flow, _features(flow, own), 1, {})
-    return found
+        region = {node for node, name in part_of.items() if name == part and node in fixed}
+        if any(map(_is_heavy, region)):
+            frozen[part] = _by_image(flow, region) or _frozen(flow, _features(flow, region), 1, {})
+    return frozen
 
 
 def content_digest(tensor: torch.Tensor) -> bytes:
@@ -94,7 +94,7 @@ def _is_heavy(node: Node) -> bool:
 
 def _draws(node: Node) -> bool:
     nodes = operations(layer_call(node).joint.graph) if is_layer(node) else [node]
-    return any(is_random(own.target, own.args, own.kwargs) for own in nodes)
+    return any(is_random(call.target, call.args, call.kwargs) for call in nodes)
 
 
 def _fixed_nodes(flow: Dataflow) -> set[Node]:
@@ -122,30 +122,30 @@ def _features(flow: Dataflow, region: set[Node]) -> tuple[Node, ...]:
     return tuple(sorted(leaving, key=flow.position.__getitem__))
 
 
-def _by_image(flow: Dataflow, own: set[Node]) -> Frozen | None:
+def _by_image(flow: Dataflow, region: set[Node]) -> Frozen | None:
     """Returns the region's cacheable work by image, or None if it may mix images."""
-    nodes = sorted(ancestors(own), key=flow.position.__getitem__)
+    nodes = sorted(ancestors(region), key=flow.position.__getitem__)
     inputs = [node for node in nodes if is_source(node, "batch") and shape(node)]
     counts = {shape(node)[0] for node in inputs if flow.inputs[node] & flow.media}
     if len(counts) != 1 or (images := counts.pop()) in (0, 1):
         return None
-    axes = _follow(nodes, {node: 0 for node in inputs if shape(node)[0] == images}, images)
-    if not all(node in axes for node in own if _is_heavy(node) and flow.inputs[node]):
+    axes = _image_axes(nodes, {node: 0 for node in inputs if shape(node)[0] == images}, images)
+    if not all(node in axes for node in region if _is_heavy(node) and flow.inputs[node]):
         return None
-    features = _features(flow, own.intersection(axes))
+    features = _features(flow, region.intersection(axes))
     if not all(type(axes[n]) is int and math.prod(shape(n)[: axes[n]]) == 1 for n in features):
         return None
     return _frozen(flow, features, images, axes)
 
 
-def _follow(nodes: list[Node], given: Axes, images: Size) -> Axes:
+def _image_axes(nodes: list[Node], given: Axes, images: Size) -> Axes:
     """Finds each node's image axis. Omits nodes that may mix images, and all that follows them."""
     axes = dict(given)
     mixed: set[Node] = set()
     for node in nodes:
         if not mixed.isdisjoint(node.all_input_nodes):
             mixed.add(node)
-        elif any(item in axes for item in node.all_input_nodes):
+        elif any(arg in axes for arg in node.all_input_nodes):
             if (axis := _axis(node, axes, images)) is None:
                 mixed.add(node)
             else:
@@ -153,20 +153,20 @@ def _follow(nodes: list[Node], given: Axes, images: Size) -> Axes:
     return axes
 
 
-def _within(layer: Node, axes: Axes, images: Size) -> tuple[list[Node], Axes, Size] | None:
+def _template_axes(layer: Node, axes: Axes, images: Size) -> tuple[list[Node], Axes, Size] | None:
     """Returns a layer's template nodes, their image axes and the template's count of images."""
     joint, args = layer_call(layer).joint, arguments(layer)[1:]
     placeholders = joint.graph.find_nodes(op="placeholder")
     inputs = (node for node in placeholders if is_source(node, "activation", "batch"))
     outer = {node: args[int(source(node).name)] for node in inputs if source(node).name.isdigit()}
-    given = {node: axes[item] for node, item in outer.items() if item in axes}
+    given = {node: axes[arg] for node, arg in outer.items() if arg in axes}
     counts = {shape(node)[axis] for node, axis in given.items()}
     if len(counts) > 1 or any(shape(outer[node])[axis] != images for node, axis in given.items()):
         return None
-    key = _within, tuple(given.items())
+    key = _template_axes, tuple(given.items())
     if key not in joint.derived:
         nodes, count = sorted(ancestors(result(joint.graph)[0])), counts.pop() if counts else 1
-        joint.derived[key] = nodes, _follow(nodes, given, count), count
+        joint.derived[key] = nodes, _image_axes(nodes, given, count), count
     return joint.derived[key]
 
 
@@ -177,7 +177,7 @@ def _axis(node: Node, axes: Axes, images: Size) -> Any:
     if calls(node, operator.getitem):
         return axes[first][node.args[1]]
     if is_layer(node):
-        inner = _within(node, axes, images)
+        inner = _template_axes(node, axes, images)
         results = result(layer_call(node).joint.graph)[0]
         return inner and [*map(inner[1].get, results), None]
     if calls(node, aten.reshape.default):
@@ -188,13 +188,13 @@ def _axis(node: Node, axes: Axes, images: Size) -> Any:
     if dims is None:
         return None
     pairs = list(zip(tensors, dims.inputs, strict=True))
-    label, *others = {labels[axes[item]] for item, labels in pairs if item in axes}
+    label, *others = {labels[axes[arg]] for arg, labels in pairs if arg in axes}
     if label is None or others:
         return None
     if any(_stride(t, x.index(label)) for t, x in pairs if t not in axes and label in x):
         return None  # another operand differs from image to image
-    found = [labels.index(label) if label in labels else None for labels in dims.outputs]
-    return found if isinstance(value(node), tuple | list) else found[0]
+    outputs = [labels.index(label) if label in labels else None for labels in dims.outputs]
+    return outputs if isinstance(value(node), tuple | list) else outputs[0]
 
 
 def _stride(node: Node, dim: int) -> int:
@@ -207,12 +207,12 @@ def _dimensions(node: Node) -> Dimensions | None:
         return dimensions(node)
     first, *others = map(value, tensor_arguments(node))
 
-    def labels(item: Any, may_have_samples: bool = True) -> tuple[int | None, ...]:
-        count = item.dim() if is_tensor(item) else 0
-        has_samples = may_have_samples and count and item.shape[0] == first.shape[0]
+    def labels(val: Any, may_have_samples: bool = True) -> tuple[int | None, ...]:
+        count = val.dim() if is_tensor(val) else 0
+        has_samples = may_have_samples and count and val.shape[0] == first.shape[0]
         return tuple(0 if has_samples and not dim else None for dim in range(count))
 
-    rest = [labels(item, is_attention(node) and item.dim() == first.dim()) for item in others]
+    rest = [labels(val, is_attention(node) and val.dim() == first.dim()) for val in others]
     results = value(node) if is_attention(node) else [value(node)]
     return Dimensions([labels(first), *rest], list(map(labels, results)))
 
@@ -220,7 +220,7 @@ def _dimensions(node: Node) -> Dimensions | None:
 def _frozen(flow: Dataflow, features: tuple[Node, ...], items: Size, axes: Axes) -> Frozen:
     kernels = sorted(node for node in ancestors(features) if node.op != "placeholder")
     # Inputs come in the order of their first use, which no other part of the record changes.
-    nodes = list(dict.fromkeys(item for node in kernels for item in (*node.all_input_nodes, node)))
+    nodes = list(dict.fromkeys(arg for node in kernels for arg in (*node.all_input_nodes, node)))
     text, sizes = _describe(nodes, features, items, axes)
     inputs = [node for node in nodes if is_source(node, "batch")]
     each = tuple(source(node).name for node in inputs if node in axes)
@@ -234,21 +234,21 @@ def _describe(nodes: list[Node], results: Any, items: Size, axes: Axes) -> _Desc
     sizes: list[Size] = []
     inputs = [node for node in nodes if is_source(node, "batch", "activation")]
 
-    def operand(reader: Node, item: Any) -> Any:
+    def operand(reader: Node, arg: Any) -> Any:
         """Describes an argument at one item's shape, undoing any expansion to the item count."""
-        if is_symbolic(item) or (type(item) is int and abs(item) > 1):
-            sizes.append(item)
+        if is_symbolic(arg) or (type(arg) is int and abs(arg) > 1):
+            sizes.append(arg)
             return "a size"
-        if not isinstance(item, Node):
-            return item
-        if not is_tensor(value(item)):
-            return digests[item]
-        axis, along = axes.get(item), axes.get(reader)
-        if type(along) is int and item not in axes and len(shape(item)) == len(shape(reader)):
-            repeats = not _stride(item, along) and quotient(shape(item)[along], items) is not None
+        if not isinstance(arg, Node):
+            return arg
+        if not is_tensor(value(arg)):
+            return digests[arg]
+        axis, along = axes.get(arg), axes.get(reader)
+        if type(along) is int and arg not in axes and len(shape(arg)) == len(shape(reader)):
+            repeats = not _stride(arg, along) and quotient(shape(arg)[along], items) is not None
             axis = along if repeats else None
-        sizes.extend(quotient(n, items) if dim == axis else n for dim, n in enumerate(shape(item)))
-        return digests[item], len(shape(item))
+        sizes.extend(quotient(n, items) if dim == axis else n for dim, n in enumerate(shape(arg)))
+        return digests[arg], len(shape(arg))
 
     def described(node: Node) -> object:
         if node in inputs:
@@ -259,7 +259,7 @@ def _describe(nodes: list[Node], results: Any, items: Size, axes: Axes) -> _Desc
         operands = map_aggregate((given, node.kwargs), functools.partial(operand, node))
         if not is_layer(node):
             return kernel_name(node), str(node.target), operands
-        inner = _of_layer(node, axes, items)
+        inner = _describe_layer(node, axes, items)
         bound = {symbol(place): size for place, size in enumerate(layer_call(node).sizes)}
         sizes.extend(substitute(size, bound) for size in inner.sizes)
         return inner.text, operands
@@ -273,13 +273,13 @@ def _describe(nodes: list[Node], results: Any, items: Size, axes: Axes) -> _Desc
     return _Description(repr([digests[node] for node in results]), sizes)
 
 
-def _of_layer(layer: Node, axes: Axes, items: Size) -> _Description:
-    joint, inner = layer_call(layer).joint, _within(layer, axes, items)
+def _describe_layer(layer: Node, axes: Axes, items: Size) -> _Description:
+    joint, inner = layer_call(layer).joint, _template_axes(layer, axes, items)
     assert inner is not None
-    nodes, own, count = inner
-    if (_of_layer, id(own)) not in joint.derived:
-        text, sizes = _describe(nodes, result(joint.graph)[0], count, own)
+    nodes, inner_axes, count = inner
+    if (key := (_describe_layer, id(inner_axes))) not in joint.derived:
+        text, sizes = _describe(nodes, result(joint.graph)[0], count, inner_axes)
         # The template's digest has all its fixed sizes.
         symbolic = list(dict.fromkeys(filter(is_symbolic, sizes)))
-        joint.derived[_of_layer, id(own)] = _Description(text + joint.template.digest, symbolic)
-    return joint.derived[_of_layer, id(own)]
+        joint.derived[key] = _Description(text + joint.template.digest, symbolic)
+    return joint.derived[key]

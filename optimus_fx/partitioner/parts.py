@@ -60,11 +60,11 @@ class Anchors:
 
     def _visit(self, node: Node) -> None:
         sources = node.all_input_nodes
-        own = node.meta["provenance"].fields if "provenance" in node.meta else ()
-        self.inputs[node] = frozenset(own).union(*(self.inputs[item] for item in sources))
+        fields = node.meta["provenance"].fields if "provenance" in node.meta else ()
+        self.inputs[node] = frozenset(fields).union(*(self.inputs[arg] for arg in sources))
         weights = [source(node).name] if is_source(node, "parameter") else []
-        for item in sources:
-            weights += () if item in self.anchored else self._weights[item]
+        for arg in sources:
+            weights += () if arg in self.anchored else self._weights[arg]
         self._weights[node] = tuple(dict.fromkeys(weights))
         reads_data = not self.inputs[node].isdisjoint(self._data) or (
             self.inputs[node] and is_matmul(node)
@@ -75,7 +75,7 @@ class Anchors:
             and any(is_within(name, path) for name in weights for path in self._encoder_modules)
         )
         is_given = is_source(node, "activation") or is_module_call(node)
-        if is_given or (weights and reads_data) or any(item in self.anchored for item in sources):
+        if is_given or (weights and reads_data) or any(arg in self.anchored for arg in sources):
             self.anchored[node] = None
 
 
@@ -86,7 +86,7 @@ class Dataflow(Anchors):
         self.trace, forward = trace, _forward(trace.graph)
         embedding = token_embedding(forward, _named_encoders(plan), _carried_fields)
         given = [node.meta["provenance"] for node in forward if "provenance" in node.meta]
-        fields = {name for own in given for name in own.fields}
+        fields = {name for provenance in given for name in provenance.fields}
         self.text = frozenset(text_inputs(forward, embedding, _carried_fields) or fields)
         self.media = trace.media - self.text
         super().__init__(trace.graph, self.text | self.media, plan.encoder_modules or ())
@@ -127,10 +127,10 @@ def _detect(flow: Dataflow) -> dict[Node, str]:
     }
     parts: dict[Node, str] = {}
     for node in filter(flow.inputs.__getitem__, flow.anchored):
-        feeders = [item for item in node.all_input_nodes if item in parts]
-        names = list(dict.fromkeys(parts[item] for item in feeders))
+        feeders = [arg for arg in node.all_input_nodes if arg in parts]
+        names = list(dict.fromkeys(parts[arg] for arg in feeders))
         weights = flow.weights_behind(node)
-        media = [flow.inputs[item] & flow.media for item in feeders]
+        media = [flow.inputs[arg] & flow.media for arg in feeders]
         if LLM in names or flow.inputs[node] & flow.text or not flow.inputs[node] & flow.media:
             parts[node] = LLM
         elif not names:
@@ -179,8 +179,8 @@ def _branch(name: str, encoder: str) -> str | None:
 
 
 def _carried_fields(index: Node) -> set[str]:
-    found = (node.meta.get("provenance") for node in ancestors([index], is_view))
-    return {name for own in found if own for name in own.carries}
+    provenances = (node.meta.get("provenance") for node in ancestors([index], is_view))
+    return {name for provenance in provenances if provenance for name in provenance.carries}
 
 
 def token_embedding(

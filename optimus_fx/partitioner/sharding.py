@@ -44,8 +44,8 @@ class Shard:
         return self.owners == bytes(sorted(self.owners))
 
     def local_shape(self, sizes: Sequence[Size]) -> list[Size]:
-        own = quotient(sizes[self.dim] * self.owners.count(0), len(self.owners))
-        return [own if dim == self.dim else size for dim, size in enumerate(sizes)]
+        local = quotient(sizes[self.dim] * self.owners.count(0), len(self.owners))
+        return [local if dim == self.dim else size for dim, size in enumerate(sizes)]
 
     def spans(self) -> list[list[tuple[int, int]]]:
         """For each rank, the start and length of each run of its indices."""
@@ -72,13 +72,13 @@ class Shard:
             if quotient(size, len(self.owners) * self.unit) is None:
                 raise Unshardable("two sizes are not known to be equal")
             return replace(self, dim=dim)
-        own = len(self.owners)
-        if size == own:
+        count = len(self.owners)
+        if size == count:
             return Shard(dim, self.owners)
-        if size > own:
-            return Shard(dim, bytes(owner for owner in self.owners for _ in range(size // own)))
-        coarse = Shard(dim, self.owners[:: own // size])
-        if coarse.resized(self.dim, own) != self:
+        if size > count:
+            return Shard(dim, bytes(owner for owner in self.owners for _ in range(size // count)))
+        coarse = Shard(dim, self.owners[:: count // size])
+        if coarse.resized(self.dim, count) != self:
             raise Unshardable("heads that share a key would fall on different ranks")
         return coarse
 

@@ -48,7 +48,7 @@ def assign_sites(
     for node in operations(flow.trace.graph):
         if not origin(node).backward:
             continue
-        inputs = [sites[item] for item in node.all_input_nodes if item in sites]
+        inputs = [sites[arg] for arg in node.all_input_nodes if arg in sites]
         if calls(node, operator.getitem) and inputs:
             sites[node] = replace(inputs[0], backward=True)
         elif calls(node, layer_backward):  # what its forward saved cannot travel
@@ -69,7 +69,7 @@ def _forward_sites(
         if node.op == "placeholder":
             continue
         part, layer = parts[name], layer_of(flow, node)
-        inputs = [sites[item] for item in node.all_input_nodes if item in sites]
+        inputs = [sites[arg] for arg in node.all_input_nodes if arg in sites]
         if calls(node, operator.getitem) and inputs:
             sites[node] = inputs[0]
             continue

@@ -37,8 +37,8 @@ def _length(spans: Sequence[tuple[int, int]]) -> int:
 def take_shard(whole: Tensor, dim: int, spans: Spans, unit: int, tp_rank: int) -> Tensor:
     cycles = _in_cycles(whole, dim, sum(map(_length, spans)), unit)
     pieces = [cycles.narrow(dim + 1, start, length) for start, length in spans[tp_rank]]
-    own = pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim + 1)
-    return own.flatten(dim, dim + 2)
+    local = pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim + 1)
+    return local.flatten(dim, dim + 2)
 
 
 def pad_shard(local: Tensor, dim: int, spans: Spans, unit: int, tp_rank: int) -> Tensor:
@@ -61,8 +61,8 @@ def stack_shards(whole: Tensor, dim: int, spans: Spans, unit: int) -> Tensor:
 
 def join_shards(stacked: Iterable[Tensor], dim: int, spans: Spans, unit: int) -> Tensor:
     pieces: dict[int, Tensor] = {}
-    for local, own in zip(stacked, spans, strict=True):
-        starts, lengths = zip(*own, strict=True)
+    for local, owned in zip(stacked, spans, strict=True):
+        starts, lengths = zip(*owned, strict=True)
         cycles = _in_cycles(local, dim, sum(lengths), unit)
         pieces.update(zip(starts, cycles.split(lengths, dim + 1), strict=True))
     return torch.cat([pieces[start] for start in sorted(pieces)], dim + 1).flatten(dim, dim + 2)
@@ -92,32 +92,32 @@ class Conversions:
     def tp_rank(self) -> Node:
         return add_source(self._graph, TP_RANK, blank((), torch.int64))
 
-    def whole(self, item: Node, reader: Node) -> Node:
-        state = self.state(item)
+    def whole(self, node: Node, reader: Node) -> Node:
+        state = self.state(node)
         if state == "whole" or isinstance(state, list):
-            return item
-        if item.op == "placeholder" and item not in self.scattered:  # a weight has no site
-            return self._gather(item, reader)
-        if item in self.scattered:
-            return self._gather_tokens(item, reader)
-        if item not in self._reduced and state == "partial":
-            self._reduced[item] = emit(self._graph, item, all_reduce, item, val=value(item))
-        elif item not in self._reduced:
-            self._reduced[item] = self._gather(item, item)
-        return self.whole(self._reduced[item], reader)
+            return node
+        if node.op == "placeholder" and node not in self.scattered:  # a weight has no site
+            return self._gather(node, reader)
+        if node in self.scattered:
+            return self._gather_tokens(node, reader)
+        if node not in self._reduced and state == "partial":
+            self._reduced[node] = emit(self._graph, node, all_reduce, node, val=value(node))
+        elif node not in self._reduced:
+            self._reduced[node] = self._gather(node, node)
+        return self.whole(self._reduced[node], reader)
 
-    def partial(self, item: Node, like: Node) -> Node:
-        state = self.state(item)
+    def partial(self, node: Node, like: Node) -> Node:
+        state = self.state(node)
         if state == "partial":
-            return item
+            return node
         target, *args = (on_first_rank,) if state == "whole" else (pad_shard, *_division(state))
-        return self.emit(like, "partial", target, item, *args, self.tp_rank(), val=value(item))
+        return self.emit(like, "partial", target, node, *args, self.tp_rank(), val=value(node))
 
-    def sharded(self, item: Node, wanted: Shard, like: Node) -> Node:
-        if self.state(item) == wanted:
-            return item
-        args = self.whole(item, like), *_division(wanted), self.tp_rank()
-        return self.emit(like, wanted, take_shard, *args, val=value(item))
+    def sharded(self, node: Node, wanted: Shard, like: Node) -> Node:
+        if self.state(node) == wanted:
+            return node
+        args = self.whole(node, like), *_division(wanted), self.tp_rank()
+        return self.emit(like, wanted, take_shard, *args, val=value(node))
 
     def scatter(self, partial: Node, wanted: Shard) -> Node:
         """Reduce-scatters a partial sum, or returns an earlier reader's reduction of it."""
@@ -132,30 +132,30 @@ class Conversions:
             self.scattered.add(self._reduced[partial])
         return self._reduced[partial]
 
-    def _gather(self, item: Node, like: Node) -> Node:
-        state, dtype = self.state(item), value(item).dtype
-        sizes = [max(state.owners) + 1, *state.local_shape(shape(item))]
-        stacked = emit(self._graph, like, all_gather, item, val=blank(sizes, dtype))
-        call: Any = aten.reshape.default, stacked, list(shape(item))
-        if not _lies_in_rank_order(state, shape(item)):
+    def _gather(self, node: Node, like: Node) -> Node:
+        state, dtype = self.state(node), value(node).dtype
+        sizes = [max(state.owners) + 1, *state.local_shape(shape(node))]
+        stacked = emit(self._graph, like, all_gather, node, val=blank(sizes, dtype))
+        call: Any = aten.reshape.default, stacked, list(shape(node))
+        if not _lies_in_rank_order(state, shape(node)):
             call = join_shards, stacked, *_division(state)
-        return emit(self._graph, like, *call, val=blank(shape(item), dtype))
+        return emit(self._graph, like, *call, val=blank(shape(node), dtype))
 
-    def _gather_tokens(self, item: Node, reader: Node) -> Node:
+    def _gather_tokens(self, node: Node, reader: Node) -> Node:
         """All-gathers a scattered tensor, once for all its views (q, k and v). Backward gathers
         again, as in Megatron-LM, so only the shard is kept. A recomputed layer does so anyway."""
-        is_beside = item.op == "placeholder" or site(reader).part == site(item).part
-        like = reader if is_beside else item
-        key = item, site(like).home, site(like).backward and self._layout.recompute != "full"
+        is_beside = node.op == "placeholder" or site(reader).part == site(node).part
+        like = reader if is_beside else node
+        key = node, site(like).home, site(like).backward and self._layout.recompute != "full"
         if key not in self._gathered:
-            base, *rest = item.args or [None]
-            if calls(item, *_REPEATED_AFTER_GATHER) and base in self.scattered:
+            base, *rest = node.args or [None]
+            if calls(node, *_REPEATED_AFTER_GATHER) and base in self.scattered:
                 assert isinstance(base, Node)
-                call: Any = item.target, self._gather_tokens(base, like), *rest
-                options: Any = {"val": value(item), **item.kwargs}
+                call: Any = node.target, self._gather_tokens(base, like), *rest
+                options: Any = {"val": value(node), **node.kwargs}
                 self._gathered[key] = emit(self._graph, like, *call, **options)
             else:
-                self._gathered[key] = self._gather(item, like)
+                self._gathered[key] = self._gather(node, like)
         return self._gathered[key]
 
 

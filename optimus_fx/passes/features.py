@@ -35,7 +35,7 @@ def keep_feature(feature: torch.Tensor, kept: dict, name: str, tp_rank: int) -> 
 def keep_features(graph: Graph, part: str, positions: Sequence[int]) -> None:
     """Adds nodes that copy out the features, which are at these `positions` in the trace."""
     nothing = blank((), torch.int64)
-    kept, tp_rank = (add_source(graph, item, nothing) for item in (KEPT, TP_RANK))
+    kept, tp_rank = (add_source(graph, source, nothing) for source in (KEPT, TP_RANK))
     for index, node in enumerate(_at(graph, positions)):
         with graph.inserting_after(after_results(node)):
             name = feature_name(part, index)

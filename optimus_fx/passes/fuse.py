@@ -51,8 +51,8 @@ def fuse(module: GraphModule) -> GraphModule:
         for node in (node for node in run if node not in inside):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         if inside:
-            read = (item for node in inside for item in node.all_input_nodes)
-            inputs = list(dict.fromkeys(item for item in read if item not in inside))
+            read = (arg for node in inside for arg in node.all_input_nodes)
+            inputs = list(dict.fromkeys(arg for arg in read if arg not in inside))
             outputs = [node for node in inside if any(user not in inside for user in node.users)]
             name = f"inductor_{len(members)}"
             members[name] = Fused(inputs, list(inside), outputs)
@@ -75,7 +75,7 @@ def _fusable(run: Sequence[Node]) -> dict[Node, None]:
     """Returns the run without the views of its inputs, or nothing if that is a single kernel."""
     inside: dict[Node, None] = {}
     for node in run:
-        if not is_view(node) or any(item in inside for item in node.all_input_nodes):
+        if not is_view(node) or any(arg in inside for arg in node.all_input_nodes):
             inside[node] = None
     leaving = (node for node in inside if any(user not in inside for user in node.users))
     is_worthwhile = sum(not is_view(node) for node in inside) > 1
@@ -113,10 +113,10 @@ class Fused(nn.Module):
         # Strides are known only now: a tensor from another rank or kernel has its own.
         kinds = tuple(
             [
-                (item.shape, item.stride(), item.dtype, item.device)
-                if isinstance(item, torch.Tensor)
-                else item
-                for item in inputs
+                (arg.shape, arg.stride(), arg.dtype, arg.device)
+                if isinstance(arg, torch.Tensor)
+                else arg
+                for arg in inputs
             ]
         )
         if self._first is None:

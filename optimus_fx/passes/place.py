@@ -33,7 +33,7 @@ def place(graph: Graph, sites: Mapping[Node, Site]) -> Graph:
             filter(is_missing, ancestors([root], is_missing)), key=position.__getitem__
         )
         for node in missing:
-            local[node] = placed.node_copy(node, lambda item: shared.get(item) or local[item])
+            local[node] = placed.node_copy(node, lambda arg: shared.get(arg) or local[arg])
             local[node].meta.update(site=site, position=position[node], draw=draw.get(node, 0))
         # Views of weights are free. One for each use keeps them out of segments' inputs.
         for node in filter(_is_weight_view, missing[:-1]):

@@ -46,9 +46,9 @@ def recompute(graph: Graph, mode: str) -> None:
                 copies[node] = graph.node_copy(node, lambda arg: copies.get(arg, arg))
                 copies[node].meta["site"] = replace(site(node), backward=True)
                 # Every result of a kernel is taken at once, so that its tuple is never kept.
-                for item in (user for user in node.users if calls(user, operator.getitem)):
-                    if item in repeatable and item not in missing:
-                        missing.insert(missing.index(node) + 1, item)
+                for getitem in (user for user in node.users if calls(user, operator.getitem)):
+                    if getitem in repeatable and getitem not in missing:
+                        missing.insert(missing.index(node) + 1, getitem)
         for node in saved:
             reader.replace_input_with(node, copies[node])
     for node in sorted([*copies, *copies.values()], reverse=True):
@@ -77,10 +77,10 @@ def _storage_of(collective: Node) -> Node:
 
 
 def _stays_in_layer(node: Node, mode: str) -> bool:
-    def region(own: Node) -> object:
-        is_whole_layer = mode == "full" and site(own).layer is not None
-        number = 0 if is_whole_layer else origin(own).checkpoint
-        return (site(own).home, number) if number else site(own)
+    def region(member: Node) -> object:
+        is_whole_layer = mode == "full" and site(member).layer is not None
+        number = 0 if is_whole_layer else origin(member).checkpoint
+        return (site(member).home, number) if number else site(member)
 
     users = (user for user in node.users if user.op == "output" or not site(user).backward)
     return all(u.op != "output" and not is_layer(u) and region(u) == region(node) for u in users)

@@ -90,43 +90,43 @@ class _Sharder(Conversions):
             if isinstance(results, Node):
                 output.args = (self.whole(results, results),)
             else:
-                output.args = (tuple(self._handed(own, output) for own in results),)
+                output.args = (tuple(self._at_boundary(group, output) for group in results),)
         for node, state in self.states.items():
             node.meta["val"] = _local(value(node), state)
             node.meta["sharded"] = isinstance(state[0] if isinstance(state, list) else state, Shard)
             if isinstance(state, Shard) and calls(node, *_TAKES_SIZES):
                 node.update_arg(1, list(shape(node)))
 
-    def _stream(self, item: Node, layer: Node) -> Shard:
+    def _stream(self, arg: Node, layer: Node) -> Shard:
         dim = self._streams[layer]
-        return Shard.even(dim, shape(item)[dim], self.tp(layer))
+        return Shard.even(dim, shape(arg)[dim], self.tp(layer))
 
-    def _handed(self, items: Sequence[Any], layer: Node) -> list[Any]:
+    def _at_boundary(self, args: Sequence[Any], layer: Node) -> list[Any]:
         """Converts the tensors that pass between a record and a template, the stream first."""
         handed = []
-        for place, item in enumerate(items):
-            if item is None or is_source(item, "gradient"):
-                handed.append(item)
+        for place, arg in enumerate(args):
+            if arg is None or is_source(arg, "gradient"):
+                handed.append(arg)
                 continue
             # A template's output serves both passes, so each result is converted at its own site.
-            like = item if layer.op == "output" and item.op != "placeholder" else layer
+            like = arg if layer.op == "output" and arg.op != "placeholder" else layer
             if place or layer not in self._streams:
-                handed.append(self.whole(item, like))
+                handed.append(self.whole(arg, like))
             else:
-                wanted = self._stream(item, layer)
-                item = self.scatter(item, wanted) if self.state(item) == "partial" else item
-                handed.append(self.sharded(item, wanted, like))
+                wanted = self._stream(arg, layer)
+                arg = self.scatter(arg, wanted) if self.state(arg) == "partial" else arg
+                handed.append(self.sharded(arg, wanted, like))
         return handed
 
     def _visit_layer(self, node: Node) -> list[State]:
         call, *inputs = arguments(node)
         states: list[State] = ["whole"] * len(value(node))
         if calls(node, layer_backward):
-            node.args = call, inputs[0], *self._handed(inputs[1:], node)
+            node.args = call, inputs[0], *self._at_boundary(inputs[1:], node)
         else:
             weights = call.template.weights
             others = [None if at in weights else arg for at, arg in enumerate(inputs)]
-            handed = enumerate(self._handed(others, node))
+            handed = enumerate(self._at_boundary(others, node))
             node.args = call, *(inputs[at] if at in weights else arg for at, arg in handed)
         if node in self._streams and (calls(node, layer_forward) or call.returned[:1] == (0,)):
             dim = self._streams[node]
@@ -136,14 +136,14 @@ class _Sharder(Conversions):
 
     def _cross_stages(self, node: Node) -> None:
         """Converts inputs from other stages: to a rank's own tokens within a part, else whole."""
-        for item in node.all_input_nodes:
-            if item.op == "placeholder" or site(item).home == site(node).home:
+        for arg in node.all_input_nodes:
+            if arg.op == "placeholder" or site(arg).home == site(node).home:
                 continue
-            is_within_part = site(item).part == site(node).part
-            sent = self._summed(item, node) if is_within_part else item
+            is_within_part = site(arg).part == site(node).part
+            sent = self._summed(arg, node) if is_within_part else arg
             if not is_within_part or sent not in self.scattered:
                 sent = self.whole(sent, node)
-            node.replace_input_with(item, sent)
+            node.replace_input_with(arg, sent)
 
     def _visit(self, node: Node) -> Any:
         """Converts a node's inputs as it needs them, and returns the state of its result."""
@@ -158,14 +158,14 @@ class _Sharder(Conversions):
         if is_accumulation(node):
             return self._visit_accumulation(node)
         if self._stays_partial(node):
-            node.args = map_arg(node.args, lambda item: self.partial(item, node))
+            node.args = map_arg(node.args, lambda arg: self.partial(arg, node))
             return "partial"
-        for item in node.all_input_nodes:
-            node.replace_input_with(item, self._summed(item, node))
-        tokens = [item for item in node.all_input_nodes if item in self.scattered]
+        for arg in node.all_input_nodes:
+            node.replace_input_with(arg, self._summed(arg, node))
+        tokens = [arg for arg in node.all_input_nodes if arg in self.scattered]
         if has_features := self._reads_feature_shards(node):
-            for item in tokens:
-                node.replace_input_with(item, self.whole(item, node))
+            for arg in tokens:
+                node.replace_input_with(arg, self.whole(arg, node))
         if not tokens and not has_features:
             return "whole"
         try:
@@ -180,23 +180,23 @@ class _Sharder(Conversions):
         return state
 
     def _reads_feature_shards(self, node: Node) -> bool:
-        states = (self.state(item) for item in node.all_input_nodes if item not in self.scattered)
+        states = (self.state(arg) for arg in node.all_input_nodes if arg not in self.scattered)
         return any(isinstance(state, Shard) for state in states)
 
-    def _summed(self, item: Node, reader: Node) -> Node:
+    def _summed(self, arg: Node, reader: Node) -> Node:
         """Reduces a partial sum: scattered if `reader` can run on some tokens, or else whole."""
-        if self.state(item) != "partial":
-            return item
+        if self.state(arg) != "partial":
+            return arg
         has_rule = calls(reader, aten.reshape.default) or dimensions(reader) is not None
         if self._layout.sequence_parallel and has_rule and not self._reads_feature_shards(reader):
-            sizes, tp = shape(item), self.tp(item)
-            beside = (x for x in reader.all_input_nodes if x in self.scattered)
+            sizes, tp = shape(arg), self.tp(arg)
+            beside = (other for other in reader.all_input_nodes if other in self.scattered)
             options = [self.state(other) for other in beside if shape(other) == sizes]
             if (dim := token_dimension(sizes, tp)) is not None:
                 options.append(Shard.even(dim, sizes[dim], tp))
             if options:
-                return self.scatter(item, options[0])
-        return self.whole(item, reader)
+                return self.scatter(arg, options[0])
+        return self.whole(arg, reader)
 
     def _visit_accumulation(self, node: Node) -> State:
         total, share = arguments(node)
@@ -217,8 +217,8 @@ class _Sharder(Conversions):
         An all-reduce works in place, so it can be put off only for a tensor with one reader.
         """
         inputs = node.all_input_nodes
-        partial = [item for item in inputs if self.state(item) == "partial"]
-        if not partial or any(self._reads[item] > 1 for item in partial):
+        partial = [arg for arg in inputs if self.state(arg) == "partial"]
+        if not partial or any(self._reads[arg] > 1 for arg in partial):
             return False
         if calls(node, aten._to_copy.default):
             return site(node).backward and value(node).is_floating_point()
@@ -230,7 +230,7 @@ class _Sharder(Conversions):
 
     def _visit_sharded(self, node: Node) -> Any:
         """Runs a node on shards and returns its result's state, or raises `Unshardable`."""
-        first = next(item for item in tensor_arguments(node) if isinstance(self.state(item), Shard))
+        first = next(arg for arg in tensor_arguments(node) if isinstance(self.state(arg), Shard))
         given: Shard = self.state(first)
         if calls(node, aten.reshape.default):
             return reshaped(given, shape(first), shape(node))
@@ -238,7 +238,7 @@ class _Sharder(Conversions):
         is_cut |= calls(node, aten.slice_backward.default) and node.args[2] == given.dim
         if not is_cut:
             return self._visit_by_labels(node, first, given)
-        if any(is_symbolic(shape(item)[given.dim]) for item in (node, *node.all_input_nodes)):
+        if any(is_symbolic(shape(arg)[given.dim]) for arg in (node, *node.all_input_nodes)):
             raise Unshardable("its pieces vary in size")
         if calls(node, aten.slice.Tensor):
             _, dim, start, end, step = arguments(node)
@@ -293,11 +293,11 @@ class _Sharder(Conversions):
             wanted[0] = "partial"  # the bias counts once
         remaining = iter(wanted)
 
-        def convert(item: Node) -> Node:
+        def convert(arg: Node) -> Node:
             state = next(remaining)
             if isinstance(state, Shard):
-                return self.sharded(item, state, node)
-            return self.whole(item, node) if state == "whole" else self.partial(item, node)
+                return self.sharded(arg, state, node)
+            return self.whole(arg, node) if state == "whole" else self.partial(arg, node)
 
         node.args, node.kwargs = map_arg((node.args, node.kwargs), convert)
         return states if has_several else states[0]

@@ -39,22 +39,22 @@ def simplify(graph: Graph) -> None:
 
 def _is_float(node: Node) -> bool:
     """Whether a node and its inputs have one floating-point type, so nothing is promoted."""
-    dtype, *others = {getattr(value(item), "dtype", None) for item in (node, *node.all_input_nodes)}
+    dtype, *others = {getattr(value(arg), "dtype", None) for arg in (node, *node.all_input_nodes)}
     return not others and dtype is not None and dtype.is_floating_point
 
 
-def _is_step(item: Any, reader: Node, *targets: object) -> TypeGuard[Node]:
+def _is_inner(arg: Any, reader: Node, *targets: object) -> TypeGuard[Node]:
     """Whether `arg` calls one of `targets`, for `reader` alone and at its site."""
-    if not calls(item, *targets) or item.kwargs or len(item.users) > 1:
+    if not calls(arg, *targets) or arg.kwargs or len(arg.users) > 1:
         return False
-    return site(item) == site(reader) and _is_float(item)
+    return site(arg) == site(reader) and _is_float(arg)
 
 
-def _factor(item: Any) -> float | None:
+def _factor(arg: Any) -> float | None:
     """Returns the plain number by which `arg` scales its input, or None."""
-    if not calls(item, *_SCALINGS) or type(item.args[1]) not in (int, float) or not item.args[1]:
+    if not calls(arg, *_SCALINGS) or type(arg.args[1]) not in (int, float) or not arg.args[1]:
         return None
-    return item.args[1] if calls(item, _MUL, aten.mul.Scalar) else 1 / item.args[1]
+    return arg.args[1] if calls(arg, _MUL, aten.mul.Scalar) else 1 / arg.args[1]
 
 
 def _is_moderate(factor: float | None) -> bool:
@@ -104,12 +104,12 @@ def _gate_backward(product: Node, x: Node, gate: Node, k: float) -> list[tuple[N
     total, gradient = next(iter(direct.users)), arguments(direct)[0]
     if not calls(total, _ADD) or total.kwargs or site(total).home != site(product).home:
         return None
-    through = next((other for own, other in _both_ways(total) if own is direct), None)
+    through = next((other for term, other in _both_ways(total) if term is direct), None)
     is_match = (
-        _is_step(through, total, _MUL)
+        _is_inner(through, total, _MUL)
         and through.args == (slope, k)
-        and _is_step(slope, total, aten.sigmoid_backward.default)
-        and _is_step(inner := slope.args[0], total, _MUL)
+        and _is_inner(slope, total, aten.sigmoid_backward.default)
+        and _is_inner(inner := slope.args[0], total, _MUL)
         and inner.args == (gradient, x)
         and shape(gradient) == shape(x)
     )
@@ -119,21 +119,21 @@ def _gate_backward(product: Node, x: Node, gate: Node, k: float) -> list[tuple[N
 def _halves(node: Node) -> Node | None:
     """Joins the gradients of two slices that make a whole, instead of padding and adding them."""
     halves = arguments(node) if calls(node, _ADD) else ()
-    if not halves or not all(_is_step(half, node, aten.slice_backward.default) for half in halves):
+    if not halves or not all(_is_inner(half, node, aten.slice_backward.default) for half in halves):
         return None
     if any(type(bound) is not int for half in halves for bound in half.args[3:]):
         return None
     first, second = sorted(map(arguments, halves), key=lambda args: args[3])
     sizes, dim = list(shape(node)), first[2]
     edges = (sizes, dim, 0, second[3], 1), (sizes, dim, first[4], sizes[dim], 1)
-    if tuple((list(own[1]), *own[2:]) for own in (first, second)) != edges:
+    if tuple((list(args[1]), *args[2:]) for args in (first, second)) != edges:
         return None
     return _call(node, aten.cat.default, [first[0], second[0]], dim)
 
 
 def _scale_before_expanding(node: Node) -> Node | None:
     scales = calls(node, *_SCALINGS) and (_factor(node) is not None or is_symbolic(node.args[1]))
-    if not scales or not _is_step(base := node.args[0], node, aten.expand.default):
+    if not scales or not _is_inner(base := node.args[0], node, aten.expand.default):
         return None
     small = arguments(base)[0]
     scaled = emit(node.graph, node, node.target, small, node.args[1], val=value(small))  # type: ignore[arg-type]
@@ -143,13 +143,13 @@ def _scale_before_expanding(node: Node) -> Node | None:
 def _multiply_add(node: Node) -> Node | None:
     """Turns `a + b * c` into `addcmul`, where `c` may itself be scaled by a number."""
     for addend, product in _both_ways(node) if calls(node, _ADD) else ():
-        if not isinstance(addend, Node) or not _is_step(product, node, _MUL):
+        if not isinstance(addend, Node) or not _is_inner(product, node, _MUL):
             continue
-        if not all(isinstance(item, Node) for item in product.args):
+        if not all(isinstance(arg, Node) for arg in product.args):
             continue
-        for one, other in _both_ways(product):
-            if _is_step(other, node, _MUL, aten.mul.Scalar) and _is_moderate(k := _factor(other)):
-                return _call(node, aten.addcmul.default, addend, one, other.args[0], value=k)
+        for factor, other in _both_ways(product):
+            if _is_inner(other, node, _MUL, aten.mul.Scalar) and _is_moderate(k := _factor(other)):
+                return _call(node, aten.addcmul.default, addend, factor, other.args[0], value=k)
         return _call(node, aten.addcmul.default, addend, *product.args)
     return None
 

@@ -26,8 +26,8 @@ def own_indices(
     """Maps indices to this rank's `count` rows. An index that no rank has stays an error."""
     owner = indices.div(count, rounding_mode="floor")
     other = torch.where((owner >= 0) & (owner < ranks), _ELSEWHERE, count)
-    own = torch.where(owner == tp_rank, indices - tp_rank * count, other)
-    return own if skipped is None else own.masked_fill(indices == skipped, _ELSEWHERE)
+    local = torch.where(owner == tp_rank, indices - tp_rank * count, other)
+    return local if skipped is None else local.masked_fill(indices == skipped, _ELSEWHERE)
 
 
 def on_vocabulary_shards(node: Node, ranks: Conversions) -> Node | None:
@@ -36,10 +36,10 @@ def on_vocabulary_shards(node: Node, ranks: Conversions) -> Node | None:
     return None if rule is None else rule(node, ranks)
 
 
-def _even_along(dim: int, item: Node, ranks: Conversions) -> Shard | None:
-    state = ranks.state(item)
-    is_along = isinstance(state, Shard) and state.dim == dim % len(shape(item))
-    return state if is_along and state.is_even and item not in ranks.scattered else None
+def _even_along(dim: int, tensor: Node, ranks: Conversions) -> Shard | None:
+    state = ranks.state(tensor)
+    is_along = isinstance(state, Shard) and state.dim == dim % len(shape(tensor))
+    return state if is_along and state.is_even and tensor not in ranks.scattered else None
 
 
 def _localised(
@@ -80,30 +80,30 @@ def _embedding_backward(node: Node, ranks: Conversions) -> Node | None:
     return ranks.emit(node, shard, node.target, *args, val=value(node))
 
 
-def _widened(node: Node, item: Node, ranks: Conversions) -> Node:
-    return _cast(node, item, torch.promote_types(value(item).dtype, torch.float32), ranks)
+def _widened(node: Node, tensor: Node, ranks: Conversions) -> Node:
+    return _cast(node, tensor, torch.promote_types(value(tensor).dtype, torch.float32), ranks)
 
 
-def _cast(node: Node, item: Node, dtype: torch.dtype, ranks: Conversions) -> Node:
-    if value(item).dtype == dtype:
-        return item
-    return ranks.emit(node, ranks.state(item), aten._to_copy.default, item, dtype=dtype)
+def _cast(node: Node, tensor: Node, dtype: torch.dtype, ranks: Conversions) -> Node:
+    if value(tensor).dtype == dtype:
+        return tensor
+    return ranks.emit(node, ranks.state(tensor), aten._to_copy.default, tensor, dtype=dtype)
 
 
-def _log_of_sum(node: Node, logits: Node, ranks: Conversions) -> Node:
+def _joint_logsumexp(node: Node, logits: Node, ranks: Conversions) -> Node:
     """Adds a logsumexp over all ranks along the sharded dimension, which it keeps."""
     dim, tp = ranks.state(logits).dim, ranks.tp(node)
     sizes = [tp if index == dim else size for index, size in enumerate(shape(logits))]
     call = aten.logsumexp.default, logits, [dim], True
-    own = ranks.emit(node, Shard.even(dim, tp, tp), *call, val=blank(sizes, value(logits).dtype))
-    return ranks.emit(node, "whole", aten.logsumexp.default, ranks.whole(own, node), [dim], True)
+    local = ranks.emit(node, Shard.even(dim, tp, tp), *call, val=blank(sizes, value(logits).dtype))
+    return ranks.emit(node, "whole", aten.logsumexp.default, ranks.whole(local, node), [dim], True)
 
 
 def _logsumexp(node: Node, ranks: Conversions) -> Node | None:
     given = named(node)
     if len(given["dim"]) != 1 or not _even_along(given["dim"][0], given["self"], ranks):
         return None
-    total = _log_of_sum(node, _widened(node, given["self"], ranks), ranks)
+    total = _joint_logsumexp(node, _widened(node, given["self"], ranks), ranks)
     total = ranks.emit(node, "whole", aten.reshape.default, total, list(shape(node)))
     return _cast(node, total, value(node).dtype, ranks)
 
@@ -113,7 +113,7 @@ def _log_softmax(node: Node, ranks: Conversions) -> Node | None:
     if not (shard := _even_along(given["dim"], given["self"], ranks)):
         return None
     logits = _widened(node, given["self"], ranks)
-    result = ranks.emit(node, shard, aten.sub.Tensor, logits, _log_of_sum(node, logits, ranks))
+    result = ranks.emit(node, shard, aten.sub.Tensor, logits, _joint_logsumexp(node, logits, ranks))
     return _cast(node, result, value(node).dtype, ranks)
 
 
@@ -123,13 +123,13 @@ def _log_softmax_backward(node: Node, ranks: Conversions) -> Node | None:
         return None
     gradient = _widened(node, ranks.sharded(given["grad_output"], shard, node), ranks)
     total = ranks.emit(node, "partial", aten.sum.dim_IntList, gradient, [shard.dim], True)
-    chances = ranks.emit(node, shard, aten.exp.default, _widened(node, given["output"], ranks))
-    args = gradient, chances, ranks.whole(total, node)
+    probs = ranks.emit(node, shard, aten.exp.default, _widened(node, given["output"], ranks))
+    args = gradient, probs, ranks.whole(total, node)
     result = ranks.emit(node, shard, aten.addcmul.default, *args, value=-1)
     return _cast(node, result, value(node).dtype, ranks)
 
 
-def _likelihood(node: Node, ranks: Conversions) -> Node | None:
+def _nll_loss(node: Node, ranks: Conversions) -> Node | None:
     """Shards `nll_loss`, forward or backward. Capture has spelt a mean as a sum over a count."""
     given = named(node)
     shard = _even_along(-1, given["self"], ranks)
@@ -151,6 +151,6 @@ _RULES: dict[Any, Callable[[Node, Conversions], Node | None]] = {
     aten.logsumexp.default: _logsumexp,
     aten._log_softmax.default: _log_softmax,
     aten._log_softmax_backward_data.default: _log_softmax_backward,
-    aten.nll_loss_forward.default: _likelihood,
-    aten.nll_loss_backward.default: _likelihood,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss_backward.default: _nll_loss,
 }

@@ -62,7 +62,7 @@ class FeatureCache:
         sums = defaultdict(list)
         for tensor in frozen:
             sums[tensor.device].append(bit_sums(tensor.detach()).view(torch.uint8))
-        digests = [content_digest(torch.cat(own)) for own in sums.values()]
+        digests = [content_digest(torch.cat(of_device)) for of_device in sums.values()]
         weights = others, [(tensor.data_ptr(), version_of(tensor)) for tensor in frozen], digests
         has_changed, self._weights = weights != self._weights, weights
         return has_changed and bool(self._entries)
@@ -74,7 +74,7 @@ class FeatureCache:
         self, frozen: Mapping[str, Frozen], inputs: Mapping[str, Tensor], sizes: Sizes
     ) -> Lookup:
         """Finds a microbatch's hits. It changes nothing, since the step may yet be refused."""
-        keys = {part: _keys(own, inputs, sizes) for part, own in frozen.items()}
+        keys = {part: _keys(work, inputs, sizes) for part, work in frozen.items()}
         hits = [part for part in frozen if all(key in self._entries for key in keys[part])]
         features = {}
         for part in hits:
@@ -111,4 +111,4 @@ def _keys(frozen: Frozen, inputs: Mapping[str, Tensor], sizes: Sizes) -> list[by
     shared += [content_digest(inputs[name]) for name in frozen.shared_inputs]
     common = hashlib.sha256(b"".join(shared)).digest()
     each = [inputs[name].reshape(items, -1) for name in frozen.inputs]
-    return [common + b"".join(content_digest(own[item]) for own in each) for item in range(items)]
+    return [common + b"".join(content_digest(rows[item]) for rows in each) for item in range(items)]

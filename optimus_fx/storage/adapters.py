@@ -39,12 +39,12 @@ def saved_ids(module: Any, merge: bool) -> set[int]:
     select, blank = sys.modules["peft"].get_peft_model_state_dict, _copy_with(module, {})
     state = blank.state_dict()
     saved = {
-        item.untyped_storage()
+        tensor.untyped_storage()
         for name in module.peft_config
-        for item in select(blank, state, name).values()
+        for tensor in select(blank, state, name).values()
     }
     pairs = zip(module.parameters(), blank.parameters(), strict=True)
-    return {id(own) for own, twin in pairs if twin.untyped_storage() in saved}
+    return {id(parameter) for parameter, twin in pairs if twin.untyped_storage() in saved}
 
 
 def write(module: nn.Module, wholes: Wholes, saved: set[int], merge: bool, folder: Path) -> None:
@@ -52,7 +52,7 @@ def write(module: nn.Module, wholes: Wholes, saved: set[int], merge: bool, folde
     twin = _copy_with(module, wholes)
     (twin.merge_and_unload() if merge else twin).save_pretrained(folder)
     left_out = wholes.keys() - saved
-    others = {name: wholes[id(x)] for name, x in module.named_parameters() if id(x) in left_out}
+    others = {name: wholes[id(p)] for name, p in module.named_parameters() if id(p) in left_out}
     if others:
         save_file(others, folder / OTHERS, {"format": "pt"})
         logger.warning(
@@ -66,7 +66,7 @@ def write(module: nn.Module, wholes: Wholes, saved: set[int], merge: bool, folde
 def _copy_with(module: nn.Module, wholes: Wholes) -> Any:
     """Copies `module` with these values. Any other parameter is on the meta device."""
     copies: dict[int, Any] = {id(buffer): buffer.cpu().clone() for buffer in module.buffers()}
-    for own in module.parameters():
-        blank = torch.empty(own.shape, dtype=own.dtype, device="meta")
-        copies[id(own)] = nn.Parameter(wholes.get(id(own), blank), own.requires_grad)
+    for weight in module.parameters():
+        blank = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        copies[id(weight)] = nn.Parameter(wholes.get(id(weight), blank), weight.requires_grad)
     return copy.deepcopy(module, copies)

@@ -70,7 +70,7 @@ def write(folder: Path, entries: Iterable[Entry], rank: int, ranks: int) -> Writ
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         writer.set_up_storage_writer(False, rank=rank + number * ranks, use_collectives=False)
         plan = writer.prepare_local_plan(planner.SavePlan(items))
-        written.results += writer.write_data(plan, _Tensors(items, batch)).wait()  # type: ignore[arg-type]
+        written.results += writer.write_data(plan, _SavePlanner(items, batch)).wait()  # type: ignore[arg-type]
         written.items += items
     names = {result.storage_data.relative_path for result in written.results}
     written.files = {name: _checksum(folder / name) for name in names}
@@ -78,14 +78,15 @@ def write(folder: Path, entries: Iterable[Entry], rank: int, ranks: int) -> Writ
 
 
 def commit(folder: Path, of_ranks: Sequence[Written]) -> None:
-    files = {name: summary for own in of_ranks for name, summary in own.files.items()}
+    files = {name: summary for written in of_ranks for name, summary in written.files.items()}
     for name in files:
         if not (folder / name).exists():
             raise CheckpointError(
                 f"Ranks see different folders at {folder.parent}. Use a shared one."
             )
-    described = metadata.Metadata(_described(item for own in of_ranks for item in own.items))
-    dcp.FileSystemWriter(folder).finish(described, [own.results for own in of_ranks])
+    items = (item for written in of_ranks for item in written.items)
+    described = metadata.Metadata(_tensor_metadata(items))
+    dcp.FileSystemWriter(folder).finish(described, [written.results for written in of_ranks])
     files[_METADATA] = _checksum(folder / _METADATA)
     pointer.write_durably(folder / CHECKSUMS, json.dumps(files))
     pointer.point_to(folder)
@@ -129,7 +130,7 @@ class Folder:
 
     def read(self, items: list[planner.ReadItem], chunks: Sequence[Chunk]) -> None:
         with failing_as(f"Cannot read a checkpoint from {self.path.parent}"):
-            self._reader.read_data(planner.LoadPlan(items), _Targets(chunks)).wait()  # type: ignore[arg-type]
+            self._reader.read_data(planner.LoadPlan(items), _LoadPlanner(chunks)).wait()  # type: ignore[arg-type]
 
     def _check_file(self, name: str) -> None:
         (size, checksum), (expected_size, expected) = _checksum(self.path / name), self._files[name]
@@ -153,7 +154,7 @@ class _Saved(Stored):
         self._folder.read(create_read_items_for_chunk_list(self._key, self._entry, boxes), chunks)
 
 
-class _Tensors:
+class _SavePlanner:
     """The part of a `SavePlanner` that a writer calls."""
 
     def __init__(self, items: Sequence[planner.WriteItem], entries: Sequence[Entry]) -> None:
@@ -163,7 +164,7 @@ class _Tensors:
         return self._entries[item.index].chunk.values
 
 
-class _Targets:
+class _LoadPlanner:
     """The part of a `LoadPlanner` that a reader calls."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
@@ -201,7 +202,7 @@ def _write_item(entry: Entry) -> planner.WriteItem:
     return planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
 
 
-def _described(items: Iterable[planner.WriteItem]) -> dict[str, Any]:
+def _tensor_metadata(items: Iterable[planner.WriteItem]) -> dict[str, Any]:
     tensors: dict[str, metadata.TensorStorageMetadata] = {}
     for item in items:
         data = item.tensor_data

@@ -40,13 +40,13 @@ def renamer(model: Any) -> Callable[[str], str]:
     rules: Any = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    own = model.state_dict(keep_vars=True)
+    state = model.state_dict(keep_vars=True)
 
     def rename(key: str) -> str:
         name, is_converted = loading.rename_source_key(
-            key, renamings, converters, model.base_model_prefix, own
+            key, renamings, converters, model.base_model_prefix, state
         )
-        if is_converted and key not in own:
+        if is_converted and key not in state:
             raise CheckpointError(
                 f"transformers has to split, join or reorder {key} to make {name}. Load the model "
                 "once, and write it with save_pretrained(folder, save_original_format=False)."
@@ -59,7 +59,7 @@ def renamer(model: Any) -> Callable[[str], str]:
 def compute_buffer(model: nn.Module, name: str) -> torch.Tensor | None:
     """The value of a buffer that files leave out, such as a rotary table, if the model knows it."""
     path, _, leaf = name.rpartition(".")
-    around = (own for at, own in model.named_modules() if is_within(path, at))
+    around = (module for at, module in model.named_modules() if is_within(path, at))
     owners: list[Any] = list(filter(is_pretrained_model, around))
     if not owners:
         return None

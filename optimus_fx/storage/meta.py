@@ -13,22 +13,22 @@ from optimus_fx.storage.hugging_face import compute_buffer
 logger = logging.getLogger("optimus_fx")
 
 
-def values_of_buffers(model: nn.Module, found: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
+def values_of_buffers(model: nn.Module, stored: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
     """Returns the values of buffers that are `stored` or on the meta device. Changes nothing, and
     refuses a model that would lack any value."""
-    lacking = {name: p for name, p in model.named_parameters() if name not in found}
+    lacking = {name: p for name, p in model.named_parameters() if name not in stored}
     for name in (name for name, parameter in lacking.items() if parameter.is_meta):
         remedy = "Pass compile `weights`, a safetensors folder or a hub name, or use explain."
-        if found:
+        if stored:
             remedy = "`weights` does not have it. Build a new module off that device."
         raise PlanError(f"{name} is on the meta device. {remedy}")
-    if found and lacking:
+    if stored and lacking:
         first = next(iter(lacking))
         logger.warning("%d parameters, such as %s, are not in `weights`.", len(lacking), first)
     values, persistent = {}, model.state_dict(keep_vars=True).keys()
     for name, buffer in model.named_buffers():
-        if name in found:
-            values[name] = found[name].whole()
+        if name in stored:
+            values[name] = stored[name].whole()
         elif buffer.is_meta:
             if name in persistent or (value := compute_buffer(model, name)) is None:
                 raise PlanError(

@@ -106,7 +106,7 @@ def point_to(folder: Path) -> None:
 
 
 def remove_unused(path: Path) -> None:
-    for folder in (own for own in path.iterdir() if _FOLDER.fullmatch(own.name)):
+    for folder in (entry for entry in path.iterdir() if _FOLDER.fullmatch(entry.name)):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             if is_checkpoint(path) and current_folder(path) == folder:
                 continue

@@ -57,45 +57,45 @@ def find_weights(
 
     An inner module's files outrank those of a module around it.
     """
-    names = {id(item): name for name, item in (*model.named_parameters(), *model.named_buffers())}
+    names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
     modules = dict(model.named_modules())
-    found: dict[str, Pretrained] = {}
+    by_name: dict[str, Pretrained] = {}
     sources = []
     locations = weights if isinstance(weights, Mapping) else {"": weights}
     for path, location in sorted(locations.items(), key=lambda pair: len(pair[0])):
         if path not in modules:
             raise PlanError(f"weights names {path!r}, which is no module.{suggest(path, modules)}")
-        own = modules[path].state_dict(keep_vars=True)
+        state = modules[path].state_dict(keep_vars=True)
         with failing_as(f"Cannot read weights from {location}"):
-            listed, unused = _listed(files := _files(location), own, modules[path])
+            listed, unused = _listed(files := _files(location), state, modules[path])
         if not listed:
             raise CheckpointError(f"{location} has none of the weights of {path or 'the model'}.")
         here: dict[str, Pretrained] = {}
         for key, (file, stored_key, shape) in listed.items():
-            if torch.Size(shape) != own[key].shape:
+            if torch.Size(shape) != state[key].shape:
                 raise CheckpointError(
                     f"{location} holds another model: {stored_key} has shape {tuple(shape)} "
-                    f"there, and {tuple(own[key].shape)} here."
+                    f"there, and {tuple(state[key].shape)} here."
                 )
-            name, stored = names[id(own[key])], Pretrained(file, stored_key, shape, own[key].dtype)
-            first = here.setdefault(name, stored)
+            stored = Pretrained(file, stored_key, shape, state[key].dtype)
+            first = here.setdefault(names[id(state[key])], stored)
             if checks_ties and not first.equals(stored):
                 raise CheckpointError(f"{location} holds another model: {key} is not tied there.")
-        found |= here
+        by_name |= here
         sources.append(Source(files[0].parent.resolve(), path, unused))
-    return found, sources
+    return by_name, sources
 
 
 def _listed(
-    files: Sequence[Path], own: Mapping[str, torch.Tensor], module: nn.Module
+    files: Sequence[Path], state: Mapping[str, torch.Tensor], module: nn.Module
 ) -> tuple[dict[str, tuple[Path, str, list[int]]], frozenset[str]]:
     """Returns each `state` tensor's file, key and shape, and the keys that `module` lacks."""
     listed, unused, rename = {}, set(), hugging_face.renamer(module)
     for path in files:
         with safe_open(path, "pt") as file:
             for key in sorted(file.keys()):
-                if (name := rename(key)) in own or (name := key) in own:
-                    _check_not_quantised(key, file.get_slice(key).get_dtype(), own[name])
+                if (name := rename(key)) in state or (name := key) in state:
+                    _check_not_quantised(key, file.get_slice(key).get_dtype(), state[name])
                     listed[name] = path.absolute(), key, file.get_slice(key).get_shape()
                 else:
                     unused.add(key)

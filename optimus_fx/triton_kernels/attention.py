@@ -37,12 +37,12 @@ def attention_kernel(  # type: ignore[no-untyped-def]
         block, head, sample, first, queries, keys = locate(
             task, blocks, heads, lengths, bounds, INDEX
         )
-        own, shared = (sample, head, first), (sample, head // GROUP, first)
+        q_place, kv_place = (sample, head, first), (sample, head // GROUP, first)
         at_q = (block * TILE_Q + tl.arange(0, TILE_Q)).to(INDEX)
-        q = load_tile(query, own, at_q, queries, 0, MAIN, HEAD)
+        q = load_tile(query, q_place, at_q, queries, 0, MAIN, HEAD)
         total = tl.full((TILE_Q, MAIN), 0.0, tl.float32)
         if TAIL:
-            q_tail = load_tile(query, own, at_q, queries, MAIN, TAIL, HEAD)
+            q_tail = load_tile(query, q_place, at_q, queries, MAIN, TAIL, HEAD)
             total_tail = tl.full((TILE_Q, TAIL), 0.0, tl.float32)
         largest = tl.full((TILE_Q,), float("-inf"), tl.float32)
         weight = tl.full((TILE_Q,), 0.0, tl.float32)
@@ -52,33 +52,33 @@ def attention_kernel(  # type: ignore[no-untyped-def]
             end = tl.minimum(end, (block + 1) * TILE_Q)
         for start in range(0, end, TILE_K):
             at_k = (start + tl.arange(0, TILE_K)).to(INDEX)
-            k = load_tile(key, shared, at_k, keys, 0, MAIN, HEAD)
+            k = load_tile(key, kv_place, at_k, keys, 0, MAIN, HEAD)
             scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
             if TAIL:
-                k_tail = load_tile(key, shared, at_k, keys, MAIN, TAIL, HEAD)
+                k_tail = load_tile(key, kv_place, at_k, keys, MAIN, TAIL, HEAD)
                 scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision=PRECISION)
             scores = masked(
                 scores * scale, mask, sample, head, at_q, at_k, queries, keys, CAUSAL, 1
             )
             new_largest = tl.maximum(largest, tl.reduce(scores, 1, MAX))
             shift = tl.where(new_largest == float("-inf"), 0.0, new_largest)
-            shares, fading = tl.exp(scores - shift[:, None]), tl.exp(largest - shift)
-            largest, weight = new_largest, weight * fading + tl.reduce(shares, 1, ADD)
-            p = shares.to(q.dtype)
-            v = load_tile(value, shared, at_k, keys, 0, MAIN, HEAD)
-            total = tl.dot(p, v, total * fading[:, None], input_precision=PRECISION)
+            probs, rescale = tl.exp(scores - shift[:, None]), tl.exp(largest - shift)
+            largest, weight = new_largest, weight * rescale + tl.reduce(probs, 1, ADD)
+            p = probs.to(q.dtype)
+            v = load_tile(value, kv_place, at_k, keys, 0, MAIN, HEAD)
+            total = tl.dot(p, v, total * rescale[:, None], input_precision=PRECISION)
             if TAIL:
-                v_tail = load_tile(value, shared, at_k, keys, MAIN, TAIL, HEAD)
-                total_tail *= fading[:, None]
+                v_tail = load_tile(value, kv_place, at_k, keys, MAIN, TAIL, HEAD)
+                total_tail *= rescale[:, None]
                 total_tail = tl.dot(p, v_tail, total_tail, input_precision=PRECISION)
 
         # A query that sees no key gives zeros, as in ATen, and takes no part in backward.
         divisor = tl.where(weight == 0, 1.0, weight)
         log = tl.where(weight == 0, float("inf"), largest + tl.log(divisor))
         tl.store(rows_of(logs, sample, head, first + at_q), log, at_q < queries)
-        store_tile(output, own, at_q, queries, 0, HEAD, total / divisor[:, None])
+        store_tile(output, q_place, at_q, queries, 0, HEAD, total / divisor[:, None])
         if TAIL:
-            store_tile(output, own, at_q, queries, MAIN, HEAD, total_tail / divisor[:, None])
+            store_tile(output, q_place, at_q, queries, MAIN, HEAD, total_tail / divisor[:, None])
 
 
 def attention(

@@ -44,17 +44,17 @@ def query_gradient_kernel(  # type: ignore[no-untyped-def]
         block, head, sample, first, queries, keys = locate(
             task, blocks, heads, lengths, bounds, INDEX
         )
-        own, shared = (sample, head, first), (sample, head // GROUP, first)
+        q_place, kv_place = (sample, head, first), (sample, head // GROUP, first)
         at_q = (block * TILE_Q + tl.arange(0, TILE_Q)).to(INDEX)
-        q = load_tile(query, own, at_q, queries, 0, MAIN, HEAD)
-        dy = load_tile(gradient, own, at_q, queries, 0, MAIN, HEAD)
-        y = load_tile(output, own, at_q, queries, 0, MAIN, HEAD)
+        q = load_tile(query, q_place, at_q, queries, 0, MAIN, HEAD)
+        dy = load_tile(gradient, q_place, at_q, queries, 0, MAIN, HEAD)
+        y = load_tile(output, q_place, at_q, queries, 0, MAIN, HEAD)
         mean = tl.reduce(dy.to(tl.float32) * y.to(tl.float32), 1, ADD)
         dq = tl.full((TILE_Q, MAIN), 0.0, tl.float32)
         if TAIL:
-            q_tail = load_tile(query, own, at_q, queries, MAIN, TAIL, HEAD)
-            dy_tail = load_tile(gradient, own, at_q, queries, MAIN, TAIL, HEAD)
-            y_tail = load_tile(output, own, at_q, queries, MAIN, TAIL, HEAD)
+            q_tail = load_tile(query, q_place, at_q, queries, MAIN, TAIL, HEAD)
+            dy_tail = load_tile(gradient, q_place, at_q, queries, MAIN, TAIL, HEAD)
+            y_tail = load_tile(output, q_place, at_q, queries, MAIN, TAIL, HEAD)
             mean += tl.reduce(dy_tail.to(tl.float32) * y_tail.to(tl.float32), 1, ADD)
             dq_tail = tl.full((TILE_Q, TAIL), 0.0, tl.float32)
         tl.store(rows_of(means, sample, head, first + at_q), mean, at_q < queries)
@@ -65,13 +65,13 @@ def query_gradient_kernel(  # type: ignore[no-untyped-def]
             end = tl.minimum(end, (block + 1) * TILE_Q)
         for start in range(0, end, TILE_K):
             at_k = (start + tl.arange(0, TILE_K)).to(INDEX)
-            k = load_tile(key, shared, at_k, keys, 0, MAIN, HEAD)
-            v = load_tile(value, shared, at_k, keys, 0, MAIN, HEAD)
+            k = load_tile(key, kv_place, at_k, keys, 0, MAIN, HEAD)
+            v = load_tile(value, kv_place, at_k, keys, 0, MAIN, HEAD)
             scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
             dp = tl.dot(dy, tl.trans(v), input_precision=PRECISION)
             if TAIL:
-                k_tail = load_tile(key, shared, at_k, keys, MAIN, TAIL, HEAD)
-                v_tail = load_tile(value, shared, at_k, keys, MAIN, TAIL, HEAD)
+                k_tail = load_tile(key, kv_place, at_k, keys, MAIN, TAIL, HEAD)
+                v_tail = load_tile(value, kv_place, at_k, keys, MAIN, TAIL, HEAD)
                 scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision=PRECISION)
                 dp = tl.dot(dy_tail, tl.trans(v_tail), dp, input_precision=PRECISION)
             scores = masked(
@@ -82,9 +82,9 @@ def query_gradient_kernel(  # type: ignore[no-untyped-def]
             if TAIL:
                 dq_tail = tl.dot(ds, k_tail, dq_tail, input_precision=PRECISION)
 
-        store_tile(of_query, own, at_q, queries, 0, HEAD, dq * scale)
+        store_tile(of_query, q_place, at_q, queries, 0, HEAD, dq * scale)
         if TAIL:
-            store_tile(of_query, own, at_q, queries, MAIN, HEAD, dq_tail * scale)
+            store_tile(of_query, q_place, at_q, queries, MAIN, HEAD, dq_tail * scale)
 
 
 @Kernel
@@ -103,14 +103,14 @@ def key_gradient_kernel(  # type: ignore[no-untyped-def]
         block, key_head, sample, first, queries, keys = locate(
             task, blocks, heads, lengths, bounds, INDEX
         )
-        shared = (sample, key_head, first)
+        kv_place = (sample, key_head, first)
         at_k = (block * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
-        k = load_tile(key, shared, at_k, keys, 0, MAIN, HEAD)
-        v = load_tile(value, shared, at_k, keys, 0, MAIN, HEAD)
+        k = load_tile(key, kv_place, at_k, keys, 0, MAIN, HEAD)
+        v = load_tile(value, kv_place, at_k, keys, 0, MAIN, HEAD)
         dk, dv = tl.full((TILE_K, MAIN), 0.0, tl.float32), tl.full((TILE_K, MAIN), 0.0, tl.float32)
         if TAIL:
-            k_tail = load_tile(key, shared, at_k, keys, MAIN, TAIL, HEAD)
-            v_tail = load_tile(value, shared, at_k, keys, MAIN, TAIL, HEAD)
+            k_tail = load_tile(key, kv_place, at_k, keys, MAIN, TAIL, HEAD)
+            v_tail = load_tile(value, kv_place, at_k, keys, MAIN, TAIL, HEAD)
             dk_tail = tl.full((TILE_K, TAIL), 0.0, tl.float32)
             dv_tail = tl.full((TILE_K, TAIL), 0.0, tl.float32)
 
@@ -118,35 +118,35 @@ def key_gradient_kernel(  # type: ignore[no-untyped-def]
         end = tl.where(block * TILE_K < keys, blocks_of(queries, TILE_Q), 0)
         for index in range(skipped * GROUP, end * GROUP):  # each query head that shares this key
             head = key_head * GROUP + index % GROUP
-            own = (sample, head, first)
+            q_place = (sample, head, first)
             at_q = (index // GROUP * TILE_Q + tl.arange(0, TILE_Q)).to(INDEX)
-            q = load_tile(query, own, at_q, queries, 0, MAIN, HEAD)
-            dy = load_tile(gradient, own, at_q, queries, 0, MAIN, HEAD)
+            q = load_tile(query, q_place, at_q, queries, 0, MAIN, HEAD)
+            dy = load_tile(gradient, q_place, at_q, queries, 0, MAIN, HEAD)
             log = tl.load(rows_of(logs, sample, head, first + at_q), at_q < queries, float("inf"))
             mean = tl.load(rows_of(means, sample, head, first + at_q), at_q < queries, 0.0)
             scores = tl.dot(k, tl.trans(q), input_precision=PRECISION)
             dp = tl.dot(v, tl.trans(dy), input_precision=PRECISION)
             if TAIL:
-                q_tail = load_tile(query, own, at_q, queries, MAIN, TAIL, HEAD)
-                dy_tail = load_tile(gradient, own, at_q, queries, MAIN, TAIL, HEAD)
+                q_tail = load_tile(query, q_place, at_q, queries, MAIN, TAIL, HEAD)
+                dy_tail = load_tile(gradient, q_place, at_q, queries, MAIN, TAIL, HEAD)
                 scores = tl.dot(k_tail, tl.trans(q_tail), scores, input_precision=PRECISION)
                 dp = tl.dot(v_tail, tl.trans(dy_tail), dp, input_precision=PRECISION)
             scores = masked(
                 scores * scale, mask, sample, head, at_q, at_k, queries, keys, CAUSAL, 0
             )
-            shares = tl.exp(scores - log[None, :])
-            p, ds = shares.to(k.dtype), (shares * (dp - mean[None, :])).to(k.dtype)
+            probs = tl.exp(scores - log[None, :])
+            p, ds = probs.to(k.dtype), (probs * (dp - mean[None, :])).to(k.dtype)
             dv = tl.dot(p, dy, dv, input_precision=PRECISION)
             dk = tl.dot(ds, q, dk, input_precision=PRECISION)
             if TAIL:
                 dv_tail = tl.dot(p, dy_tail, dv_tail, input_precision=PRECISION)
                 dk_tail = tl.dot(ds, q_tail, dk_tail, input_precision=PRECISION)
 
-        store_tile(of_key, shared, at_k, keys, 0, HEAD, dk * scale)
-        store_tile(of_value, shared, at_k, keys, 0, HEAD, dv)
+        store_tile(of_key, kv_place, at_k, keys, 0, HEAD, dk * scale)
+        store_tile(of_value, kv_place, at_k, keys, 0, HEAD, dv)
         if TAIL:
-            store_tile(of_key, shared, at_k, keys, MAIN, HEAD, dk_tail * scale)
-            store_tile(of_value, shared, at_k, keys, MAIN, HEAD, dv_tail)
+            store_tile(of_key, kv_place, at_k, keys, MAIN, HEAD, dk_tail * scale)
+            store_tile(of_value, kv_place, at_k, keys, MAIN, HEAD, dv_tail)
 
 
 def attention_backward(

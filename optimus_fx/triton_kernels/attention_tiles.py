@@ -138,14 +138,14 @@ class Problem:
             elif not has_no_data(query):
                 self._bounds = _on_device(tuple(on_host), query.device)
 
-        tensors = [item if item.stride(3) == 1 else _with_dense_rows(item) for item in tensors]
-        unit = math.gcd(8, *(stride for item in tensors for stride in item.stride()[:3]))
-        self.tensors = [self.described(item, unit) for item in tensors]
+        tensors = [t if t.stride(3) == 1 else _with_dense_rows(t) for t in tensors]
+        unit = math.gcd(8, *(stride for t in tensors for stride in t.stride()[:3]))
+        self.tensors = [self.described(t, unit) for t in tensors]
         self._mask = None
         if mask is not None:
             mask = mask.expand(samples, self._heads, queries, key.shape[2])
-            own, by_sample, by_head, by_query = self.described(mask)
-            self._mask = own, by_sample, by_head, mask.stride(3), *([by_query] if by_query else [])
+            base, by_sample, by_head, by_query = self.described(mask)
+            self._mask = base, by_sample, by_head, mask.stride(3), *([by_query] if by_query else [])
         main = max(1 << self.width.bit_length() - 1, 16)
         tail = max(triton.next_power_of_2(self.width - main), 16) if self.width > main else 0
         self._scale = scale
@@ -160,12 +160,12 @@ class Problem:
         }
 
     def described(self, tensor: Tensor, unit: int = 1) -> tuple[Any, ...]:
-        own = tensor
+        sliced = tensor
         if self._part is not EVERYTHING:
             first, last, _ = self._part.indices(self._key_heads)
             each = tensor.shape[1] // self._key_heads
-            own = tensor[:, first * each : last * each]
-        return own, *(stride // unit for stride in tensor.stride()[:3])
+            sliced = tensor[:, first * each : last * each]
+        return sliced, *(stride // unit for stride in tensor.stride()[:3])
 
     def launch(
         self, kernel: Kernel, configs: Sequence[Config], by_keys: bool, *tensors: Any

@@ -75,9 +75,9 @@ def norm_backward_kernel(  # type: ignore[no-untyped-def]
             dx += tl.load(carried + offsets, inside, 0.0).to(tl.float32)
         tl.store(output + offsets, dx.to(output.dtype.element_ty), inside)
     if sums is not None:
-        own = sums + tl.program_id(0) * 2 * N + columns
-        tl.store(own, tl.reduce(for_weight, 0, ADD)[None, :], columns < N)
-        tl.store(own + N, tl.reduce(for_bias, 0, ADD)[None, :], columns < N)
+        row = sums + tl.program_id(0) * 2 * N + columns
+        tl.store(row, tl.reduce(for_weight, 0, ADD)[None, :], columns < N)
+        tl.store(row + N, tl.reduce(for_bias, 0, ADD)[None, :], columns < N)
 
 
 def layer_norm(

@@ -103,7 +103,7 @@ def _geometry(sizes: Sizes, window: Sizes, step: Sizes, padding: Sizes) -> tuple
     """The input's sizes, the grid of patches, and the other three, each in three dimensions."""
     dims = zip(sizes[2:], window, step, padding, strict=True)
     grid = [(size + 2 * pad - span) // stride + 1 for size, span, stride, pad in dims]
-    return *(_in_three(own, 1) for own in (sizes[2:], grid, window, step)), _in_three(padding, 0)
+    return *(_in_three(s, 1) for s in (sizes[2:], grid, window, step)), _in_three(padding, 0)
 
 
 def _in_three(sizes: Sizes, filler: int) -> Sizes:

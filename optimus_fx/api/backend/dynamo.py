@@ -36,14 +36,14 @@ def optimus(
         if name not in _OPTIONS:
             hint = suggest(name, _OPTIONS)
             raise PlanError(f"The optimus backend takes {_OPTIONS}, not {name!r}.{hint}")
-    devices = [item.device for item in examples if torch.is_tensor(item)]
-    device = next((own for own in devices if own.type != "cpu"), torch.device("cpu"))
+    devices = [arg.device for arg in examples if torch.is_tensor(arg)]
+    device = next((other for other in devices if other.type != "cpu"), torch.device("cpu"))
     if device.type not in ("cpu", "cuda"):
         raise PlanError(f"The optimus backend runs on CUDA or a CPU, not on {device.type}.")
     defaults: dict[str, Any] = {"kernels": "auto" if device.type == "cuda" else "triton"}
     plan = Plan(**defaults | dict(options or {}))
     check_triton(plan)
-    return _Graph(module, plan, device).run
+    return _LazyGraph(module, plan, device).run
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def _choices(device: torch.device) -> KernelChoices:
     return KernelChoices(device, alone=True)
 
 
-class _Graph:
+class _LazyGraph:
     """Compiles a graph for each set of sizes that it meets, since the lowering needs them fixed."""
 
     def __init__(self, module: GraphModule, plan: Plan, device: torch.device) -> None:
@@ -62,7 +62,7 @@ class _Graph:
 
     def run(self, *args: Any) -> Any:
         storages: dict[int, int] = {}
-        key = tuple(self._describe(index, item, storages) for index, item in enumerate(args))
+        key = tuple(self._describe(index, arg, storages) for index, arg in enumerate(args))
         try:
             compiled = self._compiled[key]  # `get` would hash the long key once more
         except KeyError:
@@ -74,18 +74,18 @@ class _Graph:
             self._compiled[key] = lambda args: self._module(*args)
             return self._module(*args)
 
-    def _describe(self, index: int, item: Any, storages: dict[int, int]) -> object:
-        if not torch.is_tensor(item) or index in self._numbers:
-            return item.item() if index in self._numbers else item
-        if isinstance(item, torch.nn.Parameter):
-            return item.shape
-        sharer = storages.setdefault(item.untyped_storage().data_ptr(), index)
-        layout = item.shape, item.stride(), item.storage_offset()
-        return *layout, sharer, getattr(item, _IS_TEXT, None)
+    def _describe(self, index: int, arg: Any, storages: dict[int, int]) -> object:
+        if not torch.is_tensor(arg) or index in self._numbers:
+            return arg.item() if index in self._numbers else arg
+        if isinstance(arg, torch.nn.Parameter):
+            return arg.shape
+        sharer = storages.setdefault(arg.untyped_storage().data_ptr(), index)
+        layout = arg.shape, arg.stride(), arg.storage_offset()
+        return *layout, sharer, getattr(arg, _IS_TEXT, None)
 
     def _compile(self, args: Sequence[Any]) -> Callable[..., Any]:
         traced = [i for i, a in enumerate(args) if torch.is_tensor(a) and i not in self._numbers]
-        fixed = [None if index in traced else item for index, item in enumerate(args)]
+        fixed = [None if index in traced else arg for index, arg in enumerate(args)]
         for index in self._numbers:
             fixed[index] = SimpleNamespace(item=args[index].item().__pos__)
         kinds = [_kind(self._inputs[index], args[index]) for index in traced]
@@ -94,7 +94,7 @@ class _Graph:
 
         def function(*tensors: torch.Tensor) -> Any:
             given = dict(zip(traced, tensors, strict=True))
-            return self._module(*(given.get(index, item) for index, item in enumerate(fixed)))
+            return self._module(*(given.get(index, arg) for index, arg in enumerate(fixed)))
 
         def rewrite(joint: GraphModule, forward_results: int) -> None:
             if self._plan.kernels == "triton" or choices:
@@ -113,9 +113,9 @@ class _Graph:
 
         def run(args: Sequence[Any]) -> Any:
             results = compiled(*(args[index] for index in traced))
-            for item, is_text in zip(results, are_text(), strict=True):
-                if torch.is_tensor(item):
-                    setattr(item, _IS_TEXT, is_text)
+            for output, is_text in zip(results, are_text(), strict=True):
+                if torch.is_tensor(output):
+                    setattr(output, _IS_TEXT, is_text)
             return results
 
         return run

@@ -111,8 +111,8 @@ def _carried_inputs(index: Node) -> set[Node]:
     def carries(node: Node) -> bool:
         return has_ids(node) and (is_view(node) or kernel_name(node) in _CARRIERS)
 
-    found = (node for node in ancestors([index], carries) if is_source(node, "batch"))
-    return {n for n in found if not value(n).is_floating_point() and value(n).dtype != torch.uint8}
+    read = (node for node in ancestors([index], carries) if is_source(node, "batch"))
+    return {n for n in read if not value(n).is_floating_point() and value(n).dtype != torch.uint8}
 
 
 def _is_alias(node: Node) -> bool:
@@ -164,20 +164,20 @@ def _assign_sites(
     inputs, nodes = graph.find_nodes(op="placeholder"), operations(graph)
     if not nodes:
         return
-    last = after_results(max((x for x in results if isinstance(x, Node)), default=nodes[0]))
+    last = after_results(max((n for n in results if isinstance(n, Node)), default=nodes[0]))
     forward, backward = [n for n in nodes if n <= last], [n for n in nodes if n > last]
     of_llm, of_data = set(text), {node for node in inputs if is_source(node, "batch")}
     for node in forward:
-        for found in (of_llm, of_data):
-            if not found.isdisjoint(node.all_input_nodes):
-                found.add(node)
+        for reached in (of_llm, of_data):
+            if not reached.isdisjoint(node.all_input_nodes):
+                reached.add(node)
     of_llm |= ancestors(of_llm, lambda n: n in of_llm or n not in of_data) - of_data
     for node in backward:
         if is_view(node) and node.all_input_nodes[0] in of_llm:
             of_llm.add(node)
     seeds = [node for node in backward if not of_llm.isdisjoint(node.all_input_nodes)]
     pairs = zip(inputs, gradients, strict=False)
-    seeds += [item for node, item in pairs if node in of_llm and isinstance(item, Node)]
+    seeds += [grad for node, grad in pairs if node in of_llm and isinstance(grad, Node)]
     of_llm |= ancestors(seeds, lambda node: node > last).intersection(backward)
     for node in nodes:
         node.meta["site"] = Site(LLM if node in of_llm else ENCODER, 0, backward=node > last)

@@ -49,7 +49,7 @@ def _read(node: Node) -> _Call:
     sizes = shape(query)
     if len(sizes) != 4 or shape(key) != shape(values) or shape(key)[::3] != sizes[::3]:
         raise Declined("its queries, keys and values differ in width or samples")
-    if any(is_symbolic(shape(item)[dim]) for item in inputs for dim in (1, 3)):
+    if any(is_symbolic(shape(tensor)[dim]) for tensor in inputs for dim in (1, 3)):
         raise Declined("its heads vary in number or width")
     if not value(query).numel() or not value(key).numel() or sizes[3] > MAX_WIDTH:
         raise Declined(f"its heads are empty, or wider than {MAX_WIDTH}")
@@ -65,7 +65,7 @@ def _read(node: Node) -> _Call:
     mask, is_causal = _plain_mask(mask, node) if mask else (None, False)
     scores = *sizes[:3], shape(key)[_TOKENS]
     pairs = zip(shape(mask)[::-1] if mask else (), scores[::-1], strict=False)
-    if any(own not in (1, size) for own, size in pairs):
+    if any(given_size not in (1, size) for given_size, size in pairs):
         raise Declined("its mask's sizes are not known to be those of its scores")
     is_causal = is_causal or given["is_causal"]
     return _Call(node, backward, inputs, mask, scale, is_causal, given.get("bounds"))
@@ -75,25 +75,25 @@ def _plain_mask(mask: Any, reader: Node) -> tuple[Node, bool]:
     """Undoes what SDPA does to a mask for ATen's kernels, and takes out its causal part."""
     if calls(mask, aten.expand.default):
         return _plain_mask(mask.args[0], reader)
-    found = match(mask, ("slice", ("constant_pad_nd", "mask", "pad"), len(shape(mask)) - 1, 0))
-    if found and not found["pad"][0] and shape(found["mask"]) == shape(mask):
-        return _plain_mask(found["mask"], reader)
+    matched = match(mask, ("slice", ("constant_pad_nd", "mask", "pad"), len(shape(mask)) - 1, 0))
+    if matched and not matched["pad"][0] and shape(matched["mask"]) == shape(mask):
+        return _plain_mask(matched["mask"], reader)
     for hidden in (-math.inf, *[_CUDNN_HIDDEN] * ("cudnn" in kernel_name(reader))):
         zero, low = ("scalar_tensor", 0), ("scalar_tensor", hidden)
-        if found := match(mask, ("where", "shown", zero, low)):
-            return _without_causal(found["shown"], reader)
+        if matched := match(mask, ("where", "shown", zero, low)):
+            return _without_causal(matched["shown"], reader)
     return mask, False
 
 
 def _without_causal(mask: Node, reader: Node) -> tuple[Node, bool]:
     """Splits the causal part off a padded mask, in the form that `capture/masks.py` writes."""
-    found = match(mask, ("bitwise_and", "causal", "keys"))
-    queries, keys = (shape(item)[_TOKENS] for item in reader.args[:2])
-    is_square = queries == keys and found and isinstance(found["keys"], Node)
-    if found and is_square and match(found["causal"], ("tril", ("ones", "sizes"))):
-        causal = found["causal"]
+    matched = match(mask, ("bitwise_and", "causal", "keys"))
+    queries, keys = (shape(arg)[_TOKENS] for arg in reader.args[:2])
+    is_square = queries == keys and matched and isinstance(matched["keys"], Node)
+    if matched and is_square and match(matched["causal"], ("tril", ("ones", "sizes"))):
+        causal = matched["causal"]
         if causal.args[1:] in ((), (0,)) and shape(causal) == (queries, keys):
-            return found["keys"], True
+            return matched["keys"], True
     return mask, False
 
 
@@ -136,16 +136,16 @@ def _packed(rewrite: Rewrite, node: Node) -> None:
         return
     windows = [_read(out.args[0]) for out in outputs]
     first, lengths = windows[0], [shape(out)[_TOKENS] for out in outputs]
-    kinds = {(own.mask, own.scale, own.is_causal, not own.backward) for own in windows}
+    kinds = {(call.mask, call.scale, call.is_causal, not call.backward) for call in windows}
     if len(kinds) > 1 or first.mask or first.bounds or shape(outputs[0])[0] != 1:
         return
     if any(map(is_symbolic, lengths)):
         return
-    cut = [[own.inputs[index] for own in windows] for index in range(3)]
-    cut += [[own.gradient for own in windows]] if first.backward else []
+    cut = [[window.inputs[index] for window in windows] for index in range(3)]
+    cut += [[window.gradient for window in windows]] if first.backward else []
     sources = [_source(pieces, lengths) for pieces in cut]
     results = {0: outputs} | {
-        index + 1: [own.backward and result_of(own.backward, index) for own in windows]
+        index + 1: [window.backward and result_of(window.backward, index) for window in windows]
         for index in range(3)
     }
     joins = {index: _join(pieces) for index, pieces in results.items() if any(pieces)}
@@ -171,12 +171,12 @@ def _unpermuted(node: Any) -> tuple[Any, list[int]]:
 def _source(pieces: Sequence[Node], lengths: Sequence[int]) -> tuple[Node, list[int]] | None:
     """Finds the tensor and permutation that `pieces`, of these token counts, are cut from."""
     slices, orders = zip(*map(_unpermuted, pieces), strict=True)
-    if not all(calls(own, aten.slice.Tensor) for own in slices):
+    if not all(calls(cut, aten.slice.Tensor) for cut in slices):
         return None
     base, dim = slices[0].args[0], orders[0][_TOKENS]
     spans = itertools.pairwise((0, *itertools.accumulate(lengths)))
-    for own, order, span in zip(slices, orders, spans, strict=True):
-        if own.args != (base, dim, *span, 1) or order != orders[0]:
+    for cut, order, span in zip(slices, orders, spans, strict=True):
+        if cut.args != (base, dim, *span, 1) or order != orders[0]:
             return None
     return (base, orders[0]) if shape(base)[dim] == sum(lengths) else None
 
@@ -188,9 +188,9 @@ def _join(pieces: Sequence[Any]) -> tuple[Node, list[int]] | None:
         users = [user for user in (node.users if node else ()) if not is_attention(user)]
         return users[0] if len(users) == 1 else None
 
-    joined = [reader(own) if calls(reader(own), aten.permute.default) else own for own in pieces]
+    joined = [reader(n) if calls(reader(n), aten.permute.default) else n for n in pieces]
     cat, order = reader(joined[0]), _unpermuted(joined[0])[1]
-    if any(reader(own) is not cat or _unpermuted(own)[1] != order for own in joined):
+    if any(reader(n) is not cat or _unpermuted(n)[1] != order for n in joined):
         return None
     is_join = calls(cat, aten.cat.default) and cat.args == (joined, order.index(_TOKENS))
     return (cat, order) if is_join else None

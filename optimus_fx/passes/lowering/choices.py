@@ -44,9 +44,9 @@ class KernelChoices:
             return {key: (trial.name, trial.run(self._device)) for key, trial in trials.items()}
 
         of_ranks = agree(run)
-        keys = dict.fromkeys(key for own in of_ranks for key in own)
+        keys = dict.fromkeys(key for report in of_ranks for key in report)
         for key in keys:
-            tried = {rank: own[key] for rank, own in enumerate(of_ranks) if key in own}
+            tried = {rank: report[key] for rank, report in enumerate(of_ranks) if key in report}
             self._objections[key] = _objection(tried)
         self.version = object() if keys else self.version
         return bool(keys)

@@ -51,15 +51,15 @@ def _run(rule: Rule, nodes: list[Node], device: torch.device, objection: Objecti
                     raise Declined(reason)
                 rewrite.apply()
         except Declined as refusal:
-            for own in (node, *rewrite.old_nodes):
-                own.meta[NOT_LOWERED] = str(refusal)
+            for old in (node, *rewrite.old_nodes):
+                old.meta[NOT_LOWERED] = str(refusal)
             rewrite.discard()
 
 
 def _check_types(rewrite: Rewrite, device: torch.device) -> None:
     for node in filter(is_triton, rewrite.nodes):
-        inputs = [item for item in node.all_input_nodes if not is_bounds(item, node)]
-        tensors = tree_leaves([value(item) for item in (*inputs, node)])
+        inputs = [arg for arg in node.all_input_nodes if not is_bounds(arg, node)]
+        tensors = tree_leaves([value(arg) for arg in (*inputs, node)])
         for tensor in filter(is_tensor, tensors):
             if not tensor.numel():
                 raise Declined("an empty tensor")

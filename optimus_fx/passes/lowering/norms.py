@@ -36,18 +36,18 @@ _RMS_CORRECTIONS = [("mul", spread, ("mul", "x", 2.0)) for spread in _MEAN_BACKW
 
 
 def _addends(x: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node | None]:
-    found = match(x, ("add", "a", "b"))
-    if found and are_alike(x, found["a"], found["b"]) and fuses(x, norm):
-        return found["a"], found["b"]
+    bound = match(x, ("add", "a", "b"))
+    if bound and are_alike(x, bound["a"], bound["b"]) and fuses(x, norm):
+        return bound["a"], bound["b"]
     return x, None
 
 
 def _with_carried(of_input: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node | None]:
     """Returns the sum of the norm's gradient and the residual's, if they fuse, and the latter."""
     total: Any = sole_user(of_input)
-    found = match(total, ("add", "own", "other"), own=of_input)
-    if found and are_alike(total, of_input, found["other"]) and found["other"] < norm:
-        return (total, found["other"]) if fuses(total, norm) else (of_input, None)
+    bound = match(total, ("add", "own", "other"), own=of_input)
+    if bound and are_alike(total, of_input, bound["other"]) and bound["other"] < norm:
+        return (total, bound["other"]) if fuses(total, norm) else (of_input, None)
     return of_input, None
 
 
@@ -118,25 +118,25 @@ def _weighted(node: Any, x: Node) -> tuple[Any, Node] | None:
     return None
 
 
-def _is_rowwise(found: dict[str, Any]) -> bool:
-    x = found["x"]
-    is_last = len(shape(x)) > 1 and list(found["dims"] or ()) in ([-1], [len(shape(x)) - 1])
+def _is_rowwise(bound: dict[str, Any]) -> bool:
+    x = bound["x"]
+    is_last = len(shape(x)) > 1 and list(bound["dims"] or ()) in ([-1], [len(shape(x)) - 1])
     return is_last and value(x).dtype == torch.float32
 
 
 def _written_out(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
     """Matches `weight * (x * rsqrt(mean(x ** 2) + eps))`, perhaps in float32 between two casts."""
-    found = match(node, ("mul", "x", _INVERSE_RMS))
-    if not found or isinstance(found["eps"], Node) or not _is_rowwise(found):
+    bound = match(node, ("mul", "x", _INVERSE_RMS))
+    if not bound or isinstance(bound["eps"], Node) or not _is_rowwise(bound):
         return
     _check_widths(shape(node)[-1:])
-    rstd = next(item for item in node.all_input_nodes if item is not found["x"])
-    x = found["x"].args[0] if _is_widened(found["x"]) else found["x"]
+    rstd = next(arg for arg in node.all_input_nodes if arg is not bound["x"])
+    x = bound["x"].args[0] if _is_widened(bound["x"]) else bound["x"]
     output: Any = sole_user(node) if _is_cast(sole_user(node)) else node
     weighted = _weighted(sole_user(output), x)
     output, weight = (sole_user(output), weighted[1]) if weighted else (output, None)
     addends = _addends(x, node, fuses)
-    norm = rewrite.call(rstd, rms_norm, *addends, weight, found["eps"], value(output).dtype)
+    norm = rewrite.call(rstd, rms_norm, *addends, weight, bound["eps"], value(output).dtype)
     for index, old in enumerate((addends[1] and x, output, rstd)):
         rewrite.replace(old, norm, index)
 
@@ -144,22 +144,22 @@ def _written_out(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
 def _written_out_backward(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
     """Autograd adds two terms to x's gradient: `grad * rstd`, and a correction through the mean."""
     matches = (match(node, ("add", "rest", correction)) for correction in _RMS_CORRECTIONS)
-    found = next(filter(None, matches), None)
-    if not found or not _is_rowwise(found) or not are_alike(node, found["x"], found["grad"]):
+    bound = next(filter(None, matches), None)
+    if not bound or not _is_rowwise(bound) or not are_alike(node, bound["x"], bound["grad"]):
         return
-    x, rstd, direct = found["x"], found["rstd"], ("mul", "grad", "rstd")
-    if found["width"] != shape(x)[-1] or shape(rstd) != (*shape(x)[:-1], 1):
+    x, rstd, direct = bound["x"], bound["rstd"], ("mul", "grad", "rstd")
+    if bound["width"] != shape(x)[-1] or shape(rstd) != (*shape(x)[:-1], 1):
         return
-    earlier = match(found["rest"], ("add", "carried", direct), **found)
+    earlier = match(bound["rest"], ("add", "carried", direct), **bound)
     is_carried = earlier and are_alike(node, earlier["carried"])
-    if not is_carried and not match(found["rest"], direct, **found):
+    if not is_carried and not match(bound["rest"], direct, **bound):
         return
     _check_widths(shape(x)[-1:])
 
-    weighted = _weighted(_uncast(found["grad"]), x)
-    gradient, weight = weighted or (found["grad"], None)
+    weighted = _weighted(_uncast(bound["grad"]), x)
+    gradient, weight = weighted or (bound["grad"], None)
     of_weight = _weight_gradient(gradient, x, rstd) if weight else None
-    first = min(filter(None, (_uncast(found["grad"]), of_weight))) if weight else found["rest"]
+    first = min(filter(None, (_uncast(bound["grad"]), of_weight))) if weight else bound["rest"]
     total: Any = node
     if not earlier and _is_widened(x) and _is_cast(sole_user(node)):
         total = sole_user(node)

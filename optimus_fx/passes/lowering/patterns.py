@@ -19,27 +19,25 @@ def match(node: Node, pattern: Pattern, **known: Any) -> Bindings | None:
     return next(_matches(node, pattern, known), None)
 
 
-def _matches(item: Any, pattern: Pattern, bound: Bindings) -> Iterator[Bindings]:
+def _matches(arg: Any, pattern: Pattern, bound: Bindings) -> Iterator[Bindings]:
     if isinstance(pattern, str):
-        if bound.get(pattern, item) == item:
-            yield {**bound, pattern: item}
+        if bound.get(pattern, arg) == arg:
+            yield {**bound, pattern: arg}
     elif not isinstance(pattern, tuple):
-        if item == pattern:
+        if arg == pattern:
             yield bound
-    elif isinstance(item, Node) and item.op == "call_function":
+    elif isinstance(arg, Node) and arg.op == "call_function":
         name, *patterns = pattern
-        is_plain = not item.kwargs or name in _CONSTANTS
-        if kernel_name(item) == name and is_plain and len(item.args) >= len(patterns):
-            yield from _match_all(item.args, patterns, bound)
+        is_plain = not arg.kwargs or name in _CONSTANTS
+        if kernel_name(arg) == name and is_plain and len(arg.args) >= len(patterns):
+            yield from _match_all(arg.args, patterns, bound)
             if name in ("add", "mul"):
-                yield from _match_all(item.args[::-1], patterns, bound)
+                yield from _match_all(arg.args[::-1], patterns, bound)
 
 
-def _match_all(
-    items: Sequence[Any], patterns: list[Pattern], bound: Bindings
-) -> Iterator[Bindings]:
+def _match_all(args: Sequence[Any], patterns: list[Pattern], bound: Bindings) -> Iterator[Bindings]:
     if not patterns:
         yield bound
         return
-    for extended in _matches(items[0], patterns[0], bound):
-        yield from _match_all(items[1:], patterns[1:], extended)
+    for extended in _matches(args[0], patterns[0], bound):
+        yield from _match_all(args[1:], patterns[1:], extended)

@@ -66,17 +66,17 @@ def _kind(node: Node) -> str:
 def _activation(node: Any) -> _Activation | None:
     if calls(node, aten.gelu.default, aten.silu.default, aten.relu.default):
         return _Activation(_kind(node), node.args[0])
-    found = match(node, ("mul", "x", _QUICK_GATE))
-    return _Activation("quick_gelu", found["x"]) if found and are_alike(node, found["x"]) else None
+    bound = match(node, ("mul", "x", _QUICK_GATE))
+    return _Activation("quick_gelu", bound["x"]) if bound and are_alike(node, bound["x"]) else None
 
 
 def _activation_backward(node: Node) -> _Activation | None:
     if calls(node, aten.gelu_backward.default, aten.silu_backward.default):
         gradient, before, kind = *arguments(node)[:2], _kind(node)
-    elif found := match(node, ("threshold_backward", "grad", "x", 0)):
-        gradient, before, kind = found["grad"], found["x"], "relu"
-    elif found := match(node, _QUICK_GELU_BACKWARD):
-        gradient, before, kind = found["grad"], found["x"], "quick_gelu"
+    elif bound := match(node, ("threshold_backward", "grad", "x", 0)):
+        gradient, before, kind = bound["grad"], bound["x"], "relu"
+    elif bound := match(node, _QUICK_GELU_BACKWARD):
+        gradient, before, kind = bound["grad"], bound["x"], "quick_gelu"
     else:
         return None
     return _Activation(kind, before, gradient) if are_alike(node, gradient, before) else None
@@ -87,61 +87,61 @@ def _gated(node: Any) -> tuple[_Activation, Node] | None:
     if not calls(node, aten.mul.Tensor) or not are_alike(node, *node.args):
         return None
     for gate, factor in (node.args, node.args[::-1]):
-        if (found := _activation(gate)) and sole_user(gate) and gate is not factor:
-            return found, factor
+        if (act := _activation(gate)) and sole_user(gate) and gate is not factor:
+            return act, factor
     return None
 
 
 def _gate_gradients(rewrite: Rewrite, node: Node) -> None:
     """Fuses the products of a gate's gradient with the factor and with the activation."""
-    found = _activation_backward(node)
-    scaled: Any = found and found.gradient
-    if not found or not calls(scaled, aten.mul.Tensor) or not are_alike(node, *scaled.args):
+    act = _activation_backward(node)
+    scaled: Any = act and act.gradient
+    if not act or not calls(scaled, aten.mul.Tensor) or not are_alike(node, *scaled.args):
         return
     for gradient, factor in (scaled.args, scaled.args[::-1]):
         for other in gradient.users:
             gate = (match(other, ("mul", "grad", "gate"), grad=gradient) or {}).get("gate")
-            if other is not scaled and _activation(gate) == (found.kind, found.before, None):
-                inputs = gradient, found.before, factor, found.kind
+            if other is not scaled and _activation(gate) == (act.kind, act.before, None):
+                inputs = gradient, act.before, factor, act.kind
                 both = rewrite.call(min(other, scaled), gated_backward, *inputs)
                 rewrite.replace(node, both, 0)
                 return rewrite.replace(other, both, 1)
 
 
-def _layer_and_slope(rewrite: Rewrite, node: Node) -> None:
-    found = _activation_backward(node)
-    layer = found and _layer(found.gradient)
-    if not found or not found.gradient or not layer or layer.bias is not None:
+def _layer_and_activation_backward(rewrite: Rewrite, node: Node) -> None:
+    act = _activation_backward(node)
+    layer = act and _layer(act.gradient)
+    if not act or not act.gradient or not layer or layer.bias is not None:
         return
-    if len(found.gradient.users) == 1 + (found.kind == "quick_gelu"):
-        before = rewrite.reshaped(layer.product, found.before, shape(layer.product))
-        inputs = layer.left, layer.right, before, found.kind
+    if len(act.gradient.users) == 1 + (act.kind == "quick_gelu"):
+        before = rewrite.reshaped(layer.product, act.before, shape(layer.product))
+        inputs = layer.left, layer.right, before, act.kind
         rewrite.replace(node, rewrite.call(layer.product, linear_activation_backward, *inputs))
 
 
-def _slope(rewrite: Rewrite, node: Node) -> None:
-    if found := _activation_backward(node):
-        inputs = found.gradient, found.before, found.kind
+def _lone_activation_backward(rewrite: Rewrite, node: Node) -> None:
+    if act := _activation_backward(node):
+        inputs = act.gradient, act.before, act.kind
         rewrite.replace(node, rewrite.call(node, activation_backward, *inputs))
 
 
 def _layer_and_gate(rewrite: Rewrite, node: Node) -> None:
     if (gated := _gated(node)) and (layer := _layer(gated[1])):
-        found, factor = gated
-        if found.before is not factor:
-            gate = rewrite.reshaped(layer.product, found.before, shape(layer.product))
-            _activate(rewrite, layer, factor, node, gate, found.kind)
+        act, factor = gated
+        if act.before is not factor:
+            gate = rewrite.reshaped(layer.product, act.before, shape(layer.product))
+            _activate(rewrite, layer, factor, node, gate, act.kind)
 
 
 def _gate(rewrite: Rewrite, node: Node) -> None:
     if gated := _gated(node):
-        found, factor = gated
-        rewrite.replace(node, rewrite.call(node, activation, found.before, factor, found.kind))
+        act, factor = gated
+        rewrite.replace(node, rewrite.call(node, activation, act.before, factor, act.kind))
 
 
 def _layer_and_activation(rewrite: Rewrite, node: Node) -> None:
-    if (found := _activation(node)) and (layer := _layer(found.before)):
-        _activate(rewrite, layer, found.before, node, None, found.kind)
+    if (act := _activation(node)) and (layer := _layer(act.before)):
+        _activate(rewrite, layer, act.before, node, None, act.kind)
 
 
 def _activate(
@@ -155,8 +155,8 @@ def _activate(
 
 
 def _lone_activation(rewrite: Rewrite, node: Node) -> None:
-    if found := _activation(node):
-        rewrite.replace(node, rewrite.call(node, activation, found.before, None, found.kind))
+    if act := _activation(node):
+        rewrite.replace(node, rewrite.call(node, activation, act.before, None, act.kind))
 
 
 def _layer_and_bias(rewrite: Rewrite, node: Node) -> None:
@@ -188,7 +188,7 @@ def sums_columns(node: Any) -> bool:
 
 
 RULES = (
-    *(_gate_gradients, _layer_and_slope, _slope),
+    *(_gate_gradients, _layer_and_activation_backward, _lone_activation_backward),
     *(_layer_and_gate, _gate, _layer_and_activation, _lone_activation),
     *(_layer_and_bias, _product, _bias_gradient),
 )

@@ -35,7 +35,7 @@ class Rewrite:
 
     def call(self, like: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """Adds a node with the site of `like`, after both `like` and its own inputs."""
-        position = max([like, *(item for item in args if isinstance(item, Node))])
+        position = max([like, *(arg for arg in args if isinstance(arg, Node))])
         with like.graph.inserting_after(after_results(position)):
             self.nodes.append(emit(like.graph, like, target, *args, **kwargs))
         return self.nodes[-1]
@@ -65,8 +65,8 @@ class Rewrite:
 
     @property
     def inputs(self) -> list[Node]:
-        read = (item for node in self.nodes for item in node.all_input_nodes)
-        return list(dict.fromkeys(item for item in (*read, *self.unread) if item not in self.nodes))
+        read = (arg for node in self.nodes for arg in node.all_input_nodes)
+        return list(dict.fromkeys(arg for arg in (*read, *self.unread) if arg not in self.nodes))
 
     @property
     def old_nodes(self) -> list[Node]:
@@ -81,9 +81,9 @@ class Rewrite:
             raise Declined("its operands differ between forward and backward")
         if len({site(node).home for node in old if node.op == "call_function"}) > 1:
             raise Declined("it spans pipeline stages")
-        reads = [(item, node) for node in self.nodes for item in node.all_input_nodes]
+        reads = [(arg, node) for node in self.nodes for arg in node.all_input_nodes]
         reads += [(new, node) for node, new in self.replacements.items()]
-        if any(is_backward(item) and not is_backward(reader) for item, reader in reads):
+        if any(is_backward(arg) and not is_backward(reader) for arg, reader in reads):
             raise Declined("it spans forward and backward")
         for node, new in self.replacements.items():
             if any(user < new and user not in old for user in node.users):

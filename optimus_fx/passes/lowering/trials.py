@@ -45,7 +45,7 @@ class Trial:
         """Builds both versions of the rewrite, at these `sizes` of its graph."""
         nodes = [*rewrite.old_nodes, *rewrite.nodes]
         fixed = with_sizes(nodes, lambda size: evaluate(size, sizes)).__getitem__
-        read = {item for node in nodes for item in node.all_input_nodes}
+        read = {arg for node in nodes for arg in node.all_input_nodes}
         inputs = [fixed(node) for node in rewrite.inputs if node in read]
         kernels = dict.fromkeys(kernel_name(node) for node in rewrite.nodes if is_triton(node))
         shapes = ", ".join("x".join(map(str, shape(node))) for node in inputs)

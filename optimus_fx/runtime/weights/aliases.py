@@ -20,26 +20,26 @@ class Aliases:
     @functools.cached_property
     def _by_storage(self) -> dict[int, list[Tensor]]:
         """Maps storages to their tensors. PyTorch counts a storage's users, but lists none."""
-        found = defaultdict(list)
-        for item in gc.get_objects():
-            if type(item) is Tensor and not item.requires_grad:
+        tensors = defaultdict(list)
+        for tensor in gc.get_objects():
+            if type(tensor) is Tensor and not tensor.requires_grad:
                 with contextlib.suppress(RuntimeError):  # a sparse one has no storage
-                    found[id(item.untyped_storage())].append(item)
-        return found
+                    tensors[id(tensor.untyped_storage())].append(tensor)
+        return tensors
 
     def move(self, parameter: Tensor, new: Tensor) -> None:
         """Points the parameter's aliases at `new`, which is about to replace its memory."""
         is_moved = parameter.device != new.device  # a move breaks aliases in eager too
         if is_moved or not parameter.is_contiguous() or not has_aliases(parameter):
             return
-        for own in self._by_storage.get(id(parameter.untyped_storage()), ()):
-            if type(own) is not Tensor or own.dtype != parameter.dtype or not own.numel():
+        for alias in self._by_storage.get(id(parameter.untyped_storage()), ()):
+            if type(alias) is not Tensor or alias.dtype != parameter.dtype or not alias.numel():
                 continue
-            first = own.storage_offset() - parameter.storage_offset()
-            sizes, strides = own.shape, own.stride()
+            first = alias.storage_offset() - parameter.storage_offset()
+            sizes, strides = alias.shape, alias.stride()
             last = first + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
             if (first, sizes, strides) == (0, parameter.shape, parameter.stride()):
-                become(own, new.detach())
+                become(alias, new.detach())
             elif first >= 0 and last < parameter.numel():
                 view = new.detach().as_strided(sizes, strides, new.storage_offset() + first)
-                become(own, view.detach())
+                become(alias, view.detach())

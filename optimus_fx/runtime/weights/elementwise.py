@@ -18,7 +18,7 @@ _NEED_MATRICES = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
 _STEPS, _SIZES = 3, (16, 8)
 
 
-class _Watch(TorchFunctionMode):
+class _UsageProbe(TorchFunctionMode):
     """Notes reductions and shape reads, such as a NaN check, which may matter only on other values.
     A library with its own kernels reads shapes too, but can only take pieces."""
 
@@ -28,8 +28,8 @@ class _Watch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         given, results = (
-            [own.numel() for own in tree_leaves(items) if isinstance(own, Tensor)]
-            for items in ((args, kwargs), result)
+            [leaf.numel() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+            for tree in ((args, kwargs), result)
         )
         if max(given, default=0) == math.prod(_SIZES):
             is_reduced = min(results, default=math.inf) < max(given)
@@ -40,7 +40,7 @@ class _Watch(TorchFunctionMode):
 
 def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
     """Whether the optimizer's trial steps on a matrix equal its steps on two flat pieces."""
-    is_wrapper = any(isinstance(item, Optimizer) for item in vars(optimizer).values())
+    is_wrapper = any(isinstance(member, Optimizer) for member in vars(optimizer).values())
     if is_wrapper or isinstance(optimizer, _NEED_MATRICES):
         return False  # the optimizer in a wrapper is asked when it steps
     if type(optimizer).__module__.startswith("torch.optim."):
@@ -50,13 +50,13 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
     pieces = values.flatten(1).tensor_split([_SIZES[0] + 1], dim=1)
     try:
         for group in optimizer.param_groups:
-            whole = _change(optimizer, group, values, watch := _Watch())
+            whole = _trial_update(optimizer, group, values, watch := _UsageProbe())
             if watch.looks_at_wholes and not watch.needs_memory:
                 return False
-            again = _change(optimizer, group, values)
+            again = _trial_update(optimizer, group, values)
             if not torch.equal(whole, again):
                 return False  # it draws random numbers
-            apart = torch.cat([_change(optimizer, group, piece) for piece in pieces])
+            apart = torch.cat([_trial_update(optimizer, group, piece) for piece in pieces])
             if not (apart - whole).norm() <= 1e-3 * whole.norm():
                 return False
     except Exception:
@@ -64,18 +64,18 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
     return True
 
 
-def _change(
+def _trial_update(
     optimizer: Optimizer, group: dict[str, Any], values: Tensor, watch: Any = None
 ) -> Tensor:
     """Returns the update that a fresh copy makes to `values[0]`, with the rest as gradients."""
     parameter = torch.nn.Parameter(values[0].clone())
     twin = object.__new__(type(optimizer))
-    for name, item in vars(optimizer).items():
+    for name, value in vars(optimizer).items():
         if name.endswith("_hooks"):
-            vars(twin)[name] = type(item)()
+            vars(twin)[name] = type(value)()
         elif name not in ("state", "param_groups", "step"):  # a scheduler wraps the original's step
-            vars(twin)[name] = copy.deepcopy(item)
-    settings = copy.deepcopy({key: item for key, item in group.items() if key != "params"})
+            vars(twin)[name] = copy.deepcopy(value)
+    settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
     if isinstance(settings.get("lr"), int | float):
         settings["lr"] = 0.1  # in a warm-up it may be 0
     twin.state, twin.param_groups = defaultdict(dict), [{**settings, "params": [parameter]}]

@@ -40,9 +40,9 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def is_per_element(parameter: Tensor, key: str, item: object) -> bool:
-    is_tensor = key not in _COUNTERS and isinstance(item, Tensor | Stored)
-    return is_tensor and item.shape == parameter.shape  # type: ignore[attr-defined]
+def is_per_element(parameter: Tensor, key: str, value: object) -> bool:
+    is_tensor = key not in _COUNTERS and isinstance(value, Tensor | Stored)
+    return is_tensor and value.shape == parameter.shape  # type: ignore[attr-defined]
 
 
 def shard_state(optimizer: Optimizer) -> None:
@@ -55,34 +55,34 @@ def shard_state(optimizer: Optimizer) -> None:
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {}) if type(parameter) is not Unread else {}
             place = parameter.cell.place if type(parameter) is Sharded else None
-            for key, item in state.items():
-                if type(item) is Sharded and item.cell.place is place:
+            for key, value in state.items():
+                if type(value) is Sharded and value.cell.place is place:
                     continue
-                if is_per_element(parameter, key, item):
-                    state[key] = _like(parameter, place, item)
-                elif key == "step" and counts_on_device and torch.is_tensor(item):
-                    state[key] = item if parameter.is_cpu else item.to(parameter.device)
+                if is_per_element(parameter, key, value):
+                    state[key] = _placed_like(parameter, place, value)
+                elif key == "step" and counts_on_device and torch.is_tensor(value):
+                    state[key] = value if parameter.is_cpu else value.to(parameter.device)
 
 
-def _like(parameter: Tensor, place: Place | None, item: Tensor | Stored) -> Tensor:
+def _placed_like(parameter: Tensor, place: Place | None, state: Tensor | Stored) -> Tensor:
     device = parameter.device
-    if isinstance(item, Tensor):
-        is_copy = type(item) is Gathered
-        return item.to(device, copy=is_copy) if place is None else sharded_as(place, item, device)
-    own = item.whole().to(device) if place is None else Sharded.of(place, place.cut(item, device))
-    return own.to(parameter.dtype) if own.is_floating_point() else own
+    if isinstance(state, Tensor):
+        is_copy = type(state) is Gathered
+        return state.to(device, copy=is_copy) if place is None else sharded_as(place, state, device)
+    read = Sharded.of(place, place.cut(state, device)) if place else state.whole().to(device)
+    return read.to(parameter.dtype) if read.is_floating_point() else read
 
 
 def _with_whole_state(optimizer: Optimizer, described: dict[str, Any]) -> None:
     """Collective. Makes `state_dict()` the same on all ranks, and right under any plan."""
 
-    def of(item: Any) -> Any:
-        if isinstance(item, Stored):
-            return item.whole()
-        return Gathered.of(item) if type(item) is Sharded else item
+    def of(value: Any) -> Any:
+        if isinstance(value, Stored):
+            return value.whole()
+        return Gathered.of(value) if type(value) is Sharded else value
 
     states = described["state"]
-    for index in sorted(own for own in states if type(own) is int):
+    for index in sorted(at for at in states if type(at) is int):
         states[index] = {key: of(states[index][key]) for key in states[index]}
 
 
@@ -99,7 +99,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     shard_state(optimizer)
     first = next((p for p in parameters_of(optimizer) if type(p) is Sharded), None)
     # A closure or a hook may set gradients, or read the state, in mid-step.
-    has_closure = any(own is not None for own in (*args[1:], *kwargs.values()))
+    has_closure = any(arg is not None for arg in (*args[1:], *kwargs.values()))
     if first is None or has_closure or has_step_hooks(optimizer):
         return None
     if optimizer not in _takes_pieces:
@@ -147,8 +147,8 @@ def _twin(optimizer: Optimizer) -> Optimizer:
             if gradient is not None:
                 piece.grad = sharded_as(cell.place, gradient, piece.device).cell.piece
             twin.state[piece] = {
-                key: item.cell.piece if type(item) is Sharded else item
-                for key, item in (state or {}).items()
+                key: value.cell.piece if type(value) is Sharded else value
+                for key, value in (state or {}).items()
             }
     if steps:
         aten._foreach_add_.Scalar(steps, 1)
@@ -157,7 +157,7 @@ def _twin(optimizer: Optimizer) -> Optimizer:
 
 def _only_counts(piece: Tensor, state: dict[str, Any]) -> bool:
     """Whether a step would only increment `step`, as for a parameter of another pipeline stage."""
-    return not piece.numel() and all(type(x) is Sharded or k == "step" for k, x in state.items())
+    return not piece.numel() and all(type(v) is Sharded or k == "step" for k, v in state.items())
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -170,13 +170,13 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             optimizer.state.update({piece: state} if state else {})
             continue
         parameter, piece.grad = originals[piece], None
-        cell, own = parameter.cell, optimizer.state[parameter] if state else {}
+        cell, kept = parameter.cell, optimizer.state[parameter] if state else {}
         if piece is not cell.piece and piece.data_ptr() != cell.piece.data_ptr():
             cell.piece.copy_(piece.detach())  # it has assigned to `.data`
-        for key, item in state.items():
-            if type(before := own.get(key)) is not Sharded or before.cell.piece is not item:
-                is_piece = is_per_element(piece, key, item)
-                own[key] = Sharded.of(cell.place, item) if is_piece else item
+        for key, value in state.items():
+            if type(before := kept.get(key)) is not Sharded or before.cell.piece is not value:
+                is_piece = is_per_element(piece, key, value)
+                kept[key] = Sharded.of(cell.place, value) if is_piece else value
     for group, stepped in zip(optimizer.param_groups, vars(twin).pop("param_groups"), strict=True):
         group.update(stepped, params=group["params"])
     vars(optimizer).update(vars(twin))

@@ -48,7 +48,7 @@ class ParameterStore:
 
     @property
     def unread(self) -> dict[str, Stored]:
-        return {name: own.stored for name, own in self.parameters.items() if type(own) is Unread}
+        return {name: p.stored for name, p in self.parameters.items() if type(p) is Unread}
 
     def read_later(self, name: str, stored: Stored, dtype: torch.dtype | None = None) -> None:
         become(self.parameters[name], Unread.of(name, stored, dtype or self.parameters[name].dtype))
@@ -58,13 +58,13 @@ class ParameterStore:
         for name in self._pieces:
             self.read_later(name, values[name])
         placed = self._places, self._pieces, self._versions, self._slots, self._shards
-        for own in (*placed, self._masters, self.flats, self.weights):
-            own.clear()
+        for table in (*placed, self._masters, self.flats, self.weights):
+            table.clear()
         self.synced = frozenset()
 
     def update_synced(self, layout: Layout) -> None:
         """Marks as synced, for good, each bucket in which any parameter now trains."""
-        trainable = {name for name, item in self.parameters.items() if item.requires_grad}
+        trainable = {name for name, p in self.parameters.items() if p.requires_grad}
         self.synced |= layout.buckets_with(trainable)
 
     def adopt(self, layout: Layout) -> None:
@@ -100,7 +100,7 @@ class ParameterStore:
         dtype = weight_of(first, self._dtype).dtype
         flat = torch.zeros(piece * len(holders), dtype=dtype, device=self._world.device)
         self.flats[index], self._holders[index] = flat, holders
-        self._masters[index] = (own := flat[start : start + piece]).to(first.dtype), own
+        self._masters[index] = (copy := flat[start : start + piece]).to(first.dtype), copy
         offset = 0
         for name, size in zip(bucket.names, sizes, strict=True):
             edges = (min(max(edge - offset, 0), size) for edge in (start, start + piece))
@@ -141,11 +141,11 @@ class ParameterStore:
 
     def take_changes(self) -> dict[str, int]:
         """Resets the sharded parameters' counts of changes, and returns those that were not 0."""
-        cells = {n: own.cell for n, own in self.parameters.items() if type(own) is Sharded}
-        found = {name: cell.changes for name, cell in cells.items() if cell.changes}
-        for name in found:
+        cells = {name: p.cell for name, p in self.parameters.items() if type(p) is Sharded}
+        changes = {name: cell.changes for name, cell in cells.items() if cell.changes}
+        for name in changes:
             cells[name].changes = 0
-        return found
+        return changes
 
     def refresh(self) -> None:
         """Collective. Brings `weights` up to date with the changes that no step gathers."""
@@ -169,8 +169,8 @@ class ParameterStore:
 
     def frozen(self) -> tuple[list[Tensor], object]:
         """Returns the frozen parameters that are whole here, and the sharded ones' versions."""
-        frozen = {name: own for name, own in self.parameters.items() if not own.requires_grad}
-        plain = [own for own in frozen.values() if not isinstance(own, StandIn)]
+        frozen = {name: p for name, p in self.parameters.items() if not p.requires_grad}
+        plain = [p for p in frozen.values() if not isinstance(p, StandIn)]
         return plain, list(map(version_of_sharded, frozen.values()))
 
     def relink(self) -> None:
@@ -180,15 +180,15 @@ class ParameterStore:
                 self._widen(name)
             if name not in self._slots or isinstance(parameter, StandIn):
                 continue
-            own, weight = self._pieces[name], self._shards[name]
-            if (parameter.shape, parameter.dtype) != (self._places[name].shape, own.dtype):
+            piece, weight = self._pieces[name], self._shards[name]
+            if (parameter.shape, parameter.dtype) != (self._places[name].shape, piece.dtype):
                 raise CaptureError(
                     f"{name} became a {parameter.dtype} tensor of shape {tuple(parameter.shape)} "
                     "after its first step. Cast or resize the model before compile."
                 )
-            if parameter.data_ptr() != own.data_ptr() or not parameter.is_contiguous():
+            if parameter.data_ptr() != piece.data_ptr() or not parameter.is_contiguous():
                 # After `p.data = x`, the old values may be kept to be put back, and must stay.
-                parameter.data = parameter.data.to(own.device)
+                parameter.data = parameter.data.to(piece.device)
                 weight = parameter.detach().to(weight.dtype).contiguous()
             self.weights[name] = weight
 
@@ -258,15 +258,15 @@ class ParameterStore:
         else:
             stored.fill([Chunk.all_of(parameter.detach())])
 
-    def own_chunks(self, name: str, item: Tensor | Stored) -> list[Chunk]:
+    def own_chunks(self, name: str, data: Tensor | Stored) -> list[Chunk]:
         """Returns this rank's chunks of a parameter or its state. One rank has each element."""
-        if type(item) is Sharded:
-            place = item.cell.place
-            return place.chunks(item.cell.piece) if place.is_counted else []
+        if type(data) is Sharded:
+            place = data.cell.place
+            return place.chunks(data.cell.piece) if place.is_counted else []
         if sum(name.encode()) % self._world.size != self._world.rank:
             return []
-        is_stored = isinstance(item, Stored)
-        return [Chunk.all_of(item.whole(self.parameters[name].dtype) if is_stored else whole(item))]  # type: ignore[arg-type,union-attr]
+        is_stored = isinstance(data, Stored)
+        return [Chunk.all_of(data.whole(self.parameters[name].dtype) if is_stored else whole(data))]  # type: ignore[arg-type,union-attr]
 
 
 def _round_up(number: int, multiple: int) -> int:

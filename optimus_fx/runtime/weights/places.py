@@ -52,8 +52,8 @@ class Place:
         world, made = self.world, []
 
         def allocate() -> None:
-            own = piece.to(world.device)
-            made.append(self.padded(own) if self.is_counted else own.new_zeros(self.shape))
+            local = piece.to(world.device)
+            made.append(self.padded(local) if self.is_counted else local.new_zeros(self.shape))
 
         with world.collective(f"{call} on the whole of {self.name}"):
             world.agree(allocate)
@@ -74,10 +74,10 @@ class Reduction(NamedTuple):
         world = first.world
         table = torch.zeros(world.size, len(pieces), dtype=torch.float64, device=world.device)
         table[world.rank] = self.neutral
-        own = [at for at, (place, piece) in enumerate(pieces) if place.is_counted and piece.numel()]
-        if own:
-            numbers = [self.of_piece(pieces[at][1]).to(world.device) for at in own]
-            table[world.rank, own] = torch.stack(numbers).double()
+        held = [i for i, (place, piece) in enumerate(pieces) if place.is_counted and piece.numel()]
+        if held:
+            numbers = [self.of_piece(pieces[i][1]).to(world.device) for i in held]
+            table[world.rank, held] = torch.stack(numbers).double()
         with world.collective(f"{call} on the whole of {first.name}"):
             world.exchange(None, world.everyone)
             return self.of_ranks(world.sum(table))
@@ -96,7 +96,7 @@ def norm_of_order(order: Any) -> Reduction:
     )
 
 
-_LARGEST, _LEAST = (functools.partial(own, dim=0) for own in (torch.amax, torch.amin))
+_LARGEST, _LEAST = (functools.partial(op, dim=0) for op in (torch.amax, torch.amin))
 REDUCTIONS = {
     "sum": Reduction(lambda piece: piece.sum(dtype=_wide(piece)), lambda rows: rows.sum(0), 0.0),
     "max": Reduction(torch.max, _LARGEST, -math.inf),

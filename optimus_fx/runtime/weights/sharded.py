@@ -61,9 +61,9 @@ class Sharded(StandIn):
 
     @staticmethod
     def of(place: Place, piece: Tensor) -> "Sharded":
-        own = Sharded.like(_meta(place.shape, piece.dtype), piece.device)
-        own.cell = Cell(place, piece)
-        return own
+        tensor = Sharded.like(_meta(place.shape, piece.dtype), piece.device)
+        tensor.cell = Cell(place, piece)
+        return tensor
 
     def lies_in(self, place: Place) -> bool:
         return self.cell.place is place and self.replay is None
@@ -104,9 +104,10 @@ def sharded_as(place: Place, tensor: Tensor, device: torch.device) -> Sharded:
     """Returns `tensor` sharded as `place` says. Collective if it is sharded in another way."""
     if type(tensor) is Sharded and tensor.lies_in(place):
         return tensor
-    own = Sharded.of(place, place.cut(InMemory(tensor.new_zeros(()).expand(place.shape)), device))
-    own.copy_(tensor.detach())
-    return own
+    zeros = InMemory(tensor.new_zeros(()).expand(place.shape))
+    sharded = Sharded.of(place, place.cut(zeros, device))
+    sharded.copy_(tensor.detach())
+    return sharded
 
 
 @functools.lru_cache(maxsize=4096)
@@ -143,13 +144,13 @@ def _rule(op: Any) -> Callable[[Any, Any, Any], Any]:
 
 
 def _refuse(op: Any, args: Any, kwargs: Any) -> None:
-    own = next(item for item in tree_leaves((args, kwargs)) if type(item) is Sharded)
+    tensor = next(leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is Sharded)
     if _name(op).startswith("_amp_"):
         raise PlanError(SCALER_ADVICE)
     if torch.Tag.inplace_view in op.tags:
-        raise PlanError(f"{op} would reshape {own!r}. Finish building the model before compile.")
+        raise PlanError(f"{op} would reshape {tensor!r}. Finish building the model before compile.")
     raise PlanError(
-        f"torch.distributed cannot take {own!r}. Leave the call out: all ranks see the same "
+        f"torch.distributed cannot take {tensor!r}. Leave the call out: all ranks see the same "
         "weights, and step has already summed the gradients over the replicas."
     )
 
@@ -158,11 +159,11 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
     base, *rest = args
 
     def view(meta: Tensor, pick: Callable[[Any], Tensor]) -> Sharded:
-        own, before = Sharded.like(meta, base.device), base.replay or (lambda whole: whole)
-        own.cell = base.cell
+        alias, before = Sharded.like(meta, base.device), base.replay or (lambda whole: whole)
+        alias.cell = base.cell
         if op not in ALIASES or base.replay:
-            own.replay = lambda whole: pick(op(before(whole), *rest, **kwargs))
-        return own
+            alias.replay = lambda whole: pick(op(before(whole), *rest, **kwargs))
+        return alias
 
     metas = _meta(base.cell.place.shape, base.cell.piece.dtype)
     metas = op(base.replay(metas) if base.replay else metas, *rest, **kwargs)
@@ -171,56 +172,56 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
     return [view(meta, lambda result, at=at: result[at]) for at, meta in enumerate(metas)]  # type: ignore[misc]
 
 
-def _pieces(items: Sequence[Any], written: Sequence[Tensor]) -> tuple[Place, list[Any]] | None:
+def _pieces(args: Sequence[Any], written: Sequence[Tensor]) -> tuple[Place, list[Any]] | None:
     """Cuts an elementwise operator's operands alike. Returns None if it needs a whole tensor."""
-    first = next((item for item in items if type(item) is Sharded), None)
-    if first is None or any(type(item) is not Sharded for item in written):
+    first = next((arg for arg in args if type(arg) is Sharded), None)
+    if first is None or any(type(arg) is not Sharded for arg in written):
         return None
-    place, found = first.cell.place, []
-    for item in items:
-        if type(item) is Sharded:
-            if not item.lies_in(place):
+    place, pieces = first.cell.place, []
+    for arg in args:
+        if type(arg) is Sharded:
+            if not arg.lies_in(place):
                 return None
-            item = item.cell.piece
-        elif isinstance(item, Tensor) and item.dim():
-            sizes = zip(reversed(item.shape), reversed(place.shape), strict=False)
-            if item.dim() > len(place.shape) or any(own not in (1, n) for own, n in sizes):
+            arg = arg.cell.piece
+        elif isinstance(arg, Tensor) and arg.dim():
+            sizes = zip(reversed(arg.shape), reversed(place.shape), strict=False)
+            if arg.dim() > len(place.shape) or any(size not in (1, n) for size, n in sizes):
                 return None
-            item = place.cut(InMemory(item.expand(place.shape)), item.device)
-        found.append(item)
-    return place, found
+            arg = place.cut(InMemory(arg.expand(place.shape)), arg.device)
+        pieces.append(arg)
+    return place, pieces
 
 
 def _on_pieces(op: Any, args: Any, kwargs: Any) -> Any:
     written = written_arguments(op, args, kwargs)
-    named = {name: item for name, item in kwargs.items() if name != "memory_format"}
+    named = {name: arg for name, arg in kwargs.items() if name != "memory_format"}
     if (cut := _pieces([*args, *named.values()], written)) is None:
         return _on_wholes(op, args, kwargs)
-    place, items = cut
-    result = op(*items[: len(args)], **dict(zip(named, items[len(args) :], strict=True)))
-    for own in written:
-        own.cell.note_change()  # type: ignore[attr-defined]
-    return written[0] if written else tree_map_only(Tensor, lambda x: Sharded.of(place, x), result)
+    place, pieces = cut
+    result = op(*pieces[: len(args)], **dict(zip(named, pieces[len(args) :], strict=True)))
+    for tensor in written:
+        tensor.cell.note_change()  # type: ignore[attr-defined]
+    return written[0] if written else tree_map_only(Tensor, lambda t: Sharded.of(place, t), result)
 
 
 def _on_lists(op: Any, args: Any, kwargs: Any) -> Any:
     """Runs a `foreach` operator or a fused optimizer, whose lists go side by side, on pieces."""
     count, written = len(args[0]), written_arguments(op, args, kwargs)
-    lists = [at for at, item in enumerate(args) if type(item) is list and len(item) == count]
+    lists = [at for at, arg in enumerate(args) if type(arg) is list and len(arg) == count]
     rows = list(zip(*(args[at] for at in lists), strict=True))
     cuts = [_pieces(row, row[:1] if written else ()) for row in rows]
     if None in cuts:  # one row at a time, so that no rank holds the whole model
         results = [
-            _on_wholes(op, [[x[row]] if at in lists else x for at, x in enumerate(args)], kwargs)
+            _on_wholes(op, [[a[row]] if at in lists else a for at, a in enumerate(args)], kwargs)
             for row in range(count)
         ]
         return None if written else [result[0] for result in results]
     places, local = zip(*cuts, strict=True)
     columns = dict(zip(lists, map(list, zip(*local, strict=True)), strict=True))
-    results = op(*(columns.get(at, item) for at, item in enumerate(args)), **kwargs)
-    for own in written:
-        if type(own) is Sharded:
-            own.cell.note_change()
+    results = op(*(columns.get(at, arg) for at, arg in enumerate(args)), **kwargs)
+    for tensor in written:
+        if type(tensor) is Sharded:
+            tensor.cell.note_change()
     return None if written else list(map(Sharded.of, places, results))
 
 
@@ -228,8 +229,8 @@ def _reduce(op: Any, args: Any, kwargs: Any) -> Any:
     name, given = _name(op), named_arguments(op, args, kwargs)
     tensors = args[0] if name == "_foreach_norm" else [args[0]]
     is_simple = all(
-        type(own) is Sharded and not own.replay and own.numel() and not own.is_complex()
-        for own in tensors
+        type(tensor) is Sharded and not tensor.replay and tensor.numel() and not tensor.is_complex()
+        for tensor in tensors
     )
     if not is_simple or any(given.get(key) is not None for key in ("dim", "other", "out")):
         return _on_wholes(op, args, kwargs)
@@ -237,44 +238,44 @@ def _reduce(op: Any, args: Any, kwargs: Any) -> Any:
         reduction = norm_of_order(given["ord"])
     else:
         reduction = REDUCTIONS["sum" if name == "mean" else name]
-    numbers = reduction([(own.cell.place, own.cell.piece) for own in tensors], name)
+    numbers = reduction([(tensor.cell.place, tensor.cell.piece) for tensor in tensors], name)
     if name == "_foreach_norm":
         pairs = zip(numbers, tensors, strict=True)
-        return [number.to(own.device, given["dtype"] or own.dtype) for number, own in pairs]
-    (own,) = tensors
-    like = op(_meta(own.shape, own.dtype), *args[1:], **kwargs)
-    number = numbers / own.numel() if name == "mean" else numbers
-    return number.to(own.device, like.dtype).view(like.shape)
+        return [number.to(t.device, given["dtype"] or t.dtype) for number, t in pairs]
+    (tensor,) = tensors
+    like = op(_meta(tensor.shape, tensor.dtype), *args[1:], **kwargs)
+    number = numbers / tensor.numel() if name == "mean" else numbers
+    return number.to(tensor.device, like.dtype).view(like.shape)
 
 
 def _on_wholes(op: Any, args: Any, kwargs: Any) -> Any:
     """Runs an operator on gathered tensors, and writes its changes back to the pieces."""
-    tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
-    sharded = [item for item in tensors if type(item) is Sharded]
-    written = [own for own in written_arguments(op, args, kwargs) if type(own) is Sharded]
+    tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+    sharded = [t for t in tensors if type(t) is Sharded]
+    written = [tensor for tensor in written_arguments(op, args, kwargs) if type(tensor) is Sharded]
     # As in `grad[:30] = 0`, a rank may need none of the other ranks' elements.
     is_local = len(sharded) == len(written) == 1 and (_is_elementwise(op) or _name(op) in _SCATTERS)
     wholes, name = {}, _name(op)
-    for cell in dict.fromkeys(own.cell for own in sharded):
+    for cell in dict.fromkeys(tensor.cell for tensor in sharded):
         place, piece = cell.place, cell.piece
         wholes[cell] = place.padded(piece) if is_local else place.gather(piece, name)
-    given = {id(x): x.replay(wholes[x.cell]) if x.replay else wholes[x.cell] for x in sharded}
-    local_args, local_kwargs = tree_map_only(Sharded, lambda x: given[id(x)], (args, kwargs))
+    given = {id(t): t.replay(wholes[t.cell]) if t.replay else wholes[t.cell] for t in sharded}
+    local_args, local_kwargs = tree_map_only(Sharded, lambda t: given[id(t)], (args, kwargs))
     result = op(*local_args, **local_kwargs)
-    results = [item for item in tree_leaves(result) if isinstance(item, Tensor)]
+    results = [t for t in tree_leaves(result) if isinstance(t, Tensor)]
     if sharded and torch.Tag.nondeterministic_seeded in op.tags:  # ranks may have their own seeds
-        for own in results:
-            sharded[0].cell.place.world.broadcast(own)
-    for cell in dict.fromkeys(own.cell for own in written):
+        for tensor in results:
+            sharded[0].cell.place.world.broadcast(tensor)
+    for cell in dict.fromkeys(tensor.cell for tensor in written):
         InMemory(wholes[cell]).fill(cell.place.chunks(cell.piece))
         cell.note_change()
-    plain = (own for own in tensors if type(own) is not Sharded and own.dim())
-    has_data = any(own.is_floating_point() or name == "embedding" for own in plain)
-    trains = torch.is_grad_enabled() and any(own.requires_grad for own in sharded)
-    if trains and has_data and any(own.is_floating_point() for own in results):
+    plain = (tensor for tensor in tensors if type(tensor) is not Sharded and tensor.dim())
+    has_data = any(tensor.is_floating_point() or name == "embedding" for tensor in plain)
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded)
+    if trains and has_data and any(tensor.is_floating_point() for tensor in results):
         raise PlanError(
             "A compiled model's weights were used with gradients outside compiled.step, which "
             "alone sums them over the replicas. Use step, or call the model under torch.no_grad()."
         )
-    originals = {id(given[id(own)]): own for own in written}
-    return tree_map_only(Tensor, lambda own: originals.get(id(own), own), result)
+    originals = {id(given[id(tensor)]): tensor for tensor in written}
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)

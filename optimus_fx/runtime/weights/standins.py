@@ -30,9 +30,9 @@ def whole(tensor: Tensor) -> Tensor:
     return aten.alias_copy(tensor.detach()) if isinstance(tensor, StandIn) else tensor.detach()
 
 
-def with_wholes(item: Any) -> Any:
+def with_wholes(data: Any) -> Any:
     """Returns nested `data` with each stand-in replaced by a whole tensor in host memory."""
-    return tree_map_only(StandIn, lambda own: whole(own).cpu(), item)
+    return tree_map_only(StandIn, lambda tensor: whole(tensor).cpu(), data)
 
 
 class StandIn(Tensor):
@@ -84,14 +84,14 @@ class StandIn(Tensor):
     untyped_storage = data_ptr  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        own = whole(self)
+        plain = whole(self)
         is_parameter = isinstance(self, nn.Parameter)
-        own = nn.Parameter(own, self.requires_grad) if is_parameter else own
-        return own.__reduce_ex__(protocol)
+        plain = nn.Parameter(plain, self.requires_grad) if is_parameter else plain
+        return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        own = self.detach().clone().requires_grad_(self.requires_grad)
-        return as_parameter(own) if isinstance(self, nn.Parameter) else own
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        return as_parameter(copy) if isinstance(self, nn.Parameter) else copy
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else repr(self)
@@ -124,26 +124,26 @@ class Unread(StandIn):
     @staticmethod
     def of(label: str, stored: Stored, dtype: torch.dtype) -> "Unread":
         meta = torch.empty(stored.shape, dtype=dtype, device="meta")
-        own = Unread.like(meta, torch.device("cpu"))
-        own.label, own.stored = label, stored
-        return own
+        tensor = Unread.like(meta, torch.device("cpu"))
+        tensor.label, tensor.stored = label, stored
+        return tensor
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if op in ALIASES:
             return Unread.of(first.label, first.stored, first.dtype)
-        for own in written_arguments(op, args, kwargs):
-            if type(own) is Unread:
+        for arg in written_arguments(op, args, kwargs):
+            if type(arg) is Unread:
                 raise CaptureError(
-                    f"{own.label} cannot be changed before it is read from its file, which happens "
+                    f"{arg.label} cannot be changed before it is read from its file, which happens "
                     "at the first trace. Pass compile an `example`, and change it afterwards."
                 )
-        args, kwargs = tree_map_only(Unread, lambda x: x.stored.whole(x.dtype), (args, kwargs))
+        args, kwargs = tree_map_only(Unread, lambda t: t.stored.whole(t.dtype), (args, kwargs))
         result = op(*args, **kwargs)
         if not op.is_view:
             return result
-        return tree_map_only(Tensor, lambda x: Unread.of(first.label, InMemory(x), x.dtype), result)
+        return tree_map_only(Tensor, lambda t: Unread.of(first.label, InMemory(t), t.dtype), result)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.label}, {self.dtype} of shape {tuple(self.shape)}, not yet read>"

@@ -52,19 +52,19 @@ class Gathered(Tensor):
 
     @staticmethod
     def _alias(values: Tensor, origin: _Origin) -> "Gathered":
-        own = values.as_subclass(Gathered)
-        own.origin = origin
-        return own
+        tensor = values.as_subclass(Gathered)
+        tensor.origin = origin
+        return tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [item for item in tree_leaves((args, kwargs)) if type(item) is Gathered]
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is Gathered]
         with DisableTorchFunctionSubclass():
             before = list(map(version_of, given))
             result = func(*args, **(kwargs or {}))
-            for own, version in zip(given, before, strict=True):
-                if version_of(own) != version:
-                    own.origin.write_back()
+            for tensor, version in zip(given, before, strict=True):
+                if version_of(tensor) != version:
+                    tensor.origin.write_back()
             first = given[0] if given else None
             if first is None or type(result) is not Tensor or result.layout is not torch.strided:
                 return result
@@ -97,9 +97,9 @@ def watch_state_dicts(model: nn.Module) -> None:
 def _gather(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
     """Collective. Swaps a module's stand-ins in `state` for copies, except under `keep_vars`."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        item = state.get(prefix + name)
-        if isinstance(item, StandIn) and item is not parameter:
+        entry = state.get(prefix + name)
+        if isinstance(entry, StandIn) and entry is not parameter:
             earlier = (other for other in state.values() if type(other) is Gathered)
-            own = next((other for other in earlier if other.origin.tensor is parameter), None)
+            tied = next((other for other in earlier if other.origin.tensor is parameter), None)
             # Tied weights share one copy, as `save_pretrained` expects.
-            state[prefix + name] = Gathered.of(parameter) if own is None else own
+            state[prefix + name] = Gathered.of(parameter) if tied is None else tied
