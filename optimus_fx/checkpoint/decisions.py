@@ -19,7 +19,7 @@ from optimus_fx.storage.chunks import Stored
 
 
 def decisions_of(engine: Engine) -> bytes:
-    """On a replica's first rank. They are JSON."""
+    """Returns the layout and timings as JSON. Call it on a replica's first rank."""
     layout, timings = dataclasses.asdict(engine.layout), dataclasses.asdict(engine.compiler.timings)
     content = {"premises": _premises(engine), "layout": layout, "timings": timings}
     return json.dumps(content, default=list).encode()
@@ -28,9 +28,9 @@ def decisions_of(engine: Engine) -> bytes:
 def follow_decisions(
     engine: Engine, of_rank: Callable[[int], bytes | None], weights: Mapping[str, Stored]
 ) -> None:
-    """Collective. `weights` are read again if the engine has placed them otherwise."""
+    """Collective. Adopts the saved decisions if all ranks can. Rereads `weights` if they move."""
     world, premises = engine.world, _premises(engine)
-    found: list[tuple[Layout, Timings]] = []
+    decisions: tuple[Layout, Timings] | None = None
 
     def read(rank: int) -> tuple[Layout, Timings] | None:
         try:
@@ -42,38 +42,37 @@ def follow_decisions(
             return None
 
     def can_follow() -> bool:
+        nonlocal decisions
         first = read(0)
-        own = first and read(world.rank - world.rank % first[0].llm.size)
-        found.extend([own] if own else [])
-        return own is not None and engine.can_take(own[0])
+        decisions = first and read(world.rank - world.rank % first[0].llm.size)
+        return decisions is not None and engine.can_take(decisions[0])
 
-    if all(world.agree(can_follow)):
-        layout, timings = found[0]
+    if all(world.agree(can_follow)) and decisions:
+        layout, timings = decisions
         engine.use_timings(timings)
         engine.take(layout, weights)
 
 
 def _premises(engine: Engine) -> str:
-    kinds = [(item.dtype, item.requires_grad) for item in engine.store.parameters.values()]
+    kinds = [(p.dtype, p.requires_grad) for p in engine.store.parameters.values()]
     return repr((engine.compiler.given_plan, engine.world.size, engine.world.device.type, kinds))
 
 
 def _layout_from(content: dict[str, Any]) -> Layout:
-    def placement(own: dict[str, Any]) -> Placement:
-        shard = own["shard"] and Shard(own["shard"]["dim"], bytes(own["shard"]["owners"]))
-        homes = frozenset((part, stage) for part, stage in own["homes"])
-        return Placement(homes, tuple(own["shape"]), shard, own["summed"])
+    def placement(saved: dict[str, Any]) -> Placement:
+        shard = saved["shard"] and Shard(saved["shard"]["dim"], bytes(saved["shard"]["owners"]))
+        homes = frozenset((part, stage) for part, stage in saved["homes"])
+        return Placement(homes, tuple(saved["shape"]), shard, saved["summed"])
 
-    def bucket(own: dict[str, Any]) -> Bucket:
-        return dataclasses.replace(
-            Bucket(**own), ranks=tuple(own["ranks"]), names=tuple(own["names"])
-        )
+    def bucket(saved: dict[str, Any]) -> Bucket:
+        ranks, names = tuple(saved["ranks"]), tuple(saved["names"])
+        return dataclasses.replace(Bucket(**saved), ranks=ranks, names=names)
 
     parts = content["parts"].items()
     built: dict[str, Any] = {
         "llm": Grid(**content["llm"]),
-        "parts": {name: Part(**own | {"grid": Grid(**own["grid"])}) for name, own in parts},
-        "parameters": {name: placement(own) for name, own in content["parameters"].items()},
+        "parts": {name: Part(**saved | {"grid": Grid(**saved["grid"])}) for name, saved in parts},
+        "parameters": {name: placement(saved) for name, saved in content["parameters"].items()},
         "buckets": tuple(map(bucket, content["buckets"])),
         "reduction_order": tuple(content["reduction_order"]),
     }

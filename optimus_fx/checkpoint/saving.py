@@ -32,13 +32,13 @@ from optimus_fx.storage.folders import Entry, failing_as
 logger = logging.getLogger("optimus_fx")
 
 FORMAT_VERSION = 2
-_unheard: set["Save"] = set()  # the background saves that have failed, and that nobody has awaited
+_unreported: set["Save"] = set()  # failed background saves that nobody has awaited
 
 
 @atexit.register
 def _exit_if_a_save_is_lost() -> None:
     """Python ignores an exit handler's exception, and a scheduler reads only the status."""
-    if _unheard:
+    if _unreported:
         logger.error("Exiting with status 1, since a save in the background failed.")
         sys.stdout.flush()
         sys.stderr.flush()
@@ -46,7 +46,7 @@ def _exit_if_a_save_is_lost() -> None:
 
 
 class Save:
-    """Collective. In the `background`, it first copies this rank's share to host memory."""
+    """A collective save. In the `background`, it first copies this rank's share to host memory."""
 
     def __init__(
         self, engine: Engine, path: Path, optimizer: Optimizer | None, extra: Any, background: bool
@@ -62,9 +62,9 @@ class Save:
 
         def begin() -> Path | None:
             engine.store.relink()
-            own = _entries(engine, optimizer, header, random)
+            lazy = _entries(engine, optimizer, header, random)
             with failing_as(self._message):
-                entries.append(list(map(_copied, own)) if background else own)
+                entries.append(list(map(_copied, lazy)) if background else lazy)
                 self._hold = None if world.rank else pointer.new_folder(path.absolute())
                 return self._hold.folder if self._hold else None
 
@@ -76,22 +76,22 @@ class Save:
             self._write(*arguments)  # type: ignore[arg-type]
 
     def finish(self) -> None:
-        """Collective."""
+        """Collective. Waits for the write to end, and raises on all ranks if any failed."""
 
         def outcome() -> None:
             if self._thread is not None:
                 self._thread.join()
-            _unheard.discard(self)
+            _unreported.discard(self)
             if self._error is not None:
                 raise self._error
 
         try:
             self._world.agree(outcome)
         finally:
-            self._tidy()
+            self._remove_unused()
 
-    def _tidy(self) -> None:
-        """On rank 0, once no rank writes any more."""
+    def _remove_unused(self) -> None:
+        """Removes unused folders, on rank 0. Call it only once no rank is writing."""
         if self._hold is not None:
             self._hold.release()
             with contextlib.suppress(OSError, CheckpointError):
@@ -108,7 +108,7 @@ class Save:
         except CheckpointError as error:
             self._error = error
             if self._thread is not None:
-                _unheard.add(self)
+                _unreported.add(self)
                 logger.error("%s", error)
 
 
@@ -130,10 +130,11 @@ def _commit_if_last(world: World, folder: Path, written: folders.Written | None)
 def _header(
     engine: Engine, optimizer: Optimizer | None, extra: Any, random: dict[str, Any]
 ) -> dict[str, Any]:
-    """Collective."""
+    """Collective. Returns the checkpoint's plain data: counters, `extra` and optimizer settings."""
     world = engine.world
-    own = optimizer is not None, {name: zlib.crc32(encode(state)) for name, state in random.items()}
-    has_optimizer, checksums = zip(*world.exchange(own, world.everyone), strict=True)
+    sums = {name: zlib.crc32(encode(state)) for name, state in random.items()}
+    reports = world.exchange((optimizer is not None, sums), world.everyone)
+    has_optimizer, checksums = zip(*reports, strict=True)
     for rank in world.everyone:
         if has_optimizer[rank] != has_optimizer[0]:
             raise CheckpointError(f"Only one of ranks 0 and {rank} passed save an optimizer.")
@@ -146,7 +147,7 @@ def _header(
         "shared_generators": [
             name
             for name, first in checksums[0].items()
-            if all(own.get(name) == first for own in checksums)
+            if all(of_rank.get(name) == first for of_rank in checksums)
         ],
     }
     if optimizer is not None:
@@ -157,7 +158,7 @@ def _header(
 def _entries(
     engine: Engine, optimizer: Optimizer | None, header: dict[str, Any], random: dict[str, Any]
 ) -> Iterator[Entry]:
-    """What must not wait, such as a check of `extra`, is done before it returns."""
+    """Returns a lazy iterator of this rank's chunks. Plain data is encoded and checked at once."""
     world, store = engine.world, engine.store
     blobs = {f"random.{world.rank}": encode(random)}
     if world.rank == engine.replica[0]:
@@ -180,9 +181,9 @@ def _entries(
                 yield from (Entry(f"model.{key}", tensor.shape, chunk) for chunk in chunks)
             elif world.rank == 0:
                 yield _whole(f"model.{key}", tensor.detach())
-        for name, key, item in per_element_state(optimizer, store) if optimizer else ():
-            for chunk in store.own_chunks(name, item):
-                yield Entry(f"optimizer.{name}.{key}", item.shape, chunk)
+        for name, key, state in per_element_state(optimizer, store) if optimizer else ():
+            for chunk in store.own_chunks(name, state):
+                yield Entry(f"optimizer.{name}.{key}", state.shape, chunk)
 
     return generate()
 
@@ -195,24 +196,24 @@ def _copied(entry: Entry) -> Entry:
     return entry._replace(chunk=Chunk(entry.chunk.offsets, entry.chunk.values.to("cpu", copy=True)))
 
 
-def encode(item: Any) -> bytes:
+def encode(data: Any) -> bytes:
     encoded = io.BytesIO()
-    torch.save(_without_numpy_scalars(item), encoded)
+    torch.save(_without_numpy_scalars(data), encoded)
     return encoded.getvalue()
 
 
 def decode(data: bytes) -> Any:
     def locate(storage: Any, saved_on: str) -> Any:
-        """On this rank's GPU, not on the one of the rank that saved it."""
+        """Puts a tensor on this rank's GPU, not on that of the rank that saved it."""
         return storage.cuda() if saved_on != "cpu" and torch.cuda.is_available() else storage
 
     return torch.load(io.BytesIO(data), map_location=locate, weights_only=True)
 
 
-def _without_numpy_scalars(item: Any) -> Any:
-    """An LR schedule that is written with numpy leaves them in the optimizer."""
-    if type(item) is dict:
-        return {key: _without_numpy_scalars(member) for key, member in item.items()}
-    if type(item) in (list, tuple):
-        return type(item)(map(_without_numpy_scalars, item))
-    return item.item() if isinstance(item, numpy.generic) else item
+def _without_numpy_scalars(data: Any) -> Any:
+    """Converts numpy scalars, which an LR schedule written with numpy leaves in the optimizer."""
+    if type(data) is dict:
+        return {key: _without_numpy_scalars(member) for key, member in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)(map(_without_numpy_scalars, data))
+    return data.item() if isinstance(data, numpy.generic) else data

@@ -44,8 +44,8 @@ _LARGEST_SUGGESTION = 32
 
 @dataclass
 class Blocks:
-    """`summed` are whole weights inside a block, such as `q_norm`: each rank sees part of their
-    gradient. `whole` says why an attention module is not in any block."""
+    """The weight shards of a part's blocks. `summed` are whole weights inside one, as `q_norm`, of
+    whose gradient each rank sees part. `whole` says why an attention module is in no block."""
 
     shards: dict[str, Shard] = field(default_factory=dict)
     summed: set[str] = field(default_factory=set)
@@ -58,24 +58,24 @@ class Blocks:
             if is_source(node, "parameter"):
                 self.shards.setdefault(source(node).name, shard)
 
-    def add_layer(self, layer: Node, own: "Blocks") -> None:
-        """`own` names each weight by its place among the template's inputs."""
+    def add_layer(self, layer: Node, inner: "Blocks") -> None:
+        """Adds a template's blocks, which name weights by their place in the layer's inputs."""
 
         def name(place: str) -> str:
             return source(arguments(layer)[1 + int(place)]).name
 
-        self.count += own.count
-        self.summed.update(map(name, own.summed))
-        self.whole |= {joined(origin(layer).module, path): why for path, why in own.whole.items()}
-        for place, shard in own.shards.items():
+        self.count += inner.count
+        self.summed.update(map(name, inner.summed))
+        self.whole |= {joined(origin(layer).module, path): why for path, why in inner.whole.items()}
+        for place, shard in inner.shards.items():
             self.shards.setdefault(name(place), shard)
 
 
 def find_blocks(
     flow: Anchors, nodes: Collection[Node], tp: int, plan_field: str, within: str = ""
 ) -> Blocks:
-    """The blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the heads.
-    A template's modules are named from the layer that they are `within`."""
+    """Finds the blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the
+    heads. For a template, `within` is its layer's path, which errors put before module names."""
     blocks = Blocks()
     claimed = _shard_vocabulary(flow, nodes, tp, blocks) if tp > 1 else set()
     for last in sorted(nodes, key=flow.position.__getitem__, reverse=True) if tp > 1 else ():
@@ -106,12 +106,12 @@ def _of_template(joint: Joint, tp: int, plan_field: str, layer: Node) -> Blocks:
 
 
 def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: Blocks) -> set[Node]:
-    """Each head whose logits only a loss reads, and the token embedding. Returns their nodes."""
+    """Shards the token embedding and each head that only a loss reads. Returns the heads' nodes."""
     claimed: set[Node] = set()
     ends = [node for node in nodes if calls(node, aten._log_softmax.default)]
     readers = {*ends, *(node for node in nodes if calls(node, aten.logsumexp.default))}
     for end in ends:
-        if not any(calls(n, aten.nll_loss_forward.default) for n in _with_views(end)):
+        if not any(calls(n, aten.nll_loss_forward.default) for n in _readers(end)):
             continue
         walk = _Walk(flow, set(readers), ())
         logits, dim = arguments(end)[:2]
@@ -127,17 +127,19 @@ def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: B
     return claimed
 
 
-def _with_views(node: Node) -> Iterator[Node]:
-    """Its readers, and those of its views."""
+def _readers(node: Node) -> Iterator[Node]:
+    """Yields the readers of a node and of its views."""
     for user in node.users:
-        yield from _with_views(user) if is_view(user) else [user]
+        yield from _readers(user) if is_view(user) else [user]
 
 
 class _Walk:
+    """Walks back from a block's end, and works out the shard that each tensor needs."""
+
     def __init__(self, flow: Anchors, ends: set[Node], claimed: Collection[Node]) -> None:
         self.needed: dict[Node, Shard] = {}
         self.summed: set[str] = set()
-        self.ends = ends  # with what leads to the other linear layers that end the block
+        self.ends = ends  # the linear layers that end the block, and the nodes that lead to them
         self._flow = flow
         self._claimed = claimed
         self._pending: list[tuple[int, Node]] = []
@@ -186,7 +188,7 @@ class _Walk:
             self._need(arguments(node)[0], shard)
         elif calls(node, aten.slice.Tensor) and node.args[1] == shard.dim:
             base, dim, *bounds = arguments(node)
-            if not all(type(own) is int for own in (shape(base)[dim], *bounds)):
+            if not all(type(bound) is int for bound in (shape(base)[dim], *bounds)):
                 raise Unshardable("a slice of its features varies in size")
             owners = bytearray([UNDECIDED]) * shape(base)[dim]
             owners[slice(*bounds)] = shard.owners
@@ -271,6 +273,7 @@ def _refuse_if_others_fit(
     within: str,
     reason: Exception,
 ) -> None:
+    """Raises if `tp` does not divide the heads, or if another degree would shard this block."""
     fitting = [1]
     for candidate in range(2, _LARGEST_SUGGESTION + 1):
         try:

@@ -38,17 +38,14 @@ class Shard:
             raise Unshardable(f"its width, {size}, is not a multiple of {ranks}")
         return _of_pattern(dim, bytes(range(ranks)), each, size)
 
-    def moved(self, dim: int) -> "Shard":
-        return replace(self, dim=dim)
-
     @property
     def is_even(self) -> bool:
         """Whether each rank has one run of indices, in the order of the ranks."""
         return self.owners == bytes(sorted(self.owners))
 
     def local_shape(self, sizes: Sequence[Size]) -> list[Size]:
-        own = quotient(sizes[self.dim] * self.owners.count(0), len(self.owners))
-        return [own if dim == self.dim else size for dim, size in enumerate(sizes)]
+        local = quotient(sizes[self.dim] * self.owners.count(0), len(self.owners))
+        return [local if dim == self.dim else size for dim, size in enumerate(sizes)]
 
     def spans(self) -> list[list[tuple[int, int]]]:
         """For each rank, the start and length of each run of its indices."""
@@ -68,25 +65,25 @@ class Shard:
         return offsets.pop()
 
     def resized(self, dim: int, size: Size) -> "Shard":
-        """The same division of another number of heads, as from query heads to key heads."""
+        """Returns this division for another number of heads, as from query heads to key heads."""
         if is_symbolic(size) != isinstance(self, RepeatingShard):
             raise Unshardable("only one of two sizes is known to be fixed")
         if is_symbolic(size):
             if quotient(size, len(self.owners) * self.unit) is None:
                 raise Unshardable("two sizes are not known to be equal")
-            return self.moved(dim)
-        own = len(self.owners)
-        if size == own:
+            return replace(self, dim=dim)
+        count = len(self.owners)
+        if size == count:
             return Shard(dim, self.owners)
-        if size > own:
-            return Shard(dim, bytes(owner for owner in self.owners for _ in range(size // own)))
-        coarse = Shard(dim, self.owners[:: own // size])
-        if coarse.resized(self.dim, own) != self:
+        if size > count:
+            return Shard(dim, bytes(owner for owner in self.owners for _ in range(size // count)))
+        coarse = Shard(dim, self.owners[:: count // size])
+        if coarse.resized(self.dim, count) != self:
             raise Unshardable("heads that share a key would fall on different ranks")
         return coarse
 
     def merged(self, other: "Shard") -> "Shard":
-        """Both requirements at once."""
+        """Returns the shard that meets both requirements, or raises `Unshardable`."""
         if self == other:
             return self
         pairs = list(zip(self.owners, other.owners, strict=False))
@@ -98,7 +95,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class RepeatingShard(Shard):
-    """Along a dimension whose size varies. Its `owners` repeat until that is full."""
+    """A shard of a dimension whose size varies. `owners` repeats until the dimension is full."""
 
     span: Size
 
@@ -112,7 +109,7 @@ class RepeatingShard(Shard):
 
 
 def _of_pattern(dim: int, owners: bytes, unit: Size, size: Size) -> Shard:
-    """Each of the `owners` has `unit` indices, and they repeat up to `size`."""
+    """Builds a shard in which each of the `owners` has `unit` indices, repeated up to `size`."""
     if is_symbolic(size):
         return RepeatingShard(dim, owners, plain(unit))
     once = b"".join(bytes([owner]) * unit for owner in owners)

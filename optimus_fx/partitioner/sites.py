@@ -30,10 +30,10 @@ def layer_of(flow: Dataflow, node: Node) -> str | None:
 def assign_sites(
     flow: Dataflow, part_of: Mapping[Node, str], parts: Mapping[str, Part]
 ) -> dict[Node, Site]:
-    """Data never flows to an earlier site, so the sites of a microbatch can run one by one.
+    """Assigns sites so that data never flows to an earlier one, and they can run one by one.
 
-    Any site after those of a node's inputs gives the right result, since what crosses is sent.
-    The rest only keeps a backward node with the activations that its forward node saved.
+    Any site after those of a node's inputs gives the right result, since what crosses is sent. The
+    other rules only keep a backward node with the activations that its forward node saved.
     """
     sites = _forward_sites(flow, part_of, parts)
     mirrors: dict[int | None, Site] = {}
@@ -48,7 +48,7 @@ def assign_sites(
     for node in operations(flow.trace.graph):
         if not origin(node).backward:
             continue
-        inputs = [sites[item] for item in node.all_input_nodes if item in sites]
+        inputs = [sites[arg] for arg in node.all_input_nodes if arg in sites]
         if calls(node, operator.getitem) and inputs:
             sites[node] = replace(inputs[0], backward=True)
         elif calls(node, layer_backward):  # what its forward saved cannot travel
@@ -69,7 +69,7 @@ def _forward_sites(
         if node.op == "placeholder":
             continue
         part, layer = parts[name], layer_of(flow, node)
-        inputs = [sites[item] for item in node.all_input_nodes if item in sites]
+        inputs = [sites[arg] for arg in node.all_input_nodes if arg in sites]
         if calls(node, operator.getitem) and inputs:
             sites[node] = inputs[0]
             continue

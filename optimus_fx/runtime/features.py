@@ -4,11 +4,12 @@ Any rank of a replica may need an entry, so each holds them all, and all make th
 """
 
 import hashlib
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from cachetools import Cache, LRUCache
 
 from optimus_fx.capture.batch import bit_sums
 from optimus_fx.cost.kernels import nbytes
@@ -25,7 +26,7 @@ Entry = tuple[Tensor, ...]  # one item's share of each feature, flat
 
 @dataclass(frozen=True)
 class Lookup:
-    """Of one microbatch. A part is a hit only if all its items are."""
+    """What the cache holds for one microbatch. A part is a hit only if all its items are."""
 
     frozen: Mapping[str, Frozen] = field(default_factory=dict)
     keys: Mapping[str, list[bytes]] = field(default_factory=dict)
@@ -35,9 +36,8 @@ class Lookup:
 
 class FeatureCache:
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.nbytes = self.items_asked = self.items_served = 0
-        self._entries: OrderedDict[bytes, Entry] = OrderedDict()
+        self.items_asked = self.items_served = 0
+        self._entries: LRUCache[bytes, Entry] = LRUCache(capacity, getsizeof=nbytes)
         self._weights: object = None
 
     @property
@@ -50,36 +50,36 @@ class FeatureCache:
                 "The encoder cache is unused: no encoder that is frozen, with no dropout, has run."
             )
         return (
-            f"Encoder cache: {self.hit_rate:.0%} of {self.items_asked:,} "
-            f"inputs were hits. It holds {in_bytes(self.nbytes)} of {in_bytes(self.capacity)}."
+            f"Encoder cache: {self.hit_rate:.0%} of {self.items_asked:,} inputs were hits. It "
+            f"holds {in_bytes(self._entries.currsize)} of {in_bytes(self._entries.maxsize)}."
         )
 
     def note_weights(self, frozen: Sequence[Tensor], others: object) -> bool:
-        """Returns whether entries are stale. `others` shows a change to the sharded weights.
+        """Remembers the weights' versions. Returns whether the cached entries are now stale.
 
-        A change through `.data` leaves no version, so checksums are compared too.
+        `others` covers sharded weights. `.data` changes no version, so checksums are compared too.
         """
         sums = defaultdict(list)
         for tensor in frozen:
             sums[tensor.device].append(bit_sums(tensor.detach()).view(torch.uint8))
-        digests = [content_digest(torch.cat(own)) for own in sums.values()]
+        digests = [content_digest(torch.cat(of_device)) for of_device in sums.values()]
         weights = others, [(tensor.data_ptr(), version_of(tensor)) for tensor in frozen], digests
         has_changed, self._weights = weights != self._weights, weights
         return has_changed and bool(self._entries)
 
     def clear(self) -> None:
         self._entries.clear()
-        self.nbytes = 0
 
     def look_up(
         self, frozen: Mapping[str, Frozen], inputs: Mapping[str, Tensor], sizes: Sizes
     ) -> Lookup:
-        """It changes nothing, since the step may yet be refused."""
-        keys = {part: _keys(own, inputs, sizes) for part, own in frozen.items()}
+        """Finds a microbatch's hits. It changes nothing, since the step may yet be refused."""
+        keys = {part: _keys(work, inputs, sizes) for part, work in frozen.items()}
         hits = [part for part in frozen if all(key in self._entries for key in keys[part])]
         features = {}
         for part in hits:
-            entries = [self._entries[key] for key in keys[part]]
+            # The base class reads an entry without marking it as recently used.
+            entries = [Cache.__getitem__(self._entries, key) for key in keys[part]]
             for index, node in enumerate(frozen[part].features):
                 joined = torch.cat([entry[index] for entry in entries])
                 features[feature_name(part, index)] = joined.view(
@@ -88,26 +88,21 @@ class FeatureCache:
         return Lookup(frozen, keys, frozenset(hits), features)
 
     def update(self, lookups: Sequence[Lookup], computed: Sequence[Mapping[str, Tensor]]) -> None:
-        """After a step, with what each microbatch computed on any rank."""
+        """Counts a finished step's hits, and stores the features `computed` on any rank."""
+        used: dict[bytes, Entry] = {}  # gathered first, since storing a miss may evict a hit
         for lookup, features in zip(lookups, computed, strict=True):
             for part, keys in lookup.keys.items():
                 self.items_asked += len(keys)
                 self.items_served += len(keys) * (part in lookup.hits)
-                if part not in lookup.hits:
-                    names = (
-                        feature_name(part, i) for i in range(len(lookup.frozen[part].features))
-                    )
-                    self._add(keys, [features[name].view(len(keys), -1) for name in names])
-                for key in keys:
-                    self._entries.move_to_end(key)
-        while self.nbytes > self.capacity:
-            self.nbytes -= nbytes(self._entries.popitem(last=False)[1])
-
-    def _add(self, keys: list[bytes], features: list[Tensor]) -> None:
-        for item, key in enumerate(keys):
-            if key not in self._entries:
-                self._entries[key] = tuple(feature[item].clone() for feature in features)
-                self.nbytes += nbytes(self._entries[key])
+                names = [feature_name(part, i) for i in range(len(lookup.frozen[part].features))]
+                for index, key in enumerate(keys):
+                    rows = (features[name].view(len(keys), -1)[index].clone() for name in names)
+                    used[key] = used.pop(key, ()) or self._entries.get(key) or tuple(rows)
+        for key, entry in used.items():
+            try:
+                self._entries[key] = entry
+            except ValueError:  # it is larger than the cache, and pushes out all older entries
+                self.clear()
 
 
 def _keys(frozen: Frozen, inputs: Mapping[str, Tensor], sizes: Sizes) -> list[bytes]:
@@ -116,4 +111,4 @@ def _keys(frozen: Frozen, inputs: Mapping[str, Tensor], sizes: Sizes) -> list[by
     shared += [content_digest(inputs[name]) for name in frozen.shared_inputs]
     common = hashlib.sha256(b"".join(shared)).digest()
     each = [inputs[name].reshape(items, -1) for name in frozen.inputs]
-    return [common + b"".join(content_digest(own[item]) for own in each) for item in range(items)]
+    return [common + b"".join(content_digest(rows[item]) for rows in each) for item in range(items)]

@@ -15,6 +15,8 @@ from optimus_fx.storage.hugging_face import is_pretrained_model
 
 logger = logging.getLogger("optimus_fx")
 
+Wholes = Mapping[int, torch.Tensor]  # parameters' values, by their ids
+
 CONFIG, OTHERS = "adapter_config.json", "trained_base_weights.safetensors"
 CARD = "README.md"  # peft writes one, which must not replace the user's
 
@@ -25,35 +27,32 @@ def is_peft_model(module: nn.Module) -> bool:
 
 
 def has_adapters(module: nn.Module) -> bool:
-    """From `get_peft_model`, or from transformers' own `add_adapter`."""
+    """Whether it has adapters, from `get_peft_model` or from transformers' `add_adapter`."""
     is_added = is_pretrained_model(module) and getattr(module, "_hf_peft_config_loaded", False)
     return is_peft_model(module) or is_added
 
 
-def _in_adapter(module: Any) -> set[int]:
+def saved_ids(module: Any, merge: bool) -> set[int]:
     """The ids of the parameters that `save_pretrained` reads, as a copy with no values shows."""
+    if merge:
+        return set(map(id, module.parameters()))
     select, blank = sys.modules["peft"].get_peft_model_state_dict, _copy_with(module, {})
     state = blank.state_dict()
     saved = {
-        item.untyped_storage()
+        tensor.untyped_storage()
         for name in module.peft_config
-        for item in select(blank, state, name).values()
+        for tensor in select(blank, state, name).values()
     }
     pairs = zip(module.parameters(), blank.parameters(), strict=True)
-    return {id(own) for own, twin in pairs if twin.untyped_storage() in saved}
+    return {id(parameter) for parameter, twin in pairs if twin.untyped_storage() in saved}
 
 
-def saved_parameters(module: nn.Module) -> list[nn.Parameter]:
-    in_adapter = _in_adapter(module)
-    return [own for own in module.parameters() if own.requires_grad or id(own) in in_adapter]
-
-
-def write(module: nn.Module, wholes: Mapping[int, torch.Tensor], merge: bool, folder: Path) -> None:
-    """`wholes` are the values of its parameters, by their ids."""
+def write(module: nn.Module, wholes: Wholes, saved: set[int], merge: bool, folder: Path) -> None:
+    """Saves `wholes` with peft. Those that it leaves out of `saved` get a file of their own."""
     twin = _copy_with(module, wholes)
     (twin.merge_and_unload() if merge else twin).save_pretrained(folder)
-    left_out = set() if merge else wholes.keys() - _in_adapter(module)
-    others = {name: wholes[id(x)] for name, x in module.named_parameters() if id(x) in left_out}
+    left_out = wholes.keys() - saved
+    others = {name: wholes[id(p)] for name, p in module.named_parameters() if id(p) in left_out}
     if others:
         save_file(others, folder / OTHERS, {"format": "pt"})
         logger.warning(
@@ -64,10 +63,10 @@ def write(module: nn.Module, wholes: Mapping[int, torch.Tensor], merge: bool, fo
         )
 
 
-def _copy_with(module: nn.Module, wholes: Mapping[int, torch.Tensor]) -> Any:
-    """Any other parameter is on the meta device."""
-    copies: dict[int, Any] = {id(own): own.cpu().clone() for own in module.buffers()}
-    for own in module.parameters():
-        blank = torch.empty(own.shape, dtype=own.dtype, device="meta")
-        copies[id(own)] = nn.Parameter(wholes.get(id(own), blank), own.requires_grad)
+def _copy_with(module: nn.Module, wholes: Wholes) -> Any:
+    """Copies `module` with these values. Any other parameter is on the meta device."""
+    copies: dict[int, Any] = {id(buffer): buffer.cpu().clone() for buffer in module.buffers()}
+    for weight in module.parameters():
+        blank = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        copies[id(weight)] = nn.Parameter(wholes.get(id(weight), blank), weight.requires_grad)
     return copy.deepcopy(module, copies)

@@ -56,8 +56,8 @@ def rows_of(tensor, sample, head, tokens):  # type: ignore[no-untyped-def]
 def _tile(  # type: ignore[no-untyped-def]
     tensor, place, tokens, count, FROM: tl.constexpr, SIZE: tl.constexpr, HEAD: tl.constexpr
 ):
-    """`place` is a sample, a head and the sequence's first token. `HEAD` is the width, and the
-    unit of the strides: Triton by itself would vectorise only multiples of 16, and 72 is none."""
+    """Returns a tile's pointers and mask. `place` is a sample, a head and a first token. `HEAD` is
+    the width and the strides' unit: Triton alone vectorises only multiples of 16, not 72."""
     start = place[0] * tensor[1] + place[1] * tensor[2] + (place[2] + tokens) * tensor[3]
     columns = FROM + tl.arange(0, SIZE)[None, :]
     inside = (tokens[:, None] < count) & (columns < HEAD[0])
@@ -92,7 +92,7 @@ def masked(  # type: ignore[no-untyped-def]
     scores, mask, sample, head, at_q, at_k, queries, keys,
     CAUSAL: tl.constexpr, KEY_AXIS: tl.constexpr,
 ):  # fmt: skip
-    """`mask` is boolean or additive. It has a stride for queries only if it differs among them."""
+    """Masks `scores`. `mask` is boolean or additive, with a query stride only if queries differ."""
     of_keys = tl.where(at_k < keys, 0.0, float("-inf"))
     across_k, across_q = tl.expand_dims(at_k, 1 - KEY_AXIS), tl.expand_dims(at_q, KEY_AXIS)
     if mask is not None:
@@ -138,14 +138,14 @@ class Problem:
             elif not has_no_data(query):
                 self._bounds = _on_device(tuple(on_host), query.device)
 
-        tensors = [item if item.stride(3) == 1 else _with_dense_rows(item) for item in tensors]
-        unit = math.gcd(8, *(stride for item in tensors for stride in item.stride()[:3]))
-        self.tensors = [self.described(item, unit) for item in tensors]
+        tensors = [t if t.stride(3) == 1 else _with_dense_rows(t) for t in tensors]
+        unit = math.gcd(8, *(stride for t in tensors for stride in t.stride()[:3]))
+        self.tensors = [self.described(t, unit) for t in tensors]
         self._mask = None
         if mask is not None:
             mask = mask.expand(samples, self._heads, queries, key.shape[2])
-            own, by_sample, by_head, by_query = self.described(mask)
-            self._mask = own, by_sample, by_head, mask.stride(3), *([by_query] if by_query else [])
+            base, by_sample, by_head, by_query = self.described(mask)
+            self._mask = base, by_sample, by_head, mask.stride(3), *([by_query] if by_query else [])
         main = max(1 << self.width.bit_length() - 1, 16)
         tail = max(triton.next_power_of_2(self.width - main), 16) if self.width > main else 0
         self._scale = scale
@@ -160,17 +160,17 @@ class Problem:
         }
 
     def described(self, tensor: Tensor, unit: int = 1) -> tuple[Any, ...]:
-        own = tensor
+        sliced = tensor
         if self._part is not EVERYTHING:
             first, last, _ = self._part.indices(self._key_heads)
             each = tensor.shape[1] // self._key_heads
-            own = tensor[:, first * each : last * each]
-        return own, *(stride // unit for stride in tensor.stride()[:3])
+            sliced = tensor[:, first * each : last * each]
+        return sliced, *(stride // unit for stride in tensor.stride()[:3])
 
     def launch(
         self, kernel: Kernel, configs: Sequence[Config], by_keys: bool, *tensors: Any
     ) -> None:
-        """A task is a tile of one head's queries, or `by_keys`, of one key head's keys."""
+        """Launches a task for each tile of a head's queries, or if `by_keys`, of its keys."""
         heads = self.key_heads * (1 if by_keys else self.group)
 
         def programs(config: Config) -> int:
@@ -203,7 +203,7 @@ def has_nothing_to_launch(query: Tensor, bounds: Bounds | None) -> bool:
 
 
 def empty_like(tensor: Tensor) -> Tensor:
-    """With a token's heads side by side in memory, as the linear layers around it want them."""
+    """Allocates with a token's heads side by side, as the linear layers around attention want."""
     _, heads, tokens, width = tensor.shape
     strides = tokens * heads * width, width, heads * width, 1
     return tensor.new_empty_strided(tensor.shape, strides)

@@ -2,12 +2,12 @@
 
 import functools
 import logging
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch.fx import GraphModule, Node
 
 from optimus_fx.api.backend.joint import lower_joint
@@ -31,19 +31,19 @@ _IS_TEXT = "optimus_is_text"
 def optimus(
     module: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options` may set `kernels` and `inductor`, as in a `Plan`. A CPU defaults to Triton."""
+    """Compiles a graph. `options` may set a `Plan`'s `kernels` (Triton on a CPU) and `inductor`."""
     for name in options or {}:
         if name not in _OPTIONS:
             hint = suggest(name, _OPTIONS)
             raise PlanError(f"The optimus backend takes {_OPTIONS}, not {name!r}.{hint}")
-    devices = [item.device for item in examples if torch.is_tensor(item)]
-    device = next((own for own in devices if own.type != "cpu"), torch.device("cpu"))
+    devices = [arg.device for arg in examples if torch.is_tensor(arg)]
+    device = next((other for other in devices if other.type != "cpu"), torch.device("cpu"))
     if device.type not in ("cpu", "cuda"):
         raise PlanError(f"The optimus backend runs on CUDA or a CPU, not on {device.type}.")
     defaults: dict[str, Any] = {"kernels": "auto" if device.type == "cuda" else "triton"}
     plan = Plan(**defaults | dict(options or {}))
     check_triton(plan)
-    return _Graph(module, plan, device).run
+    return _LazyGraph(module, plan, device).run
 
 
 @functools.cache
@@ -51,21 +51,22 @@ def _choices(device: torch.device) -> KernelChoices:
     return KernelChoices(device, alone=True)
 
 
-class _Graph:
-    """The lowering needs fixed sizes, so each set of them is compiled when first met."""
+class _LazyGraph:
+    """Compiles a graph for each set of sizes that it meets, since the lowering needs them fixed."""
 
     def __init__(self, module: GraphModule, plan: Plan, device: torch.device) -> None:
         self._module, self._plan, self._device = module, plan, device
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._numbers = {index for index, node in enumerate(self._inputs) if _is_number(node)}
-        self._compiled: OrderedDict[object, Callable[..., Any]] = OrderedDict()
+        self._compiled: LRUCache[object, Callable[..., Any]] = LRUCache(_MAX_SHAPES)
 
     def run(self, *args: Any) -> Any:
         storages: dict[int, int] = {}
-        key = tuple(self._describe(index, item, storages) for index, item in enumerate(args))
-        self._compiled[key] = compiled = self._compiled.pop(key, None) or self._compile(args)
-        if len(self._compiled) > _MAX_SHAPES:
-            self._compiled.popitem(last=False)
+        key = tuple(self._describe(index, arg, storages) for index, arg in enumerate(args))
+        try:
+            compiled = self._compiled[key]  # `get` would hash the long key once more
+        except KeyError:
+            compiled = self._compiled[key] = self._compile(args)
         try:
             return compiled(args)
         except DEPENDS_ON_VALUES:  # raised by tracing, so nothing has run
@@ -73,18 +74,18 @@ class _Graph:
             self._compiled[key] = lambda args: self._module(*args)
             return self._module(*args)
 
-    def _describe(self, index: int, item: Any, storages: dict[int, int]) -> object:
-        if not torch.is_tensor(item) or index in self._numbers:
-            return item.item() if index in self._numbers else item
-        if isinstance(item, torch.nn.Parameter):
-            return item.shape
-        sharer = storages.setdefault(item.untyped_storage().data_ptr(), index)
-        layout = item.shape, item.stride(), item.storage_offset()
-        return *layout, sharer, getattr(item, _IS_TEXT, None)
+    def _describe(self, index: int, arg: Any, storages: dict[int, int]) -> object:
+        if not torch.is_tensor(arg) or index in self._numbers:
+            return arg.item() if index in self._numbers else arg
+        if isinstance(arg, torch.nn.Parameter):
+            return arg.shape
+        sharer = storages.setdefault(arg.untyped_storage().data_ptr(), index)
+        layout = arg.shape, arg.stride(), arg.storage_offset()
+        return *layout, sharer, getattr(arg, _IS_TEXT, None)
 
     def _compile(self, args: Sequence[Any]) -> Callable[..., Any]:
         traced = [i for i, a in enumerate(args) if torch.is_tensor(a) and i not in self._numbers]
-        fixed = [None if index in traced else item for index, item in enumerate(args)]
+        fixed = [None if index in traced else arg for index, arg in enumerate(args)]
         for index in self._numbers:
             fixed[index] = SimpleNamespace(item=args[index].item().__pos__)
         kinds = [_kind(self._inputs[index], args[index]) for index in traced]
@@ -93,7 +94,7 @@ class _Graph:
 
         def function(*tensors: torch.Tensor) -> Any:
             given = dict(zip(traced, tensors, strict=True))
-            return self._module(*(given.get(index, item) for index, item in enumerate(fixed)))
+            return self._module(*(given.get(index, arg) for index, arg in enumerate(fixed)))
 
         def rewrite(joint: GraphModule, forward_results: int) -> None:
             if self._plan.kernels == "triton" or choices:
@@ -112,21 +113,21 @@ class _Graph:
 
         def run(args: Sequence[Any]) -> Any:
             results = compiled(*(args[index] for index in traced))
-            for item, is_text in zip(results, are_text(), strict=True):
-                if torch.is_tensor(item):
-                    setattr(item, _IS_TEXT, is_text)
+            for output, is_text in zip(results, are_text(), strict=True):
+                if torch.is_tensor(output):
+                    setattr(output, _IS_TEXT, is_text)
             return results
 
         return run
 
 
 def _is_number(node: Node) -> bool:
-    """Dynamo passes a float that varies as a tensor, and reads it back at once."""
+    """Whether an input is a varying float, which Dynamo passes as a tensor and reads at once."""
     return bool(node.users) and all(user.target == "item" for user in node.users)
 
 
 def _kind(node: Node, tensor: torch.Tensor) -> SourceKind:
-    """An integer tensor that an earlier graph computed without text is not the text."""
+    """Classifies an input. Integers that an earlier graph made without text count as a buffer."""
     if isinstance(tensor, torch.nn.Parameter):
         return "parameter"
     is_derived = hasattr(tensor, _IS_TEXT) and not tensor.is_floating_point()

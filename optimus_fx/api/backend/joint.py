@@ -52,12 +52,12 @@ def lower_joint(
     device: torch.device,
     choices: KernelChoices | None,
 ) -> set[int]:
-    """`kinds` are those of the forward's inputs. Returns which of them are text."""
+    """Lowers `module` in place. Returns which forward inputs, of these `kinds`, are text."""
     from optimus_fx.passes.lowering.lower import lower_to_triton  # the entry point needs no Triton
 
     graph, output = module.graph, module.graph.output_node()
     inputs, results = graph.find_nodes(op="placeholder"), result(graph)
-    are_merged = len(inputs) < len(kinds)  # as inputs are that overlap and are written
+    are_merged = len(inputs) < len(kinds)  # AOTAutograd merges written inputs that overlap
     if are_merged or any(map(reads_past_its_input, graph.nodes)):
         logger.warning("A graph with overlapping tensors stays as ATen.")
         return set()
@@ -70,7 +70,7 @@ def lower_joint(
     results = result(graph)
 
     # Passes drop what feeds no result, and change strides. Callers count on both as traced.
-    views = ancestors(filter(_is_node, results[:forward_results]), _is_alias)
+    views = ancestors((n for n in results[:forward_results] if isinstance(n, Node)), _is_alias)
     rebuilt = [(node, node.args) for node in sorted(filter(_is_alias, views))]
     roots = sorted(node for node in views if node.op == "call_function" and not _is_alias(node))
     effects = [node for node in graph.nodes if node.op != "output" and node.is_impure(False)]
@@ -102,7 +102,7 @@ def _text(nodes: list[Node]) -> set[Node]:
 
 
 def _carried_inputs(index: Node) -> set[Node]:
-    """The batch tensors whose values reach `index` as they are."""
+    """Returns the batch tensors whose values reach `index` unchanged."""
 
     def has_ids(node: Node) -> bool:
         val = node.meta.get("val")
@@ -111,12 +111,8 @@ def _carried_inputs(index: Node) -> set[Node]:
     def carries(node: Node) -> bool:
         return has_ids(node) and (is_view(node) or kernel_name(node) in _CARRIERS)
 
-    found = (node for node in ancestors([index], carries) if is_source(node, "batch"))
-    return {n for n in found if not value(n).is_floating_point() and value(n).dtype != torch.uint8}
-
-
-def _is_node(item: object) -> bool:
-    return isinstance(item, Node)
+    read = (node for node in ancestors([index], carries) if is_source(node, "batch"))
+    return {n for n in read if not value(n).is_floating_point() and value(n).dtype != torch.uint8}
 
 
 def _is_alias(node: Node) -> bool:
@@ -142,7 +138,7 @@ def _saved(graph: Graph) -> list[Node]:
 
 
 def _keep_copies(graph: Graph) -> None:
-    """A copy that the model made must not turn into a tensor that the caller holds."""
+    """Clones the model's copies, so that none becomes an alias of a tensor the caller holds."""
     for node in operations(graph):
         if may_become_alias(node) and not site(node).backward:
             with graph.inserting_after(node):
@@ -151,7 +147,7 @@ def _keep_copies(graph: Graph) -> None:
 
 
 def _save_copies(graph: Graph, roots: set[Node]) -> None:
-    """Backward reads a copy of each of these, which as traced it did not read at all."""
+    """Makes backward read copies of `roots`, which the traced backward did not read at all."""
     start = _backward_start(graph)
     for node in _saved(graph):
         if _root(node) in roots:
@@ -163,25 +159,25 @@ def _save_copies(graph: Graph, roots: set[Node]) -> None:
 def _assign_sites(
     graph: Graph, results: Sequence[object], gradients: Sequence[object], text: set[Node]
 ) -> None:
-    """Forward, the LLM is what depends on the text, with the weights that it reads. Backward, it is
-    what reads those or gives their gradients, and all before that."""
+    """Gives each node a part. The LLM's forward is what depends on the text, with its weights. Its
+    backward is what reads those nodes or gives their gradients, and the ancestors of that."""
     inputs, nodes = graph.find_nodes(op="placeholder"), operations(graph)
     if not nodes:
         return
-    last = after_results(max((x for x in results if isinstance(x, Node)), default=nodes[0]))
+    last = after_results(max((n for n in results if isinstance(n, Node)), default=nodes[0]))
     forward, backward = [n for n in nodes if n <= last], [n for n in nodes if n > last]
     of_llm, of_data = set(text), {node for node in inputs if is_source(node, "batch")}
     for node in forward:
-        for found in (of_llm, of_data):
-            if not found.isdisjoint(node.all_input_nodes):
-                found.add(node)
+        for reached in (of_llm, of_data):
+            if not reached.isdisjoint(node.all_input_nodes):
+                reached.add(node)
     of_llm |= ancestors(of_llm, lambda n: n in of_llm or n not in of_data) - of_data
     for node in backward:
         if is_view(node) and node.all_input_nodes[0] in of_llm:
             of_llm.add(node)
     seeds = [node for node in backward if not of_llm.isdisjoint(node.all_input_nodes)]
     pairs = zip(inputs, gradients, strict=False)
-    seeds += [item for node, item in pairs if node in of_llm and isinstance(item, Node)]
+    seeds += [grad for node, grad in pairs if node in of_llm and isinstance(grad, Node)]
     of_llm |= ancestors(seeds, lambda node: node > last).intersection(backward)
     for node in nodes:
         node.meta["site"] = Site(LLM if node in of_llm else ENCODER, 0, backward=node > last)

@@ -16,7 +16,7 @@ _MAX_OVERLAP = 4  # the patches are about this many times the input's size
 
 
 def _geometry(given: dict[str, Any]) -> tuple[list[int], ...]:
-    """The window, the step and the padding."""
+    """Returns the window, step and padding. Declines a convolution that the kernels cannot do."""
     window = list(shape(given["weight"])[2:])
     step, padding = ((list(given[key]) * 3)[: len(window)] for key in ("stride", "padding"))
     if given["transposed"] or given["groups"] != 1 or set(given["dilation"]) != {1}:
@@ -50,29 +50,21 @@ def _convolution(rewrite: Rewrite, node: Node) -> None:
 
 
 def _convolution_backward(rewrite: Rewrite, node: Node) -> None:
-    """A node for each gradient, so that the weight's can be put off."""
+    """Gives each gradient its own node, so that the weight's can be put off."""
     if not calls(node, aten.convolution_backward.default):
         return
     given = named(node)
     rewrite.unread += node.all_input_nodes
-    x, geometry = given["input"], _geometry(given)
+    sizes, geometry = shape(given["input"]), _geometry(given)
     samples, channels, *grid = shape(given["grad_output"])
     gradient = rewrite.permuted(node, given["grad_output"], [0, *range(2, len(grid) + 2), 1])
     gradient = rewrite.reshaped(node, gradient, (samples * math.prod(grid), channels))
     if of_input := result_of(node, 0):
         weight = _matrix(rewrite, gradient, given["weight"])
         rows = rewrite.call(node, linear, gradient, weight, None)
-        rewrite.replace(
-            of_input,
-            rewrite.call(
-                node,
-                patches_backward,
-                rows,
-                shape(x),
-                *geometry,
-                val=blank(shape(x), value(rows).dtype),
-            ),
-        )
+        val = blank(sizes, value(rows).dtype)
+        summed = rewrite.call(node, patches_backward, rows, sizes, *geometry, val=val)
+        rewrite.replace(of_input, summed)
     if of_weight := result_of(node, 1):
         rows = _patches(rewrite, gradient, given, shape(gradient)[0])
         left = rewrite.permuted(rows, gradient, [1, 0])

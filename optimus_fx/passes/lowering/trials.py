@@ -1,7 +1,7 @@
 """Runs a rewrite and the ATen nodes that it would replace on the same made-up inputs."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
 
 def describe(rewrite: Rewrite) -> str:
-    """Equal, across processes too, for rewrites that one trial settles."""
+    """Returns a key that is equal, across processes too, for rewrites that one trial settles."""
     inputs = rewrite.inputs
     names: dict[Node, int] = {}
 
@@ -42,21 +42,17 @@ def describe(rewrite: Rewrite) -> str:
 
 class Trial:
     def __init__(self, rewrite: Rewrite, sizes: Sizes) -> None:
-        """It runs at these `sizes` of the rewrite's graph."""
+        """Builds both versions of the rewrite, at these `sizes` of its graph."""
         nodes = [*rewrite.old_nodes, *rewrite.nodes]
         fixed = with_sizes(nodes, lambda size: evaluate(size, sizes)).__getitem__
-        read = {item for node in nodes for item in node.all_input_nodes}
+        read = {arg for node in nodes for arg in node.all_input_nodes}
         inputs = [fixed(node) for node in rewrite.inputs if node in read]
         kernels = dict.fromkeys(kernel_name(node) for node in rewrite.nodes if is_triton(node))
         shapes = ", ".join("x".join(map(str, shape(node))) for node in inputs)
         self.name = f"{' and '.join(kernels)} on {shapes}"
         self._likes = [value(node) for node in inputs]
-        self._aten = _module(
-            inputs, map(fixed, rewrite.old_nodes), map(fixed, rewrite.replacements)
-        )
-        self._triton = _module(
-            inputs, map(fixed, rewrite.nodes), map(fixed, rewrite.replacements.values())
-        )
+        self._aten = _module(inputs, rewrite.old_nodes, rewrite.replacements, fixed)
+        self._triton = _module(inputs, rewrite.nodes, rewrite.replacements.values(), fixed)
         self._tokens = {
             place: shape(user.args[0])[2]
             for place, node in enumerate(inputs)
@@ -75,9 +71,8 @@ class Trial:
                 return Outcome(f"it raised {type(error).__name__}: {error}")
 
     def _compare(self, device: torch.device) -> Outcome:
-        sides = [
-            functools.partial(one, *self._inputs(device)) for one in (self._triton, self._aten)
-        ]
+        modules = self._triton, self._aten
+        sides = [functools.partial(module, *self._inputs(device)) for module in modules]
         tolerance = max(_TOLERANCE.get(like.dtype, 0.0) for like in self._likes)
         is_tf32 = self._convolves or torch.backends.cuda.matmul.fp32_precision == "tf32"
         tolerance = max(tolerance, _TF32_TOLERANCE * (device.type == "cuda" and is_tf32))
@@ -88,7 +83,7 @@ class Trial:
         return Outcome("", *(time_call(side, device) for side in sides))
 
     def _inputs(self, device: torch.device) -> list[Tensor]:
-        """The same at each call, and from a generator of their own, so training's is untouched."""
+        """Makes the same inputs each time, from a private generator, so training's is intact."""
         generator, inputs = torch.Generator(device).manual_seed(0), []
         for place, like in enumerate(self._likes):
             if place in self._tokens:
@@ -106,17 +101,19 @@ class Trial:
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
-    """NaN if either has one. A result that is nearly zero is measured as if it were not."""
+    """Returns the relative error, or NaN if either side has one. Tiny results count as `floor`."""
     difference, floor = actual - expected, 1e-2
     whole = difference.square().mean().sqrt() / expected.square().mean().sqrt().clamp(min=floor)
     worst = difference.abs().max() / expected.abs().max().clamp(min=floor)
     return torch.maximum(whole, worst / 8).item()
 
 
-def _module(inputs: Sequence[Node], nodes: Iterable[Node], results: Iterable[Node]) -> GraphModule:
+def _module(
+    inputs: list[Node], nodes: list[Node], results: Iterable[Node], fixed: Callable[[Node], Node]
+) -> GraphModule:
     graph = Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
-    for node in nodes:
+    for node in map(fixed, nodes):
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output([copies[node] for node in results])
+    graph.output([copies[fixed(node)] for node in results])
     return GraphModule(torch.nn.Module(), graph)

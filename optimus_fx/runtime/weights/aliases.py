@@ -19,30 +19,27 @@ Tensor = torch.Tensor
 class Aliases:
     @functools.cached_property
     def _by_storage(self) -> dict[int, list[Tensor]]:
-        """PyTorch counts a storage's users, but does not list them."""
-        found = defaultdict(list)
-        for item in gc.get_objects():
-            if type(item) is Tensor and not item.requires_grad:
+        """Maps storages to their tensors. PyTorch counts a storage's users, but lists none."""
+        tensors = defaultdict(list)
+        for tensor in gc.get_objects():
+            if type(tensor) is Tensor and not tensor.requires_grad:
                 with contextlib.suppress(RuntimeError):  # a sparse one has no storage
-                    found[id(item.untyped_storage())].append(item)
-        return found
+                    tensors[id(tensor.untyped_storage())].append(tensor)
+        return tensors
 
     def move(self, parameter: Tensor, new: Tensor) -> None:
-        """Gives them the memory of `new`, which is about to replace the parameter's."""
-        is_moved = parameter.device != new.device  # which parts them from it in eager too
+        """Points the parameter's aliases at `new`, which is about to replace its memory."""
+        is_moved = parameter.device != new.device  # a move breaks aliases in eager too
         if is_moved or not parameter.is_contiguous() or not has_aliases(parameter):
             return
-        for own in self._by_storage.get(id(parameter.untyped_storage()), ()):
-            if type(own) is not Tensor or own.dtype != parameter.dtype or not own.numel():
+        for alias in self._by_storage.get(id(parameter.untyped_storage()), ()):
+            if type(alias) is not Tensor or alias.dtype != parameter.dtype or not alias.numel():
                 continue
-            first = own.storage_offset() - parameter.storage_offset()
-            last = first + sum(
-                (n - 1) * step for n, step in zip(own.shape, own.stride(), strict=True)
-            )
-            if (first, own.shape, own.stride()) == (0, parameter.shape, parameter.stride()):
-                become(own, new.detach())
+            first = alias.storage_offset() - parameter.storage_offset()
+            sizes, strides = alias.shape, alias.stride()
+            last = first + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+            if (first, sizes, strides) == (0, parameter.shape, parameter.stride()):
+                become(alias, new.detach())
             elif first >= 0 and last < parameter.numel():
-                view = new.detach().as_strided(
-                    own.shape, own.stride(), new.storage_offset() + first
-                )
-                become(own, view.detach())
+                view = new.detach().as_strided(sizes, strides, new.storage_offset() + first)
+                become(alias, view.detach())

@@ -34,9 +34,10 @@ class ParameterStore:
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         self._world, self._dtype = world, dtype
         self._places: dict[str, Place] = {}
-        self._pieces: dict[str, Tensor] = {}  # of all that are placed
+        self._pieces: dict[str, Tensor] = {}  # of every placed parameter
         self._versions: dict[str, int] = {}  # of the sharded ones, when `weights` last had them
         self._slots: dict[str, Slot] = {}
+        self._shards: dict[str, Tensor] = {}  # views of `flats`, which `weights` normally holds
         self._masters: dict[int, tuple[Tensor, Tensor]] = {}  # a bucket's piece, and its copy
         self._holders: dict[int, tuple[int, ...]] = {}
         self.flats: dict[int, Tensor] = {}
@@ -47,27 +48,27 @@ class ParameterStore:
 
     @property
     def unread(self) -> dict[str, Stored]:
-        return {name: own.stored for name, own in self.parameters.items() if type(own) is Unread}
+        return {name: p.stored for name, p in self.parameters.items() if type(p) is Unread}
 
     def read_later(self, name: str, stored: Stored, dtype: torch.dtype | None = None) -> None:
         become(self.parameters[name], Unread.of(name, stored, dtype or self.parameters[name].dtype))
 
     def unplace(self, values: Mapping[str, Stored]) -> None:
-        """Give up the layout, so that another can be adopted. `values` has every parameter's."""
+        """Drops the layout, so that another can be adopted. Parameters will reread `values`."""
         for name in self._pieces:
             self.read_later(name, values[name])
-        placed = self._places, self._pieces, self._versions, self._slots, self._masters
-        for own in (*placed, self.flats, self.weights):
-            own.clear()
+        placed = self._places, self._pieces, self._versions, self._slots, self._shards
+        for table in (*placed, self._masters, self.flats, self.weights):
+            table.clear()
         self.synced = frozenset()
 
     def update_synced(self, layout: Layout) -> None:
-        """A bucket is synced from the time that any of it trains."""
-        trainable = {name for name, item in self.parameters.items() if item.requires_grad}
+        """Marks as synced, for good, each bucket in which any parameter now trains."""
+        trainable = {name for name, p in self.parameters.items() if p.requires_grad}
         self.synced |= layout.buckets_with(trainable)
 
     def adopt(self, layout: Layout) -> None:
-        """Shard the parameters that `layout` places for the first time."""
+        """Shards the parameters that `layout` places for the first time."""
         self.update_synced(layout)
         aliases = Aliases()
         for index, bucket in enumerate(layout.buckets):
@@ -81,12 +82,11 @@ class ParameterStore:
         self._read_leftovers()
 
     def _read_leftovers(self) -> None:
-        """Dead code's, so that the run does not depend on their files. But not a whole encoder that
-        no batch has used yet: every rank would hold all of it."""
+        """Reads the parameters that no trace uses, so that the run does not depend on their files.
+        Skips them if they are large, as an unused encoder is: every rank would hold all of it."""
         unread = self.unread
-        size, total = (
-            sum(self.parameters[n].numel() for n in of) for of in (unread, self.parameters)
-        )
+        size = sum(self.parameters[name].numel() for name in unread)
+        total = sum(parameter.numel() for parameter in self.parameters.values())
         for name, stored in unread.items():
             if size <= _LEFTOVER_SHARE * total or not stored.is_lasting:
                 become(self.parameters[name], stored.whole(self.parameters[name].dtype))
@@ -100,18 +100,18 @@ class ParameterStore:
         dtype = weight_of(first, self._dtype).dtype
         flat = torch.zeros(piece * len(holders), dtype=dtype, device=self._world.device)
         self.flats[index], self._holders[index] = flat, holders
-        self._masters[index] = (own := flat[start : start + piece]).to(first.dtype), own
+        self._masters[index] = (copy := flat[start : start + piece]).to(first.dtype), copy
         offset = 0
         for name, size in zip(bucket.names, sizes, strict=True):
             edges = (min(max(edge - offset, 0), size) for edge in (start, start + piece))
             owned = range(*edges) if len(holders) > 1 else None
             placement, at = layout.parameters[name], max(offset - start, 0)
             self._slots[name] = Slot(index, offset, placement, bucket.tp_rank, owned, at)
-            self.weights[name] = self._slots[name].shard_in(flat)
+            self.weights[name] = self._shards[name] = self._slots[name].shard_in(flat)
             offset += _round_up(size, _ALIGNMENT)
 
     def _place(self, name: str, aliases: Aliases) -> None:
-        """One that another compiled model has sharded is left for `refresh` to gather."""
+        """Moves a parameter to its slot. If another model has sharded it, `refresh` does so."""
         parameter, slot = self.parameters[name], self._slots.get(name)
         self._places[name] = Place(name, parameter.shape, slot, self._world)
         nothing = torch.empty(0, dtype=parameter.dtype, device=self._world.device)
@@ -121,7 +121,7 @@ class ParameterStore:
             self._link(name, None if type(parameter) is Unread else aliases)
 
     def _read(self, name: str, stored: Stored) -> None:
-        """The next step gathers the rest of a synced bucket."""
+        """Fills this rank's piece, and the rest of the shard unless the next step gathers it."""
         if (slot := self._slots.get(name)) is not None:
             stored.fill(slot.chunks_of_piece(self._pieces[name]))
             if slot.bucket not in self.synced and slot.owned is not None:
@@ -140,12 +140,12 @@ class ParameterStore:
             self._versions[name] = parameter.cell.version
 
     def take_changes(self) -> dict[str, int]:
-        """How often each sharded parameter has been changed since the last call."""
-        cells = {n: own.cell for n, own in self.parameters.items() if type(own) is Sharded}
-        found = {name: cell.changes for name, cell in cells.items() if cell.changes}
-        for name in found:
+        """Resets the sharded parameters' counts of changes, and returns those that were not 0."""
+        cells = {name: p.cell for name, p in self.parameters.items() if type(p) is Sharded}
+        changes = {name: cell.changes for name, cell in cells.items() if cell.changes}
+        for name in changes:
             cells[name].changes = 0
-        return found
+        return changes
 
     def refresh(self) -> None:
         """Collective. Brings `weights` up to date with the changes that no step gathers."""
@@ -154,18 +154,13 @@ class ParameterStore:
             if type(parameter) is not Sharded or name not in self._places:
                 continue
             has_changed = parameter.cell.version != self._versions.get(name)
-            is_own = parameter.cell.piece is self._pieces[name]
-            if not is_own and (has_changed or parameter.requires_grad):
+            if parameter.cell.piece is self._pieces[name]:
+                if has_changed and (slot := self._slots.get(name)) and slot.owned is not None:
+                    buckets.add(slot.bucket)
+            elif has_changed or parameter.requires_grad:
                 self._read(name, InMemory(whole(parameter)))
-            if not is_own and parameter.requires_grad:  # the model that trains it takes it over
-                self._link(name)
-            if (
-                is_own
-                and has_changed
-                and (slot := self._slots.get(name))
-                and slot.owned is not None
-            ):
-                buckets.add(slot.bucket)
+                if parameter.requires_grad:  # the model that trains it takes it over
+                    self._link(name)
             self._versions[name] = parameter.cell.version
         for bucket in sorted(buckets - self.synced):
             self._masters[bucket][1].copy_(self._masters[bucket][0])
@@ -173,33 +168,32 @@ class ParameterStore:
                 self._world.all_gather(self.flats[bucket], self._holders[bucket])()
 
     def frozen(self) -> tuple[list[Tensor], object]:
-        """The frozen parameters that are whole here, and what shows a change to the others."""
-        frozen = {name: own for name, own in self.parameters.items() if not own.requires_grad}
-        plain = [own for own in frozen.values() if not isinstance(own, StandIn)]
+        """Returns the frozen parameters that are whole here, and the sharded ones' versions."""
+        frozen = {name: p for name, p in self.parameters.items() if not p.requires_grad}
+        plain = [p for p in frozen.values() if not isinstance(p, StandIn)]
         return plain, list(map(version_of_sharded, frozen.values()))
 
     def relink(self) -> None:
-        """Take in what the user has done to the parameters, other than update them in place."""
+        """Takes in what the user has done to the parameters, other than updates in place."""
         for name, parameter in self.parameters.items():
             if self._dtype is not None:
                 self._widen(name)
             if name not in self._slots or isinstance(parameter, StandIn):
                 continue
-            slot = self._slots[name]
-            own = slot.piece_in(self._masters[slot.bucket][0])
-            if (parameter.shape, parameter.dtype) != (self._places[name].shape, own.dtype):
+            piece, weight = self._pieces[name], self._shards[name]
+            if (parameter.shape, parameter.dtype) != (self._places[name].shape, piece.dtype):
                 raise CaptureError(
                     f"{name} became a {parameter.dtype} tensor of shape {tuple(parameter.shape)} "
                     "after its first step. Cast or resize the model before compile."
                 )
-            weight = slot.shard_in(self.flats[slot.bucket])
-            if parameter.data_ptr() != own.data_ptr() or not parameter.is_contiguous():
+            if parameter.data_ptr() != piece.data_ptr() or not parameter.is_contiguous():
                 # After `p.data = x`, the old values may be kept to be put back, and must stay.
-                parameter.data = parameter.data.to(own.device)
+                parameter.data = parameter.data.to(piece.device)
                 weight = parameter.detach().to(weight.dtype).contiguous()
             self.weights[name] = weight
 
     def _widen(self, name: str) -> None:
+        """Casts a trainable parameter to the type of its master copy, if it has another."""
         parameter = self.parameters[name]
         master = weight_of(parameter, self._dtype).master
         if master == parameter.dtype:
@@ -217,7 +211,7 @@ class ParameterStore:
             parameter.grad = None if gradient is None else gradient.to(master)
 
     def publish_masters(self) -> None:
-        """Rounds them into the weights that graphs read."""
+        """Rounds the master copies into the weights that graphs read."""
         for master, copy in self._masters.values():
             if master is not copy:
                 copy.copy_(master)
@@ -226,14 +220,14 @@ class ParameterStore:
         return torch.zeros_like(self.flats[bucket], dtype=self._masters[bucket][0].dtype)
 
     def zero_gradients(self) -> tuple[dict[int, Tensor], dict[str, Tensor]]:
-        """A step's totals, by bucket and by name. `.grad` changes only once the step is over."""
+        """Returns zeroed totals, by bucket and by name. `.grad` changes only after the step."""
         flats = {index: self.zero_total(index) for index in self.flats if index in self.synced}
         slots = {name: slot for name, slot in self._slots.items() if slot.bucket in flats}
         return flats, {name: slot.shard_in(flats[slot.bucket]) for name, slot in slots.items()}
 
     def add_gradients(self, pieces: Mapping[int, Tensor], names: Collection[str]) -> None:
-        """`pieces` are this rank's pieces of the summed buckets. Each parameter's hooks are called
-        once, as in one backward pass over the whole step."""
+        """Adds this rank's `pieces` of the summed buckets to `.grad`. Each parameter's hooks are
+        called once, as in one backward pass over the whole step."""
         for name, parameter in self.parameters.items():
             if name not in names:
                 continue
@@ -254,7 +248,7 @@ class ParameterStore:
                 hook(parameter)
 
     def assign(self, name: str, stored: Stored) -> None:
-        """Set a parameter from its whole value."""
+        """Sets a parameter from its whole value."""
         parameter = self.parameters[name]
         if type(parameter) is Unread:
             self.read_later(name, stored)
@@ -264,15 +258,15 @@ class ParameterStore:
         else:
             stored.fill([Chunk.all_of(parameter.detach())])
 
-    def own_chunks(self, name: str, item: Tensor | Stored) -> list[Chunk]:
-        """Of a parameter, or of state in its shape. Each element is in one rank's chunks."""
-        if type(item) is Sharded:
-            place = item.cell.place
-            return place.chunks(item.cell.piece) if place.is_counted else []
+    def own_chunks(self, name: str, data: Tensor | Stored) -> list[Chunk]:
+        """Returns this rank's chunks of a parameter or its state. One rank has each element."""
+        if type(data) is Sharded:
+            place = data.cell.place
+            return place.chunks(data.cell.piece) if place.is_counted else []
         if sum(name.encode()) % self._world.size != self._world.rank:
             return []
-        is_stored = isinstance(item, Stored)
-        return [Chunk.all_of(item.whole(self.parameters[name].dtype) if is_stored else whole(item))]  # type: ignore[arg-type,union-attr]
+        is_stored = isinstance(data, Stored)
+        return [Chunk.all_of(data.whole(self.parameters[name].dtype) if is_stored else whole(data))]  # type: ignore[arg-type,union-attr]
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """A parameter's gradient and optimizer state share it. With no `slot`, this rank's piece is
+    """Where a parameter, its gradient and its state lie. With no `slot`, the piece here is
     empty."""
 
     name: str
@@ -27,7 +27,7 @@ class Place:
 
     @property
     def is_counted(self) -> bool:
-        """Whether this rank stands for its piece, of which other ranks may hold copies."""
+        """Whether sums and saves count this rank's piece, of which other ranks may hold copies."""
         return self.slot is not None and not self.slot.is_repeat
 
     def chunks(self, piece: Tensor) -> list[Chunk]:
@@ -48,12 +48,12 @@ class Place:
         return whole
 
     def gather(self, piece: Tensor, call: str) -> Tensor:
-        """Collective. A rank that does not take part is told of the `call`."""
+        """Collective. Returns the whole tensor. Errors name the `call` if a rank stays away."""
         world, made = self.world, []
 
         def allocate() -> None:
-            own = piece.to(world.device)
-            made.append(self.padded(own) if self.is_counted else own.new_zeros(self.shape))
+            local = piece.to(world.device)
+            made.append(self.padded(local) if self.is_counted else local.new_zeros(self.shape))
 
         with world.collective(f"{call} on the whole of {self.name}"):
             world.agree(allocate)
@@ -69,15 +69,15 @@ class Reduction(NamedTuple):
     neutral: float
 
     def __call__(self, pieces: Sequence[tuple[Place, Tensor]], call: str) -> Tensor:
-        """Collective. One float64 for each of the `pieces`, from a single all-reduce."""
+        """Collective. Returns one float64 for each of the `pieces`, from a single all-reduce."""
         first = pieces[0][0]
         world = first.world
         table = torch.zeros(world.size, len(pieces), dtype=torch.float64, device=world.device)
         table[world.rank] = self.neutral
-        own = [at for at, (place, piece) in enumerate(pieces) if place.is_counted and piece.numel()]
-        if own:
-            numbers = [self.of_piece(pieces[at][1]).to(world.device) for at in own]
-            table[world.rank, own] = torch.stack(numbers).double()
+        held = [i for i, (place, piece) in enumerate(pieces) if place.is_counted and piece.numel()]
+        if held:
+            numbers = [self.of_piece(pieces[i][1]).to(world.device) for i in held]
+            table[world.rank, held] = torch.stack(numbers).double()
         with world.collective(f"{call} on the whole of {first.name}"):
             world.exchange(None, world.everyone)
             return self.of_ranks(world.sum(table))
@@ -96,9 +96,9 @@ def norm_of_order(order: Any) -> Reduction:
     )
 
 
-_LARGEST, _LEAST = (functools.partial(own, dim=0) for own in (torch.amax, torch.amin))
+_LARGEST, _LEAST = (functools.partial(op, dim=0) for op in (torch.amax, torch.amin))
 REDUCTIONS = {
-    "sum": Reduction(lambda piece: piece.sum(dtype=_wide(piece)), lambda own: own.sum(0), 0.0),
+    "sum": Reduction(lambda piece: piece.sum(dtype=_wide(piece)), lambda rows: rows.sum(0), 0.0),
     "max": Reduction(torch.max, _LARGEST, -math.inf),
     "min": Reduction(torch.min, _LEAST, math.inf),
     "any": Reduction(torch.any, _LARGEST, 0.0),

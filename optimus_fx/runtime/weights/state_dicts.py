@@ -22,7 +22,7 @@ Tensor = torch.Tensor
 
 @dataclass
 class _Origin:
-    """`values` are all of the sharded tensor's, as of its `version`."""
+    """A sharded `tensor`, and all its `values` as of its `version`."""
 
     tensor: Any
     values: Tensor
@@ -39,32 +39,32 @@ class _Origin:
 
 
 class Gathered(Tensor):
-    """A sharded tensor's copy in host memory. As in eager, a change to it is made there too."""
+    """A sharded tensor's copy in host memory. As in eager, changing it changes the original."""
 
     origin: _Origin
 
     @staticmethod
     def of(tensor: Tensor) -> "Gathered":
-        """Collective."""
+        """Collective. Gathers `tensor` into host memory."""
         with torch.inference_mode(False):  # so that it counts its changes
             values = whole(tensor).cpu()
             return Gathered._alias(values, _Origin(tensor, values, version_of_sharded(tensor)))
 
     @staticmethod
     def _alias(values: Tensor, origin: _Origin) -> "Gathered":
-        own = values.as_subclass(Gathered)
-        own.origin = origin
-        return own
+        tensor = values.as_subclass(Gathered)
+        tensor.origin = origin
+        return tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [item for item in tree_leaves((args, kwargs)) if type(item) is Gathered]
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is Gathered]
         with DisableTorchFunctionSubclass():
             before = list(map(version_of, given))
             result = func(*args, **(kwargs or {}))
-            for own, version in zip(given, before, strict=True):
-                if version_of(own) != version:
-                    own.origin.write_back()
+            for tensor, version in zip(given, before, strict=True):
+                if version_of(tensor) != version:
+                    tensor.origin.write_back()
             first = given[0] if given else None
             if first is None or type(result) is not Tensor or result.layout is not torch.strided:
                 return result
@@ -73,11 +73,11 @@ class Gathered(Tensor):
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        """The usual one would not count its changes."""
+        """An alias that, unlike the usual `.data`, counts its changes."""
         return self.detach()
 
     def cpu(self, *_: Any, **__: Any) -> Tensor:
-        """From a GPU, eager's is a copy."""
+        """Copies if the original is on a GPU, as eager does."""
         return self if self.origin.tensor.is_cpu else self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -95,11 +95,11 @@ def watch_state_dicts(model: nn.Module) -> None:
 
 
 def _gather(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    """Collective. With `keep_vars`, the parameters themselves stay."""
+    """Collective. Swaps a module's stand-ins in `state` for copies, except under `keep_vars`."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        item = state.get(prefix + name)
-        if isinstance(item, StandIn) and item is not parameter:
-            earlier = (own for own in state.values() if type(own) is Gathered)
-            own = next((own for own in earlier if own.origin.tensor is parameter), None)
+        entry = state.get(prefix + name)
+        if isinstance(entry, StandIn) and entry is not parameter:
+            earlier = (other for other in state.values() if type(other) is Gathered)
+            tied = next((other for other in earlier if other.origin.tensor is parameter), None)
             # Tied weights share one copy, as `save_pretrained` expects.
-            state[prefix + name] = Gathered.of(parameter) if own is None else own
+            state[prefix + name] = Gathered.of(parameter) if tied is None else tied
