@@ -8,7 +8,7 @@ import torch
 
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record, Structure
-from optimus_fx.capture.trace import Generality, Trace, trace_record
+from optimus_fx.capture.trace import Trace, TraceSpec, trace_record
 from optimus_fx.clock import collector_paused
 from optimus_fx.errors import CaptureError
 from optimus_fx.ir.sizes import Size, is_symbolic, symbol
@@ -16,10 +16,10 @@ from optimus_fx.ir.sizes import Size, is_symbolic, symbol
 MAX_TRACES = 64
 
 
-class _Kept(NamedTuple):
+class _Entry(NamedTuple):
     structure: Structure
     state: object  # the model's weights and buffers
-    generality: Generality
+    spec: TraceSpec
 
 
 class TraceCache:
@@ -27,7 +27,7 @@ class TraceCache:
 
     def __init__(self, host: HostPass, device: torch.device) -> None:
         self._host, self._device = host, device
-        self._traces: dict[Trace, _Kept] = {}  # the least recently used comes first
+        self._traces: dict[Trace, _Entry] = {}  # the least recently used comes first
 
     def find(self, records: Sequence[Record]) -> list[Trace]:
         state = self._host.weights, self._host.buffers
@@ -52,8 +52,8 @@ class TraceCache:
         self, record: Record, others: list[Record], alike: list[Trace], state: object
     ) -> Trace:
         host, start = self._host, time.perf_counter()
-        earlier = [self._traces[own].generality for own in alike]
-        generality = _generalise(others, earlier or self._guess(record))
+        earlier = [self._traces[own].spec for own in alike]
+        spec = _generalise(others, earlier or self._guess(record))
         digests = {line.op for line in record.structure.lines if "::" not in line.op}
         if not digests <= host.library.templates.keys():
             raise CaptureError(
@@ -64,21 +64,19 @@ class TraceCache:
         buffers = {name: (dtype, shape) for name, dtype, shape in host.buffers}
         context = host.library.templates, host.weights, buffers, host.outline, self._device
         with collector_paused():
-            trace = trace_record(record, generality, *context)
+            trace = trace_record(record, spec, *context)
         host.library.note(
             time.perf_counter() - start,
             "the record",
-            self._cause(record, generality, earlier, state),
+            self._cause(record, spec, earlier, state),
         )
-        self._traces[trace] = _Kept(record.structure, state, generality)
+        self._traces[trace] = _Entry(record.structure, state, spec)
         return trace
 
-    def _guess(self, record: Record) -> list[Generality]:
+    def _guess(self, record: Record) -> list[TraceSpec]:
         """Where sizes have varied, so will those of a new structure that are fixed nowhere else."""
         varied = [
-            own.generality.sizes
-            for own in self._traces.values()
-            if any(map(is_symbolic, own.generality.sizes))
+            own.spec.sizes for own in self._traces.values() if any(map(is_symbolic, own.spec.sizes))
         ]
         if not varied:
             return []
@@ -87,13 +85,13 @@ class TraceCache:
         sizes = tuple(
             size if size in fixed else symbol(record.sizes.index(size)) for size in record.sizes
         )
-        return [Generality(sizes, record.numbers)]
+        return [TraceSpec(sizes, record.numbers)]
 
     def _cause(
-        self, record: Record, generality: Generality, earlier: list[Generality], state: object
+        self, record: Record, spec: TraceSpec, earlier: list[TraceSpec], state: object
     ) -> str:
         if earlier:
-            if generality in earlier:
+            if spec in earlier:
                 return "an operator takes another path at these sizes or numbers"
             return "a size or a number has changed for the first time"
         kept = list(self._traces.values())
@@ -103,7 +101,7 @@ class TraceCache:
             return "a weight's type or requires_grad, or a buffer's shape, changed"
         lines = record.structure.lines
 
-        def shared(own: _Kept) -> int:
+        def shared(own: _Entry) -> int:
             pairs = enumerate(zip(lines, own.structure.lines, strict=False))
             return next((at for at, (new, old) in pairs if new != old), len(lines) - 1)
 
@@ -111,7 +109,7 @@ class TraceCache:
         return f"{module or 'forward'} makes other calls"
 
 
-def _generalise(records: Sequence[Record], earlier: Sequence[Generality]) -> Generality:
+def _generalise(records: Sequence[Record], earlier: Sequence[TraceSpec]) -> TraceSpec:
     """Two sizes share a symbol if they have been equal every time."""
     firsts: dict[tuple[Size, ...], int] = {}
     seen: list[Any] = [*records, *earlier]
@@ -121,4 +119,4 @@ def _generalise(records: Sequence[Record], earlier: Sequence[Generality]) -> Gen
     ]
     columns = zip(*(own.numbers for own in seen), strict=True)
     numbers = [column[0] if len(set(map(repr, column))) == 1 else None for column in columns]
-    return Generality(tuple(sizes), tuple(numbers))
+    return TraceSpec(tuple(sizes), tuple(numbers))

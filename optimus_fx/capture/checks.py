@@ -11,7 +11,7 @@ from typing import Any
 from optimus_fx.errors import CaptureError
 
 MISSING = object()
-_MOST_VALUES = 20_000
+_MAX_VALUES = 20_000
 
 
 class Uncheckable(CaptureError):
@@ -31,7 +31,7 @@ class Checks:
         self._lengths: list[int] = []
 
     def add(self, getter: Callable[[Any, Any], Any], key: Any, label: str) -> Any:
-        if len(self._values) > _MOST_VALUES:
+        if len(self._values) > _MAX_VALUES:
             raise Uncheckable(f"it reads {label}, which holds too much to check")
         self._getters.append(getter)
         self._keys.append(key)

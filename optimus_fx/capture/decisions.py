@@ -15,8 +15,8 @@ from optimus_fx.capture.template import Template
 from optimus_fx.errors import CaptureError
 
 logger = logging.getLogger("optimus_fx")
-MOST_TEMPLATES = 256
-_MOST_ROWS = 64
+MAX_TEMPLATES = 256
+_MAX_ROWS = 64
 LOOP = "it has a loop that is long or follows the data"
 
 
@@ -24,7 +24,7 @@ class Restart(BaseException):
     """A decision has changed, so the pass begins again. The model's code must not catch it."""
 
 
-class Unknown(BaseException):
+class NeedsTracing(BaseException):
     """The pass would have to trace or decide something, which a replica's ranks do together."""
 
 
@@ -98,7 +98,7 @@ class Library:
     def __init__(self) -> None:
         self.templates: dict[str, Template] = {}
         self.scope = object()  # marks templates that no other model may use
-        self.history: deque[Tracing] = deque(maxlen=_MOST_ROWS)
+        self.history: deque[Tracing] = deque(maxlen=_MAX_ROWS)
         self.bindings: dict[tuple[int, Any], list[Binding]] = {}  # by unit and signature
         self.opaque_reads = OpaqueReads()
         self.kinds: set[object] = set()  # of the layers that have had a template
@@ -108,7 +108,7 @@ class Library:
 
     def add(self, template: Template) -> None:
         self.templates[template.digest] = template
-        if len(self.templates) > MOST_TEMPLATES:
+        if len(self.templates) > MAX_TEMPLATES:
             del self.templates[next(iter(self.templates))]
             self.bindings.clear()
             self.lengths.clear()

@@ -12,8 +12,9 @@ from torch import nn
 from optimus_fx.capture import deferred, opaque
 from optimus_fx.capture.arguments import Arguments, Unread
 from optimus_fx.capture.batch import Microbatch
-from optimus_fx.capture.decisions import LOOP, Decisions, Library, Restart, Unknown, kind_of
+from optimus_fx.capture.decisions import LOOP, Decisions, Library, NeedsTracing, Restart, kind_of
 from optimus_fx.capture.deferred import Deferred, NeedsValues, Recorder
+from optimus_fx.capture.dry_run import Unit
 from optimus_fx.capture.gathers import fold_gathers
 from optimus_fx.capture.host_mode import HostMode
 from optimus_fx.capture.hugging_face import is_empty_cache
@@ -23,7 +24,6 @@ from optimus_fx.capture.loss.draft import Draft
 from optimus_fx.capture.nested import NestedEncoders
 from optimus_fx.capture.probing import probe
 from optimus_fx.capture.record import Fixed, Ref
-from optimus_fx.capture.rehearsal import Unit
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import (
@@ -35,12 +35,12 @@ from optimus_fx.torch_private import (
 )
 
 Tensor = torch.Tensor
-_MOST_LINES = 400  # of a module's own; more come from a long loop
-_MOST_LENGTHS = 2  # different numbers of them; more come from a loop that follows the data
+_MAX_LINES = 400  # of a module's own; more come from a long loop
+_MAX_LENGTHS = 2  # different numbers of them; more come from a loop that follows the data
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class StepContext:
     """What all the runs of a step share. `paths` are by a module's id."""
 
     model: nn.Module
@@ -68,12 +68,12 @@ class Frame:
 
 class ForwardRun(Listener):
     def __init__(
-        self, around: Surroundings, decisions: Decisions, microbatch: Microbatch, may_trace: bool
+        self, context: StepContext, decisions: Decisions, microbatch: Microbatch, may_trace: bool
     ) -> None:
         super().__init__()
         self.failed_in: list[Frame] = []  # the innermost comes last
         self.has_dropped_cache = False
-        self._around, self._decisions = around, decisions
+        self._context, self._decisions = context, decisions
         self.microbatch, self.may_trace = microbatch, may_trace
         self._stack: list[Frame] = []
         self._failure: BaseException | None = None
@@ -81,22 +81,22 @@ class ForwardRun(Listener):
         self._cache_users: dict[int, tuple[object, set[str]]] = {}
         self._fields: dict[str, Any] = {}
         self._encoders = NestedEncoders()
-        self._recorder = Recorder(around.device)
+        self._recorder = Recorder(context.device)
         self._mode = HostMode(
-            self._recorder, around.tensors, self._where, self._hook, decisions.computes_tables
+            self._recorder, context.tensors, self._where, self._hook, decisions.computes_tables
         )
         self._calls = LayerCalls(
             self._recorder,
             self._mode,
-            around.tensors,
-            around.paths,
-            around.library,
+            context.tensors,
+            context.paths,
+            context.library,
             decisions,
             may_trace,
         )
 
     def draft(self) -> Draft:
-        around, mode, recorder = self._around, self._mode, self._recorder
+        context, mode, recorder = self._context, self._mode, self._recorder
         arguments = mode.arguments(self.microbatch)
         self._fields = {
             name: item
@@ -105,14 +105,14 @@ class ForwardRun(Listener):
         }
         deferred.current.recorder = recorder
         try:
-            with autograd_bookkeeping(False), torch.set_grad_enabled(around.backward):
+            with autograd_bookkeeping(False), torch.set_grad_enabled(context.backward):
                 with listening(self), mode:
-                    loss = mode.stand_in(_loss_of(around.model(**arguments)))
-                lines = fold_gathers(recorder, around.tensors.stand_ins)
+                    loss = mode.stand_in(_loss_of(context.model(**arguments)))
+                lines = fold_gathers(recorder, context.tensors.stand_ins)
         finally:
             deferred.current.recorder = None
             mode.restore_batch()
-        return Draft(recorder, around.tensors, lines, loss.ref, self.microbatch.numbers)
+        return Draft(recorder, context.tensors, lines, loss.ref, self.microbatch.numbers)
 
     @property
     def has_deferred_tables(self) -> bool:
@@ -146,39 +146,39 @@ class ForwardRun(Listener):
         self._counted = count
 
     def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        around = self._around
-        path = around.paths.get(id(module))
+        context = self._context
+        path = context.paths.get(id(module))
         frame = Frame(module, self._where()[0] if path is None else path)
         with self._running(frame):
             if not has_backward_hooks(module):
                 result = self._encoders.call(module, args, kwargs)
-            elif (stub := around.stubs.get(id(module))) is None or stub.handle is None:
+            elif (stub := context.stubs.get(id(module))) is None or stub.handle is None:
                 raise CaptureError("it has a backward hook")
             else:
                 result = self._opaque(stub, frame, args, kwargs, through_hooks=True)
-        if frame.lines > 1 and path and path not in around.holders:
+        if frame.lines > 1 and path and path not in context.holders:
             self._watch_length(frame)
         return result
 
     def _watch_length(self, frame: Frame) -> None:
         """A module whose lines keep differing would have the record traced again and again."""
-        lengths = self._around.library.lengths[
+        lengths = self._context.library.lengths[
             frame.path, frame.unit.training, self._calls.signature
         ]
         if frame.lines in lengths or frame.kind in self._decisions.never_opaque:
             return
         if not self.may_trace:
-            raise Unknown
+            raise NeedsTracing
         lengths.add(frame.lines)
-        is_loop = frame.lines > _MOST_LINES or len(lengths) > _MOST_LENGTHS
+        is_loop = frame.lines > _MAX_LINES or len(lengths) > _MAX_LENGTHS
         if is_loop and frame.kind not in self._decisions.opaque:
             self._decisions.opaque[frame.kind] = LOOP
             self._decisions.inlined.clear()  # the loop may have been why
-            self._around.library.pinned.clear()
+            self._context.library.pinned.clear()
             raise Restart
 
     def on_forward(self, module: nn.Module, forward: Stub, args: Any, kwargs: Any) -> Any:
-        frame = Frame(module, self._around.paths[id(module)])
+        frame = Frame(module, self._context.paths[id(module)])
         if forward.handle is not None:
             with self._running(frame):
                 return self._opaque(forward, frame, args, kwargs)
@@ -194,7 +194,7 @@ class ForwardRun(Listener):
             is_layer=True,
         )
         result, _ = self._calls.call(unit, args, self._with_unread(kwargs))
-        self._counted = len(self._recorder.lines)  # a rehearsal's lines are not the layer's own
+        self._counted = len(self._recorder.lines)  # a dry run's lines are not the layer's own
         return result
 
     def _with_unread(self, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -251,7 +251,7 @@ class ForwardRun(Listener):
         args, screened = self._without_caches(frame, args, self._with_unread(kwargs))
         replaced = frozenset(name for name in kwargs if screened[name] is not kwargs[name])
 
-        def rehearse(given: Arguments, *_: Any) -> None:
+        def dry_run(given: Arguments, *_: Any) -> None:
             weights = list(map(self._mode.stand_in, opaque.parameters_of(module)))
             call = opaque.OpaqueCall(
                 self._decisions.opaque[frame.kind],
@@ -264,14 +264,14 @@ class ForwardRun(Listener):
                 self._recorder.context.autocast,
             )
             with self._mode.paused():
-                call = probe(call, root, frame.path, given, weights, self._around.device)
+                call = probe(call, root, frame.path, given, weights, self._context.device)
             self._calls.opaque_calls[root].append(call)
 
         unit = Unit(
             root,
             frame.path,
             frame.kind,
-            rehearse,
+            dry_run,
             lambda trace, args, kwargs: trace.on_opaque(root, args, kwargs),
             is_layer=False,
             through_hooks=through_hooks,

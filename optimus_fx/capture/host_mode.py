@@ -326,7 +326,7 @@ class HostMode(TorchFunctionMode):
         if mask is None or given["is_causal"] or self.is_deferred(mask):
             return given
         form, keys = self.form_of(mask)
-        return given if form is None else masks.simplest(given, self.stand_in(keys), form)
+        return given if form is None else masks.with_least_mask(given, self.stand_in(keys), form)
 
     def form_of(self, mask: Tensor) -> tuple[masks.Form | None, Tensor]:
         """With its keys, if it has one."""

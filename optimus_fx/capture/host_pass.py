@@ -17,23 +17,23 @@ from optimus_fx.capture.decisions import (
     LOOP,
     Decisions,
     Library,
+    NeedsTracing,
     Restart,
-    Unknown,
     kind_of,
     summary_of,
 )
 from optimus_fx.capture.deferred import NeedsValues, Refusal
-from optimus_fx.capture.forward_run import ForwardRun, Frame, NoLoss, Surroundings
+from optimus_fx.capture.forward_run import ForwardRun, Frame, NoLoss, StepContext
 from optimus_fx.capture.hugging_face import standard_attention
 from optimus_fx.capture.interception import Stub, intercepting
-from optimus_fx.capture.loss.doubling import Facts, compare
+from optimus_fx.capture.loss.doubling import SampleAnalysis, compare
 from optimus_fx.capture.loss.draft import Draft
 from optimus_fx.capture.loss.terms import Terms, is_plain
 from optimus_fx.capture.modules import outline
 from optimus_fx.capture.precision import computing_in, weight_of
 from optimus_fx.capture.probing import NotSeparable, RaisedInEager
 from optimus_fx.capture.record import Record, Ref, make_record
-from optimus_fx.capture.state import Attributes
+from optimus_fx.capture.state import SavedAttributes
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
 from optimus_fx.ir.graphs import Weight, is_within, prefixes
@@ -41,8 +41,8 @@ from optimus_fx.torch_private import MODULE_MEMBERS
 
 # It takes a microbatch, a seed for what `forward` draws on the host, and whether it may trace.
 Recording = Callable[[Microbatch, int, bool], Record | None]
-_MOST_STRUCTURES = 256
-_MOST_RESTARTS = 4
+_MAX_STRUCTURES = 256
+_MAX_RESTARTS = 4
 _OTHER_STATE = "draws from `random` or `numpy.random`, changes a global, or reads unset memory"
 
 
@@ -62,8 +62,8 @@ class HostPass:
         self._kinds: object = None
         self._decisions = Decisions()
         self._stubs: dict[int, Stub] = {}
-        self._checked: dict[object, None] = {}  # the structures that came out alike twice
-        self._facts: dict[object, Facts | None] = {}  # by a draft's outline
+        self._verified: dict[object, None] = {}  # the structures that came out alike twice
+        self._analyses: dict[object, SampleAnalysis | None] = {}  # by `Draft.path_key`
         self._set_by_forward: set[str] = set()
 
     @contextlib.contextmanager
@@ -75,7 +75,7 @@ class HostPass:
         paths = {id(module): path for path, module in modules.items()}
         holders = frozenset(own for path in self.outline.blocks for own in prefixes(path)[:-1])
         backward &= any(weight.trains for weight in self.weights.values())
-        around = Surroundings(
+        context = StepContext(
             self._model, self._device, tensors, paths, self._stubs, holders, self.library, backward
         )
         with (
@@ -85,7 +85,7 @@ class HostPass:
             _without_autocast_cache(),
             standard_attention(modules.values()),
         ):
-            step = _Step(self, around, modules, is_dry)
+            step = _Step(self, context, modules, is_dry)
             try:
                 yield step.record
             finally:
@@ -127,79 +127,79 @@ class _Step:
     """The host passes of one step, for which the model's layers have stubs."""
 
     def __init__(
-        self, owner: HostPass, around: Surroundings, modules: dict[str, nn.Module], is_dry: bool
+        self, host: HostPass, context: StepContext, modules: dict[str, nn.Module], is_dry: bool
     ) -> None:
-        self._owner, self._around, self._modules = owner, around, modules
+        self._host, self._context, self._modules = host, context, modules
         self._is_dry = is_dry
         self._filled_caches: set[str] = set()
         self._stubbed: list[Stub] = []
         self._attributes = self._place_stubs()
 
-    def _place_stubs(self) -> Attributes:
+    def _place_stubs(self) -> SavedAttributes:
         self.remove_stubs()
-        owner, stubs = self._owner, {}
-        opaque = owner._decisions.opaque
+        host, stubs = self._host, {}
+        opaque = host._decisions.opaque
         for path, module in self._modules.items():
             is_opaque = bool(opaque) and bool(path) and kind_of(module, path) in opaque
-            if is_opaque or path in owner.outline.blocks:
-                stub = owner._stubs.get(id(module))
+            if is_opaque or path in host.outline.blocks:
+                stub = host._stubs.get(id(module))
                 if (
                     stub is None
-                    or stub.own is not vars(module).get("forward")
+                    or stub.original is not vars(module).get("forward")
                     or is_opaque == (stub.handle is None)
                 ):
                     stub = Stub(module)
                     stub.handle = torch.empty(0) if is_opaque else None
                 if stub.handle is not None:
-                    self._around.tensors.refs[id(stub.handle)] = Ref("module", path)
+                    self._context.tensors.refs[id(stub.handle)] = Ref("module", path)
                 stubs[id(module)] = vars(module)["forward"] = stub
-        if stubs != owner._stubs:
-            owner.library.bindings.clear()
-        owner._stubs.clear()
-        owner._stubs.update(stubs)
+        if stubs != host._stubs:
+            host.library.bindings.clear()
+        host._stubs.clear()
+        host._stubs.update(stubs)
         self._stubbed = list(stubs.values())
         # A template's modules run no code, and whatever they read is checked.
-        is_all_traced = not opaque and not owner._decisions.inlined
+        is_all_traced = not opaque and not host._decisions.inlined
         self._watched = {
             path: module
             for path, module in self._modules.items()
-            if not is_all_traced or path not in owner.inside_layers
+            if not is_all_traced or path not in host.inside_layers
         }
-        return Attributes(self._watched)
+        return SavedAttributes(self._watched)
 
     def remove_stubs(self) -> None:
         for stub in self._stubbed:
             vars(stub.module).pop("forward")
-            vars(stub.module).update({} if stub.own is None else {"forward": stub.own})
+            vars(stub.module).update({} if stub.original is None else {"forward": stub.original})
         self._stubbed = []
 
     def _restore(self) -> None:
         is_exact, self._filled_caches = self._attributes.restore(self._filled_caches), set()
         if not is_exact:
-            self._attributes = Attributes(self._watched)
+            self._attributes = SavedAttributes(self._watched)
 
     def record(self, microbatch: Microbatch, seed: int, may_trace: bool) -> Record | None:
-        owner = self._owner
+        host = self._host
         if may_trace:
-            before = owner._decisions.copy()
+            before = host._decisions.copy()
             try:
-                return self._checked(microbatch, seed)
+                return self._record_and_verify(microbatch, seed)
             except Exception:
                 self._restore()
-                owner._decisions = before  # bad input must not leave modules opaque
+                host._decisions = before  # bad input must not leave modules opaque
                 self._attributes = self._place_stubs()
                 raise
         try:
             record = self._run(
-                ForwardRun(self._around, owner._decisions.copy(), microbatch, False), seed
+                ForwardRun(self._context, host._decisions.copy(), microbatch, False), seed
             )
-            is_known = record.structure in owner._checked
+            is_known = record.structure in host._verified
             return (
                 record
-                if is_known and owner._set_by_forward >= self._attributes.changes().keys()
+                if is_known and host._set_by_forward >= self._attributes.changes().keys()
                 else None
             )
-        except (Exception, Restart, Unknown):  # the pass that may trace will meet it again
+        except (Exception, Restart, NeedsTracing):  # the pass that may trace will meet it again
             return None
         finally:
             self._restore()
@@ -207,59 +207,59 @@ class _Step:
     def _run(self, run: ForwardRun, seed: int) -> Record:
         state = torch.get_rng_state()
         torch.default_generator.manual_seed(seed)
-        self._around.library.opaque_reads.start()
+        self._context.library.opaque_reads.start()
         try:
             draft = run.draft()
             terms = self._terms(draft, run)
         finally:
             torch.set_rng_state(state)
             self._filled_caches.update(run.filled_caches)
-        self._around.library.opaque_reads.end()
+        self._context.library.opaque_reads.end()
         batch, recorder = run.microbatch.tensors.items(), draft.recorder
         media = sorted(name for name, x in batch if x.is_floating_point() or x.dtype == torch.uint8)
-        context = tuple(media), self._around.backward, terms.pooling
+        context = tuple(media), self._context.backward, terms.pooling
         record = make_record(terms.lines, recorder.inputs, terms.loss, *context)
         recorder.close()
         return record
 
     def _terms(self, draft: Draft, run: ForwardRun) -> Terms:
         """A mean cross-entropy needs no second pass, unless `step` has cut its microbatch."""
-        known = self._owner._facts
+        known = self._host._analyses
         if is_plain(draft) and not run.microbatch.is_cut:
             return Terms(draft, None)
-        if (outline := draft.outline) not in known:
+        if (outline := draft.path_key) not in known:
             if not run.may_trace:
-                raise Unknown
-            known[outline] = self._doubled(draft, run.microbatch)
-            if len(known) > _MOST_STRUCTURES:
+                raise NeedsTracing
+            known[outline] = self._compare_doubled(draft, run.microbatch)
+            if len(known) > _MAX_STRUCTURES:
                 del known[next(iter(known))]
         return Terms(draft, known[outline])
 
-    def _doubled(self, draft: Draft, microbatch: Microbatch) -> Facts | None:
+    def _compare_doubled(self, draft: Draft, microbatch: Microbatch) -> SampleAnalysis | None:
         """None if the model cannot take the microbatch joined to itself."""
-        owner, state = self._owner, Attributes(self._watched)
-        decisions, doubled = owner._decisions.copy(), microbatch.doubled()
-        for _ in range(_MOST_RESTARTS):
+        host, state = self._host, SavedAttributes(self._watched)
+        decisions, doubled = host._decisions.copy(), microbatch.doubled()
+        for _ in range(_MAX_RESTARTS):
             try:
-                other = ForwardRun(self._around, decisions, doubled, True).draft()
+                other = ForwardRun(self._context, decisions, doubled, True).draft()
             except Restart:
                 continue
             except Exception:
                 break
             finally:
                 state.restore()
-            layers = owner.inside_layers | owner.outline.blocks
-            return compare(draft, other, owner.library.templates, layers)
+            layers = host.inside_layers | host.outline.blocks
+            return compare(draft, other, host.library.templates, layers)
         return None
 
-    def _checked(self, microbatch: Microbatch, seed: int) -> Record:
+    def _record_and_verify(self, microbatch: Microbatch, seed: int) -> Record:
         """A pass may fill a cache, or set what it never reads, if the next comes out alike."""
-        owner, record = self._owner, self._recorded(microbatch, seed)
+        host, record = self._host, self._record_with_retries(microbatch, seed)
         changes = self._attributes.changes()
-        if record.structure not in owner._checked or changes.keys() - owner._set_by_forward:
+        if record.structure not in host._verified or changes.keys() - host._set_by_forward:
             self._check_changes(changes)
-            after = Attributes(self._watched)
-            again = self._recorded(microbatch, seed, after)
+            after = SavedAttributes(self._watched)
+            again = self._record_with_retries(microbatch, seed, after)
             counters = [name for name, x in after.changes().items() if type(x) in (int, float)]
             after.restore()
             if not record.equals(again):
@@ -272,18 +272,18 @@ class _Step:
                     f"The model's forward {cause}, so no one graph is right. Set it from the "
                     "training loop, or pass it in the batch."
                 )
-            owner.is_stateful |= bool(counters)
-            owner._set_by_forward |= changes.keys()
-            owner._checked = dict.fromkeys([*owner._checked, record.structure][-_MOST_STRUCTURES:])
-        if owner.is_stateful and not self._is_dry:
-            self._attributes = Attributes(self._watched)
+            host.is_stateful |= bool(counters)
+            host._set_by_forward |= changes.keys()
+            host._verified = dict.fromkeys([*host._verified, record.structure][-_MAX_STRUCTURES:])
+        if host.is_stateful and not self._is_dry:
+            self._attributes = SavedAttributes(self._watched)
         self._restore()
         return record
 
     def _check_changes(self, changes: dict[str, Any]) -> None:
-        opaque = [ref.key for ref in self._around.tensors.refs.values() if ref.kind == "module"]
+        opaque = [ref.key for ref in self._context.tensors.refs.values() if ref.kind == "module"]
         for name in changes:
-            if name in self._around.tensors.buffers:
+            if name in self._context.tensors.buffers:
                 raise CaptureError(
                     f"The model's forward assigns a new value to the buffer {name}, which a "
                     "compiled step would lose. Make the update outside forward."
@@ -294,12 +294,12 @@ class _Step:
                     "the attributes that it has then. Pass the value as an argument."
                 )
 
-    def _recorded(
-        self, microbatch: Microbatch, seed: int, state: Attributes | None = None
+    def _record_with_retries(
+        self, microbatch: Microbatch, seed: int, state: SavedAttributes | None = None
     ) -> Record:
         first: tuple[Exception, list[Frame]] | None = None
         while True:
-            run = ForwardRun(self._around, self._owner._decisions, microbatch, True)
+            run = ForwardRun(self._context, self._host._decisions, microbatch, True)
             try:
                 return self._run(run, seed)
             except Restart:
@@ -321,7 +321,7 @@ class _Step:
 
     def _work_around(self, error: Exception, run: ForwardRun) -> bool:
         """Changes a decision, and says whether there was one to change."""
-        decisions, frames = self._owner._decisions, run.failed_in
+        decisions, frames = self._host._decisions, run.failed_in
         if isinstance(error, FieldIsRead) and error.field not in decisions.read_fields:
             decisions.read_fields.add(error.field)
             return True
@@ -331,7 +331,7 @@ class _Step:
             decisions.computes_tables = True
             return True
         # The model itself cannot be opaque, nor can a module that it does not hold.
-        paths = self._around.paths
+        paths = self._context.paths
         frames = [x for x in frames if isinstance(x.unit, type) or paths.get(id(x.unit))]
         if frames and decisions.opaque.get(frames[-1].kind) == LOOP:
             decisions.never_opaque.add(frames[-1].kind)  # it can be recorded, if slowly

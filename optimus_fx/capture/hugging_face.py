@@ -113,13 +113,13 @@ def _with_varlen(config: Any) -> Any:
         own = _COPIES[id(config)] = copy.copy(config)
     vars(own).clear()
     vars(own).update(vars(config), **{_IMPLEMENTATION: _VARLEN})
-    while len(_COPIES) > _MOST_COPIES:
+    while len(_COPIES) > _MAX_COPIES:
         del _COPIES[next(iter(_COPIES))]
     return own
 
 
 _COPIES: dict[int, Any] = {}
-_MOST_COPIES = 16
+_MAX_COPIES = 16
 
 
 def _attend(

@@ -49,18 +49,18 @@ class Stub:
     """Takes the place of a module's `forward`."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.own = module, vars(module).get("forward")
+        self.module, self.original = module, vars(module).get("forward")
         self.handle: torch.Tensor | None = None  # stands for an opaque module among the inputs
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.own is not None:
-            return self.own(*args, **kwargs)
+        if self.original is not None:
+            return self.original(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
     @property
     def __wrapped__(self) -> Any:
         """For `inspect.signature`."""
-        return self.own or type(self.module).forward.__get__(self.module)
+        return self.original or type(self.module).forward.__get__(self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (listener := _listener()) is None:

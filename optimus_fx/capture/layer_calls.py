@@ -1,6 +1,6 @@
 """Decides how a host pass records a layer's call: as one line, or operator by operator.
 
-A call that no template serves is first *rehearsed*: its code runs on deferred tensors, which is
+A call that no template serves first gets a *dry run*: its code runs on deferred tensors, which is
 quick and shows what it reads and does. Only then is it traced.
 """
 
@@ -21,12 +21,13 @@ from optimus_fx.capture.decisions import (
     Binding,
     Decisions,
     Library,
+    NeedsTracing,
     Restart,
-    Unknown,
     kind_of,
     summary_of,
 )
 from optimus_fx.capture.deferred import Deferred, Recorder, trains
+from optimus_fx.capture.dry_run import DryRun, Unit
 from optimus_fx.capture.host_mode import HostMode
 from optimus_fx.capture.hugging_face import collected_kinds
 from optimus_fx.capture.interception import Stub
@@ -34,7 +35,6 @@ from optimus_fx.capture.layer_trace import LayerTrace, LoopsOverSize, NoTemplate
 from optimus_fx.capture.opaque import OpaqueCall
 from optimus_fx.capture.reads import Snapshot
 from optimus_fx.capture.record import Fixed, Line, Ref
-from optimus_fx.capture.rehearsal import Rehearsal, Unit
 from optimus_fx.capture.template import Template, keep_template, known_templates
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.ir.sizes import blank, evaluate
@@ -44,8 +44,8 @@ from optimus_fx.torch_private import (
 )
 
 Tensor = torch.Tensor
-_MOST_TRACES, _MOST_PINNED = 8, 2  # for one layer and one kind of arguments
-_MOST_BINDINGS = 8
+_MAX_TRACES, _MAX_PINNED = 8, 2  # for one layer and one kind of arguments
+_MAX_BINDINGS = 8
 
 
 class LayerCalls:
@@ -83,7 +83,7 @@ class LayerCalls:
             if binding is not None:
                 return self._emit(binding, given), binding.template
         if not self._may_trace:
-            raise Unknown
+            raise NeedsTracing
         return self._trace(unit, given, signature, args, kwargs)
 
     def _arguments(self, unit: Unit, args: Any, kwargs: Any) -> Arguments:
@@ -159,7 +159,7 @@ class LayerCalls:
                 inputs = Fixed(inputs) if all(type(item) is Ref for item in inputs) else inputs
                 bindings = self._library.bindings.setdefault((id(unit.root), signature), [])
                 others = [own for own in bindings if own.template is not template]
-                bindings[:] = [Binding(template, snapshot, inputs, sizes), *others][:_MOST_BINDINGS]
+                bindings[:] = [Binding(template, snapshot, inputs, sizes), *others][:_MAX_BINDINGS]
                 return bindings[0]
         return None
 
@@ -167,7 +167,7 @@ class LayerCalls:
         library = self._library
         if template.digest not in library.templates:
             if not self._may_trace:
-                raise Unknown
+                raise NeedsTracing
             library.note(seconds, unit.path or unit.root.__name__, self._cause(unit, signature))
             library.add(template)
             library.kinds.add(unit.kind)
@@ -225,21 +225,21 @@ class LayerCalls:
         self, unit: Unit, given: Arguments, signature: object, args: Any, kwargs: Any
     ) -> tuple[Any, Template]:
         recorder, start, context = self._recorder, time.perf_counter(), self._recorder.context
-        rehearsal = Rehearsal(recorder, unit, given)
+        dry_run = DryRun(recorder, unit, given)
         outer = self.opaque_calls, self.signature
-        self.opaque_calls = rehearsal.opaque_calls
+        self.opaque_calls = dry_run.opaque_calls
         self.signature = signature if unit.is_layer else self.signature
         try:
-            output = rehearsal.run(args, kwargs)
+            output = dry_run.run(args, kwargs)
         finally:
             self.opaque_calls, self.signature = outer
         try:
             with self._mode.paused():
                 if unit.is_layer:
-                    rehearsal.check_is_pure(output, self._arguments(unit, args, kwargs))
-                # The rehearsal may have filled a cache, as that of a layer with a template is.
-                if not (rehearsal.has_set_attributes and self._bind(unit, given, signature)):
-                    template = self._template(rehearsal, signature)
+                    dry_run.check_is_pure(output, self._arguments(unit, args, kwargs))
+                # The dry run may have filled a cache, as that of a layer with a template is.
+                if not (dry_run.has_set_attributes and self._bind(unit, given, signature)):
+                    template = self._template(dry_run, signature)
                     self._adopt(unit, signature, template, time.perf_counter() - start)
         except FieldIsRead:
             raise
@@ -250,22 +250,22 @@ class LayerCalls:
             self._decisions.inline(unit.kind, unit.path, reason)
             seconds = time.perf_counter() - start
             self._library.note(seconds, f"{unit.path}, with no template", reason)
-            rehearsal.undo()
+            dry_run.undo()
             raise Restart from None
-        rehearsal.take_back()
-        self.filled_caches += [unit.path] * rehearsal.has_set_attributes
+        dry_run.drop_lines()
+        self.filled_caches += [unit.path] * dry_run.has_set_attributes
         with DisableTorchFunction():
             binding = self._bind(unit, given, signature)
             assert binding is not None
             recorder.context = context
             return self._emit(binding, given), binding.template
 
-    def _template(self, rehearsal: Rehearsal, signature: object) -> Template:
-        unit, library = rehearsal.unit, self._library
-        key, inside = (id(unit.root), without_constants(signature)), rehearsal.modules
-        if unit.is_layer and len(library.pinned[key]) >= _MOST_PINNED:
+    def _template(self, dry_run: DryRun, signature: object) -> Template:
+        unit, library = dry_run.unit, self._library
+        key, inside = (id(unit.root), without_constants(signature)), dry_run.modules
+        if unit.is_layer and len(library.pinned[key]) >= _MAX_PINNED:
             raise NoTemplate("it needs a size as a plain number")
-        if unit.is_layer and library.traced[key] >= _MOST_TRACES:
+        if unit.is_layer and library.traced[key] >= _MAX_TRACES:
             raise NoTemplate("what it reads keeps changing")
 
         def may_be_opaque(path: str) -> bool:
@@ -273,13 +273,13 @@ class LayerCalls:
                 path in inside and kind_of(inside[path], path) not in self._decisions.never_opaque
             )
 
-        calls = {root: iter(own) for root, own in rehearsal.opaque_calls.items()}
+        calls = {root: iter(own) for root, own in dry_run.opaque_calls.items()}
         context = self._paths, unit.path, self._describe, calls, may_be_opaque
         trace = LayerTrace(self._recorder.device, *context)
         try:
-            with rehearsal.checking_for_effects():
+            with dry_run.checking_for_effects():
                 function = functools.partial(unit.trace, trace)
-                template = trace.template(function, rehearsal.given, rehearsal.reads, unit.root)
+                template = trace.template(function, dry_run.given, dry_run.reads, unit.root)
         except LoopsOverSize as loop:
             self._decisions.opaque[kind_of(inside[loop.path], loop.path)] = LOOP
             raise Restart from None

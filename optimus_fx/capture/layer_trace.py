@@ -47,7 +47,7 @@ class LoopsOverSize(BaseException):
 
 
 class LayerTrace(TorchFunctionMode, Listener):
-    """`opaque` has the calls of each opaque module or function, in the order of the rehearsal."""
+    """`opaque` has the calls of each opaque module or function, in the order of the dry run."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class LayerTrace(TorchFunctionMode, Listener):
     ) -> Template:
         tracer, hints = self._tracer, iter(given.sizes)
         tracer.where = lambda: Origin(self._stack[-1], checkpoint=self.checkpoint)
-        with autograd_bookkeeping(True), tracer.tracing(), listening(self), reads.noting():
+        with autograd_bookkeeping(True), tracer.tracing(), listening(self), reads.tracking():
             args, kwargs = rebuild(
                 given.structure,
                 lambda kind: self._input(kind, hints),
@@ -87,7 +87,7 @@ class LayerTrace(TorchFunctionMode, Listener):
             with self, sizes_as_numbers(reads, self._range):
                 leaves, tree = tree_flatten(function(args, kwargs))
                 leaves = tree_map_only(Tensor, self._fake, leaves)
-                leaves, results = _outline(leaves, arguments)
+                leaves, results = _classify_leaves(leaves, arguments)
                 trains = tuple(item.requires_grad for item in results)
                 trace_backward = _backward_tracer(tracer, results, self._inputs)
                 gradients = trace_backward(trains)
@@ -114,7 +114,9 @@ class LayerTrace(TorchFunctionMode, Listener):
             graph=graph,
             trains=trains,
             constants=tracer.constants,
-            trace_backward=_later(tracer, results, trace_backward) if sum(trains) > 1 else None,
+            trace_backward=_lazy_backward(tracer, results, trace_backward)
+            if sum(trains) > 1
+            else None,
         )
 
     def _range(self, *bounds: Any) -> range:
@@ -202,7 +204,7 @@ class LayerTrace(TorchFunctionMode, Listener):
         return trace_opaque(self._tracer, call, handle, weights, given)
 
 
-def _outline(leaves: list[Any], arguments: list[Tensor]) -> tuple[list[Any], list[Tensor]]:
+def _classify_leaves(leaves: list[Any], arguments: list[Tensor]) -> tuple[list[Any], list[Tensor]]:
     """What each leaf of a layer's result is, and the distinct new tensors among them."""
     places = {id(item): ("argument", place) for place, item in enumerate(arguments)}
     results: list[Tensor] = []
@@ -233,7 +235,7 @@ def _backward_tracer(
     return trace
 
 
-def _later(
+def _lazy_backward(
     tracer: Tracer, results: list[Tensor], trace: Callable[[tuple[bool, ...]], Any]
 ) -> Callable[[tuple[bool, ...]], Graph]:
     """For a record in which some results get no gradient, so that their weights get none."""

@@ -59,7 +59,7 @@ def check_sizes(given: dict[str, Any]) -> None:
         torch.broadcast_shapes(given["attn_mask"].shape, scores)
 
 
-def simplest(given: dict[str, Any], keys: Tensor, form: Form) -> dict[str, Any]:
+def with_least_mask(given: dict[str, Any], keys: Tensor, form: Form) -> dict[str, Any]:
     """SDPA's arguments, with as little of a mask as it needs."""
     if not form.is_padded:
         return {**given, "attn_mask": None, "is_causal": form.is_causal}
@@ -77,7 +77,7 @@ def attend(given: dict[str, Any], keys: Tensor, form: Form) -> Tensor:
     if not (is_plain and form.is_causal and form.is_padded) or not (
         query.shape == key.shape == value.shape and query.shape[2] == keys.shape[3]
     ):
-        return F.scaled_dot_product_attention(**simplest(given, keys, form))
+        return F.scaled_dot_product_attention(**with_least_mask(given, keys, form))
     shown, hidden = (torch.scalar_tensor(own, dtype=query.dtype) for own in (0, -math.inf))
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     dense = (own if own.stride(3) == 1 else own.contiguous() for own in tensors)

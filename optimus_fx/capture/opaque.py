@@ -68,7 +68,7 @@ class OpaqueCall:
         with torch.autocast(kind, self.autocast, self.autocast is not None):
             if self.function is not None:
                 return self.function.apply(*args, **kwargs)
-            with holding(module, list(given)):
+            with using_weights(module, list(given)):
                 return (module if self.through_hooks else module.forward)(*args, **kwargs)
 
     def shapes(self, sizes: Sequence[Any]) -> list[list[Any]]:
@@ -83,7 +83,7 @@ def parameters_of(module: nn.Module | None) -> list[nn.Parameter]:
 
 
 @contextlib.contextmanager
-def holding(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[None]:
+def using_weights(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[None]:
     """Puts `weights` in place of the module's parameters, which may hold only a rank's pieces."""
     given = dict(zip(map(id, module.parameters()), weights, strict=True))
     holders = [vars(own)[MODULE_MEMBERS[0]] for own in module.modules()]
@@ -128,7 +128,7 @@ def nodes_of(call: OpaqueCall) -> tuple[Callable[..., Any], Callable[..., Any]]:
         # Checkpointed code runs again in backward.
         with (
             autograd_bookkeeping(True),
-            holding(module, weights) if module else contextlib.nullcontext(),
+            using_weights(module, weights) if module else contextlib.nullcontext(),
         ):
             if pairs:
                 torch.autograd.backward(*zip(*pairs, strict=True))

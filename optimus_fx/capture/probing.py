@@ -15,8 +15,8 @@ from optimus_fx.capture.deferred import STATE_ADVICE, Deferred, Refusal
 from optimus_fx.capture.hugging_face import collected_outputs
 from optimus_fx.capture.interception import Stub, listening
 from optimus_fx.capture.opaque import Dimension, OpaqueCall
-from optimus_fx.capture.reads import Draws, Reads, Snapshot
-from optimus_fx.capture.state import Attributes
+from optimus_fx.capture.reads import Reads, Snapshot, UsesPythonRandom
+from optimus_fx.capture.state import SavedAttributes
 from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import (
     MODULE_MEMBERS,
@@ -52,7 +52,7 @@ class OpaqueReads:
 
     def start(self) -> None:
         """Before a host pass. Between steps, the training loop may change anything."""
-        self._watched = dict(list(self._watched.items())[-_MOST_WATCHED:])
+        self._watched = dict(list(self._watched.items())[-_MAX_WATCHED:])
         for call, snapshot in self._watched.items():
             if snapshot is None or not snapshot.holds():
                 with contextlib.suppress(Uncheckable):
@@ -70,7 +70,7 @@ class OpaqueReads:
             )
 
 
-_MOST_WATCHED = 16
+_MAX_WATCHED = 16
 
 
 def probe(
@@ -87,7 +87,7 @@ def probe(
     module, reads = root.module if isinstance(root, Stub) else None, Reads()
     generator = torch.Generator(device).manual_seed(0)
 
-    def made_up(tensor: Deferred) -> Tensor:
+    def dummy(tensor: Deferred) -> Tensor:
         if tensor.host is not None:
             return tensor.host.to(device, copy=True)
         own = torch.zeros(tensor.meta.shape, dtype=tensor.meta.dtype, device=device)
@@ -99,7 +99,7 @@ def probe(
         listening(None),
         torch.random.fork_rng([device] * (device.type == "cuda")),
     ):
-        tensors = [made_up(item) for item in (*given.tensors, *weights)]
+        tensors = [dummy(item) for item in (*given.tensors, *weights)]
         # Copies, since autograd lets nothing write to a leaf.
         tensors = [
             t.requires_grad_(own).clone()
@@ -114,7 +114,7 @@ def probe(
         with (
             _guarding_buffers(module, device),
             _refusing_effects(module or root, path, reads),
-            reads.noting(is_alone=True),
+            reads.tracking(is_isolated=True),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x),
         ):
             try:
@@ -197,14 +197,14 @@ def _dimensions(result: Tensor, given: Arguments, fixed: set[int]) -> tuple[Dime
 def _refusing_effects(root: Any, path: str, reads: Reads) -> Iterator[None]:
     """A term of the loss that it left behind, as an attribute or in a list, would be lost."""
     modules = dict(root.named_modules(prefix=path)) if isinstance(root, nn.Module) else {}
-    attributes, collected = Attributes(modules), collected_outputs()
+    attributes, collected = SavedAttributes(modules), collected_outputs()
     try:
         yield
         left = attributes.changes()
         try:
             snapshot = Snapshot((root,), reads, path)
             left |= dict(zip(snapshot.names, snapshot.tensors, strict=True))
-        except Draws as error:
+        except UsesPythonRandom as error:
             raise Refusal(
                 f"{error}, which would differ among ranks. Use torch's random functions."
             ) from None

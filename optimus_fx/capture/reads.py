@@ -39,7 +39,7 @@ _LIBRARIES = frozenset(
 _MACHINERY = {"__dict__", "__class__", "_call_impl", "_wrapped_call_impl", "_compiled_call_impl"}
 
 
-class Draws(Uncheckable):
+class UsesPythonRandom(Uncheckable):
     def __init__(self) -> None:
         super().__init__("it draws from `random` or `numpy.random`")
 
@@ -51,11 +51,11 @@ class Reads:
         self.names: set[str] = set()  # that the code mentions
 
     @contextlib.contextmanager
-    def noting(self, is_alone: bool = False) -> Iterator[None]:
-        """An outer `noting` sees the same, unless this one `is_alone`."""
+    def tracking(self, is_isolated: bool = False) -> Iterator[None]:
+        """An outer `tracking` sees the same, unless this one `is_isolated`."""
         thread, outer = threading.get_ident(), sys.gettrace()
         read = object.__getattribute__
-        read = read if is_alone else vars(nn.Module).get("__getattribute__", read)
+        read = read if is_isolated else vars(nn.Module).get("__getattribute__", read)
 
         def attribute(module: nn.Module, name: str) -> Any:
             if threading.get_ident() == thread:
@@ -68,7 +68,7 @@ class Reads:
             if code not in self.code and _is_model_code(frame.f_globals):
                 self.code[code] = frame.f_globals
                 self.names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
-            if hasattr(outer, "is_ours") and not is_alone:
+            if hasattr(outer, "is_ours") and not is_isolated:
                 outer(frame, event, argument)  # type: ignore[misc]
 
         call.is_ours = True  # type: ignore[attr-defined]
@@ -122,7 +122,7 @@ class Snapshot:
         self._alive: list[object] = []
         # The checks of its modules, of its code, and of each other object. Like layers have most
         # of them in common.
-        self._own, self._code = Checks(), Checks()
+        self._modules, self._code = Checks(), Checks()
         self._objects: list[Checks] = []
         self._common = self._code  # where the next one goes
         described = [self._describe(root, path) for root in roots]
@@ -133,7 +133,10 @@ class Snapshot:
                 elif name in sys.modules:  # a function may import it
                     described.append(self._describe(sys.modules[name], name))
         self.description = described
-        self._groups = [self._own, *(own.shared() for own in (self._code, *self._objects) if own)]
+        self._groups = [
+            self._modules,
+            *(own.shared() for own in (self._code, *self._objects) if own),
+        ]
         del self._code, self._objects, self._common, self._seen
 
     def holds(self) -> bool:
@@ -177,9 +180,9 @@ class Snapshot:
         if isinstance(item, nn.Module):
             return self._module(item, label)
         if isinstance(item, Stub):
-            own = item.own or self._inherited(type(item.module), ["forward"], label)
+            own = item.original or self._inherited(type(item.module), ["forward"], label)
             held = item.module, item.handle
-            return self._describe(held, label), self._describe(own, label) if item.own else own
+            return self._describe(held, label), self._describe(own, label) if item.original else own
         if isinstance(item, types.FunctionType):
             return item.__code__, item.__code__ in self._reads.code and self._function(item, label)
         if isinstance(item, types.MethodType):
@@ -202,7 +205,7 @@ class Snapshot:
         if isinstance(item, _GENERATORS) or isinstance(
             getattr(item, "__self__", None) if callable(item) else None, _GENERATORS
         ):
-            raise Draws
+            raise UsesPythonRandom
         if item is os.environ:
             read = functools.partial(dict.get, vars(item)["_data"])
             return [self._follow(read, item.encodekey(x), x) for x in self._names if x.isupper()]
@@ -294,7 +297,7 @@ class Snapshot:
         ]
 
     def _module(self, module: nn.Module, label: str) -> object:
-        own, kind, checks = vars(module), type(module), self._own
+        own, kind, checks = vars(module), type(module), self._modules
         names = self._reads.attributes.get(kind, set())
         names = (names | own.keys() if "__dict__" in names else names) - _MACHINERY
         found = [self._follow(functools.partial(getattr, module), "__class__", label, checks)]
@@ -311,8 +314,8 @@ class Snapshot:
 
     def _hooks(self, hooks: dict[int, Any]) -> list[object]:
         """Without their keys, which number all the hooks of the process."""
-        self._own.add_length(hooks)
-        return [self._follow(hooks.get, key, "a hook", self._own) for key in hooks]
+        self._modules.add_length(hooks)
+        return [self._follow(hooks.get, key, "a hook", self._modules) for key in hooks]
 
 
 @functools.lru_cache(maxsize=1024)

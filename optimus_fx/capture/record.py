@@ -64,13 +64,13 @@ class Structure(NamedTuple):
     backward: bool
 
 
-class Blank(NamedTuple):
+class Slot(NamedTuple):
     """Stands in a structure for the next size, for its negative, or for the next number."""
 
     kind: Literal["size", "negative", "number"]
 
 
-SIZE, NEGATIVE, NUMBER = Blank("size"), Blank("negative"), Blank("number")
+SIZE, NEGATIVE, NUMBER = Slot("size"), Slot("negative"), Slot("number")
 
 
 class Flag(NamedTuple):
@@ -79,7 +79,7 @@ class Flag(NamedTuple):
     text: str
 
 
-class Name(NamedTuple):
+class CountName(NamedTuple):
     """Of a count. `head` is the module that made what is summed, with the batch's `fields`."""
 
     head: str
@@ -91,7 +91,7 @@ class Name(NamedTuple):
 class Count(NamedTuple):
     """One microbatch's `value`, and the `use` that its graph makes of the whole step's."""
 
-    name: Name
+    name: CountName
     use: Use
     value: float
     offset: float

@@ -14,7 +14,7 @@ from optimus_fx.torch_private import MODULE_MEMBERS
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {MODULE_MEMBERS[1]}
 
 
-class Attributes:
+class SavedAttributes:
     """Of some modules, with their buffers and what their lists and dicts hold."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:

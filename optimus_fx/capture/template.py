@@ -174,7 +174,7 @@ def _digest(graph: Graph, weights: dict[int, Weight]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-_MOST_KEPT = 256
+_MAX_KEPT = 256
 _kept: dict[Template, object] = {}  # with the key of each; the least recently used comes first
 
 
@@ -186,5 +186,5 @@ def known_templates(key: object) -> list[Template]:
 def keep_template(key: object, template: Template) -> None:
     _kept.pop(template, None)
     _kept[template] = key
-    if len(_kept) > _MOST_KEPT:
+    if len(_kept) > _MAX_KEPT:
         del _kept[next(iter(_kept))]

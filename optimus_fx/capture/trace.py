@@ -12,7 +12,7 @@ from optimus_fx.capture import overrides
 from optimus_fx.capture.gradients import accumulate, total_of
 from optimus_fx.capture.interception import listening
 from optimus_fx.capture.modules import Outline
-from optimus_fx.capture.record import Blank, Flag, Line, Provenance, Record, Ref
+from optimus_fx.capture.record import Flag, Line, Provenance, Record, Ref, Slot
 from optimus_fx.capture.template import Joint, Template
 from optimus_fx.capture.tracer import Call, Tracer
 from optimus_fx.errors import CaptureError
@@ -79,7 +79,7 @@ def layer_call(node: Node) -> LayerCall:
 
 
 @dataclass(frozen=True)
-class Generality:
+class TraceSpec:
     """For each of a structure's sizes, its number if that is fixed, or the first size that always
     equals it, as a symbol. For each plain number, None if it varies."""
 
@@ -142,7 +142,7 @@ class Trace:
 
 def trace_record(
     record: Record,
-    generality: Generality,
+    spec: TraceSpec,
     templates: Mapping[str, Template],
     weights: Mapping[str, Weight],
     buffers: Mapping[str, tuple[torch.dtype, torch.Size]],
@@ -150,7 +150,7 @@ def trace_record(
     device: torch.device,
 ) -> Trace:
     structure, tracer = record.structure, Tracer(device)
-    replay = _Replay(tracer, record, generality, templates, weights, buffers)
+    replay = _Replay(tracer, record, spec, templates, weights, buffers)
     try:
         with (
             torch.inference_mode(False),
@@ -177,16 +177,16 @@ def trace_record(
             own = weights[name]
             accumulate(graph, total_of(graph, name, tuple(own.shape), own.master), gradient)
     remove_dead_nodes(graph)
-    admits = _checker(generality, tracer.symbols.guards(), replay.fixed)
+    admits = _checker(spec, tracer.symbols.guards(), replay.fixed)
     media = frozenset(structure.media)
     return Trace(graph, admits, replay.lifted, constants, media, outline, weights)
 
 
 def _checker(
-    generality: Generality, guards: list[Any], fixed: dict[int, float]
+    spec: TraceSpec, guards: list[Any], fixed: dict[int, float]
 ) -> Callable[[Record], bool]:
     sizes = checker(guards)
-    expected = evaluator(generality.sizes)
+    expected = evaluator(spec.sizes)
     numbers = {index: repr(number) for index, number in fixed.items()}
 
     def admits(record: Record) -> bool:
@@ -220,7 +220,7 @@ class _Replay:
         self,
         tracer: Tracer,
         record: Record,
-        generality: Generality,
+        spec: TraceSpec,
         templates: Mapping[str, Template],
         weights: Mapping[str, Weight],
         buffers: Mapping[str, tuple[torch.dtype, torch.Size]],
@@ -228,7 +228,7 @@ class _Replay:
         self.module = ""
         self.lifted: dict[int, torch.dtype] = {}
         self.fixed: dict[int, float] = {}
-        self._tracer, self._record, self._generality = tracer, record, generality
+        self._tracer, self._record, self._spec = tracer, record, spec
         self._templates, self._weights, self._buffers = templates, weights, buffers
         self._values: dict[Ref, Tensor] = {}
         self._outside_layers: dict[Ref, None] = {}
@@ -237,7 +237,7 @@ class _Replay:
         self._anchor = tracer.placeholder(Source("scalar", "anchor"), fake)
         self._anchor.requires_grad = record.structure.backward
         self._sizes: list[Any] = []
-        for index, (hint, size) in enumerate(zip(record.sizes, generality.sizes, strict=True)):
+        for index, (hint, size) in enumerate(zip(record.sizes, spec.sizes, strict=True)):
             if size == symbol(index):
                 self._sizes.append(tracer.symbols.new(hint, size))
             else:
@@ -272,7 +272,7 @@ class _Replay:
 
     def _filled(self, item: Any) -> Any:
         """With its sizes. A plain number is known by its place until its operator is."""
-        if type(item) is Blank:
+        if type(item) is Slot:
             if item.kind == "number":
                 return _Number(next(self._next_number))
             return next(self._next_size) if item.kind == "size" else -next(self._next_size)
@@ -337,10 +337,7 @@ class _Replay:
                 op = operator_named(line.op)
                 if op in _TAKE_TENSORS and type(args[1]) is _Number:
                     beside = self._argument(args[0])
-                    if (
-                        self._generality.numbers[args[1].index] is None
-                        and beside.is_floating_point()
-                    ):
+                    if self._spec.numbers[args[1].index] is None and beside.is_floating_point():
                         args[1] = self._lift(args[1], beside)
                 kwargs = {name: self._argument(item) for name, item in line.kwargs.items()}
                 args = self._argument(args)

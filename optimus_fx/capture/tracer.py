@@ -52,14 +52,14 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Held:
+class _Boxed:
     """A symbolic number among a node's arguments, where FX takes none. Later guards may fix it."""
 
     number: Any
 
 
-def _released(item: Any) -> Any:
-    return item.number if isinstance(item, _Held) else item
+def _unboxed(item: Any) -> Any:
+    return item.number if isinstance(item, _Boxed) else item
 
 
 class Tracer(TorchDispatchMode):
@@ -168,7 +168,7 @@ class Tracer(TorchDispatchMode):
 
     def _argument(self, item: Any) -> Any:
         if isinstance(item, SYMBOLIC_NUMBERS):
-            return _Held(item)
+            return _Boxed(item)
         return self.node_of(item) if isinstance(item, Tensor) else item
 
     def _constant(self, real: Tensor) -> Tensor:
@@ -225,7 +225,7 @@ class Tracer(TorchDispatchMode):
             for node in operations(self.graph):
                 again.where = lambda node=node: origin(node)  # type: ignore[misc]
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                args, kwargs = map_aggregate((args, kwargs), _released)
+                args, kwargs = map_aggregate((args, kwargs), _unboxed)
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
             found.append(map_arg(output, values.__getitem__))
             return [item for item in tree_leaves(found[0]) if item is not None]
@@ -256,7 +256,7 @@ class Tracer(TorchDispatchMode):
             target, (args, kwargs) = node.target, map_arg((node.args, node.kwargs), copies.get)
             if target is _CALL:
                 target, args = self._calls[args[1]].node(list(args[0]))
-            args, kwargs = map_aggregate((args, kwargs), lambda item: self.size(_released(item)))
+            args, kwargs = map_aggregate((args, kwargs), lambda item: self.size(_unboxed(item)))
             copies[node] = graph.create_node(node.op, target, args, kwargs)
             copies[node].meta = {**node.meta, "val": self._value(value(node))}
         graph.output(map_arg(output, copies.__getitem__))

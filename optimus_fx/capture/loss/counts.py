@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from optimus_fx.capture.loss.doubling import Facts
-from optimus_fx.capture.loss.draft import Draft, mapped, name_of
-from optimus_fx.capture.record import Count, Line, Name, Ref, Use
+from optimus_fx.capture.loss.doubling import SampleAnalysis
+from optimus_fx.capture.loss.draft import Draft, map_refs, name_of
+from optimus_fx.capture.record import Count, CountName, Line, Ref, Use
 from optimus_fx.ir.graphs import aten
 
 ENTROPIES = {"cross_entropy_loss", "nll_loss_nd", "log_softmax", "logsumexp"}
@@ -17,11 +17,11 @@ ENTROPIES = {"cross_entropy_loss", "nll_loss_nd", "log_softmax", "logsumexp"}
 class Counts:
     """A count is named after the `term` that it belongs to."""
 
-    def __init__(self, draft: Draft, facts: Facts) -> None:
+    def __init__(self, draft: Draft, analysis: SampleAnalysis) -> None:
         self.lines: list[Line] = []
-        self.found: list[Count] = []
+        self.inputs: list[Count] = []
         self.has_unknown = False  # a number that follows the samples, but is no count
-        self._draft, self._facts = draft, facts
+        self._draft, self._analysis = draft, analysis
         self._ordinals: Counter[object] = Counter()
         self._made: dict[object, Ref] = {}
         self._is_poolable: dict[Ref, bool] = {}
@@ -29,11 +29,11 @@ class Counts:
     def _is_count(self, ref: Ref) -> bool:
         """Whether the host knows it as a sum over the whole microbatch, and not over one sample."""
         draft, line, place = self._draft, self._draft.maker(ref), self._draft.places.get(ref)
-        if place is None or place in self._facts.local_counts:
+        if place is None or place in self._analysis.local_counts:
             return False
         if line is None:
-            return draft.provenance(ref).role == "count" and place not in self._facts.growths
-        is_sum = place[0] in self._facts.loops or (
+            return draft.provenance(ref).role == "count" and place not in self._analysis.growths
+        is_sum = place[0] in self._analysis.loops or (
             name_of(line) == "sum" and not draft.meta(ref).dim()
         )
         return is_sum and draft.is_known_on_host(ref) and draft.follows_batch(ref)
@@ -53,7 +53,7 @@ class Counts:
             return not draft.follows_batch(ref)
         if line is not None:
             return all(map(self.is_poolable, draft.sources(ref)))
-        if ref.kind == "input" and (growth := self._facts.growths.get(draft.places[ref])):
+        if ref.kind == "input" and (growth := self._analysis.growths.get(draft.places[ref])):
             return bool(growth.power)
         return not draft.is_from_batch(ref)
 
@@ -80,12 +80,12 @@ class Counts:
         return [
             self._grown(item, (at, place), dtype, term)
             if type(item) in (int, float)
-            else mapped(item, change)
+            else map_refs(item, change)
             for place, item in enumerate(self._draft.lines[at].args)
         ]
 
     def _grown(self, item: Any, place: tuple[int, int], dtype: torch.dtype, term: Ref) -> Any:
-        if (growth := self._facts.growths.get(place)) is None:
+        if (growth := self._analysis.growths.get(place)) is None:
             return item
         op = self._draft.lines[place[0]].op
         if not growth.power or (type(item) is not Ref and not hasattr(op.overloadpacket, "Tensor")):
@@ -104,15 +104,15 @@ class Counts:
     ) -> Ref:
         """A number that the step gives the graph, once it has all microbatches' counts."""
         key = term, use, value, dtype
-        if self._facts.has_loops and key in self._made:  # each sample's term has the same count
+        if self._analysis.has_loops and key in self._made:  # each sample's term has the same count
             return self._made[key]
-        name = Name("", use, (), 0) if use == "sum" else self._name(term, use == "given")
-        self.found.append(Count(name, use, float(value), offset))
+        name = CountName("", use, (), 0) if use == "sum" else self._name(term, use == "given")
+        self.inputs.append(Count(name, use, float(value), offset))
         wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-        self._made[key] = self.add(aten.to.dtype, [Ref("pooled", len(self.found) - 1), wide], term)
+        self._made[key] = self.add(aten.to.dtype, [Ref("pooled", len(self.inputs) - 1), wide], term)
         return self._made[key]
 
-    def _name(self, term: Ref, is_given: bool) -> Name:
+    def _name(self, term: Ref, is_given: bool) -> CountName:
         """By which the same count is known on another path through the model."""
         draft = self._draft
         refs = list(draft.ancestors(term, draft.is_head))
@@ -124,7 +124,7 @@ class Counts:
             tuple(sorted({field for own in refs for field in draft.provenance(own).fields})),
         )
         self._ordinals[key] += 1
-        return Name(*key, self._ordinals[key])
+        return CountName(*key, self._ordinals[key])
 
     def add(self, op: Any, args: Any, like: Ref, kwargs: Any = None, results: int = 1) -> Ref:
         """A line in the place of the one that makes `like`. Returns the result in its place."""
@@ -137,7 +137,7 @@ class Counts:
     def copy(self, ref: Ref, args: list[Any]) -> Ref:
         """Its line again, if these `args` are not its own."""
         line = self._draft.lines[self._draft.places[ref][0]]
-        if args == mapped(line.args, lambda own: own):
+        if args == map_refs(line.args, lambda own: own):
             return ref
         pairs = zip(line.args, args, strict=True)
         takes_tensor = any(type(old) is not Ref and type(new) is Ref for old, new in pairs)

@@ -35,7 +35,7 @@ class Growth(NamedTuple):
 
 
 @dataclass
-class Facts:
+class SampleAnalysis:
     """Of the lines that both passes have."""
 
     is_sampled: dict[Place, bool] = field(default_factory=dict)
@@ -48,21 +48,23 @@ class Facts:
     keeps_samples_apart: bool = True
 
 
-def compare(one: Draft, two: Draft, templates: Mapping[str, Template], layers: set[str]) -> Facts:
+def compare(
+    one: Draft, two: Draft, templates: Mapping[str, Template], layers: set[str]
+) -> SampleAnalysis:
     """`layers` are the paths of the modules whose own code may pack samples into one sequence."""
-    return _Comparison(one, two, templates, layers).facts
+    return _Comparison(one, two, templates, layers).analysis
 
 
 class _Comparison:
     def __init__(
         self, one: Draft, two: Draft, templates: Mapping[str, Template], layers: set[str]
     ) -> None:
-        self.facts = facts = Facts()
-        self._one, self._two, self._templates = one, two, templates
+        self.analysis = analysis = SampleAnalysis()
+        self._once, self._twice, self._templates = one, two, templates
         self._pairs: dict[Ref, Ref] = {}
         self._in_loops: set[Ref] = set()
         self._pair_all()
-        facts.has_loops = bool(self._in_loops)
+        analysis.has_loops = bool(self._in_loops)
 
         def is_layer(line: Line) -> bool:
             return name_of(line) == LAYER or line.context.module in layers
@@ -75,25 +77,25 @@ class _Comparison:
             if ref in own_code:
                 self._note_if_local(ref)
             if line is None:
-                facts.keeps_samples_apart &= self._note_input(ref, ref in own_code)
+                analysis.keeps_samples_apart &= self._note_input(ref, ref in own_code)
                 continue
-            facts.is_sampled[place] = self._is_sampled(ref, line)
+            analysis.is_sampled[place] = self._is_sampled(ref, line)
             if other is None or name_of(line) != name_of(other):
                 continue
             if name_of(line) == LAYER:
-                facts.keeps_samples_apart &= not self._has_statistics(line, other)
+                analysis.keeps_samples_apart &= not self._has_statistics(line, other)
             if is_layer(line):
                 continue
             has_counts = self._note_numbers(place[0], line, other)
             if self._mixes(ref, line):
-                facts.mixed.add(place)
-            if place in facts.mixed or (has_counts and ref not in own_code):
-                facts.keeps_samples_apart = False
+                analysis.mixed.add(place)
+            if place in analysis.mixed or (has_counts and ref not in own_code):
+                analysis.keeps_samples_apart = False
             if ref in tail and ref not in self._in_loops and self._moves_samples(line, other):
-                facts.keeps_samples_apart = False
+                analysis.keeps_samples_apart = False
 
     def _pair_all(self) -> None:
-        one, two, pending = self._one, self._two, [(self._one.loss, self._two.loss, False)]
+        one, two, pending = self._once, self._twice, [(self._once.loss, self._twice.loss, False)]
         while pending:
             first, second, is_in_loop = pending.pop()
             lines = one.maker(first), two.maker(second)
@@ -107,9 +109,9 @@ class _Comparison:
             self._in_loops.update([first] * is_in_loop)
             sources = _terms(one, first), _terms(two, second)
             if len(sources[1]) == 2 * len(sources[0]) and lines[0]:
-                self.facts.loops.add(one.places[first][0])
+                self.analysis.loops.add(one.places[first][0])
             elif len(sources[0]) != len(sources[1]) and lines[0]:
-                self.facts.partial_loops.add(one.places[first][0])
+                self.analysis.partial_loops.add(one.places[first][0])
             elif names[0] == names[1]:
                 sources = one.sources(first), two.sources(second)
             elif lines[0] and names[0] in _COPIES:
@@ -123,60 +125,62 @@ class _Comparison:
         """The dimensions that follow the samples."""
         if ref not in self._pairs or ref.kind not in ("value", "input"):
             return []
-        one, two = self._one.meta(ref).shape, self._two.meta(self._pairs[ref]).shape
+        one, two = self._once.meta(ref).shape, self._twice.meta(self._pairs[ref]).shape
         if len(one) != len(two):  # `squeeze` has dropped a single sample's
             return [0] if one.numel() != two.numel() else []
         return [dim for dim in range(len(one)) if one[dim] != two[dim] or not one[dim]]
 
     def _is_sampled(self, ref: Ref, line: Line) -> bool:
         """A random mask may pick as many rows from twice the samples."""
-        is_picked = name_of(line) == "index" and self._one.meta(ref).dim()
+        is_picked = name_of(line) == "index" and self._once.meta(ref).dim()
         return bool(self._grown(ref) or (is_picked and self._grown(line.args[0])))
 
     def _mixes(self, ref: Ref, line: Line) -> bool:
-        name, given, places = name_of(line), refs_in(line[1:3]), self._one.places
-        is_sampled = self.facts.is_sampled[places[ref]]
+        name, given, places = name_of(line), refs_in(line[1:3]), self._once.places
+        is_sampled = self.analysis.is_sampled[places[ref]]
         takes_statistic = not self._statistics.isdisjoint(given)
         reduces = name not in _PICKS and any(map(self._grown, given))
-        if not is_sampled and (takes_statistic or reduces) and not self._one.is_known_on_host(ref):
+        if not is_sampled and (takes_statistic or reduces) and not self._once.is_known_on_host(ref):
             self._statistics.add(ref)
         if len(self._grown(ref)) > 1 or name == "pdist" or (is_sampled and takes_statistic):
             return True
         if name == "batch_norm" and named_arguments(line.op, *line[1:3])["training"]:
             return True
         return (name in _ALONG and self._is_along(line)) or any(
-            places.get(own) in self.facts.mixed for own in given
+            places.get(own) in self.analysis.mixed for own in given
         )
 
     def _is_along(self, line: Line) -> bool:
         given, first = named_arguments(line.op, *line[1:3]), line.args[0]
         dims, grown = given.get("dim", given.get("dims", 0)), self._grown(first)
         dims = [dims] if type(dims) is int else dims or grown
-        return any(dim % max(self._one.meta(first).dim(), 1) in grown for dim in dims)
+        return any(dim % max(self._once.meta(first).dim(), 1) in grown for dim in dims)
 
     def _moves_samples(self, line: Line, other: Line) -> bool:
         """Whether it takes samples by their position, as in `chosen, rejected = x.chunk(2)`."""
         name = name_of(line)
         if name in _PICKS:
-            is_whole = self._one.meta(Ref("value", line.results[0])).shape
-            return self._is_along(line) and is_whole != self._one.meta(line.args[0]).shape
+            is_whole = self._once.meta(Ref("value", line.results[0])).shape
+            return self._is_along(line) and is_whole != self._once.meta(line.args[0]).shape
         if name not in _LOOKUPS or not self._is_along(line):
             return False
         first, second = (refs_in(own.args[1:])[0] for own in (line, other))
         if first.kind != "input" or second.kind != "input":
             return True
-        index, rows = self._one.meta(first).flatten(), len(self._one.meta(line.args[0]))
-        return not torch.equal(self._two.meta(second).flatten(), torch.cat([index, index + rows]))
+        index, rows = self._once.meta(first).flatten(), len(self._once.meta(line.args[0]))
+        return not torch.equal(self._twice.meta(second).flatten(), torch.cat([index, index + rows]))
 
     def _note_if_local(self, ref: Ref) -> None:
-        one, line = self._one, self._one.maker(ref)
+        one, line = self._once, self._once.maker(ref)
         is_sum = name_of(line) == "sum" if line else one.provenance(ref).role == "count"
         if is_sum and not one.meta(ref).dim() and one.is_known_on_host(ref):
             other = self._pairs[ref]
             count = one.on_host(ref)
-            is_same = self._two.is_known_on_host(other) and count.equal(self._two.on_host(other))
+            is_same = self._twice.is_known_on_host(other) and count.equal(
+                self._twice.on_host(other)
+            )
             if is_same and (count or ref in self._in_loops):
-                self.facts.local_counts.add(one.places[ref])
+                self.analysis.local_counts.add(one.places[ref])
 
     def _note_numbers(self, at: int, line: Line, other: Line) -> bool:
         """Returns whether it computes with a count."""
@@ -187,36 +191,36 @@ class _Comparison:
             is_number = type(first) in (int, float) and type(second) in (int, float)
             is_divisor = name in DIVISIONS and place == 1
             if is_number and (growth := self._growth(first, second, is_divisor)):
-                self.facts.growths[at, place] = growth
-        return any((at, place) in self.facts.growths for place in range(len(line.args)))
+                self.analysis.growths[at, place] = growth
+        return any((at, place) in self.analysis.growths for place in range(len(line.args)))
 
     def _note_input(self, ref: Ref, is_in_loss: bool) -> bool:
         """Returns whether it would be the same, or pooled, if the microbatch were cut."""
-        draft, other, place = self._one, self._pairs[ref], self._one.places[ref]
+        draft, other, place = self._once, self._pairs[ref], self._once.places[ref]
         if other.kind != "input":
             return True
-        one, two, line = draft.meta(ref), self._two.meta(other), draft.lines[place[0]]
+        one, two, line = draft.meta(ref), self._twice.meta(other), draft.lines[place[0]]
         if draft.provenance(ref).role == "count":
             return is_in_loss or torch.Tag.pointwise not in getattr(line.op, "tags", ())
         if one.numel() != two.numel():  # the host may have divided its values by a count
             may_be_halved = one.is_floating_point() and one.any() and two.shape[1:] == one.shape[1:]
             if is_in_loss and may_be_halved and torch.allclose(2 * two[: len(one)], one):
-                self.facts.growths[place] = Growth(0)
+                self.analysis.growths[place] = Growth(0)
             return True
         if one.numel() == 1 and name_of(line) not in _PICKS | _LOOKUPS and is_in_loss:
             is_divisor = (
                 name_of(line) in DIVISIONS and line.args[1] == ref and draft.is_from_batch(ref)
             )
             if growth := self._growth(one.item(), two.item(), is_divisor):
-                self.facts.growths[place] = growth
+                self.analysis.growths[place] = growth
                 return True
         is_statistic = is_in_loss and draft.is_from_batch(ref) and one.numel()
         if is_statistic and ref not in self._in_loops:
-            self.facts.mixed.add(place)
-        return place not in self.facts.mixed
+            self.analysis.mixed.add(place)
+        return place not in self.analysis.mixed
 
     def _growth(self, first: float, second: float, is_divisor: bool) -> Growth | None:
-        recorder = self._one.recorder
+        recorder = self._once.recorder
         if math.isclose(first, second, rel_tol=1e-6) or math.isnan(first):
             # A count of zero does not grow, and nor does `max(count, 1)` or `count + epsilon`.
             is_zero = is_divisor and recorder.has_zero_count and 0 <= first <= 1

@@ -28,13 +28,13 @@ def name_of(line: Line) -> str:
     return line.op.overloadpacket.__name__ if isinstance(line.op, OpOverload) else LAYER
 
 
-def mapped(item: Any, change: Callable[[Ref], Any]) -> Any:
+def map_refs(item: Any, change: Callable[[Ref], Any]) -> Any:
     """A line's arguments, with each tensor changed."""
     if type(item) is Ref:
         return change(item)
     if type(item) is dict:
-        return {name: mapped(member, change) for name, member in item.items()}
-    return [mapped(member, change) for member in item] if type(item) in (list, tuple) else item
+        return {name: map_refs(member, change) for name, member in item.items()}
+    return [map_refs(member, change) for member in item] if type(item) in (list, tuple) else item
 
 
 class Draft:
@@ -74,7 +74,7 @@ class Draft:
         renamed: dict[Ref, Ref] = {}
         aliases: dict[object, list[Ref]] = defaultdict(list)
         for at, original in enumerate(given):
-            args, kwargs = mapped(original[1:3], lambda ref: renamed.get(ref, ref))
+            args, kwargs = map_refs(original[1:3], lambda ref: renamed.get(ref, ref))
             self.lines.append(original._replace(args=args, kwargs=kwargs))
             for ref in (Ref("value", key) for key in original.results if key is not None):
                 aliases[self.tensor(ref).memory].append(ref)
@@ -100,7 +100,7 @@ class Draft:
         return result
 
     @property
-    def outline(self) -> object:
+    def path_key(self) -> object:
         """Equal for passes that take the same path. Only sizes of 0 and 1 change what they do."""
         shapes = (tensor.shape for tensor, _ in self.recorder.inputs)
         return (
@@ -179,7 +179,7 @@ class Draft:
         if ref.kind != "value":
             return self.meta(ref) if ref.kind == "input" else self.model.buffers[ref.key].cpu()
         at, place = self.places[ref]
-        args, kwargs = mapped(self.lines[at][1:3], self.on_host)
+        args, kwargs = map_refs(self.lines[at][1:3], self.on_host)
         cpu = torch.device("cpu")
         args = [cpu if isinstance(item, torch.device) else item for item in args]
         kwargs.update({"device": cpu} if "device" in kwargs else {})

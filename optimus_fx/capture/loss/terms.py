@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from optimus_fx.capture.loss.counts import Counts
-from optimus_fx.capture.loss.doubling import Facts
+from optimus_fx.capture.loss.doubling import SampleAnalysis
 from optimus_fx.capture.loss.draft import (
     DIVISIONS,
     LAYER,
     PRODUCTS,
     SCALINGS,
     Draft,
-    mapped,
+    map_refs,
     name_of,
 )
 from optimus_fx.capture.record import Line, Pooling, Ref, Use, refs_in
@@ -48,7 +48,7 @@ _HIDDEN_MEAN = (
 )
 
 
-class _Part(NamedTuple):
+class _Term(NamedTuple):
     """A value as rewritten, and what kinds of terms it adds up."""
 
     item: Any
@@ -58,7 +58,7 @@ class _Part(NamedTuple):
 
 
 def is_plain(draft: Draft) -> bool:
-    """Whether the loss is one mean cross-entropy of a linear head, which needs no `Facts`."""
+    """Whether the loss is one mean cross-entropy of a linear head, which needs no `SampleAnalysis`."""
 
     def behind_casts(ref: Any) -> Line | None:
         while (line := draft.maker(ref)) and name_of(line) in ("to", "reshape"):
@@ -79,20 +79,24 @@ def is_plain(draft: Draft) -> bool:
 
 
 class Terms:
-    """Without `facts`, it takes plain numbers for constants."""
+    """Without `analysis`, it takes plain numbers for constants."""
 
-    def __init__(self, draft: Draft, facts: Facts | None) -> None:
-        self._draft, self._facts, self._has_facts = draft, facts or Facts(), facts is not None
-        self._counts = counts = Counts(draft, self._facts)
+    def __init__(self, draft: Draft, analysis: SampleAnalysis | None) -> None:
+        self._draft, self._analysis, self._has_analysis = (
+            draft,
+            analysis or SampleAnalysis(),
+            analysis is not None,
+        )
+        self._counts = counts = Counts(draft, self._analysis)
         self._obstacle: str | None = None
-        self._parts: dict[tuple[Ref, bool], _Part] = {}
+        self._terms: dict[tuple[Ref, bool], _Term] = {}
         loss = self._pool(draft.loss, False)
         if counts.has_unknown:
             self._refuse("it computes with a number that follows the samples, but is no count")
-        may_cut = facts is not None and facts.keeps_samples_apart and not draft.has_branched
+        may_cut = analysis is not None and analysis.keeps_samples_apart and not draft.has_branched
         may_cut &= not loss.has_others and not self._obstacle
         self.lines, self.loss = [*draft.lines, *counts.lines], loss.item
-        self.pooling = Pooling(tuple(counts.found), self._obstacle, may_cut)
+        self.pooling = Pooling(tuple(counts.inputs), self._obstacle, may_cut)
 
     def _refuse(self, cause: str) -> None:
         self._obstacle = _UNCLEAR.format(cause)
@@ -101,33 +105,33 @@ class Terms:
         draft = self._draft
         if (line := draft.maker(ref)) is None:
             return False
-        if (known := self._facts.is_sampled.get(draft.places[ref])) is not None:
+        if (known := self._analysis.is_sampled.get(draft.places[ref])) is not None:
             return known
         if draft.meta(ref).numel() == 1 or not draft.follows_batch(ref):
             return False
         return draft.is_head(line) or any(map(self._is_sampled, draft.sources(ref)))
 
-    def _pool(self, ref: Any, is_divided: bool) -> _Part:
+    def _pool(self, ref: Any, is_divided: bool) -> _Term:
         draft = self._draft
         if type(ref) is not Ref:
-            return _Part(ref)
-        if (ref, is_divided) not in self._parts:
+            return _Term(ref)
+        if (ref, is_divided) not in self._terms:
             if self._counts.is_poolable(ref) and ref in draft.places:
-                part: _Part | None = _Part(self._counts.totalled(ref, ref))
+                part: _Term | None = _Term(self._counts.totalled(ref, ref))
             else:
                 part = self._rewritten(ref, is_divided) if draft.maker(ref) else None
-            self._parts[ref, is_divided] = part or _Part(ref, has_others=draft.follows_batch(ref))
-        return self._parts[ref, is_divided]
+            self._terms[ref, is_divided] = part or _Term(ref, has_others=draft.follows_batch(ref))
+        return self._terms[ref, is_divided]
 
-    def _rewritten(self, ref: Ref, is_divided: bool) -> _Part | None:
-        draft, facts, place = self._draft, self._facts, self._draft.places[ref]
+    def _rewritten(self, ref: Ref, is_divided: bool) -> _Term | None:
+        draft, analysis, place = self._draft, self._analysis, self._draft.places[ref]
         line = draft.lines[place[0]]
         name, takes_samples = name_of(line), any(map(self._is_sampled, refs_in(line.args)))
-        if place in facts.mixed and takes_samples:
+        if place in analysis.mixed and takes_samples:
             return None
-        if place[0] in facts.loops or self._is_sampled(ref):  # or one sample's loss, not reduced
+        if place[0] in analysis.loops or self._is_sampled(ref):  # or one sample's loss, not reduced
             return self._weighted(ref, self._counts.totalled(ref, ref), None)
-        if place[0] in facts.partial_loops:
+        if place[0] in analysis.partial_loops:
             self._refuse("a loop over the samples adds to other terms")
         if draft.tensor(ref).memory.is_written:
             self._refuse("its terms are written into a tensor in place")
@@ -139,19 +143,19 @@ class Terms:
             return self._scaled(ref, line, is_divided)
         if name not in _LINEAR and not line.op.is_view:
             return None
-        parts: list[_Part] = []
+        terms: list[_Term] = []
 
         def pool(item: Ref) -> Any:
             if draft.meta(item).dtype == torch.bool:  # a guard, as against having no labels
                 return item
-            parts.append(self._pool(item, is_divided))
-            return parts[-1].item
+            terms.append(self._pool(item, is_divided))
+            return terms[-1].item
 
         args = self._counts.arguments(ref, ref, pool)
-        flags = [any(part[at] for part in parts) for at in (1, 2, 3)]
-        return _Part(self._counts.copy(ref, args), *flags)
+        flags = [any(part[at] for part in terms) for at in (1, 2, 3)]
+        return _Term(self._counts.copy(ref, args), *flags)
 
-    def _hidden(self, ref: Ref, line: Line, is_divided: bool) -> _Part | None:
+    def _hidden(self, ref: Ref, line: Line, is_divided: bool) -> _Term | None:
         """What a template makes of labels is taken for a sum, if a count divides it."""
         given = line.args[0]
         if is_divided and any(map(self._is_sampled, given)):
@@ -165,7 +169,7 @@ class Terms:
         norm = self._draft.maker(line.args[0]) if is_square else None
         return norm is not None and _order(norm) == 2 and self._is_sampled(norm.args[0])
 
-    def _reduced(self, ref: Ref, line: Line) -> _Part | None:
+    def _reduced(self, ref: Ref, line: Line) -> _Term | None:
         draft, counts, name = self._draft, self._counts, name_of(line)
         given = named_arguments(line.op, line.args, line.kwargs)
         if name in _SUMS or given.get("reduction") == _SUM or _order(line) == 1:
@@ -173,7 +177,7 @@ class Terms:
         elif name == "mean":
             count = draft.meta(line.args[0]).numel() // max(draft.meta(ref).numel(), 1)
         elif given.get("reduction") == _MEAN:
-            metas = mapped(given | {"reduction": 0}, lambda own: draft.meta(own).to("meta"))
+            metas = map_refs(given | {"reduction": 0}, lambda own: draft.meta(own).to("meta"))
             count = line.op(*metas.values()).numel()
         elif self._is_squared_norm(line):
             return self._weighted(ref, ref, None)
@@ -187,14 +191,14 @@ class Terms:
         args = counts.arguments(ref, ref, lambda own: counts.totalled(own, ref))
         return self._weighted(ref, counts.copy(ref, args), count)
 
-    def _weighted(self, ref: Ref, total: Ref, count: int | None) -> _Part:
+    def _weighted(self, ref: Ref, total: Ref, count: int | None) -> _Term:
         """`total` stands for `ref`. With a `count`, it is a mean of so many."""
         use: Use = "sum" if count is None else "mean"
         weight = self._counts.pooled(use, count or 0, ref, self._draft.meta(ref).dtype)
         product = self._counts.add(aten.mul.Tensor, [total, weight], ref)
-        return _Part(self._counts.narrowed(product, ref), True, count is None and total == ref)
+        return _Term(self._counts.narrowed(product, ref), True, count is None and total == ref)
 
-    def _scaled(self, ref: Ref, line: Line, is_divided: bool) -> _Part | None:
+    def _scaled(self, ref: Ref, line: Line, is_divided: bool) -> _Term | None:
         counts, is_division = self._counts, name_of(line) in DIVISIONS
         place = next(filter(lambda at: counts.is_poolable(line.args[at]), (1, 0)), None)
         if place is None or (is_division and place == 0):
@@ -202,9 +206,9 @@ class Terms:
                 self._check_divisor(*line.args[:2])
             return None
         factor, term = line.args[place], line.args[1 - place]
-        before = len(counts.found)
+        before = len(counts.inputs)
         args = counts.arguments(ref, ref, lambda x: x if x == term else counts.totalled(x, ref))
-        is_count = len(counts.found) > before
+        is_count = len(counts.inputs) > before
         is_given = is_division and not is_count and self._is_given(factor)
         part = self._pool(term, is_divided or is_count or is_given)
         if not part.is_pooled:
@@ -217,7 +221,7 @@ class Terms:
         if is_count and not part.has_bare_sum and self._draft.has_branched:
             self._refuse("a count scales a mean inside a branch, which some microbatches may skip")
         is_bare = part.has_bare_sum and not (is_count or is_given)
-        may_hide_count = not self._has_facts or any(self._draft.recorder.counts_read)
+        may_hide_count = not self._has_analysis or any(self._draft.recorder.counts_read)
         if is_bare and is_division and type(factor) is not Ref and may_hide_count:
             self._refuse(f"it divides a sum by {factor}, which may or may not be a count")
         args[1 - place] = part.item

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from optimus_fx.capture.record import Count, Name
+from optimus_fx.capture.record import Count, CountName
 from optimus_fx.errors import CaptureError
 
 
 def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
     """For each microbatch of the step, what its graph takes in place of each of its counts."""
-    groups: dict[Name, list[Count]] = defaultdict(list)
+    groups: dict[CountName, list[Count]] = defaultdict(list)
     shared = _shared_names(microbatches)
     for count in (count for counts in microbatches for count in counts):
         groups[shared[count.name]].append(count)
@@ -36,9 +36,9 @@ def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
     return [list(map(pooled, counts)) for counts in microbatches]
 
 
-def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[Name, Name]:
+def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[CountName, CountName]:
     """Where no microbatch has two counts from one head, all of them are the same one."""
-    names: dict[object, dict[Name, None]] = defaultdict(dict)
+    names: dict[object, dict[CountName, None]] = defaultdict(dict)
     most: dict[object, int] = defaultdict(int)
     repeats: dict[Any, set[int]] = defaultdict(set)  # of the counts that only an order tells apart
     for own in {tuple(count.name for count in counts) for counts in microbatches}:

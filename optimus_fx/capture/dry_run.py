@@ -15,7 +15,7 @@ from optimus_fx.capture.layer_trace import LayerTrace, NoTemplate
 from optimus_fx.capture.opaque import OpaqueCall
 from optimus_fx.capture.reads import Reads, Snapshot
 from optimus_fx.capture.record import refs_in
-from optimus_fx.capture.state import Attributes
+from optimus_fx.capture.state import SavedAttributes
 from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import is_mutating, tree_leaves
 
@@ -31,20 +31,20 @@ _IN_THE_RECORD = {
 class Unit(NamedTuple):
     """What a template stands for: a layer, a custom function or an opaque module.
 
-    `root` leads to all that it reads. `rehearse` runs its code in the host pass, and `trace` in a
+    `root` leads to all that it reads. `dry_run` runs its code in the host pass, and `trace` in a
     `LayerTrace`. One that `is_layer` can be recorded operator by operator instead.
     """
 
     root: Any
     path: str
     kind: object
-    rehearse: Callable[[Arguments, Any, Any], Any]
+    dry_run: Callable[[Arguments, Any, Any], Any]
     trace: Callable[[LayerTrace, Any, Any], Any]
     is_layer: bool
     through_hooks: bool = False
 
 
-class Rehearsal:
+class DryRun:
     def __init__(self, recorder: Recorder, unit: Unit, given: Arguments) -> None:
         self.unit, self.given, self.reads = unit, given, Reads()
         self.opaque_calls: dict[object, list[OpaqueCall]] = defaultdict(list)
@@ -56,13 +56,13 @@ class Rehearsal:
         self._first_line, self._first_value = len(recorder.lines), len(recorder.values)
 
     def run(self, args: Any, kwargs: Any) -> Any:
-        attributes = Attributes(self.modules)
-        with self.reads.noting():
-            output = self.unit.rehearse(self.given, args, kwargs)
+        attributes = SavedAttributes(self.modules)
+        with self.reads.tracking():
+            output = self.unit.dry_run(self.given, args, kwargs)
         self.has_set_attributes, self.undo = bool(attributes.changes()), attributes.restore
         return output
 
-    def take_back(self) -> None:
+    def drop_lines(self) -> None:
         """Nothing reads its results, so the record drops its lines, but for those that write."""
         lines = self._recorder.lines
         lines[self._first_line :] = [x for x in lines[self._first_line :] if not is_mutating(x.op)]
@@ -98,7 +98,7 @@ class Rehearsal:
             is_result = type(item) is Deferred and item.ref.kind == "value"
             if is_result and item.ref.key >= self._first_value:  # type: ignore[attr-defined]
                 raise NoTemplate(f"it keeps a tensor that it computes, in {name}")
-        attributes = Attributes(self.modules)
+        attributes = SavedAttributes(self.modules)
         try:
             yield
             if changes := attributes.changes():
