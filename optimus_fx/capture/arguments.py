@@ -41,14 +41,11 @@ class Unread:
         return Unread._raise(self)  # `isinstance` comes here too, for `__class__`
 
 
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"
 for _name in (
     *("bool", "len", "iter", "getitem", "contains", "call", "str", "repr", "format", "int"),
     *("float", "index", "hash", "eq", "ne", "lt", "le", "gt", "ge", "neg"),
-    *(
-        side + own
-        for own in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-        for side in ("", "r")
-    ),
+    *(side + operation for operation in _ARITHMETIC for side in ("", "r")),
 ):
     setattr(Unread, f"__{_name}__", Unread._raise)
 

@@ -82,16 +82,11 @@ def split(batch: Batch, pieces: int) -> list[Microbatch]:
     samples = next(iter(columns.values()))
     if not samples:
         raise BatchError("The batch has no samples.")
-    return [
-        Microbatch.of(
-            {
-                name: item[int(rows[0]) : int(rows[-1]) + 1] if name in columns else item
-                for name, item in batch.items()
-            },
-            is_cut=samples > 1,
-        )
-        for rows in torch.arange(samples).tensor_split(min(pieces, samples))
-    ]
+    microbatches = []
+    for rows in torch.arange(samples).tensor_split(min(pieces, samples)):
+        cut = {name: batch[name][int(rows[0]) : int(rows[-1]) + 1] for name in columns}
+        microbatches.append(Microbatch.of({**batch, **cut}, is_cut=samples > 1))
+    return microbatches
 
 
 def from_example(example: Batch, pieces: int) -> list[Microbatch]:

@@ -8,7 +8,8 @@ import torch
 
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record, Structure
-from optimus_fx.capture.trace import Trace, TraceSpec, trace_record
+from optimus_fx.capture.replay import trace_record
+from optimus_fx.capture.trace import Trace, TraceSpec
 from optimus_fx.clock import collector_paused
 from optimus_fx.errors import CaptureError
 from optimus_fx.ir.sizes import Size, is_symbolic, symbol
@@ -33,11 +34,8 @@ class TraceCache:
         state = self._host.weights, self._host.buffers
         found = []
         for record in records:
-            alike = [
-                t
-                for t, own in reversed(self._traces.items())
-                if own[:2] == (record.structure, state)
-            ]
+            key = record.structure, state
+            alike = [trace for trace, entry in reversed(self._traces.items()) if entry[:2] == key]
             trace = next((own for own in alike if own.admits(record)), None)
             if trace is None:
                 others = [own for own in records if own.structure == record.structure]
@@ -61,15 +59,10 @@ class TraceCache:
                 "same model on every rank, with layers that do not depend on the rank. If one "
                 "loops over a set, sort it, or give all ranks the same PYTHONHASHSEED."
             )
-        buffers = {name: (dtype, shape) for name, dtype, shape in host.buffers}
-        context = host.library.templates, host.weights, buffers, host.outline, self._device
         with collector_paused():
-            trace = trace_record(record, spec, *context)
-        host.library.note(
-            time.perf_counter() - start,
-            "the record",
-            self._cause(record, spec, earlier, state),
-        )
+            trace = trace_record(record, spec, host, self._device)
+        seconds = time.perf_counter() - start
+        host.library.note(seconds, "the record", self._cause(record, spec, earlier, state))
         self._traces[trace] = _Entry(record.structure, state, spec)
         return trace
 

@@ -54,11 +54,9 @@ def _unnumbered(path: str) -> str:
 def summary_of(error: Exception, activity: str) -> str:
     """Why a module has no template, or is opaque, for the tables."""
     text = str(error).strip().partition("\n")[0][:120].rstrip(".")
-    return (
-        text
-        if isinstance(error, CaptureError)
-        else f"{activity} it raised {type(error).__name__}: {text}"
-    )
+    if isinstance(error, CaptureError):
+        return text
+    return f"{activity} it raised {type(error).__name__}: {text}"
 
 
 def kind_of(unit: Any, path: str) -> object:

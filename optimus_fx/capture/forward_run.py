@@ -23,7 +23,7 @@ from optimus_fx.capture.layer_calls import LayerCalls
 from optimus_fx.capture.loss.draft import Draft
 from optimus_fx.capture.nested import NestedEncoders
 from optimus_fx.capture.probing import probe
-from optimus_fx.capture.record import Fixed, Ref
+from optimus_fx.capture.record import Line, map_refs
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import (
@@ -73,7 +73,7 @@ class ForwardRun(Listener):
         super().__init__()
         self.failed_in: list[Frame] = []  # the innermost comes last
         self.has_dropped_cache = False
-        self._context, self._decisions = context, decisions
+        self.context, self.decisions = context, decisions
         self.microbatch, self.may_trace = microbatch, may_trace
         self._stack: list[Frame] = []
         self._failure: BaseException | None = None
@@ -82,12 +82,12 @@ class ForwardRun(Listener):
         self._fields: dict[str, Any] = {}
         self._encoders = NestedEncoders()
         self._recorder = Recorder(context.device)
-        self._mode = HostMode(
+        self.mode = HostMode(
             self._recorder, context.tensors, self._where, self._hook, decisions.computes_tables
         )
-        self._calls = LayerCalls(
+        self.calls = LayerCalls(
             self._recorder,
-            self._mode,
+            self.mode,
             context.tensors,
             context.paths,
             context.library,
@@ -96,7 +96,7 @@ class ForwardRun(Listener):
         )
 
     def draft(self) -> Draft:
-        context, mode, recorder = self._context, self._mode, self._recorder
+        context, mode, recorder = self.context, self.mode, self._recorder
         arguments = mode.arguments(self.microbatch)
         self._fields = {
             name: item
@@ -113,14 +113,6 @@ class ForwardRun(Listener):
             deferred.current.recorder = None
             mode.restore_batch()
         return Draft(recorder, context.tensors, lines, loss.ref, self.microbatch.numbers)
-
-    @property
-    def has_deferred_tables(self) -> bool:
-        return self._mode.has_deferred_tables
-
-    @property
-    def filled_caches(self) -> list[str]:
-        return self._calls.filled_caches
 
     def _where(self) -> tuple[str, int]:
         return self._stack[-1].path if self._stack else "", self.checkpoint
@@ -146,7 +138,7 @@ class ForwardRun(Listener):
         self._counted = count
 
     def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        context = self._context
+        context = self.context
         path = context.paths.get(id(module))
         frame = Frame(module, self._where()[0] if path is None else path)
         with self._running(frame):
@@ -162,28 +154,28 @@ class ForwardRun(Listener):
 
     def _watch_length(self, frame: Frame) -> None:
         """A module whose lines keep differing would have the record traced again and again."""
-        lengths = self._context.library.lengths[
-            frame.path, frame.unit.training, self._calls.signature
+        lengths = self.context.library.lengths[
+            frame.path, frame.unit.training, self.calls.signature
         ]
-        if frame.lines in lengths or frame.kind in self._decisions.never_opaque:
+        if frame.lines in lengths or frame.kind in self.decisions.never_opaque:
             return
         if not self.may_trace:
             raise NeedsTracing
         lengths.add(frame.lines)
         is_loop = frame.lines > _MAX_LINES or len(lengths) > _MAX_LENGTHS
-        if is_loop and frame.kind not in self._decisions.opaque:
-            self._decisions.opaque[frame.kind] = LOOP
-            self._decisions.inlined.clear()  # the loop may have been why
-            self._context.library.pinned.clear()
+        if is_loop and frame.kind not in self.decisions.opaque:
+            self.decisions.opaque[frame.kind] = LOOP
+            self.decisions.inlined.clear()  # the loop may have been why
+            self.context.library.pinned.clear()
             raise Restart
 
     def on_forward(self, module: nn.Module, forward: Stub, args: Any, kwargs: Any) -> Any:
-        frame = Frame(module, self._context.paths[id(module)])
+        frame = Frame(module, self.context.paths[id(module)])
         if forward.handle is not None:
             with self._running(frame):
                 return self._opaque(forward, frame, args, kwargs)
         args, kwargs = self._without_caches(frame, args, kwargs)
-        if self._decisions.is_inlined(frame.kind, frame.path):
+        if self.decisions.is_inlined(frame.kind, frame.path):
             return forward.forward(*args, **kwargs)
         unit = Unit(
             forward,
@@ -193,46 +185,43 @@ class ForwardRun(Listener):
             lambda _, args, kwargs: forward.forward(*args, **kwargs),
             is_layer=True,
         )
-        result, _ = self._calls.call(unit, args, self._with_unread(kwargs))
+        result, _ = self.calls.call(unit, args, self._with_unread(kwargs))
         self._counted = len(self._recorder.lines)  # a dry run's lines are not the layer's own
         return result
 
     def _with_unread(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Fields of the batch that come down to a layer differ for each microbatch."""
-        names = (self._fields.keys() & kwargs.keys()) - self._decisions.read_fields
+        names = (self._fields.keys() & kwargs.keys()) - self.decisions.read_fields
         return kwargs | {name: Unread(name) for name in names if kwargs[name] is self._fields[name]}
 
     def _without_caches(self, frame: Frame, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """A key-value cache that starts empty changes nothing, unless a layer meets it again."""
-        if self._decisions.keeps_caches:
+        if self.decisions.keeps_caches:
             return args, kwargs
 
-        def screened(item: Any) -> Any:
+        def screen(item: Any) -> Any:
             if id(item) not in self._cache_users:
-                if isinstance(item, Tensor) or not is_empty_cache(item):
+                if type(item) is Unread or isinstance(item, Tensor) or not is_empty_cache(item):
                     return item
                 self._cache_users[id(item)] = item, set()
             users = self._cache_users[id(item)][1]
             if frame.path in users:
-                self._decisions.keeps_caches = True
+                self.decisions.keeps_caches = True
                 raise Restart
             users.add(frame.path)
             self.has_dropped_cache = True
             return None
-
-        def screen(item: Any) -> Any:
-            return item if type(item) is Unread else screened(item)
 
         return tuple(map(screen, args)), {name: screen(item) for name, item in kwargs.items()}
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
         with DisableTorchFunction():
-            is_deferred = any(map(self._mode.is_deferred, tensors))
+            is_deferred = any(map(self.mode.is_deferred, tensors))
         if not is_deferred:
             return apply_function(function, *args, **kwargs)
         with self._running(frame := Frame(function, self._where()[0])):
-            if function in self._decisions.opaque:
+            if function in self.decisions.opaque:
                 return self._opaque(function, frame, args, kwargs)
             unit = Unit(
                 function,
@@ -242,7 +231,7 @@ class ForwardRun(Listener):
                 lambda trace, args, kwargs: trace.on_function(function, args, kwargs),
                 is_layer=False,
             )
-            return self._calls.call(unit, args, kwargs)[0]
+            return self.calls.call(unit, args, kwargs)[0]
 
     def _opaque(
         self, root: Any, frame: Frame, args: Any, kwargs: Any, through_hooks: bool = False
@@ -252,9 +241,9 @@ class ForwardRun(Listener):
         replaced = frozenset(name for name in kwargs if screened[name] is not kwargs[name])
 
         def dry_run(given: Arguments, *_: Any) -> None:
-            weights = list(map(self._mode.stand_in, opaque.parameters_of(module)))
+            weights = list(map(self.mode.stand_in, opaque.parameters_of(module)))
             call = opaque.OpaqueCall(
-                self._decisions.opaque[frame.kind],
+                self.decisions.opaque[frame.kind],
                 None if module else root,
                 through_hooks,
                 given.structure,
@@ -263,9 +252,9 @@ class ForwardRun(Listener):
                 opaque.differentiated([*given.tensors, *weights]),
                 self._recorder.context.autocast,
             )
-            with self._mode.paused():
-                call = probe(call, root, frame.path, given, weights, self._context.device)
-            self._calls.opaque_calls[root].append(call)
+            with self.mode.paused():
+                call = probe(call, root, frame.path, given, weights, self.context.device)
+            self.calls.opaque_calls[root].append(call)
 
         unit = Unit(
             root,
@@ -276,8 +265,8 @@ class ForwardRun(Listener):
             is_layer=False,
             through_hooks=through_hooks,
         )
-        result, template = self._calls.call(unit, args, screened)
-        self._calls.opaque_calls[root].append(template.opaque_calls[0])
+        result, template = self.calls.call(unit, args, screened)
+        self.calls.opaque_calls[root].append(template.opaque_calls[0])
         return result
 
     def _hook(self, tensor: Deferred, hook: Any) -> Any:
@@ -288,16 +277,12 @@ class ForwardRun(Listener):
         old, hooked = tensor.ref, _Hooked.apply(tensor, hook)
         start = next(at for at, line in enumerate(lines) if old.key in line.results) + 1
 
-        def redirected(item: Any) -> Any:
-            if type(item) is Ref or type(item) is Fixed:
-                return hooked.ref if item == old else item
-            if isinstance(item, dict):
-                return {name: redirected(member) for name, member in item.items()}
-            return list(map(redirected, item)) if isinstance(item, list | tuple) else item
+        def redirect(line: Line) -> Line:
+            args, kwargs = map_refs(line[1:3], lambda ref: hooked.ref if ref == old else ref)
+            return line._replace(args=args, kwargs=kwargs)
 
-        *later, own = lines[start:]
-        later = [x._replace(args=redirected(x.args), kwargs=redirected(x.kwargs)) for x in later]
-        lines[start:] = [own, *later]
+        *later, hook_line = lines[start:]
+        lines[start:] = [hook_line, *map(redirect, later)]
         tensor.ref = hooked.ref
         return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
 

@@ -12,7 +12,7 @@ import torch
 
 from optimus_fx.capture.deferred import Deferred, Recorder
 from optimus_fx.capture.loss.draft import name_of
-from optimus_fx.capture.record import Line, Ref, refs_in
+from optimus_fx.capture.record import Line, Ref, refs_in, results_of
 from optimus_fx.ir.graphs import aten
 
 Tensor = torch.Tensor
@@ -52,15 +52,13 @@ class _Folder:
     def lines(self) -> list[Line]:
         given, joins = self._recorder.lines, []
         for line in given:
-            if (
-                name_of(line) in _MOVES
-                and line.context.has_gradient == given[-1].context.has_gradient
-            ):
+            name = name_of(line)
+            if name in _MOVES and line.context.has_gradient == given[-1].context.has_gradient:
                 results = [Ref("value", key) for key in line.results if key is not None]
                 self._makers.update(dict.fromkeys(results, line))
-                if name_of(line) in _CUTS or not self._cut.isdisjoint(refs_in(line.args)):
+                if name in _CUTS or not self._cut.isdisjoint(refs_in(line.args)):
                     self._cut.update(results)
-                    joins += [line] if name_of(line) in _JOINS else []
+                    joins += [line] if name in _JOINS else []
         folded = {id(line): self._gather(line) for line in joins}
         return [own for line in given for own in folded.get(id(line)) or [line]]
 
@@ -153,30 +151,21 @@ def _move(line: Line, inputs: list[_Rows], results: list[Tensor], width: int) ->
     if name in _JOINS:
         if any(own.dim != dim for own in inputs):
             raise _NotRows
-        along = (line.args[1] if len(line.args) > 1 else line.kwargs.get("dim", 0)) % results[
-            0
-        ].dim()
+        along = line.args[1] if len(line.args) > 1 else line.kwargs.get("dim", 0)
+        along %= results[0].dim()
         if name != "stack" and along == dim:
             raise _NotRows
         joined = line.op([own.numbers for own in inputs], along)
         return [_Rows(joined, dim + (name == "stack" and along <= dim))]
     # Only the features have a stride in the probe, so a view of it shows where they have gone.
     whole = numbers.expand(*numbers.shape[:dim], width, *numbers.shape[dim + 1 :])
-    probe = torch.empty(width).as_strided(
-        whole.shape, [int(at == dim) for at in range(whole.dim())]
-    )
+    strides = [int(at == dim) for at in range(whole.dim())]
+    probe = torch.empty(width).as_strided(whole.shape, strides)
+    outputs = (results_of(line.op(base, *line.args[1:], **line.kwargs)) for base in (whole, probe))
     found = []
-    for moved, place in zip(
-        *(_listed(line.op(x, *line.args[1:], **line.kwargs)) for x in (whole, probe)), strict=True
-    ):
-        dims = [
-            at for at, step in enumerate(place.stride()) if step == 1 and place.shape[at] == width
-        ]
+    for moved, view in zip(*outputs, strict=True):
+        dims = [at for at, step in enumerate(view.stride()) if (step, view.shape[at]) == (1, width)]
         if len(dims) != 1:
             raise _NotRows
         found.append(_Rows(moved.narrow(dims[0], 0, 1), dims[0]))
     return found
-
-
-def _listed(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else list(result)

@@ -176,8 +176,7 @@ class HostMode(TorchFunctionMode):
         if self._recorder.device != _CPU or not all(item.is_cpu for item in tensors):
             if name == "cuda":
                 return self._model.on_host(args[0])
-            written = _written(name, args, kwargs)
-            if written is not None:
+            if (written := _written(name, args, kwargs)) is not None:
                 self._check_is_new(written)
             args, kwargs = _mapped((args, kwargs), self._model.on_host, _CPU)
             args = [_CPU if name == "to" and isinstance(item, str) else item for item in args]
@@ -282,9 +281,7 @@ class HostMode(TorchFunctionMode):
             raise Refusal(overrides.SET_DATA_ADVICE)
         if name == "register_hook":
             with self:
-                return self._hook(
-                    self.stand_in(args[0]) if type(args[0]) is not Deferred else args[0], *args[1:]
-                )
+                return self._hook(self.stand_in(args[0]), *args[1:])
         if name in ("requires_grad_", "retain_grad", "__set__"):
             return args[0] if name == "requires_grad_" else None  # only weights get gradients
         if name in ("__repr__", "__format__"):

@@ -9,21 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from cachetools import FIFOCache
 from torch import nn
 
-from optimus_fx.capture.arguments import FieldIsRead
 from optimus_fx.capture.batch import Microbatch
-from optimus_fx.capture.decisions import (
-    LOOP,
-    Decisions,
-    Library,
-    NeedsTracing,
-    Restart,
-    kind_of,
-    summary_of,
-)
-from optimus_fx.capture.deferred import NeedsValues, Refusal
-from optimus_fx.capture.forward_run import ForwardRun, Frame, NoLoss, StepContext
+from optimus_fx.capture.decisions import Decisions, Library, NeedsTracing, Restart, kind_of
+from optimus_fx.capture.forward_run import ForwardRun, NoLoss, StepContext
 from optimus_fx.capture.hugging_face import standard_attention
 from optimus_fx.capture.interception import Stub, intercepting
 from optimus_fx.capture.loss.doubling import SampleAnalysis, compare
@@ -33,6 +24,7 @@ from optimus_fx.capture.modules import outline
 from optimus_fx.capture.precision import computing_in, weight_of
 from optimus_fx.capture.probing import NotSeparable, RaisedInEager
 from optimus_fx.capture.record import Record, Ref, make_record
+from optimus_fx.capture.recovery import failure_message, work_around
 from optimus_fx.capture.state import SavedAttributes
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
@@ -49,10 +41,8 @@ _OTHER_STATE = "draws from `random` or `numpy.random`, changes a global, or read
 class HostPass:
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
         self.outline = outline(model)
-        paths = (path for path, _ in model.named_modules())
-        self.inside_layers = {
-            x for x in paths if not self.outline.blocks.isdisjoint(prefixes(x)[:-1])
-        }
+        paths, blocks = dict(model.named_modules()), self.outline.blocks
+        self.inside_layers = {path for path in paths if not blocks.isdisjoint(prefixes(path)[:-1])}
         self.library = Library()
         self.weights: dict[str, Weight] = {}  # as of the latest step
         # Whether `forward` counts its calls. Then each rank makes them all, and nothing is undone.
@@ -62,8 +52,10 @@ class HostPass:
         self._kinds: object = None
         self._decisions = Decisions()
         self._stubs: dict[int, Stub] = {}
-        self._verified: dict[object, None] = {}  # the structures that came out alike twice
-        self._analyses: dict[object, SampleAnalysis | None] = {}  # by `Draft.path_key`
+        # The structures that came out alike twice, and the analysis of each `Draft.path_key`.
+        # These are not LRU: a replica's ranks read different entries, but must evict alike.
+        self._verified: FIFOCache[object, None] = FIFOCache(_MAX_STRUCTURES)
+        self._analyses: FIFOCache[object, SampleAnalysis | None] = FIFOCache(_MAX_STRUCTURES)
         self._set_by_forward: set[str] = set()
 
     @contextlib.contextmanager
@@ -190,15 +182,11 @@ class _Step:
                 self._attributes = self._place_stubs()
                 raise
         try:
-            record = self._run(
-                ForwardRun(self._context, host._decisions.copy(), microbatch, False), seed
-            )
-            is_known = record.structure in host._verified
-            return (
-                record
-                if is_known and host._set_by_forward >= self._attributes.changes().keys()
-                else None
-            )
+            run = ForwardRun(self._context, host._decisions.copy(), microbatch, may_trace=False)
+            record = self._run(run, seed)
+            if record.structure not in host._verified:
+                return None
+            return record if host._set_by_forward >= self._attributes.changes().keys() else None
         except (Exception, Restart, NeedsTracing):  # the pass that may trace will meet it again
             return None
         finally:
@@ -213,12 +201,12 @@ class _Step:
             terms = self._terms(draft, run)
         finally:
             torch.set_rng_state(state)
-            self._filled_caches.update(run.filled_caches)
+            self._filled_caches.update(run.calls.filled_caches)
         self._context.library.opaque_reads.end()
         batch, recorder = run.microbatch.tensors.items(), draft.recorder
         media = sorted(name for name, x in batch if x.is_floating_point() or x.dtype == torch.uint8)
-        context = tuple(media), self._context.backward, terms.pooling
-        record = make_record(terms.lines, recorder.inputs, terms.loss, *context)
+        details = tuple(media), self._context.backward, terms.pooling
+        record = make_record(terms.lines, recorder.inputs, terms.loss, *details)
         recorder.close()
         return record
 
@@ -231,8 +219,6 @@ class _Step:
             if not run.may_trace:
                 raise NeedsTracing
             known[outline] = self._compare_doubled(draft, run.microbatch)
-            if len(known) > _MAX_STRUCTURES:
-                del known[next(iter(known))]
         return Terms(draft, known[outline])
 
     def _compare_doubled(self, draft: Draft, microbatch: Microbatch) -> SampleAnalysis | None:
@@ -263,18 +249,15 @@ class _Step:
             counters = [name for name, x in after.changes().items() if type(x) in (int, float)]
             after.restore()
             if not record.equals(again):
-                cause = (
-                    f"changes {', '.join(sorted(changes))} and computes with it"
-                    if changes
-                    else _OTHER_STATE
-                )
+                names = ", ".join(sorted(changes))
+                cause = f"changes {names} and computes with it" if changes else _OTHER_STATE
                 raise CaptureError(
                     f"The model's forward {cause}, so no one graph is right. Set it from the "
                     "training loop, or pass it in the batch."
                 )
             host.is_stateful |= bool(counters)
             host._set_by_forward |= changes.keys()
-            host._verified = dict.fromkeys([*host._verified, record.structure][-_MAX_STRUCTURES:])
+            host._verified.setdefault(record.structure, None)
         if host.is_stateful and not self._is_dry:
             self._attributes = SavedAttributes(self._watched)
         self._restore()
@@ -297,7 +280,7 @@ class _Step:
     def _record_with_retries(
         self, microbatch: Microbatch, seed: int, state: SavedAttributes | None = None
     ) -> Record:
-        first: tuple[Exception, list[Frame]] | None = None
+        cause: Exception | None = None
         while True:
             run = ForwardRun(self._context, self._host._decisions, microbatch, True)
             try:
@@ -307,70 +290,17 @@ class _Step:
             except NoLoss as error:
                 raise CaptureError(str(error)) from None
             except Exception as error:
-                is_first = first is None or not isinstance(error, NotSeparable | RaisedInEager)
-                first = (error, run.failed_in) if is_first else first
+                # If making a module opaque failed, report the error that led to trying it.
+                if cause is None or not isinstance(error, NotSeparable | RaisedInEager):
+                    cause, frames = error, run.failed_in
                 if isinstance(error, NotSeparable):
-                    first[0].add_note(f"It cannot run as an opaque module either: {error}.")  # type: ignore[index]
-                if not self._work_around(error, run):
-                    assert first is not None
-                    refusal, notes = _refusal(*first), getattr(first[0], "__notes__", ())
-                    raise CaptureError(" ".join([str(refusal), *notes[:1]])) from first[0]
+                    cause.add_note(f"It cannot run as an opaque module either: {error}.")
+                if not work_around(error, run):
+                    message, notes = failure_message(cause, frames), getattr(cause, "__notes__", ())
+                    raise CaptureError(" ".join([message, *notes[:1]])) from cause
             (state or self._attributes).restore()
             if state is None:
                 self._attributes = self._place_stubs()
-
-    def _work_around(self, error: Exception, run: ForwardRun) -> bool:
-        """Changes a decision, and says whether there was one to change."""
-        decisions, frames = self._host._decisions, run.failed_in
-        if isinstance(error, FieldIsRead) and error.field not in decisions.read_fields:
-            decisions.read_fields.add(error.field)
-            return True
-        if isinstance(error, Refusal):
-            return False
-        if run.has_deferred_tables and not decisions.computes_tables and _needs_tables(error):
-            decisions.computes_tables = True
-            return True
-        # The model itself cannot be opaque, nor can a module that it does not hold.
-        paths = self._context.paths
-        frames = [x for x in frames if isinstance(x.unit, type) or paths.get(id(x.unit))]
-        if frames and decisions.opaque.get(frames[-1].kind) == LOOP:
-            decisions.never_opaque.add(frames[-1].kind)  # it can be recorded, if slowly
-            del decisions.opaque[frames[-1].kind]
-            return True
-        if not isinstance(error, RaisedInEager):
-            reason = summary_of(error, "recording")
-            for frame in reversed(frames):
-                if frame.kind not in decisions.opaque:
-                    decisions.opaque[frame.kind] = reason
-                    decisions.inlined.clear()
-                    return True
-                reason = decisions.opaque[frame.kind]
-        if run.has_dropped_cache and not decisions.keeps_caches:
-            decisions.keeps_caches = True
-            return True
-        return False
-
-
-def _needs_tables(error: Exception) -> bool:
-    return not isinstance(error, NeedsValues) or not error.has_weights
-
-
-def _refusal(error: Exception, frames: list[Frame]) -> CaptureError:
-    where = f"module {frames[-1].path!r}" if frames and frames[-1].path else "the model's forward"
-    if isinstance(error, NeedsValues):
-        return CaptureError(
-            f"Cannot trace {where}: {error}. Use torch.where or a mask in place of .item(), "
-            ".numpy(), `if tensor` or boolean indexing. Or move that code into a submodule whose "
-            "results have the shapes of its inputs, which then runs as it is."
-        )
-    if isinstance(error, CaptureError):
-        return CaptureError(f"Cannot trace {where}: {error}")
-    cause = error.__cause__ if isinstance(error, RaisedInEager) else error
-    return CaptureError(
-        f"Cannot trace {where}: {type(cause).__name__}: {cause}\n"
-        "Try model(**microbatch) on a model that is not compiled. If that fails too, mend the "
-        "batch. If not, move what is no torch operation into a submodule, which then runs as it is."
-    )
 
 
 def _members(modules: dict[str, nn.Module], kind: str) -> dict[str, Any]:

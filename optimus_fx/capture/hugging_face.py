@@ -6,10 +6,12 @@ import copy
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from cachetools import LRUCache, cached
 from torch import nn
 
 from optimus_fx.capture.varlen import VARLEN_ATTENTION
@@ -108,18 +110,15 @@ def _with_varlen(config: Any) -> Any:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_VARLEN, _attend)
-    own = _COPIES.setdefault(id(config), copy.copy(config))
-    if type(own) is not type(config):
-        own = _COPIES[id(config)] = copy.copy(config)
-    vars(own).clear()
-    vars(own).update(vars(config), **{_IMPLEMENTATION: _VARLEN})
-    while len(_COPIES) > _MAX_COPIES:
-        del _COPIES[next(iter(_COPIES))]
-    return own
+    clone = _clone_of(config)
+    vars(clone).clear()
+    vars(clone).update(vars(config), **{_IMPLEMENTATION: _VARLEN})
+    return clone
 
 
-_COPIES: dict[int, Any] = {}
-_MAX_COPIES = 16
+@cached(LRUCache(16), key=lambda config: (id(config), type(config)), lock=threading.Lock())
+def _clone_of(config: Any) -> Any:
+    return copy.copy(config)
 
 
 def _attend(

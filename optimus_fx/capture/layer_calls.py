@@ -38,10 +38,7 @@ from optimus_fx.capture.record import Fixed, Line, Ref
 from optimus_fx.capture.template import Template, keep_template, known_templates
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.ir.sizes import blank, evaluate
-from optimus_fx.torch_private import (
-    DisableTorchFunction,
-    tree_unflatten,
-)
+from optimus_fx.torch_private import DisableTorchFunction, tree_unflatten
 
 Tensor = torch.Tensor
 _MAX_TRACES, _MAX_PINNED = 8, 2  # for one layer and one kind of arguments
@@ -117,13 +114,10 @@ class LayerCalls:
                 return self._model.weights[ref.key], []
             if ref is not None:
                 return TensorKind(tensor.dtype, tuple(tensor.shape), False, False), []
-            is_deferred = type(tensor) is Deferred
-            own = Arguments(self._tensor)
-            like = tensor.meta if isinstance(tensor, Deferred) else tensor
-            needs_gradient = (
-                trains(tensor) if isinstance(tensor, Deferred) else tensor.requires_grad
-            )
-            return own.add_tensor(tensor, like, needs_gradient, is_deferred), own.sizes
+            extra = Arguments(self._tensor)
+            if isinstance(tensor, Deferred):
+                return extra.add_tensor(tensor, tensor.meta, trains(tensor), True), extra.sizes
+            return extra.add_tensor(tensor, tensor, tensor.requires_grad, False), extra.sizes
 
     def _bound(self, unit: Unit, given: Arguments, signature: object) -> Binding | None:
         for binding in self._library.bindings.get((id(unit.root), signature), ()):
@@ -175,21 +169,16 @@ class LayerCalls:
 
     def _cause(self, unit: Unit, signature: Any) -> str:
         bindings = self._library.bindings
-        if own := bindings.get((id(unit.root), signature)):
-            snapshot = own[0].snapshot
-            return (
-                "it takes another path at these sizes"
-                if snapshot.holds()
-                else f"{snapshot.change()} changed"
-            )
+        if earlier := bindings.get((id(unit.root), signature)):
+            if earlier[0].snapshot.holds():
+                return "it takes another path at these sizes"
+            return f"{earlier[0].snapshot.change()} changed"
         others = [key[1] for key in bindings if key[0] == id(unit.root)]
+        if not others and unit.kind not in self._library.kinds:
+            return "it is the first of its kind"
         if not others:
-            return (
-                "it is the first of its kind"
-                if unit.kind not in self._library.kinds
-                else "it is unlike the layers before, or a weight's requires_grad changed"
-            )
-        if all(own[1:] != signature[1:] for own in others):
+            return "it is unlike the layers before, or a weight's requires_grad changed"
+        if all(other[1:] != signature[1:] for other in others):
             return "autocast, no_grad or the outputs that are collected changed"
         return "its arguments differ, as in a mask or a size of 1"
 

@@ -14,6 +14,7 @@ from optimus_fx.capture.arguments import rebuild
 from optimus_fx.capture.deferred import Deferred, trains
 from optimus_fx.capture.hugging_face import standard_attention
 from optimus_fx.capture.interception import listening
+from optimus_fx.capture.state import swapping
 from optimus_fx.capture.tracer import Call, Tracer
 from optimus_fx.errors import CaptureError
 from optimus_fx.ir.graphs import Source
@@ -86,16 +87,9 @@ def parameters_of(module: nn.Module | None) -> list[nn.Parameter]:
 def using_weights(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[None]:
     """Puts `weights` in place of the module's parameters, which may hold only a rank's pieces."""
     given = dict(zip(map(id, module.parameters()), weights, strict=True))
-    holders = [vars(own)[MODULE_MEMBERS[0]] for own in module.modules()]
-    before = [dict(own) for own in holders]
-    try:
-        for own in holders:
-            own.update({name: given.get(id(item)) for name, item in own.items()})
-        with standard_attention(module.modules()):
-            yield
-    finally:
-        for own, items in zip(holders, before, strict=True):
-            own.update(items)
+    tables = [vars(child)[MODULE_MEMBERS[0]] for child in module.modules()]
+    with swapping(tables, lambda old: given.get(id(old))), standard_attention(module.modules()):
+        yield
 
 
 def nodes_of(call: OpaqueCall) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -169,10 +163,8 @@ def trace_opaque(
             def results() -> list[Tensor]:
                 pairs = zip(call.shapes(sizes), call.results, strict=True)
                 kept = [inputs[0].numel() * call.kept if inputs else 1]
-                return [
-                    *(tracer.empty(n, own[0]) for n, own in pairs),
-                    tracer.empty(kept, torch.uint8),
-                ]
+                fakes = [tracer.empty(shape, dtype) for shape, (dtype, _, _) in pairs]
+                return [*fakes, tracer.empty(kept, torch.uint8)]
 
             def node(nodes: list[Any]) -> Any:
                 return forward, (nodes[0] if handles else None, sizes, *nodes[len(handles) :])
@@ -192,10 +184,8 @@ def trace_opaque(
 
             def node(nodes: list[Any]) -> Any:
                 rest = iter(nodes[2:])
-                return backward, (
-                    *nodes[:2],
-                    *(None if g is None else next(rest) for g in gradients),
-                )
+                incoming = (None if gradient is None else next(rest) for gradient in gradients)
+                return backward, (*nodes[:2], *incoming)
 
             present = [item for item in gradients if item is not None]
             found = iter(tracer.call(Call(results, node), [context.saved, reached, *present]))

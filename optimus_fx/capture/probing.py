@@ -16,7 +16,7 @@ from optimus_fx.capture.hugging_face import collected_outputs
 from optimus_fx.capture.interception import Stub, listening
 from optimus_fx.capture.opaque import Dimension, OpaqueCall
 from optimus_fx.capture.reads import Reads, Snapshot, UsesPythonRandom
-from optimus_fx.capture.state import SavedAttributes
+from optimus_fx.capture.state import SavedAttributes, swapping
 from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import (
     MODULE_MEMBERS,
@@ -27,6 +27,7 @@ from optimus_fx.torch_private import (
 )
 
 Tensor = torch.Tensor
+_MAX_WATCHED = 16
 
 
 class NotSeparable(CaptureError):
@@ -46,8 +47,7 @@ class OpaqueReads:
     def watch(self, calls: Sequence[OpaqueCall]) -> None:
         """At a call of theirs."""
         for call in calls:
-            if call not in self._watched:
-                self._watched[call] = None
+            self._watched.setdefault(call, None)
             self._check(call)
 
     def start(self) -> None:
@@ -68,9 +68,6 @@ class OpaqueReads:
                 f"it changes {snapshot.change()}, which an opaque module reads, and that runs "
                 "only later. Pass the value as an argument."
             )
-
-
-_MAX_WATCHED = 16
 
 
 def probe(
@@ -141,29 +138,18 @@ def probe(
 
 @contextlib.contextmanager
 def _guarding_buffers(module: nn.Module | None, device: torch.device) -> Iterator[None]:
-    holders = [vars(own)[MODULE_MEMBERS[1]] for own in (module.modules() if module else ())]
-    before = [dict(own) for own in holders]
-    copies = [
-        {
-            name: torch.ones_like(item, device=device)
-            if item.is_meta
-            else item.to(device, copy=True)
-            for name, item in own.items()
-            if item is not None
-        }
-        for own in holders
-    ]
-    try:
-        for own, items in zip(holders, copies, strict=True):
-            own.update(items)
+    def copy(buffer: Tensor) -> Tensor:
+        if buffer.is_meta:
+            return torch.ones_like(buffer, device=device)
+        return buffer.to(device, copy=True)
+
+    tables = [vars(child)[MODULE_MEMBERS[1]] for child in (module.modules() if module else ())]
+    with swapping(tables, copy):
+        copies = [(table, *entry) for table in tables for entry in table.items()]
         yield
-        for own, items in zip(holders, copies, strict=True):
-            for name, item in items.items():
-                if own[name] is not item or version_of(item):
-                    raise Refusal(f"it changes its buffer {name}. {STATE_ADVICE}")
-    finally:
-        for own, items in zip(holders, before, strict=True):
-            own.update(items)
+        for table, name, buffer in copies:
+            if buffer is not None and (table[name] is not buffer or version_of(buffer)):
+                raise Refusal(f"it changes its buffer {name}. {STATE_ADVICE}")
 
 
 def _dimensions(result: Tensor, given: Arguments, fixed: set[int]) -> tuple[Dimension, ...]:

@@ -27,6 +27,7 @@ from torch import nn
 from optimus_fx.capture.checks import MISSING, Checks, Uncheckable
 from optimus_fx.capture.hugging_face import is_output_collector
 from optimus_fx.capture.interception import Stub, patched
+from optimus_fx.clock import collector_paused
 from optimus_fx.torch_private import MODULE_MEMBERS
 
 _VALUES = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device, range)
@@ -72,17 +73,13 @@ class Reads:
                 outer(frame, event, argument)  # type: ignore[misc]
 
         call.is_ours = True  # type: ignore[attr-defined]
-        with patched(nn.Module, "__getattribute__", attribute):
-            # The collector's callbacks and finalizers would pass for the model's own code.
-            was_collecting = gc.isenabled()
-            gc.disable()
+        # The collector's callbacks and finalizers would pass for the model's own code.
+        with patched(nn.Module, "__getattribute__", attribute), collector_paused():
             sys.settrace(call)
             try:
                 yield
             finally:
                 sys.settrace(outer)
-                if was_collecting:
-                    gc.enable()
 
 
 def _is_library(names: dict[str, Any], package: str) -> bool:
@@ -149,9 +146,8 @@ class Snapshot:
 
     def _follow(self, getter: Any, key: Any, label: str, checks: Checks | None = None) -> object:
         """`getter` takes the key and a default."""
-        return self._describe(
-            (self._common if checks is None else checks).add(getter, key, label), label
-        )
+        checks = self._common if checks is None else checks
+        return self._describe(checks.add(getter, key, label), label)
 
     def _once(self, names: Any, name: str, label: str, owner: object = None) -> object:
         key = id(owner or names), name
@@ -259,19 +255,15 @@ class Snapshot:
         ]
 
     def _function(self, function: types.FunctionType, label: str) -> object:
+        def follow(owner: object, attribute: str, label: str) -> object:
+            return self._follow(functools.partial(getattr, owner), attribute, label, self._code)
+
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        own, code = functools.partial(getattr, function), self._code
+        defaults, attributes = ("__defaults__", "__kwdefaults__"), vars(function)
         return (
-            [
-                self._follow(functools.partial(getattr, c), "cell_contents", n, code)
-                for n, c in cells
-            ],
-            [
-                self._follow(own, n, label, code)
-                for n in ("__defaults__", "__kwdefaults__")
-                if own(n)
-            ],
-            [self._once(vars(function), n, label) for n in self._names if n in vars(function)],
+            [follow(cell, "cell_contents", name) for name, cell in cells],
+            [follow(function, name, label) for name in defaults if getattr(function, name)],
+            [self._once(attributes, name, label) for name in self._names if name in attributes],
         )
 
     def _of_class(self, kind: type, label: str) -> object:

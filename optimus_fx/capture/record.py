@@ -1,6 +1,6 @@
 """What a host pass leaves: the operators that touch weights, with one line for each layer call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -162,6 +162,19 @@ def refs_in(items: Any) -> list[Ref]:
         elif type(item) in (list, tuple, dict):
             found += refs_in(item)
     return found
+
+
+def map_refs(item: Any, change: Callable[[Ref], Any]) -> Any:
+    """Returns a line's arguments, with `change` applied to each `Ref`."""
+    if type(item) is Ref:
+        return change(item)
+    if type(item) is dict:
+        return {name: map_refs(member, change) for name, member in item.items()}
+    return [map_refs(member, change) for member in item] if type(item) in (list, tuple) else item
+
+
+def results_of(output: Any) -> Sequence[Any]:
+    return output if isinstance(output, list | tuple) else [output]
 
 
 def make_record(

@@ -1,9 +1,10 @@
 """What a forward pass changes of the model's Python state."""
 
 import bisect
+import contextlib
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -44,10 +45,8 @@ class SavedAttributes:
             places = itertools.compress(itertools.count(), differs)
             suspects = dict.fromkeys(bisect.bisect(ends, place) for place in places)
         for index in suspects:
-            view, before = (
-                self._views[index],
-                values[ends[index] - self._lengths[index] : ends[index]],
-            )
+            view, end = self._views[index], ends[index]
+            before = values[end - self._lengths[index] : end]
             if len(view) != len(before) or not all(map(operator.is_, view, before)):
                 if index < len(self._dicts):
                     yield *self._dicts[index], dict(zip(self._keys[index], before, strict=True))
@@ -91,3 +90,16 @@ class SavedAttributes:
 def _is_setup_note(name: object, item: object) -> bool:
     """Whether a new attribute is a library's note that it has set itself up, as by adding hooks."""
     return str(name).startswith("_") and item is True
+
+
+@contextlib.contextmanager
+def swapping(tables: list[dict[str, Any]], swap: Callable[[Any], Any]) -> Iterator[None]:
+    """Temporarily replaces each tensor in modules' `_parameters` or `_buffers` dicts."""
+    before = list(map(dict, tables))
+    try:
+        for table in tables:
+            table.update({name: swap(old) for name, old in table.items() if old is not None})
+        yield
+    finally:
+        for table, saved in zip(tables, before, strict=True):
+            table.update(saved)

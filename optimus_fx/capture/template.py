@@ -81,44 +81,33 @@ class Joint:
         return {where.module: call.reason for where, call in found if not where.backward}
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Template:
     """Its inputs are the tensors among a call's arguments, and then those that it `finds` in a
     snapshot, each given by its place there and its kind. Its sizes follow the same order."""
 
-    def __init__(
-        self,
-        *,
-        reads: Reads,
-        description: object,
-        finds: Sequence[tuple[int, Any]],
-        weights: dict[int, Weight],
-        differentiated: Sequence[bool],
-        admits: Callable[[Sequence[int]], bool],
-        pinned: object,
-        leaves: Sequence[Any],
-        tree: Any,
-        graph: Graph,
-        trains: Sequence[bool],
-        constants: dict[str, torch.Tensor],
-        trace_backward: Callable[[tuple[bool, ...]], Graph] | None,
-    ) -> None:
-        self.reads, self.description, self.finds = reads, description, finds
-        self.weights, self.differentiated = weights, differentiated
-        self.admits, self.pinned = admits, pinned  # the latter are the sizes that it needs fixed
-        self.leaves, self.tree, self.constants = leaves, tree, constants
-        self.results = [
-            Result(value(node).dtype, shape(node), memory_order(value(node)), own)
-            for node, own in zip(result(graph)[0], trains, strict=True)
-        ]
-        self.shapes = [evaluator(own.shape) for own in self.results]
-        self.digest = _digest(graph, weights)
-        self._trace_backward = trace_backward
-        self._joints = {tuple(trains): self._with_sums(graph)}
-        self._whole = self._joints[tuple(trains)]
+    reads: Reads
+    description: object
+    finds: Sequence[tuple[int, Any]]
+    weights: dict[int, Weight]
+    differentiated: Sequence[bool]
+    admits: Callable[[Sequence[int]], bool]
+    pinned: object  # the sizes that the trace had to fix
+    leaves: Sequence[Any]
+    tree: Any
+    graph: Graph
+    trains: tuple[bool, ...]
+    constants: dict[str, torch.Tensor]
+    trace_backward: Callable[[tuple[bool, ...]], Graph] | None
 
-    @property
-    def graph(self) -> Graph:
-        return self._whole.graph
+    def __post_init__(self) -> None:
+        self.results = [
+            Result(value(node).dtype, shape(node), memory_order(value(node)), trains)
+            for node, trains in zip(result(self.graph)[0], self.trains, strict=True)
+        ]
+        self.shapes = [evaluator(output.shape) for output in self.results]
+        self.digest = _digest(self.graph, self.weights)
+        self._joints = {self.trains: self._with_sums(self.graph)}
 
     @functools.cached_property
     def opaque_calls(self) -> list[Any]:
@@ -129,8 +118,8 @@ class Template:
         """`graded` says which results get a gradient."""
         if graded not in self._joints:
             if any(graded):
-                assert self._trace_backward is not None
-                self._joints[graded] = self._with_sums(self._trace_backward(graded))
+                assert self.trace_backward is not None
+                self._joints[graded] = self._with_sums(self.trace_backward(graded))
             else:
                 self._joints[graded] = Joint(self, _forward_only(self.graph))
         return self._joints[graded]

@@ -269,14 +269,9 @@ class Tracer(TorchDispatchMode):
             return self.size(fake)
         sizes, strides = (list(map(hint_of, own)) for own in (fake.shape, fake.stride()))
         offset = hint_of(fake.storage_offset())
-        extent = (
-            1 + offset + sum(max(n - 1, 0) * step for n, step in zip(sizes, strides, strict=True))
-        )
-        storage = torch.empty(extent, dtype=fake.dtype, device="meta")
-        example, shape = (
-            storage.as_strided(sizes, strides, offset),
-            tuple(map(self.size, fake.shape)),
-        )
-        return (
-            example if all(type(size) is int for size in shape) else SymbolicTensor(shape, example)
-        )
+        span = sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+        storage = torch.empty(offset + span + 1, dtype=fake.dtype, device="meta")
+        example = storage.as_strided(sizes, strides, offset)
+        shape = tuple(map(self.size, fake.shape))
+        is_static = all(type(size) is int for size in shape)
+        return example if is_static else SymbolicTensor(shape, example)

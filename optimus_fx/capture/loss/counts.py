@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from optimus_fx.capture.loss.doubling import SampleAnalysis
-from optimus_fx.capture.loss.draft import Draft, map_refs, name_of
-from optimus_fx.capture.record import Count, CountName, Line, Ref, Use
+from optimus_fx.capture.loss.draft import Draft, name_of
+from optimus_fx.capture.record import Count, CountName, Line, Ref, Use, map_refs
 from optimus_fx.ir.graphs import aten
 
 ENTROPIES = {"cross_entropy_loss", "nll_loss_nd", "log_softmax", "logsumexp"}

@@ -4,14 +4,14 @@ A tensor whose size doubles has a value for each sample, and a number that doubl
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from optimus_fx.capture.loss.draft import DIVISIONS, LAYER, SCALINGS, Draft, name_of
-from optimus_fx.capture.record import Line, Ref, refs_in
+from optimus_fx.capture.record import Line, Ref, refs_in, results_of
 from optimus_fx.capture.template import Template
 from optimus_fx.ir.graphs import kernel_name, operations, origin, value
 from optimus_fx.ir.sizes import is_symbolic, symbol
@@ -242,15 +242,11 @@ class _Comparison:
 
         nodes = operations(self._templates[other.op].graph)
         return any(
-            follows(value(node.args[0])) and not all(map(follows, _listed(value(node))))
+            follows(value(node.args[0])) and not all(map(follows, results_of(value(node))))
             for node in nodes
             if not origin(node).backward
             if kernel_name(node).startswith(_STATISTICS) and value(node.args[0]).is_floating_point()
         )
-
-
-def _listed(result: Any) -> Iterator[Any]:
-    yield from result if isinstance(result, list | tuple) else [result]
 
 
 def _terms(draft: Draft, ref: Ref) -> list[Ref]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from optimus_fx.capture.deferred import Deferred, Recorder, trains
-from optimus_fx.capture.record import Line, Provenance, Ref, needed_lines, refs_in
+from optimus_fx.capture.record import Line, Provenance, Ref, map_refs, needed_lines, refs_in
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import OpOverload, is_mutating
@@ -26,15 +26,6 @@ _OUT_OF_PLACE = {
 
 def name_of(line: Line) -> str:
     return line.op.overloadpacket.__name__ if isinstance(line.op, OpOverload) else LAYER
-
-
-def map_refs(item: Any, change: Callable[[Ref], Any]) -> Any:
-    """A line's arguments, with each tensor changed."""
-    if type(item) is Ref:
-        return change(item)
-    if type(item) is dict:
-        return {name: map_refs(member, change) for name, member in item.items()}
-    return [map_refs(member, change) for member in item] if type(item) in (list, tuple) else item
 
 
 class Draft:

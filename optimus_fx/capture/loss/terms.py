@@ -10,16 +10,8 @@ import torch
 
 from optimus_fx.capture.loss.counts import Counts
 from optimus_fx.capture.loss.doubling import SampleAnalysis
-from optimus_fx.capture.loss.draft import (
-    DIVISIONS,
-    LAYER,
-    PRODUCTS,
-    SCALINGS,
-    Draft,
-    map_refs,
-    name_of,
-)
-from optimus_fx.capture.record import Line, Pooling, Ref, Use, refs_in
+from optimus_fx.capture.loss.draft import DIVISIONS, LAYER, PRODUCTS, SCALINGS, Draft, name_of
+from optimus_fx.capture.record import Line, Pooling, Ref, Use, map_refs, refs_in
 from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import named_arguments
 
@@ -58,7 +50,7 @@ class _Term(NamedTuple):
 
 
 def is_plain(draft: Draft) -> bool:
-    """Whether the loss is one mean cross-entropy of a linear head, which needs no `SampleAnalysis`."""
+    """Whether the loss is one mean cross-entropy of a linear head, which needs no doubled pass."""
 
     def behind_casts(ref: Any) -> Line | None:
         while (line := draft.maker(ref)) and name_of(line) in ("to", "reshape"):
