@@ -62,24 +62,24 @@ class Arguments:
         self.describe = describe
         self.structure: Any = None
 
-    def add(self, item: Any) -> Any:
-        kind = type(item)
+    def add(self, arg: Any) -> Any:
+        kind = type(arg)
         if kind is int:
-            if item < 2:
-                return "constant", item, kind
-            self.sizes.append(item)
+            if arg < 2:
+                return "constant", arg, kind
+            self.sizes.append(arg)
             return ("size",)
         if kind is tuple or kind is list:
-            return kind, *map(self.add, item)
+            return kind, *map(self.add, arg)
         if kind is dict:
-            return kind, tuple(item), *map(self.add, item.values())
+            return kind, tuple(arg), *map(self.add, arg.values())
         if kind is Unread:
-            return "unread", object.__getattribute__(item, "field")
-        if isinstance(item, Tensor):
-            return self.describe(self, item)
-        if isinstance(item, _CONSTANTS):
-            return "constant", item, kind
-        self.objects.append(item)
+            return "unread", object.__getattribute__(arg, "field")
+        if isinstance(arg, Tensor):
+            return self.describe(self, arg)
+        if isinstance(arg, _CONSTANTS):
+            return "constant", arg, kind
+        self.objects.append(arg)
         return ("object",)
 
     def add_tensor(
@@ -101,10 +101,10 @@ def rebuild(
 ) -> Any:
     """The arguments again, with what these functions give in place of tensors and sizes."""
 
-    def build(own: Any) -> Any:
-        if type(own) is TensorKind:
-            return tensor(own)
-        kind, *rest = own
+    def build(entry: Any) -> Any:
+        if type(entry) is TensorKind:
+            return tensor(entry)
+        kind, *rest = entry
         if kind is tuple or kind is list:
             return kind(map(build, rest))
         if kind is dict:

@@ -30,8 +30,8 @@ class Microbatch:
     @staticmethod
     def of(arguments: object, is_cut: bool = False) -> "Microbatch":
         if not isinstance(arguments, Mapping) or not arguments:
-            found = "an empty dict" if isinstance(arguments, Mapping) else type(arguments).__name__
-            raise BatchError(f"A microbatch must be a dict of forward's arguments, not {found}.")
+            got = "an empty dict" if isinstance(arguments, Mapping) else type(arguments).__name__
+            raise BatchError(f"A microbatch must be a dict of forward's arguments, not {got}.")
         flat, structure = tree_flatten_with_path(_plain_containers(arguments))
         leaves = {}
         for path, leaf in flat:
@@ -71,13 +71,13 @@ def split(batch: Batch, pieces: int) -> list[Microbatch]:
     if pieces == 1:
         return [whole]
     assert isinstance(batch, Mapping)
-    columns = {name: _rows(item) for name, item in batch.items() if _rows(item) is not None}
+    columns = {name: _rows(field) for name, field in batch.items() if _rows(field) is not None}
     nested = [name for name in whole.tensors if name not in batch]
     if nested or len(set(columns.values())) != 1:
-        found = f"{nested[0]} is nested" if nested else f"their first dimensions are {columns}"
+        problem = f"{nested[0]} is nested" if nested else f"their first dimensions are {columns}"
         raise BatchError(
             f"Plan.microbatches={pieces} cuts a dict by sample, but its values are not all "
-            f"indexed by sample: {found}. {LIST_ADVICE}"
+            f"indexed by sample: {problem}. {LIST_ADVICE}"
         )
     samples = next(iter(columns.values()))
     if not samples:
@@ -98,23 +98,23 @@ def from_example(example: Batch, pieces: int) -> list[Microbatch]:
     return split(example, pieces)
 
 
-def _twice(item: Any) -> Any:
-    if isinstance(item, dict):
-        return {name: _twice(member) for name, member in item.items()}
-    if _rows(item) is None:
-        return item
-    return torch.cat([item, item]) if torch.is_tensor(item) else item * 2
+def _twice(field: Any) -> Any:
+    if isinstance(field, dict):
+        return {name: _twice(member) for name, member in field.items()}
+    if _rows(field) is None:
+        return field
+    return torch.cat([field, field]) if torch.is_tensor(field) else field * 2
 
 
-def _rows(item: Any) -> int | None:
-    has_rows = isinstance(item, list) or (torch.is_tensor(item) and item.dim() > 0)
-    return len(item) if has_rows else None
+def _rows(field: Any) -> int | None:
+    has_rows = isinstance(field, list) or (torch.is_tensor(field) and field.dim() > 0)
+    return len(field) if has_rows else None
 
 
-def _plain_containers(item: Any) -> Any:
-    if isinstance(item, Mapping):
-        return {key: _plain_containers(item[key]) for key in item}
-    return item
+def _plain_containers(field: Any) -> Any:
+    if isinstance(field, Mapping):
+        return {key: _plain_containers(field[key]) for key in field}
+    return field
 
 
 def _checked(name: str, leaf: object) -> object:

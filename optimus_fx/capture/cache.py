@@ -32,25 +32,25 @@ class TraceCache:
 
     def find(self, records: Sequence[Record]) -> list[Trace]:
         state = self._host.weights, self._host.buffers
-        found = []
+        traces = []
         for record in records:
             key = record.structure, state
             alike = [trace for trace, entry in reversed(self._traces.items()) if entry[:2] == key]
-            trace = next((own for own in alike if own.admits(record)), None)
+            trace = next((trace for trace in alike if trace.admits(record)), None)
             if trace is None:
-                others = [own for own in records if own.structure == record.structure]
+                others = [other for other in records if other.structure == record.structure]
                 trace = self._trace(record, others, alike, state)
             self._traces[trace] = self._traces.pop(trace)
-            found.append(trace)
+            traces.append(trace)
         while len(self._traces) > max(MAX_TRACES, len(records)):
             del self._traces[next(iter(self._traces))]
-        return found
+        return traces
 
     def _trace(
         self, record: Record, others: list[Record], alike: list[Trace], state: object
     ) -> Trace:
         host, start = self._host, time.perf_counter()
-        earlier = [self._traces[own].spec for own in alike]
+        earlier = [self._traces[other].spec for other in alike]
         spec = _generalise(others, earlier or self._guess(record))
         digests = {line.op for line in record.structure.lines if "::" not in line.op}
         if not digests <= host.library.templates.keys():
@@ -69,11 +69,13 @@ class TraceCache:
     def _guess(self, record: Record) -> list[TraceSpec]:
         """Where sizes have varied, so will those of a new structure that are fixed nowhere else."""
         varied = [
-            own.spec.sizes for own in self._traces.values() if any(map(is_symbolic, own.spec.sizes))
+            entry.spec.sizes
+            for entry in self._traces.values()
+            if any(map(is_symbolic, entry.spec.sizes))
         ]
         if not varied:
             return []
-        fixed = {size for own in varied for size in own if not is_symbolic(size)}
+        fixed = {size for pattern in varied for size in pattern if not is_symbolic(size)}
         fixed.update(size for weight in self._host.weights.values() for size in weight.shape)
         sizes = tuple(
             size if size in fixed else symbol(record.sizes.index(size)) for size in record.sizes
@@ -90,12 +92,12 @@ class TraceCache:
         kept = list(self._traces.values())
         if not kept:
             return "it is the first"
-        if all(own.state != state for own in kept):
+        if all(entry.state != state for entry in kept):
             return "a weight's type or requires_grad, or a buffer's shape, changed"
         lines = record.structure.lines
 
-        def shared(own: _Entry) -> int:
-            pairs = enumerate(zip(lines, own.structure.lines, strict=False))
+        def shared(entry: _Entry) -> int:
+            pairs = enumerate(zip(lines, entry.structure.lines, strict=False))
             return next((at for at, (new, old) in pairs if new != old), len(lines) - 1)
 
         module = lines[max(map(shared, kept))].context.module if lines else ""
@@ -108,8 +110,8 @@ def _generalise(records: Sequence[Record], earlier: Sequence[TraceSpec]) -> Trac
     seen: list[Any] = [*records, *earlier]
     sizes = [
         column[0] if len(set(column)) == 1 else symbol(firsts.setdefault(column, index))
-        for index, column in enumerate(zip(*(own.sizes for own in seen), strict=True))
+        for index, column in enumerate(zip(*(example.sizes for example in seen), strict=True))
     ]
-    columns = zip(*(own.numbers for own in seen), strict=True)
+    columns = zip(*(example.numbers for example in seen), strict=True)
     numbers = [column[0] if len(set(map(repr, column))) == 1 else None for column in columns]
     return TraceSpec(tuple(sizes), tuple(numbers))

@@ -40,7 +40,7 @@ class Checks:
         return self._values[-1]
 
     def add_length(self, container: Any) -> None:
-        if not any(container is own for own in self._sized):
+        if not any(container is known for known in self._sized):
             self._sized.append(container)
             self._lengths.append(len(container))
 

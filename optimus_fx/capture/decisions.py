@@ -84,7 +84,7 @@ class Decisions:
     def is_inlined(self, kind: object, path: str) -> bool:
         """A first layer often does more than the rest. After a second, the rest are not tried."""
         layers = self.inlined.get(kind, ())
-        return len(layers) > 1 or any(path == own for own, _ in layers)
+        return len(layers) > 1 or any(path == known for known, _ in layers)
 
     def copy(self) -> "Decisions":
         return Decisions(**{name: copy.copy(item) for name, item in vars(self).items()})

@@ -110,18 +110,19 @@ class Recorder:
 
     def input(self, tensor: Tensor, provenance: Provenance = Provenance()) -> Deferred:  # noqa: B008
         meta = torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
-        own = defer(Ref("input", len(self.inputs)), meta, self.device, Memory(False), False)
-        own.host, own.recorder, own.has_weights = tensor, self, False
+        deferred = defer(Ref("input", len(self.inputs)), meta, self.device, Memory(False), False)
+        deferred.host, deferred.recorder, deferred.has_weights = tensor, self, False
         self.inputs.append((tensor, provenance))
-        return own
+        return deferred
 
     def result(self, meta: Tensor, needs_gradient: bool, memory: Memory | None = None) -> Deferred:
         needs_gradient &= meta.is_floating_point() or meta.is_complex()
         ref = Ref("value", len(self.values))
-        own = defer(ref, meta, self.device, memory or Memory(False, first=ref.key), needs_gradient)
-        own.recorder = self
-        self.values.append(own)
-        return own
+        memory = memory or Memory(False, first=ref.key)
+        deferred = defer(ref, meta, self.device, memory, needs_gradient)
+        deferred.recorder = self
+        self.values.append(deferred)
+        return deferred
 
     def close(self) -> None:
         """Its tensors refer to it, so without this only the garbage collector would free them."""
@@ -137,23 +138,23 @@ class Recorder:
             return result
         given: list[Deferred] = []
 
-        def split(item: Any) -> tuple[Any, Any]:
+        def split(arg: Any) -> tuple[Any, Any]:
             """What the line has, and what the meta kernel takes."""
-            if isinstance(item, Tensor):
-                own = item if type(item) is Deferred else self.stand_in(item)
-                self.check_owner(own)
-                given.append(own)
-                return own.ref, own.meta
-            if isinstance(item, list | tuple):
-                pairs = list(map(split, item))
+            if isinstance(arg, Tensor):
+                tensor = arg if type(arg) is Deferred else self.stand_in(arg)
+                self.check_owner(tensor)
+                given.append(tensor)
+                return tensor.ref, tensor.meta
+            if isinstance(arg, list | tuple):
+                pairs = list(map(split, arg))
                 return [ref for ref, _ in pairs], [meta for _, meta in pairs]
-            if isinstance(item, torch.Generator):
+            if isinstance(arg, torch.Generator):
                 raise Refusal("it draws from its own torch.Generator. Use the default one.")
-            return (_META, _META) if isinstance(item, torch.device) else (item, item)
+            return (_META, _META) if isinstance(arg, torch.device) else (arg, arg)
 
         refs, metas = split(args)
         named_refs, named_metas = (
-            dict(zip(kwargs, own, strict=True)) for own in split([*kwargs.values()])
+            dict(zip(kwargs, half, strict=True)) for half in split([*kwargs.values()])
         )
         op = aten.reshape.default if op is aten.view.default else op  # strides may differ later
         needs_gradient = (
@@ -169,22 +170,22 @@ class Recorder:
             return output
         results, numbers = [], []
         for meta in [output] if isinstance(output, Tensor) else output:
-            same = next((own for own in given if own.meta is meta), None)
+            same = next((arg for arg in given if arg.meta is meta), None)
             if not isinstance(meta, Tensor):  # CUDA's attention kernels return lengths too
                 same = meta
             if same is None and meta is not None:
                 storage = meta.untyped_storage()
-                base = next((own for own in given if own.meta.untyped_storage() is storage), None)
+                base = next((arg for arg in given if arg.meta.untyped_storage() is storage), None)
                 results.append(
                     self.result(meta, needs_gradient, None if base is None else base.memory)
                 )
             else:
                 results.append(same)  # type: ignore[arg-type]
             numbers.append(None if same is not None or meta is None else results[-1].ref.key)
-        has_weights = any(own.has_weights for own in given)
-        for own in results:
-            if type(own) is Deferred:
-                own.has_weights = has_weights
+        has_weights = any(arg.has_weights for arg in given)
+        for result in results:
+            if type(result) is Deferred:
+                result.has_weights = has_weights
         if is_mutating(op) or any(number is not None for number in numbers):
             self.lines.append(Line(op, refs, named_refs, tuple(numbers), self.context))
         if torch.Tag.inplace_view in op.tags:
@@ -204,8 +205,8 @@ class Recorder:
 
     def _on_host(self, op: Any, args: Any, kwargs: Any, given: list[Deferred]) -> Any:
         """For an operator whose meta kernel has just raised."""
-        if all(own.host is not None for own in given):
-            result = op(*map(_values, args), **{key: _values(own) for key, own in kwargs.items()})
+        if all(tensor.host is not None for tensor in given):
+            result = op(*map(_values, args), **{key: _values(arg) for key, arg in kwargs.items()})
             return self.input(result) if isinstance(result, Tensor) else result
         if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags) or (
             op in (aten.item.default, aten.is_nonzero.default)
@@ -228,17 +229,17 @@ def earlier_call(tensor: Tensor) -> str:
     )
 
 
-def _values(item: Any) -> Any:
+def _values(arg: Any) -> Any:
     """Those of a host tensor, or None."""
-    if isinstance(item, list | tuple):
-        return list(map(_values, item))
-    return item.host if type(item) is Deferred else item
+    if isinstance(arg, list | tuple):
+        return list(map(_values, arg))
+    return arg.host if type(arg) is Deferred else arg
 
 
 def _index(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
     """A mask becomes positions, so that its count is a size."""
     tensor, indices, *rest = args
-    if not any(own is not None and own.dtype in _MASKS for own in indices):
+    if not any(index is not None and index.dtype in _MASKS for index in indices):
         return None
     positions: list[Any] = []
     for index in indices:
@@ -249,7 +250,7 @@ def _index(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
             raise NeedsValues
         if mask.shape != tensor.shape[len(positions) : len(positions) + mask.dim()]:
             raise Refusal(f"a mask of shape {tuple(mask.shape)} indexes {tuple(tensor.shape)}.")
-        positions += [recorder.derived(own, index) for own in mask.nonzero().unbind(1)]
+        positions += [recorder.derived(column, index) for column in mask.nonzero().unbind(1)]
     return recorder.dispatch(op, (tensor, positions, *rest), kwargs)
 
 

@@ -75,13 +75,13 @@ class DryRun:
                 raise NoTemplate(_IN_THE_RECORD[line.op])
             if is_mutating(line.op) and not self._is_own(refs_in(line.args)[0].key):
                 raise NoTemplate("it changes one of its arguments in place")
-        tensors = (list(map(id, own.tensors)) for own in (given, after))
+        tensors = (list(map(id, call.tensors)) for call in (given, after))
         if after.structure != given.structure or next(tensors) != next(tensors):
             raise NoTemplate("it changes one of its arguments")
-        for item in filter(torch.is_tensor, tree_leaves(output)):
-            is_result = type(item) is Deferred and item.ref.kind == "value"
-            is_given = any(item is own for own in given.originals)
-            if not is_given and not (is_result and self._is_own(item.ref.key)):
+        for tensor in filter(torch.is_tensor, tree_leaves(output)):
+            is_result = type(tensor) is Deferred and tensor.ref.kind == "value"
+            is_given = any(tensor is original for original in given.originals)
+            if not is_given and not (is_result and self._is_own(tensor.ref.key)):
                 raise NoTemplate("it returns a view of an input, or a tensor that needs no weight")
         if collected_outputs() != self._collected:
             raise NoTemplate("transformers collects outputs from inside it")
@@ -94,9 +94,9 @@ class DryRun:
     def checking_for_effects(self) -> Iterator[None]:
         """Around the trace, which runs the code again. It must then leave everything as it is."""
         before = Snapshot((self.unit.root, *self.given.objects), self.reads, self.unit.path)
-        for item, name in zip(before.tensors, before.names, strict=True):
-            is_result = type(item) is Deferred and item.ref.kind == "value"
-            if is_result and item.ref.key >= self._first_value:  # type: ignore[attr-defined]
+        for tensor, name in zip(before.tensors, before.names, strict=True):
+            is_result = type(tensor) is Deferred and tensor.ref.kind == "value"
+            if is_result and tensor.ref.key >= self._first_value:  # type: ignore[attr-defined]
                 raise NoTemplate(f"it keeps a tensor that it computes, in {name}")
         attributes = SavedAttributes(self.modules)
         try:

@@ -99,9 +99,9 @@ class ForwardRun(Listener):
         context, mode, recorder = self.context, self.mode, self._recorder
         arguments = mode.arguments(self.microbatch)
         self._fields = {
-            name: item
-            for name, item in arguments.items()
-            if not any(isinstance(leaf, Tensor | bool | None) for leaf in tree_leaves(item))
+            name: field
+            for name, field in arguments.items()
+            if not any(isinstance(leaf, Tensor | bool | None) for leaf in tree_leaves(field))
         }
         deferred.current.recorder = recorder
         try:
@@ -199,12 +199,12 @@ class ForwardRun(Listener):
         if self.decisions.keeps_caches:
             return args, kwargs
 
-        def screen(item: Any) -> Any:
-            if id(item) not in self._cache_users:
-                if type(item) is Unread or isinstance(item, Tensor) or not is_empty_cache(item):
-                    return item
-                self._cache_users[id(item)] = item, set()
-            users = self._cache_users[id(item)][1]
+        def screen(arg: Any) -> Any:
+            if id(arg) not in self._cache_users:
+                if type(arg) is Unread or isinstance(arg, Tensor) or not is_empty_cache(arg):
+                    return arg
+                self._cache_users[id(arg)] = arg, set()
+            users = self._cache_users[id(arg)][1]
             if frame.path in users:
                 self.decisions.keeps_caches = True
                 raise Restart
@@ -212,10 +212,10 @@ class ForwardRun(Listener):
             self.has_dropped_cache = True
             return None
 
-        return tuple(map(screen, args)), {name: screen(item) for name, item in kwargs.items()}
+        return tuple(map(screen, args)), {name: screen(arg) for name, arg in kwargs.items()}
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
-        tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         with DisableTorchFunction():
             is_deferred = any(map(self.mode.is_deferred, tensors))
         if not is_deferred:
@@ -306,11 +306,11 @@ def _loss_of(output: Any) -> Tensor:
     if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
         return loss.reshape(())
     if isinstance(loss, Tensor):
-        found = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
+        got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
     else:
-        found = f"a {type(output).__name__} with no loss"
+        got = f"a {type(output).__name__} with no loss"
     raise NoLoss(
-        f"The model's forward returned {found}. It must return a scalar loss, or an object or "
+        f"The model's forward returned {got}. It must return a scalar loss, or an object or "
         "dict with `loss`. A Hugging Face model does so when the batch has `labels`."
     )
 

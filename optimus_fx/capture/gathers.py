@@ -60,7 +60,7 @@ class _Folder:
                     self._cut.update(results)
                     joins += [line] if name in _JOINS else []
         folded = {id(line): self._gather(line) for line in joins}
-        return [own for line in given for own in folded.get(id(line)) or [line]]
+        return [new for line in given for new in folded.get(id(line)) or [line]]
 
     def _tensor(self, ref: Ref) -> Deferred:
         if ref.kind == "input":
@@ -90,10 +90,10 @@ class _Folder:
         if line is None or (is_whole and name_of(line) != "expand"):
             self._rows[ref] = self._source(ref, list(tensor.meta.shape), like.shape[-1])
             return self._rows[ref]
-        inputs = [self._moved(own, like) for own in refs_in(line.args)]
+        inputs = [self._moved(arg, like) for arg in refs_in(line.args)]
         results = [Ref("value", key) for key in line.results]
-        found = _move(line, inputs, [self._tensor(own).meta for own in results], like.shape[-1])
-        self._rows.update(zip(results, found, strict=True))
+        moved = _move(line, inputs, [self._tensor(out).meta for out in results], like.shape[-1])
+        self._rows.update(zip(results, moved, strict=True))
         return self._rows[ref]
 
     def _source(self, ref: Ref, sizes: list[int], width: int) -> _Rows:
@@ -113,9 +113,9 @@ class _Folder:
         recorder, lines = self._recorder, []
 
         def call(op: Any, *args: Any) -> Ref:
-            own = recorder.result(meta, False).ref  # only its number matters
-            lines.append(Line(op, args, {}, (own.key,), join.context))
-            return own
+            made = recorder.result(meta, False).ref  # only its number matters
+            lines.append(Line(op, args, {}, (made.key,), join.context))
+            return made
 
         rows = [
             call(aten.reshape.default, call(aten.movedim.int, ref, dim, -1), [-1, meta.shape[-1]])
@@ -149,23 +149,23 @@ def _move(line: Line, inputs: list[_Rows], results: list[Tensor], width: int) ->
         sizes[dim] = 1
         return [_Rows(numbers.expand(sizes) if name == "expand" else numbers.reshape(sizes), dim)]
     if name in _JOINS:
-        if any(own.dim != dim for own in inputs):
+        if any(rows.dim != dim for rows in inputs):
             raise _NotRows
         along = line.args[1] if len(line.args) > 1 else line.kwargs.get("dim", 0)
         along %= results[0].dim()
         if name != "stack" and along == dim:
             raise _NotRows
-        joined = line.op([own.numbers for own in inputs], along)
+        joined = line.op([rows.numbers for rows in inputs], along)
         return [_Rows(joined, dim + (name == "stack" and along <= dim))]
     # Only the features have a stride in the probe, so a view of it shows where they have gone.
     whole = numbers.expand(*numbers.shape[:dim], width, *numbers.shape[dim + 1 :])
     strides = [int(at == dim) for at in range(whole.dim())]
     probe = torch.empty(width).as_strided(whole.shape, strides)
     outputs = (results_of(line.op(base, *line.args[1:], **line.kwargs)) for base in (whole, probe))
-    found = []
+    placed = []
     for moved, view in zip(*outputs, strict=True):
         dims = [at for at, step in enumerate(view.stride()) if (step, view.shape[at]) == (1, width)]
         if len(dims) != 1:
             raise _NotRows
-        found.append(_Rows(moved.narrow(dims[0], 0, 1), dims[0]))
-    return found
+        placed.append(_Rows(moved.narrow(dims[0], 0, 1), dims[0]))
+    return placed

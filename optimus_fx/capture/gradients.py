@@ -41,5 +41,5 @@ def _is_plain_sum(node: Node) -> bool:
         calls(node, aten.add.Tensor)
         and len(node.users) <= 1
         and not node.kwargs
-        and all(isinstance(item, Node) and shape(item) == shape(node) for item in node.args)
+        and all(isinstance(arg, Node) and shape(arg) == shape(node) for arg in node.args)
     )

@@ -173,20 +173,20 @@ class HostMode(TorchFunctionMode):
 
     def _compute(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         name = func.__name__
-        if self._recorder.device != _CPU or not all(item.is_cpu for item in tensors):
+        if self._recorder.device != _CPU or not all(tensor.is_cpu for tensor in tensors):
             if name == "cuda":
                 return self._model.on_host(args[0])
             if (written := _written(name, args, kwargs)) is not None:
                 self._check_is_new(written)
             args, kwargs = _mapped((args, kwargs), self._model.on_host, _CPU)
-            args = [_CPU if name == "to" and isinstance(item, str) else item for item in args]
+            args = [_CPU if name == "to" and isinstance(arg, str) else arg for arg in args]
             kwargs.update({"device": _CPU} if "device" in kwargs else {})
             tensors = _tensors_in((args, kwargs), [])
         if kwargs.get("generator") is not None:
             raise Refusal("it draws from its own torch.Generator. Use the default one.")
         if (written := _written(name, args, kwargs)) is not None:
             self._before_write(written)
-        tags = [self._tag(item) for item in tensors]
+        tags = [self._tag(tensor) for tensor in tensors]
         result = func(*args, **kwargs)
         if name in _READS and tags and tags[0].role == "count":
             self._recorder.counts_read.append(result)
@@ -211,7 +211,7 @@ class HostMode(TorchFunctionMode):
         for index, tensor in enumerate(results):
             if (storage := _storage(tensor)) is None:
                 continue
-            if not is_write and any(tensor is item for item in given):
+            if not is_write and any(tensor is arg for arg in given):
                 continue
             if storage is first and not is_write:
                 setattr(tensor, _VIEW, (call, index))
@@ -219,10 +219,10 @@ class HostMode(TorchFunctionMode):
             is_ids = not tensor.is_floating_point() and tensor.dtype != torch.bool
             tag = _Tag(self._identity, fields, carries if is_ids else _NOTHING)
             is_number = not tensor.dim() and bool(fields) and not is_write
-            has_count = any(own.role == "count" for own in tags) or any(
-                hasattr(x, _STEP) for x in given
+            has_count = any(source.role == "count" for source in tags) or any(
+                hasattr(arg, _STEP) for arg in given
             )
-            if is_number and all(own.role == "given" or not own.fields for own in tags):
+            if is_number and all(source.role == "given" or not source.fields for source in tags):
                 tag = tag._replace(role="given")
             elif is_number and name in ("sum", "count_nonzero"):
                 tag = tag._replace(role="count")
@@ -233,12 +233,13 @@ class HostMode(TorchFunctionMode):
                 setattr(tensor, _STEP, (call, [*tags, tag]))
             setattr(storage, _TAG, tag)
 
-    def _note_mean(self, mean: Tensor, of: Tensor, tag: _Tag) -> None:
+    def _note_mean(self, mean: Tensor, values: Tensor, tag: _Tag) -> None:
         """It is one count over another."""
-        counts, own = (of.sum(), mean.new_tensor(of.numel())), tag._replace(role="count")
+        counts = values.sum(), mean.new_tensor(values.numel())
+        count_tag = tag._replace(role="count")
         for count in counts:
-            setattr(count.untyped_storage(), _TAG, own)
-        setattr(mean, _STEP, ((torch.div, counts, {}), [own, own, tag]))
+            setattr(count.untyped_storage(), _TAG, count_tag)
+        setattr(mean, _STEP, ((torch.div, counts, {}), [count_tag, count_tag, tag]))
 
     def _tag(self, tensor: Tensor) -> _Tag:
         tag = getattr(_storage(tensor), _TAG, None) or _Tag(None)
@@ -261,16 +262,16 @@ class HostMode(TorchFunctionMode):
         """Inputs of the record, and the caller's batch, must keep the values that they have."""
         self._check_is_new(tensor)
         storage = _storage(tensor)
-        self._backups += [(own, own.clone()) for own in self._batch.pop(storage, ())]
+        self._backups += [(field, field.clone()) for field in self._batch.pop(storage, ())]
         self._detach_inputs(storage)
 
     def _detach_inputs(self, storage: Any) -> None:
         inputs = self._recorder.inputs
-        for index, (own, provenance) in enumerate(inputs):
-            if _storage(own) is storage:
-                inputs[index] = own.clone(), provenance
+        for index, (tensor, provenance) in enumerate(inputs):
+            if _storage(tensor) is storage:
+                inputs[index] = tensor.clone(), provenance
         for cache in (self._inputs, self._forms):
-            for key in [key for key, (own, *_) in cache.items() if _storage(own) is storage]:
+            for key in [key for key, (tensor, *_) in cache.items() if _storage(tensor) is storage]:
                 del cache[key]
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -328,10 +329,11 @@ class HostMode(TorchFunctionMode):
     def form_of(self, mask: Tensor) -> tuple[masks.Form | None, Tensor]:
         """With its keys, if it has one."""
         if id(mask) not in self._forms:
-            keys = own = self._model.on_host(mask)
-            if (form := masks.find_form(own)) is not None:
-                keys = masks.keys_of(own)
-                setattr(keys.untyped_storage(), _TAG, _Tag(self._identity, self._tag(own).fields))
+            keys = cpu_mask = self._model.on_host(mask)
+            if (form := masks.find_form(cpu_mask)) is not None:
+                keys = masks.keys_of(cpu_mask)
+                tag = _Tag(self._identity, self._tag(cpu_mask).fields)
+                setattr(keys.untyped_storage(), _TAG, tag)
             self._forms[id(mask)] = mask, form, keys
         return self._forms[id(mask)][1:]
 
@@ -353,16 +355,16 @@ class HostMode(TorchFunctionMode):
             return known[1]
 
     def _new_stand_in(self, tensor: Tensor) -> Deferred:
-        if (own := self._model.stand_in(tensor)) is not None:
-            return own
+        if (state := self._model.stand_in(tensor)) is not None:
+            return state
         tag = self._tag(tensor := self._model.on_host(tensor))
-        fields, carries = (tuple(sorted(own)) for own in (tag.fields, tag.carries))
+        fields, carries = (tuple(sorted(names)) for names in (tag.fields, tag.carries))
         return self._recorder.input(tensor, Provenance(fields, carries, tag.role))
 
     def _view_of_deferred(self, tensor: Tensor) -> Deferred:
-        root, own = self._taken_over[_storage(tensor)]
+        root, deferred = self._taken_over[_storage(tensor)]
         if tensor is root:
-            return own
+            return deferred
         if not hasattr(tensor, _VIEW):
             raise NeedsValues
         (func, args, kwargs), index = getattr(tensor, _VIEW)
@@ -379,27 +381,27 @@ def _storage(tensor: Tensor) -> Any:
 
 def _written(name: str, args: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
     is_write = (name[-1] == "_" and name[-2] != "_") or name in _WRITES or kwargs.get("inplace")
-    found = args[0] if is_write and args and name != "requires_grad_" else kwargs.get("out")
-    return found if isinstance(found, Tensor) else None
+    target = args[0] if is_write and args and name != "requires_grad_" else kwargs.get("out")
+    return target if isinstance(target, Tensor) else None
 
 
-def _tensors_in(item: Any, found: list[Tensor]) -> list[Tensor]:
-    if isinstance(item, Tensor):
-        found.append(item)
-    elif isinstance(item, list | tuple | dict):
-        for member in item.values() if isinstance(item, dict) else item:
+def _tensors_in(arg: Any, tensors: list[Tensor]) -> list[Tensor]:
+    if isinstance(arg, Tensor):
+        tensors.append(arg)
+    elif isinstance(arg, list | tuple | dict):
+        for member in arg.values() if isinstance(arg, dict) else arg:
             if type(member) is Tensor or type(member) is Deferred:
-                found.append(member)
+                tensors.append(member)
             elif type(member) not in _NO_TENSORS:
-                _tensors_in(member, found)
-    return found
+                _tensors_in(member, tensors)
+    return tensors
 
 
-def _mapped(item: Any, change: Callable[[Tensor], Tensor], device: torch.device) -> Any:
-    if isinstance(item, Tensor):
-        return change(item)
-    if type(item) in (list, tuple):
-        return type(item)([_mapped(member, change, device) for member in item])
-    if type(item) is dict:
-        return {key: _mapped(member, change, device) for key, member in item.items()}
-    return device if isinstance(item, torch.device) else item
+def _mapped(arg: Any, change: Callable[[Tensor], Tensor], device: torch.device) -> Any:
+    if isinstance(arg, Tensor):
+        return change(arg)
+    if type(arg) in (list, tuple):
+        return type(arg)([_mapped(member, change, device) for member in arg])
+    if type(arg) is dict:
+        return {key: _mapped(member, change, device) for key, member in arg.items()}
+    return device if isinstance(arg, torch.device) else arg

@@ -65,7 +65,7 @@ class HostPass:
         modules = dict(self._model.named_modules())
         tensors = self._tensors(modules)
         paths = {id(module): path for path, module in modules.items()}
-        holders = frozenset(own for path in self.outline.blocks for own in prefixes(path)[:-1])
+        holders = frozenset(outer for path in self.outline.blocks for outer in prefixes(path)[:-1])
         backward &= any(weight.trains for weight in self.weights.values())
         context = StepContext(
             self._model, self._device, tensors, paths, self._stubs, holders, self.library, backward
@@ -92,12 +92,14 @@ class HostPass:
                     "Finish building the model first."
                 )
         kinds = (
-            [(item.dtype, item.shape, item.requires_grad) for item in parameters.values()],
-            [(name, item.dtype, item.shape) for name, item in buffers.items()],
+            [(param.dtype, param.shape, param.requires_grad) for param in parameters.values()],
+            [(name, buffer.dtype, buffer.shape) for name, buffer in buffers.items()],
         )
         if kinds != self._kinds:
             self._kinds = kinds
-            self.weights = {name: weight_of(own, self._dtype) for name, own in parameters.items()}
+            self.weights = {
+                name: weight_of(param, self._dtype) for name, param in parameters.items()
+            }
             self.library.bindings.clear()
         return ModelTensors(parameters, self.weights, buffers, self._device)
 
@@ -246,7 +248,7 @@ class _Step:
             self._check_changes(changes)
             after = SavedAttributes(self._watched)
             again = self._record_with_retries(microbatch, seed, after)
-            counters = [name for name, x in after.changes().items() if type(x) in (int, float)]
+            counters = [name for name, new in after.changes().items() if type(new) in (int, float)]
             after.restore()
             if not record.equals(again):
                 names = ", ".join(sorted(changes))
@@ -305,12 +307,12 @@ class _Step:
 
 def _members(modules: dict[str, nn.Module], kind: str) -> dict[str, Any]:
     """As `named_parameters` or `named_buffers` gives them, without another walk of the model."""
-    found: dict[int, tuple[str, Any]] = {}
+    by_id: dict[int, tuple[str, Any]] = {}
     for path, module in modules.items():
-        for name, item in vars(module)[kind].items():
-            if item is not None and id(item) not in found:
-                found[id(item)] = f"{path}.{name}" if path else name, item
-    return dict(found.values())
+        for name, tensor in vars(module)[kind].items():
+            if tensor is not None and id(tensor) not in by_id:
+                by_id[id(tensor)] = f"{path}.{name}" if path else name, tensor
+    return dict(by_id.values())
 
 
 @contextlib.contextmanager

@@ -21,21 +21,19 @@ _VARLEN = "optimus_fx_flash_varlen"
 _IMPLEMENTATION = "_attn_implementation_internal"
 
 
-def is_empty_cache(item: object) -> bool:
+def is_empty_cache(arg: object) -> bool:
     """A key-value cache, which `forward` makes even in training unless it is told not to."""
     caches = sys.modules.get("transformers.cache_utils")
-    if caches is None or not isinstance(item, caches.Cache):
+    if caches is None or not isinstance(arg, caches.Cache):
         return False
-    parts = [own for own in vars(item).values() if isinstance(own, caches.Cache)] or [item]
+    parts = [inner for inner in vars(arg).values() if isinstance(inner, caches.Cache)] or [arg]
     return not any(_holds_tensor(layer) for part in parts for layer in getattr(part, "layers", ()))
 
 
 def _holds_tensor(layer: object) -> bool:
     """A single number is only a setting, such as the width of a window."""
-    held = (
-        x for own in vars(layer).values() for x in (own.values() if type(own) is dict else [own])
-    )
-    return any(isinstance(item, torch.Tensor) and item.dim() for item in held)
+    groups = (attr.values() if type(attr) is dict else [attr] for attr in vars(layer).values())
+    return any(isinstance(held, torch.Tensor) and held.dim() for group in groups for held in group)
 
 
 def is_output_collector(variable: contextvars.ContextVar[Any]) -> bool:
@@ -53,22 +51,22 @@ def collected_kinds() -> tuple[str, ...]:
 
 
 def collected_outputs() -> int:
-    return sum(len(own) for own in _collected().values() if isinstance(own, list))
+    return sum(len(outputs) for outputs in _collected().values() if isinstance(outputs, list))
 
 
 @contextlib.contextmanager
 def standard_attention(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Flash attention becomes SDPA, and attention over packed windows becomes one operator."""
-    own = [(module, vars(module)["config"]) for module in modules if "config" in vars(module)]
-    own = [pair for pair in own if hasattr(pair[1], _IMPLEMENTATION)]
+    pairs = [(module, vars(module)["config"]) for module in modules if "config" in vars(module)]
+    pairs = [pair for pair in pairs if hasattr(pair[1], _IMPLEMENTATION)]
     with contextlib.ExitStack() as stack:
-        for config in {id(config): config for _, config in own}.values():
+        for config in {id(config): config for _, config in pairs}.values():
             if "flash" in str(getattr(config, _IMPLEMENTATION)):
                 stack.enter_context(_setting(config, _IMPLEMENTATION, "sdpa"))
                 # Flash attention always keeps packed samples apart, but SDPA only with no cache.
                 stack.enter_context(_setting(config, "use_cache", False))
         copies: dict[int, Any] = {}
-        for module, config in own:
+        for module, config in pairs:
             if _attends_to_windows(module) and config._attn_implementation in ("sdpa", "eager"):
                 if id(config) not in copies:
                     copies[id(config)] = _with_varlen(config)
@@ -77,14 +75,14 @@ def standard_attention(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _setting(owner: object, name: str, item: object) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own.update(dict.fromkeys(before, item))
+def _setting(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes.update(dict.fromkeys(before, value))
     try:
         yield
     finally:
-        own.update(before)
+        attributes.update(before)
 
 
 def _attends_to_windows(module: nn.Module) -> bool:
@@ -99,7 +97,7 @@ def _has_packed_path(forward: Any) -> bool:
     if code is None or "cu_seqlens" not in code.co_varnames:
         return False
     keywords = (
-        name for item in code.co_consts for name in (item if type(item) is tuple else [item])
+        name for const in code.co_consts for name in (const if type(const) is tuple else [const])
     )
     return "ALL_ATTENTION_FUNCTIONS" in code.co_names and "cu_seq_lens_q" in keywords
 

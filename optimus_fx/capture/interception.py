@@ -103,9 +103,9 @@ _PATCHES = (
 
 
 @contextlib.contextmanager
-def patched(owner: Any, name: str, item: Any) -> Iterator[None]:
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = vars(owner).get(name, _MISSING)
-    setattr(owner, name, item)
+    setattr(owner, name, value)
     try:
         yield
     finally:

@@ -100,11 +100,11 @@ class LayerCalls:
         return self._tensor(given, tensor)
 
     def _tensor(self, given: Arguments, tensor: Tensor) -> TensorKind:
-        own = self._mode.stand_in(tensor)
-        self._recorder.check_owner(own)
+        arg = self._mode.stand_in(tensor)
+        self._recorder.check_owner(arg)
         given.originals.append(tensor)
-        is_activation = own.has_weights or (not given.tensors and own.meta.is_floating_point())
-        return given.add_tensor(own, own.meta, trains(own), is_activation)
+        is_activation = arg.has_weights or (not given.tensors and arg.meta.is_floating_point())
+        return given.add_tensor(arg, arg.meta, trains(arg), is_activation)
 
     def _describe(self, tensor: Tensor) -> tuple[Any, list[int]]:
         """Of a tensor that is no argument. The model's own have fixed shapes."""
@@ -142,17 +142,17 @@ class LayerCalls:
                 continue
             if snapshot.description != template.description:
                 continue
-            found = [snapshot.tensors[place] for place, _ in template.finds]
-            described = list(map(self._describe, found))
-            sizes = [size for _, own in described for size in own]
+            tensors = [snapshot.tensors[place] for place, _ in template.finds]
+            described = list(map(self._describe, tensors))
+            sizes = [size for _, varying in described for size in varying]
             if [kind for kind, _ in described] != [kind for _, kind in template.finds]:
                 continue
             if template.admits(given.sizes + sizes):
                 self._adopt(unit, signature, template, 0.0)
-                inputs: Any = [self._model.refs.get(id(item), item) for item in found]
-                inputs = Fixed(inputs) if all(type(item) is Ref for item in inputs) else inputs
+                inputs: Any = [self._model.refs.get(id(tensor), tensor) for tensor in tensors]
+                inputs = Fixed(inputs) if all(type(ref) is Ref for ref in inputs) else inputs
                 bindings = self._library.bindings.setdefault((id(unit.root), signature), [])
-                others = [own for own in bindings if own.template is not template]
+                others = [old for old in bindings if old.template is not template]
                 bindings[:] = [Binding(template, snapshot, inputs, sizes), *others][:_MAX_BINDINGS]
                 return bindings[0]
         return None
@@ -182,32 +182,35 @@ class LayerCalls:
             return "autocast, no_grad or the outputs that are collected changed"
         return "its arguments differ, as in a mask or a size of 1"
 
-    def _ref(self, item: Any) -> Ref:
-        if type(item) is Ref:
-            return item
-        self._recorder.check_owner(own := self._mode.stand_in(item))
-        return own.ref
+    def _ref(self, tensor: Any) -> Ref:
+        if type(tensor) is Ref:
+            return tensor
+        self._recorder.check_owner(deferred := self._mode.stand_in(tensor))
+        return deferred.ref
 
     def _emit(self, binding: Binding, given: Arguments) -> Any:
         template, recorder, sizes = binding.template, self._recorder, given.sizes + binding.sizes
         if template.opaque_calls:
             self._library.opaque_reads.watch(template.opaque_calls)
-        fixed, found = binding.inputs, []
+        fixed, extra = binding.inputs, []
         if type(fixed) is not Fixed:
-            fixed, found = Fixed(), list(map(self._ref, binding.inputs))
-        refs = [item.ref for item in given.tensors] + found
+            fixed, extra = Fixed(), list(map(self._ref, binding.inputs))
+        refs = [tensor.ref for tensor in given.tensors] + extra
         results = [
-            recorder.result(blank(shape(sizes), own.dtype, own.order), own.trains)
-            for shape, own in zip(template.shapes, template.results, strict=True)
+            recorder.result(blank(shape(sizes), output.dtype, output.order), output.trains)
+            for shape, output in zip(template.shapes, template.results, strict=True)
         ]
-        keys = tuple([own.ref.key for own in results])
+        keys = tuple([output.ref.key for output in results])
         recorder.lines.append(
             Line(template.digest, (refs, fixed, sizes), {}, keys, recorder.context)
         )
         if template.tree.is_leaf() and results:
             return results[0]
         places: Any = {"argument": given.originals, "result": results}
-        leaves = [places[k][x] if k in places else evaluate(x, sizes) for k, x in template.leaves]
+        leaves = [
+            places[kind][key] if kind in places else evaluate(key, sizes)
+            for kind, key in template.leaves
+        ]
         return tree_unflatten(leaves, template.tree)
 
     def _trace(
@@ -262,7 +265,7 @@ class LayerCalls:
                 path in inside and kind_of(inside[path], path) not in self._decisions.never_opaque
             )
 
-        calls = {root: iter(own) for root, own in dry_run.opaque_calls.items()}
+        calls = {root: iter(made) for root, made in dry_run.opaque_calls.items()}
         context = self._paths, unit.path, self._describe, calls, may_be_opaque
         trace = LayerTrace(self._recorder.device, *context)
         try:

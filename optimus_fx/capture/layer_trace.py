@@ -67,7 +67,7 @@ class LayerTrace(TorchFunctionMode, Listener):
         self._sizes: list[Any] = []
         self._inputs: list[Tensor] = []
         self._weights: dict[int, Weight] = {}
-        self._found: dict[int, tuple[Tensor, Any, Tensor]] = {}
+        self._extra: dict[int, tuple[Tensor, Any, Tensor]] = {}
         self._masks: dict[int, tuple[Tensor, Tensor, masks.Form]] = {}
 
     def template(
@@ -88,28 +88,28 @@ class LayerTrace(TorchFunctionMode, Listener):
                 leaves, tree = tree_flatten(function(args, kwargs))
                 leaves = tree_map_only(Tensor, self._fake, leaves)
                 leaves, results = _classify_leaves(leaves, arguments)
-                trains = tuple(item.requires_grad for item in results)
+                trains = tuple(tensor.requires_grad for tensor in results)
                 trace_backward = _backward_tracer(tracer, results, self._inputs)
                 gradients = trace_backward(trains)
         tracer.where = Origin
         graph = tracer.finish((results, gradients))
         snapshot = Snapshot((root, *given.objects), reads, self._path)
-        places = {id(item): place for place, item in enumerate(snapshot.tensors)}
-        for item, name in zip(snapshot.tensors, snapshot.names, strict=True):
-            if isinstance(item, FakeTensor):
+        places = {id(tensor): place for place, tensor in enumerate(snapshot.tensors)}
+        for tensor, name in zip(snapshot.tensors, snapshot.names, strict=True):
+            if isinstance(tensor, FakeTensor):
                 raise NoTemplate(f"it keeps a tensor that it computes, in {name}")
-        if not places.keys() >= self._found.keys():
+        if not places.keys() >= self._extra.keys():
             raise NoTemplate("it reaches a tensor in a way that cannot be followed")
         sizes = [tracer.size(size) for size in self._sizes]
         return Template(
             reads=reads,
             description=snapshot.description,
-            finds=[(places[key], kind) for key, (_, kind, _) in self._found.items()],
+            finds=[(places[key], kind) for key, (_, kind, _) in self._extra.items()],
             weights=self._weights,
-            differentiated=[item.requires_grad for item in self._inputs],
+            differentiated=[tensor.requires_grad for tensor in self._inputs],
             admits=checker(tracer.symbols.guards()),
             pinned=tuple(None if is_symbolic(size) else size for size in sizes),
-            leaves=[(kind, tracer.size(item)) for kind, item in leaves],
+            leaves=[(kind, tracer.size(leaf)) for kind, leaf in leaves],
             tree=tree,
             graph=graph,
             trains=trains,
@@ -151,11 +151,11 @@ class LayerTrace(TorchFunctionMode, Listener):
     def _fake(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
             return tensor
-        if id(tensor) not in self._found:
+        if id(tensor) not in self._extra:
             kind, hints = self._describe(tensor)
             with torch.enable_grad():  # its first use may be under `no_grad`, and a later one not
-                self._found[id(tensor)] = tensor, kind, self._input(kind, iter(hints))
-        return self._found[id(tensor)][2]
+                self._extra[id(tensor)] = tensor, kind, self._input(kind, iter(hints))
+        return self._extra[id(tensor)][2]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs or {}))
@@ -199,21 +199,21 @@ class LayerTrace(TorchFunctionMode, Listener):
         weights = list(map(self._fake, parameters_of(module)))
         handle = None if handle is None else self._fake(handle)
         call = next(self._opaque[root])
-        kwargs = {name: item for name, item in kwargs.items() if name not in call.replaced}
+        kwargs = {name: arg for name, arg in kwargs.items() if name not in call.replaced}
         given = tree_map_only(Tensor, self._fake, (args, kwargs))
         return trace_opaque(self._tracer, call, handle, weights, given)
 
 
 def _classify_leaves(leaves: list[Any], arguments: list[Tensor]) -> tuple[list[Any], list[Tensor]]:
     """What each leaf of a layer's result is, and the distinct new tensors among them."""
-    places = {id(item): ("argument", place) for place, item in enumerate(arguments)}
+    places = {id(tensor): ("argument", place) for place, tensor in enumerate(arguments)}
     results: list[Tensor] = []
-    for item in leaves:
-        if isinstance(item, Tensor) and id(item) not in places:
-            places[id(item)] = "result", len(results)
-            results.append(item)
-        elif not isinstance(item, Tensor | torch.SymInt | None | int | float | str):
-            raise NoTemplate(f"it returns a {type(item).__name__}")
+    for leaf in leaves:
+        if isinstance(leaf, Tensor) and id(leaf) not in places:
+            places[id(leaf)] = "result", len(results)
+            results.append(leaf)
+        elif not isinstance(leaf, Tensor | torch.SymInt | None | int | float | str):
+            raise NoTemplate(f"it returns a {type(leaf).__name__}")
     return [places[id(x)] if isinstance(x, Tensor) else ("constant", x) for x in leaves], results
 
 
@@ -226,11 +226,11 @@ def _backward_tracer(
     ]
 
     def trace(graded: tuple[bool, ...]) -> list[Tensor | None]:
-        wanted = [item for item in inputs if item.requires_grad]
-        roots, gradients = (list(itertools.compress(own, graded)) for own in (results, given))
-        found = tracer.gradients(roots, gradients, wanted) if roots else [None] * len(wanted)
-        by_input = dict(zip(map(id, wanted), found, strict=True))
-        return [by_input.get(id(item)) for item in inputs]
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        roots, gradients = (list(itertools.compress(side, graded)) for side in (results, given))
+        grads = tracer.gradients(roots, gradients, wanted) if roots else [None] * len(wanted)
+        by_input = dict(zip(map(id, wanted), grads, strict=True))
+        return [by_input.get(id(tensor)) for tensor in inputs]
 
     return trace
 

@@ -30,7 +30,7 @@ def find_form(mask: Tensor) -> Form | None:
     steps = np.arange(2 * count - 1) < count
     causal = np.lib.stride_tricks.sliding_window_view(steps, count)[::-1]
     is_causal = queries == count and all(
-        np.array_equal(own, causal & row) for own, row in zip(whole, keys, strict=True)
+        np.array_equal(sample, causal & row) for sample, row in zip(whole, keys, strict=True)
     )
     return Form(True, is_padded) if is_causal else None
 
@@ -73,13 +73,13 @@ def attend(given: dict[str, Any], keys: Tensor, form: Form) -> Tensor:
     query, key, value = tensors
     is_plain = not given.get("dropout_p") and not torch.is_autocast_enabled("cpu")
     is_plain &= query.is_cpu and torch.backends.cuda.flash_sdp_enabled()
-    is_plain &= all(own.dim() == 4 and own.dtype == query.dtype for own in tensors)
+    is_plain &= all(x.dim() == 4 and x.dtype == query.dtype for x in tensors)
     if not (is_plain and form.is_causal and form.is_padded) or not (
         query.shape == key.shape == value.shape and query.shape[2] == keys.shape[3]
     ):
         return F.scaled_dot_product_attention(**with_least_mask(given, keys, form))
-    shown, hidden = (torch.scalar_tensor(own, dtype=query.dtype) for own in (0, -math.inf))
+    shown, hidden = (torch.scalar_tensor(fill, dtype=query.dtype) for fill in (0, -math.inf))
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-    dense = (own if own.stride(3) == 1 else own.contiguous() for own in tensors)
+    dense = (x if x.stride(3) == 1 else x.contiguous() for x in tensors)
     mask = torch.where(keys, shown, hidden)
     return kernel(*dense, 0.0, True, attn_mask=mask, scale=given.get("scale"))[0]

@@ -53,9 +53,9 @@ def outline(model: nn.Module) -> Outline:
     }
     layers = {path for path in blocks if blocks.isdisjoint(prefixes(path)[:-1])}
     # A linear layer with adapters is no block. They lie in dicts, by the adapter's name.
-    dicts = [path for path, own in model.named_modules() if isinstance(own, nn.ModuleDict)]
+    dicts = [path for path, module in model.named_modules() if isinstance(module, nn.ModuleDict)]
     adapted = Counter(
-        x for path in dicts for x in prefixes(path)[:-1] for _ in range(matrices[path])
+        outer for path in dicts for outer in prefixes(path)[:-1] for _ in range(matrices[path])
     )
     several = (path for path in layers if matrices[path] - adapted[path] * (path not in items) > 1)
     return Outline(frozenset(layers), frozenset(several), frozenset(lists))

@@ -98,21 +98,20 @@ def nodes_of(call: OpaqueCall) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def opaque(module: Any, sizes: Sequence[int], *tensors: Tensor) -> tuple[Any, ...]:
         with autograd_bookkeeping(True), torch.set_grad_enabled(any(call.differentiated)):
             pairs = zip(tensors, call.differentiated, strict=True)
-            inputs = [tensor.detach().requires_grad_(own) for tensor, own in pairs]
+            inputs = [tensor.detach().requires_grad_(wants) for tensor, wants in pairs]
             leaves, _ = tree_flatten(call.run(module, inputs, sizes))
-        results = [item for item in leaves if isinstance(item, Tensor)]
-        found = [(item.dtype, list(item.shape)) for item in results]
-        expected = [
-            (own[0], shape) for own, shape in zip(call.results, call.shapes(sizes), strict=True)
-        ]
-        if found != expected:
+        results = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        actual = [(result.dtype, list(result.shape)) for result in results]
+        dtypes = (dtype for dtype, _, _ in call.results)
+        expected = list(zip(dtypes, call.shapes(sizes), strict=True))
+        if actual != expected:
             raise CaptureError(
                 f"The opaque {type(module).__name__ if module else call.function.__name__} "
-                f"returned {found}, where its first call suggested {expected}. The shapes of an "
+                f"returned {actual}, where its first call suggested {expected}. The shapes of an "
                 "opaque module's results must follow from those of its inputs: pad them, or move "
                 "the code that evens them out into the same module."
             )
-        return *(item.detach() for item in results), (module, inputs, results)
+        return *(result.detach() for result in results), (module, inputs, results)
 
     def opaque_backward(saved: Any, reached: set[int], *given: Tensor | None) -> tuple[Any, ...]:
         module, inputs, results = saved
@@ -126,10 +125,10 @@ def nodes_of(call: OpaqueCall) -> tuple[Callable[..., Any], Callable[..., Any]]:
         ):
             if pairs:
                 torch.autograd.backward(*zip(*pairs, strict=True))
-        own = zip(parameters_of(module), weights, strict=True)
-        reached.update(id(parameter) for parameter, weight in own if weight.grad is not None)
-        wanted = (item for item in inputs if item.requires_grad)
-        return tuple(torch.zeros_like(item) if item.grad is None else item.grad for item in wanted)
+        named = zip(parameters_of(module), weights, strict=True)
+        reached.update(id(parameter) for parameter, weight in named if weight.grad is not None)
+        wanted = (tensor for tensor in inputs if tensor.requires_grad)
+        return tuple(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in wanted)
 
     opaque.opaque_call = opaque_backward.opaque_call = call  # type: ignore[attr-defined]
     return opaque, opaque_backward
@@ -142,15 +141,15 @@ def trace_opaque(
     tensors: list[Tensor] = []
     sizes: list[Any] = []
 
-    def collect(item: Any) -> None:
-        if type(item) in (list, tuple, dict):
-            for member in item.values() if type(item) is dict else item:
+    def collect(arg: Any) -> None:
+        if type(arg) in (list, tuple, dict):
+            for member in arg.values() if type(arg) is dict else arg:
                 collect(member)
-        elif issubclass(type(item), Tensor):
-            tensors.append(item)
-            sizes.extend(size for size in item.shape if hint_of(size) > 1)
-        elif type(item) in (int, torch.SymInt) and hint_of(item) > 1:
-            sizes.append(item)
+        elif issubclass(type(arg), Tensor):
+            tensors.append(arg)
+            sizes.extend(size for size in arg.shape if hint_of(size) > 1)
+        elif type(arg) in (int, torch.SymInt) and hint_of(arg) > 1:
+            sizes.append(arg)
 
     collect(given)
     forward, backward = nodes_of(call)
@@ -170,10 +169,10 @@ def trace_opaque(
                 return forward, (nodes[0] if handles else None, sizes, *nodes[len(handles) :])
 
             *outputs, context.saved = tracer.call(Call(results, node), [*handles, *inputs])
-            context.kinds = [(item.shape, item.dtype) for item in inputs]
+            context.kinds = [(tensor.shape, tensor.dtype) for tensor in inputs]
             context.set_materialize_grads(False)
             pairs = zip(outputs, call.results, strict=True)
-            context.mark_non_differentiable(*(item for item, own in pairs if not own[2]))
+            context.mark_non_differentiable(*(output for output, result in pairs if not result[2]))
             return tuple(outputs)
 
         @staticmethod
@@ -187,16 +186,16 @@ def trace_opaque(
                 incoming = (None if gradient is None else next(rest) for gradient in gradients)
                 return backward, (*nodes[:2], *incoming)
 
-            present = [item for item in gradients if item is not None]
-            found = iter(tracer.call(Call(results, node), [context.saved, reached, *present]))
-            return tuple(next(found) if is_wanted else None for is_wanted in call.differentiated)
+            present = [gradient for gradient in gradients if gradient is not None]
+            grads = iter(tracer.call(Call(results, node), [context.saved, reached, *present]))
+            return tuple(next(grads) if is_wanted else None for is_wanted in call.differentiated)
 
     with listening(None):
         outputs = iter(Function.apply(*tensors, *weights))
     return tree_unflatten(
-        [next(outputs) if own is Tensor else own for own in call.leaves], call.tree
+        [next(outputs) if leaf is Tensor else leaf for leaf in call.leaves], call.tree
     )
 
 
 def differentiated(tensors: Sequence[Deferred]) -> tuple[bool, ...]:
-    return tuple(torch.is_grad_enabled() and trains(item) for item in tensors)
+    return tuple(torch.is_grad_enabled() and trains(tensor) for tensor in tensors)

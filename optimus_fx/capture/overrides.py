@@ -16,7 +16,7 @@ SET_DATA_ADVICE = (
     "assigning to `.data` goes behind the tracer's back. For a straight-through gradient, write "
     "`x + (f(x) - x).detach()`."
 )
-_SIGNATURES = {own: inspect.signature(own) for own in (F.cross_entropy, F.nll_loss)}
+_SIGNATURES = {loss: inspect.signature(loss) for loss in (F.cross_entropy, F.nll_loss)}
 
 
 def with_wide_norms(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -47,7 +47,7 @@ def holds_tensors(func: Any, args: Any) -> bool:
 
 
 def stacked(tensors: Any, kwargs: Any) -> Tensor:
-    joined = torch.stack([item.detach().reshape(()) for item in tensors])
+    joined = torch.stack([tensor.detach().reshape(()) for tensor in tensors])
     return joined.to(dtype=kwargs.get("dtype"))
 
 

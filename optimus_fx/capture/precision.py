@@ -13,11 +13,11 @@ from optimus_fx.ir.graphs import Weight
 
 
 def weight_of(parameter: torch.Tensor, dtype: torch.dtype | None) -> Weight:
-    shape, own, trains = parameter.shape, parameter.dtype, parameter.requires_grad
+    shape, stored, trains = parameter.shape, parameter.dtype, parameter.requires_grad
     if dtype is None or not parameter.is_floating_point():
-        return Weight(shape, own, own, trains)
-    master = torch.promote_types(torch.promote_types(own, dtype), torch.float32)
-    return Weight(shape, dtype, master if trains else own, trains)
+        return Weight(shape, stored, stored, trains)
+    master = torch.promote_types(torch.promote_types(stored, dtype), torch.float32)
+    return Weight(shape, dtype, master if trains else stored, trains)
 
 
 def computing_in(dtype: torch.dtype | None, device: torch.device) -> Any:

@@ -87,8 +87,8 @@ def probe(
     def dummy(tensor: Deferred) -> Tensor:
         if tensor.host is not None:
             return tensor.host.to(device, copy=True)
-        own = torch.zeros(tensor.meta.shape, dtype=tensor.meta.dtype, device=device)
-        return own.uniform_(0.01, 0.1, generator=generator) if own.is_floating_point() else own
+        real = torch.zeros(tensor.meta.shape, dtype=tensor.meta.dtype, device=device)
+        return real.uniform_(0.01, 0.1, generator=generator) if real.is_floating_point() else real
 
     saved: list[int] = []
     with (
@@ -96,13 +96,13 @@ def probe(
         listening(None),
         torch.random.fork_rng([device] * (device.type == "cuda")),
     ):
-        tensors = [dummy(item) for item in (*given.tensors, *weights)]
+        tensors = [dummy(tensor) for tensor in (*given.tensors, *weights)]
         # Copies, since autograd lets nothing write to a leaf.
         tensors = [
-            t.requires_grad_(own).clone()
-            for t, own in zip(tensors, call.differentiated, strict=True)
+            t.requires_grad_(wants).clone()
+            for t, wants in zip(tensors, call.differentiated, strict=True)
         ]
-        of_weights = {own.data_ptr() for own in tensors[len(given.tensors) :]}
+        of_weights = {weight.data_ptr() for weight in tensors[len(given.tensors) :]}
 
         def pack(tensor: Tensor) -> Tensor:
             saved.append(tensor.nbytes * (tensor.data_ptr() not in of_weights))
@@ -123,16 +123,16 @@ def probe(
     if any(map(version_of, tensors)):
         raise NotSeparable("it changes one of its inputs or weights in place")
     leaves, tree = tree_flatten(output)
-    if not all(isinstance(item, Tensor | None | str | bool) for item in leaves):
+    if not all(isinstance(leaf, Tensor | None | str | bool) for leaf in leaves):
         raise NotSeparable("it returns something other than tensors")
-    fixed = {size for item in weights for size in item.meta.shape}
+    fixed = {size for weight in weights for size in weight.meta.shape}
     results = tuple(
-        (item.dtype, _dimensions(item, given, fixed), item.requires_grad)
-        for item in leaves
-        if isinstance(item, Tensor)
+        (leaf.dtype, _dimensions(leaf, given, fixed), leaf.requires_grad)
+        for leaf in leaves
+        if isinstance(leaf, Tensor)
     )
     kept = -(-sum(saved) // max(tensors[0].numel(), 1)) if given.tensors else 1
-    marked = tuple(Tensor if isinstance(item, Tensor) else item for item in leaves)
+    marked = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
     return replace(call, leaves=marked, tree=tree, results=results, reads=reads, kept=max(kept, 1))
 
 
@@ -158,18 +158,18 @@ def _dimensions(result: Tensor, given: Arguments, fixed: set[int]) -> tuple[Dime
     for tensor, first in zip(given.tensors, given.starts, strict=True):
         places = iter(range(first, len(given.sizes)))
         inputs.append([(n, (1, (next(places),)) if n > 1 else (n, ())) for n in tensor.meta.shape])
-    for own in inputs:
-        if [size for size, _ in own] == list(result.shape):
-            return tuple(dimension for _, dimension in own)
+    for dims in inputs:
+        if [size for size, _ in dims] == list(result.shape):
+            return tuple(dimension for _, dimension in dims)
 
     def guess(dim: int, size: int) -> Dimension:
         if size < 2 or (size in fixed and dim == result.dim() - 1):
             return size, ()
         rows = [
-            (math.prod(n for n, _ in own[:-1]), (1, sum((d[1] for _, d in own[:-1]), ())))
-            for own in inputs
+            (math.prod(n for n, _ in dims[:-1]), (1, sum((d[1] for _, d in dims[:-1]), ())))
+            for dims in inputs
         ]
-        aligned = [own[dim] for own in inputs if dim < len(own)]
+        aligned = [dims[dim] for dims in inputs if dim < len(dims)]
         others = [(n, (1, (place,))) for place, n in enumerate(given.sizes)]
         for number, dimension in (*aligned, *rows, *others, *((n, (n, ())) for n in fixed)):
             if number == size:
@@ -198,8 +198,8 @@ def _refusing_effects(root: Any, path: str, reads: Reads) -> Iterator[None]:
             pass
     finally:
         attributes.restore()
-    for name, item in left.items():
-        if any(isinstance(own, Tensor) and own.grad_fn for own in tree_leaves(item)):
+    for name, value in left.items():
+        if any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in tree_leaves(value)):
             raise NotSeparable(
                 f"it keeps a tensor that needs a gradient in {name}, and should return it"
             )

@@ -132,7 +132,7 @@ class Snapshot:
         self.description = described
         self._groups = [
             self._modules,
-            *(own.shared() for own in (self._code, *self._objects) if own),
+            *(group.shared() for group in (self._code, *self._objects) if group),
         ]
         del self._code, self._objects, self._common, self._seen
 
@@ -157,64 +157,63 @@ class Snapshot:
         getter = names.get if owner is None else _getter_of_class(owner)
         return self._follow(getter, name, label, self._code)
 
-    def _describe(self, item: Any, label: str) -> object:
-        if item is MISSING or isinstance(item, _VALUES):
-            return type(item), repr(item)  # NaN equals itself as text
-        if isinstance(item, tuple) and not hasattr(item, "__dict__"):
-            return type(item), [self._describe(member, label) for member in item]
-        if id(item) in self._seen:
-            return self._seen[id(item)]
-        self._seen[id(item)] = len(self._seen)
-        self._alive.append(item)
-        if isinstance(item, torch.Tensor):
-            self.tensors.append(item)
+    def _describe(self, obj: Any, label: str) -> object:
+        if obj is MISSING or isinstance(obj, _VALUES):
+            return type(obj), repr(obj)  # NaN equals itself as text
+        if isinstance(obj, tuple) and not hasattr(obj, "__dict__"):
+            return type(obj), [self._describe(member, label) for member in obj]
+        if id(obj) in self._seen:
+            return self._seen[id(obj)]
+        self._seen[id(obj)] = len(self._seen)
+        self._alive.append(obj)
+        if isinstance(obj, torch.Tensor):
+            self.tensors.append(obj)
             self.names.append(label)
             return "a tensor"
-        return type(item), self._contents(item, label)
+        return type(obj), self._contents(obj, label)
 
-    def _contents(self, item: Any, label: str) -> object:
-        if isinstance(item, nn.Module):
-            return self._module(item, label)
-        if isinstance(item, Stub):
-            own = item.original or self._inherited(type(item.module), ["forward"], label)
-            held = item.module, item.handle
-            return self._describe(held, label), self._describe(own, label) if item.original else own
-        if isinstance(item, types.FunctionType):
-            return item.__code__, item.__code__ in self._reads.code and self._function(item, label)
-        if isinstance(item, types.MethodType):
-            return self._describe((item.__func__, item.__self__), label)
-        if isinstance(item, functools.partial):
-            return self._describe((item.func, item.args, item.keywords), label)
-        if isinstance(item, staticmethod | classmethod):
-            return self._describe(item.__func__, label)
-        if isinstance(item, property):
-            return self._describe(item.fget, label)
-        if isinstance(item, types.ModuleType):
-            names = [name for name in self._names if _exports(item, name)]
-            return item, [self._once(vars(item), name, f"{label}.{name}") for name in names]
-        if isinstance(item, type):
-            return item, self._of_class(item, label)
-        if isinstance(item, contextvars.ContextVar):
-            if is_output_collector(item):
+    def _contents(self, obj: Any, label: str) -> object:
+        if isinstance(obj, nn.Module):
+            return self._module(obj, label)
+        if isinstance(obj, Stub):
+            forward = obj.original or self._inherited(type(obj.module), ["forward"], label)
+            held = self._describe((obj.module, obj.handle), label)
+            return held, self._describe(forward, label) if obj.original else forward
+        if isinstance(obj, types.FunctionType):
+            return obj.__code__, obj.__code__ in self._reads.code and self._function(obj, label)
+        if isinstance(obj, types.MethodType):
+            return self._describe((obj.__func__, obj.__self__), label)
+        if isinstance(obj, functools.partial):
+            return self._describe((obj.func, obj.args, obj.keywords), label)
+        if isinstance(obj, staticmethod | classmethod):
+            return self._describe(obj.__func__, label)
+        if isinstance(obj, property):
+            return self._describe(obj.fget, label)
+        if isinstance(obj, types.ModuleType):
+            names = [name for name in self._names if _exports(obj, name)]
+            return obj, [self._once(vars(obj), name, f"{label}.{name}") for name in names]
+        if isinstance(obj, type):
+            return obj, self._of_class(obj, label)
+        if isinstance(obj, contextvars.ContextVar):
+            if is_output_collector(obj):
                 return None
-            return self._follow(functools.partial(_current, item), None, label)
-        if isinstance(item, _GENERATORS) or isinstance(
-            getattr(item, "__self__", None) if callable(item) else None, _GENERATORS
-        ):
+            return self._follow(functools.partial(_current, obj), None, label)
+        bound_to = getattr(obj, "__self__", None) if callable(obj) else None
+        if isinstance(obj, _GENERATORS) or isinstance(bound_to, _GENERATORS):
             raise UsesPythonRandom
-        if item is os.environ:
-            read = functools.partial(dict.get, vars(item)["_data"])
-            return [self._follow(read, item.encodekey(x), x) for x in self._names if x.isupper()]
-        if isinstance(item, np.ndarray):
-            return item.shape, item.dtype, self._copy(item.tobytes, label)
-        if isinstance(item, set | frozenset):
-            return self._copy(functools.partial(frozenset, item), label)
+        if obj is os.environ:
+            read = functools.partial(dict.get, vars(obj)["_data"])
+            return [self._follow(read, obj.encodekey(x), x) for x in self._names if x.isupper()]
+        if isinstance(obj, np.ndarray):
+            return obj.shape, obj.dtype, self._copy(obj.tobytes, label)
+        if isinstance(obj, set | frozenset):
+            return self._copy(functools.partial(frozenset, obj), label)
         if self._common is not self._code:
-            return self._object(item, label)
+            return self._object(obj, label)
         self._objects.append(Checks())
         self._common = self._objects[-1]
         try:
-            return self._object(item, label)
+            return self._object(obj, label)
         finally:
             self._common = self._code
 
@@ -222,26 +221,26 @@ class Snapshot:
         self._common.copies.append((read, read(), label))
         return self._common.copies[-1][1]
 
-    def _object(self, item: Any, label: str) -> object:
-        package = type(item).__module__.partition(".")[0]
-        if isinstance(item, logging.Logger) or package in ("torch", "typing", "optimus_fx"):
-            return _Identity(item)
-        found: list[object] = []
-        if isinstance(item, dict):
-            found.append(self._items(item, label))
-        elif isinstance(item, _CONTAINERS):
-            self._common.add_length(item)
-            found += [
-                self._follow(functools.partial(_item, item), at, label) for at in range(len(item))
+    def _object(self, obj: Any, label: str) -> object:
+        package = type(obj).__module__.partition(".")[0]
+        if isinstance(obj, logging.Logger) or package in ("torch", "typing", "optimus_fx"):
+            return _Identity(obj)
+        contents: list[object] = []
+        if isinstance(obj, dict):
+            contents.append(self._items(obj, label))
+        elif isinstance(obj, _CONTAINERS):
+            self._common.add_length(obj)
+            contents += [
+                self._follow(functools.partial(_item, obj), at, label) for at in range(len(obj))
             ]
-        if isinstance(getattr(item, "__dict__", None), dict):
-            found.append(self._items(vars(item), label, by_name=True))
-        slots = (name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ()))
-        read = functools.partial(getattr, item)
-        found += [self._follow(read, name, label) for name in slots if not name.startswith("__")]
-        if not found and not isinstance(item, _CONTAINERS):
-            return _Identity(item)
-        return found, self._describe(type(item), label)
+        if isinstance(getattr(obj, "__dict__", None), dict):
+            contents.append(self._items(vars(obj), label, by_name=True))
+        slots = (name for kind in type(obj).__mro__ for name in vars(kind).get("__slots__", ()))
+        read = functools.partial(getattr, obj)
+        contents += [self._follow(read, name, label) for name in slots if not name.startswith("__")]
+        if not contents and not isinstance(obj, _CONTAINERS):
+            return _Identity(obj)
+        return contents, self._describe(type(obj), label)
 
     def _items(self, items: dict[Any, Any], label: str, by_name: bool = False) -> list[object]:
         self._common.add_length(items)
@@ -268,11 +267,11 @@ class Snapshot:
 
     def _of_class(self, kind: type, label: str) -> object:
         """Python calls special methods without naming them."""
-        bases = [own for own in kind.__mro__ if _is_model_code({"__name__": own.__module__})]
+        bases = [base for base in kind.__mro__ if _is_model_code({"__name__": base.__module__})]
         names = [
             name
-            for own in bases
-            for name, member in vars(own).items()
+            for base in bases
+            for name, member in vars(base).items()
             if name in self._reads.names
             or getattr(getattr(member, "__func__", member), "__code__", None) in self._reads.code
         ]
@@ -282,27 +281,28 @@ class Snapshot:
         """Up the whole chain, since `super()` reads past the first that has the name."""
         self._code.add_length(_getter_of_class(kind).__self__)  # type: ignore[attr-defined]
         return [
-            self._once(vars(own), name, f"{own.__name__}.{name}", own)
+            self._once(vars(base), name, f"{base.__name__}.{name}", base)
             for name in names
-            for own in kind.__mro__
-            if own not in (nn.Module, object) and name in vars(own)
+            for base in kind.__mro__
+            if base not in (nn.Module, object) and name in vars(base)
         ]
 
     def _module(self, module: nn.Module, label: str) -> object:
-        own, kind, checks = vars(module), type(module), self._modules
+        attrs, kind, checks = vars(module), type(module), self._modules
         names = self._reads.attributes.get(kind, set())
-        names = (names | own.keys() if "__dict__" in names else names) - _MACHINERY
-        found = [self._follow(functools.partial(getattr, module), "__class__", label, checks)]
+        names = (names | attrs.keys() if "__dict__" in names else names) - _MACHINERY
+        contents = [self._follow(functools.partial(getattr, module), "__class__", label, checks)]
         for name in sorted(names):
-            holders = (own[members] for members in MODULE_MEMBERS if name in own[members])
-            holder = own if name in own else next(holders, own)
+            holders = (attrs[members] for members in MODULE_MEMBERS if name in attrs[members])
+            holder = attrs if name in attrs else next(holders, attrs)
             if name in MODULE_MEMBERS:
-                found.append(self._items(own[name], label, by_name=True))
-            elif name.startswith(("_forward_", "_backward_")) and name in own:
-                found.append(self._hooks(own[name]))
+                contents.append(self._items(attrs[name], label, by_name=True))
+            elif name.startswith(("_forward_", "_backward_")) and name in attrs:
+                contents.append(self._hooks(attrs[name]))
             else:
-                found.append(self._follow(holder.get, name, f"{label}.{name}".lstrip("."), checks))
-        return found, self._inherited(kind, sorted(names - own.keys()), label)
+                path = f"{label}.{name}".lstrip(".")
+                contents.append(self._follow(holder.get, name, path, checks))
+        return contents, self._inherited(kind, sorted(names - attrs.keys()), label)
 
     def _hooks(self, hooks: dict[int, Any]) -> list[object]:
         """Without their keys, which number all the hooks of the process."""

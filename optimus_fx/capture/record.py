@@ -127,50 +127,51 @@ class Record:
             return False
         pairs = zip(self.inputs, other.inputs, strict=True)
         return repr(self.numbers) == repr(other.numbers) and all(
-            ((one == two) | ((one != one) & (two != two))).all() for one, two in pairs
+            ((a == b) | ((a != a) & (b != b))).all() for a, b in pairs
         )
 
     def packed(self, batch: dict[str, Tensor]) -> "Record":
         """For another rank of the replica."""
 
         def pack(tensor: Tensor) -> Any:
-            for name, own in batch.items():
-                offset = tensor.storage_offset() - own.storage_offset()
-                is_alike = own.dtype == tensor.dtype and 0 <= offset <= own.numel() - tensor.numel()
-                if is_alike and own.untyped_storage() is tensor.untyped_storage():
+            for name, field in batch.items():
+                offset = tensor.storage_offset() - field.storage_offset()
+                is_inside = 0 <= offset <= field.numel() - tensor.numel()
+                is_alike = is_inside and field.dtype == tensor.dtype
+                if is_alike and field.untyped_storage() is tensor.untyped_storage():
                     return BatchView(name, tuple(tensor.shape), int(offset))
             return tensor.clone()  # a view would be pickled with its whole storage
 
         return replace(self, inputs=tuple(map(pack, self.inputs)))
 
     def unpacked(self, batch: dict[str, Tensor]) -> "Record":
-        def unpack(item: Any) -> Tensor:
-            if not isinstance(item, BatchView):
-                return item
-            count = torch.Size(item.shape).numel()
-            return batch[item.field].view(-1)[item.offset : item.offset + count].view(item.shape)
+        def unpack(sent: Any) -> Tensor:
+            if not isinstance(sent, BatchView):
+                return sent
+            count = torch.Size(sent.shape).numel()
+            return batch[sent.field].view(-1)[sent.offset : sent.offset + count].view(sent.shape)
 
         return replace(self, inputs=tuple(map(unpack, self.inputs)))
 
 
-def refs_in(items: Any) -> list[Ref]:
+def refs_in(args: Any) -> list[Ref]:
     """Among a line's arguments, at any depth."""
-    found = []
-    for item in items.values() if type(items) is dict else items:
-        if type(item) is Ref:
-            found.append(item)
-        elif type(item) in (list, tuple, dict):
-            found += refs_in(item)
-    return found
+    refs = []
+    for arg in args.values() if type(args) is dict else args:
+        if type(arg) is Ref:
+            refs.append(arg)
+        elif type(arg) in (list, tuple, dict):
+            refs += refs_in(arg)
+    return refs
 
 
-def map_refs(item: Any, change: Callable[[Ref], Any]) -> Any:
+def map_refs(arg: Any, change: Callable[[Ref], Any]) -> Any:
     """Returns a line's arguments, with `change` applied to each `Ref`."""
-    if type(item) is Ref:
-        return change(item)
-    if type(item) is dict:
-        return {name: map_refs(member, change) for name, member in item.items()}
-    return [map_refs(member, change) for member in item] if type(item) in (list, tuple) else item
+    if type(arg) is Ref:
+        return change(arg)
+    if type(arg) is dict:
+        return {name: map_refs(member, change) for name, member in arg.items()}
+    return [map_refs(member, change) for member in arg] if type(arg) in (list, tuple) else arg
 
 
 def results_of(output: Any) -> Sequence[Any]:
@@ -191,34 +192,34 @@ def make_record(
     values: dict[int | None, int | None] = {None: None}
     used: dict[int, int] = {}
 
-    def encoded(item: Any) -> Any:
-        kind = type(item)
+    def encoded(arg: Any) -> Any:
+        kind = type(arg)
         if kind is Ref:
-            if item.kind == "input":
-                return Ref("input", used.setdefault(item.key, len(used)))
-            return Ref("value", values[item.key]) if item.kind == "value" else item
-        if kind is int and abs(item) > 1:
-            sizes.append(abs(item))
-            return SIZE if item > 0 else NEGATIVE
+            if arg.kind == "input":
+                return Ref("input", used.setdefault(arg.key, len(used)))
+            return Ref("value", values[arg.key]) if arg.kind == "value" else arg
+        if kind is int and abs(arg) > 1:
+            sizes.append(abs(arg))
+            return SIZE if arg > 0 else NEGATIVE
         if kind is float:
-            numbers.append(item)
+            numbers.append(arg)
             return NUMBER
         if kind is Fixed:
-            return item
+            return arg
         if kind is bool:
-            return Flag(str(item))
-        return tuple(map(encoded, item)) if isinstance(item, list | tuple) else item
+            return Flag(str(arg))
+        return tuple(map(encoded, arg)) if isinstance(arg, list | tuple) else arg
 
     encoded_lines = []
     for op, args, kwargs, results, context in needed_lines(lines, loss):
         args, kwargs = encoded(args), encoded(tuple(kwargs.items()))
-        for own in results:
-            values.setdefault(own, len(values))
+        for key in results:
+            values.setdefault(key, len(values))
         name = op.name() if isinstance(op, OpOverload) else op
         encoded_lines.append(Line(name, args, kwargs, tuple(map(values.get, results)), context))
     loss = encoded(loss)
     taken = [inputs[index] for index in used]
-    described = tuple((tensor.dtype, encoded(tensor.shape), own) for tensor, own in taken)
+    described = tuple((tensor.dtype, encoded(tensor.shape), origin) for tensor, origin in taken)
     structure = Structure(described, tuple(encoded_lines), loss, media, backward)
     tensors = tuple(tensor.detach().contiguous() for tensor, _ in taken)
     return Record(structure, tuple(sizes), tuple(numbers), tensors, pooling)

@@ -22,7 +22,7 @@ def work_around(error: Exception, run: ForwardRun) -> bool:
         return True
     # The model itself cannot be opaque, nor can a module that it does not hold.
     paths = run.context.paths
-    frames = [x for x in frames if isinstance(x.unit, type) or paths.get(id(x.unit))]
+    frames = [f for f in frames if isinstance(f.unit, type) or paths.get(id(f.unit))]
     if frames and decisions.opaque.get(frames[-1].kind) == LOOP:
         decisions.never_opaque.add(frames[-1].kind)  # it can be recorded, if slowly
         del decisions.opaque[frames[-1].kind]

@@ -77,8 +77,8 @@ def trace_record(record: Record, spec: TraceSpec, host: HostPass, device: torch.
         constants |= layer_call(node).template.constants
     for name, gradient in gradients.items():
         if gradient is not None:
-            own = weights[name]
-            accumulate(graph, total_of(graph, name, tuple(own.shape), own.master), gradient)
+            weight = weights[name]
+            accumulate(graph, total_of(graph, name, tuple(weight.shape), weight.master), gradient)
     remove_dead_nodes(graph)
     admits = _checker(spec, tracer.symbols.guards(), replay.fixed)
     media = frozenset(record.structure.media)
@@ -158,23 +158,23 @@ class _Replay:
         if not isinstance(tracer.node_of(loss).target, OpOverload):
             loss = loss.clone()  # the loss needs a node of its own, which has a site
         weights = {ref.key: self._values[ref] for ref in self._outside_layers}
-        trained = {name: own for name, own in weights.items() if own.requires_grad}
+        trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
         if not loss.requires_grad:
             return loss, {}
         tracer.where = functools.partial(Origin, backward=True)
         scale = tracer.scalar(LOSS_SCALE, torch.float64).to(loss.dtype)
-        _, *found = tracer.gradients([loss], [scale], [self._anchor, *trained.values()])
-        return loss, dict(zip(trained, found, strict=True))
+        _, *gradients = tracer.gradients([loss], [scale], [self._anchor, *trained.values()])
+        return loss, dict(zip(trained, gradients, strict=True))
 
-    def _filled(self, item: Any) -> Any:
+    def _filled(self, arg: Any) -> Any:
         """With its sizes. A plain number is known by its place until its operator is."""
-        if type(item) is Slot:
-            if item.kind == "number":
+        if type(arg) is Slot:
+            if arg.kind == "number":
                 return _Number(next(self._next_number))
-            return next(self._next_size) if item.kind == "size" else -next(self._next_size)
-        if type(item) is Flag:
-            return item.text == "True"
-        return list(map(self._filled, item)) if type(item) is tuple else item
+            return next(self._next_size) if arg.kind == "size" else -next(self._next_size)
+        if type(arg) is Flag:
+            return arg.text == "True"
+        return list(map(self._filled, arg)) if type(arg) is tuple else arg
 
     def _tensor(self, ref: Ref, is_layer_weight: bool = False) -> Tensor:
         """A layer sums its own weights' gradients, so autograd need not look for those."""
@@ -195,15 +195,15 @@ class _Replay:
             self._values[ref] = self._tracer.placeholder(Source(ref.kind, ref.key), fake)  # type: ignore[arg-type]
         return self._values[ref]
 
-    def _argument(self, item: Any) -> Any:
-        if type(item) is Ref:
-            return self._tensor(item)
-        if type(item) is _Number:
-            self.fixed[item.index] = self._record.numbers[item.index]
-            return self.fixed[item.index]
-        if isinstance(item, torch.device):
+    def _argument(self, arg: Any) -> Any:
+        if type(arg) is Ref:
+            return self._tensor(arg)
+        if type(arg) is _Number:
+            self.fixed[arg.index] = self._record.numbers[arg.index]
+            return self.fixed[arg.index]
+        if isinstance(arg, torch.device):
             return self._tracer.device
-        return list(map(self._argument, item)) if type(item) is list else item
+        return list(map(self._argument, arg)) if type(arg) is list else arg
 
     def _lift(self, number: "_Number", beside: Tensor) -> Tensor:
         """A number that varies becomes an input, of a type that promotes nothing."""
@@ -231,7 +231,7 @@ class _Replay:
             beside = self._argument(args[0])
             if self._spec.numbers[args[1].index] is None and beside.is_floating_point():
                 args[1] = self._lift(args[1], beside)
-        kwargs = {name: self._argument(item) for name, item in line.kwargs.items()}
+        kwargs = {name: self._argument(arg) for name, arg in line.kwargs.items()}
         args = self._argument(args)
         if op not in _TAKE_TENSORS:
             args, kwargs = with_plain_scalars(op, args, kwargs)
@@ -246,7 +246,7 @@ class _Replay:
         ]
         call = LayerCall(template, (False,) * len(template.results), sizes=tuple(sizes))
         pairs = zip(inputs, template.differentiated, strict=True)
-        if torch.is_grad_enabled() and any(x.requires_grad and not own for x, own in pairs):
+        if torch.is_grad_enabled() and any(x.requires_grad and not allowed for x, allowed in pairs):
             raise CaptureError(
                 f"Cannot trace module {self.module!r}: an input needs a gradient that its "
                 "template does not give."
@@ -258,7 +258,7 @@ class _Replay:
                 def results() -> list[Tensor]:
                     pairs = zip(template.shapes, template.results, strict=True)
                     made = [
-                        tracer.empty(shape(sizes), own.dtype, own.order) for shape, own in pairs
+                        tracer.empty(shape(sizes), out.dtype, out.order) for shape, out in pairs
                     ]
                     return [*made, tracer.empty((0,), torch.uint8)]
 
@@ -267,17 +267,19 @@ class _Replay:
                 )
                 context.set_materialize_grads(False)
                 pairs = zip(outputs, template.results, strict=True)
-                context.mark_non_differentiable(*(item for item, own in pairs if not own.trains))
+                context.mark_non_differentiable(
+                    *(tensor for tensor, out in pairs if not out.trains)
+                )
                 return tuple(outputs)
 
             @staticmethod
             def backward(context: Any, *given: Tensor | None) -> Any:
-                call.graded = tuple(item is not None for item in given)
+                call.graded = tuple(grad is not None for grad in given)
                 if not any(call.graded):
                     return (None,) * (1 + len(inputs))
                 with outside_tracing():
                     gradients = result(call.joint.graph)[1]
-                call.returned = tuple(at for at, own in enumerate(gradients) if own is not None)
+                call.returned = tuple(at for at, grad in enumerate(gradients) if grad is not None)
 
                 def results() -> list[Tensor]:
                     made = [
@@ -290,9 +292,9 @@ class _Replay:
                     incoming = (next(rest) if is_graded else None for is_graded in call.graded)
                     return layer_backward, (call, nodes[0], *incoming)
 
-                present = [item for item in given if item is not None]
-                found = tracer.call(Call(results, node), [context.token, *present])
-                by_place = dict(zip(call.returned, found, strict=False))
+                present = [grad for grad in given if grad is not None]
+                grads = tracer.call(Call(results, node), [context.token, *present])
+                by_place = dict(zip(call.returned, grads, strict=False))
                 return None, *map(by_place.get, range(len(inputs)))
 
         trains = any(template.differentiated[place] for place in template.weights)

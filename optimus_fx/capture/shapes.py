@@ -20,8 +20,8 @@ _NO_REDUCTION = 0
 def on_meta(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """What `op` returns for these meta tensors."""
     rule = _rule(op)
-    found = None if rule is None else rule(op, *args, **kwargs)
-    return op(*args, **kwargs) if found is None else found
+    output = None if rule is None else rule(op, *args, **kwargs)
+    return op(*args, **kwargs) if output is None else output
 
 
 def _empty(sizes: Any, dtype: torch.dtype) -> Tensor:
@@ -37,13 +37,13 @@ def _rule(op: Any) -> Callable[..., Tensor | None] | None:
 
 
 def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    tensors = [item for item in args if isinstance(item, Tensor)]
-    if kwargs or not tensors or not all(item.is_contiguous() for item in tensors):
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    if kwargs or not tensors or not all(tensor.is_contiguous() for tensor in tensors):
         return None
-    sizes = max((item.shape for item in tensors), key=torch.Size.numel)
-    for item in tensors:
-        pairs = zip(reversed(item.shape), reversed(sizes), strict=False)
-        if item.dim() > len(sizes) or any(own != whole and own != 1 for own, whole in pairs):
+    sizes = max((tensor.shape for tensor in tensors), key=torch.Size.numel)
+    for tensor in tensors:
+        pairs = zip(reversed(tensor.shape), reversed(sizes), strict=False)
+        if tensor.dim() > len(sizes) or any(size != whole and size != 1 for size, whole in pairs):
             return None
     kinds: Any = [(x.dtype, min(x.dim(), 1)) if isinstance(x, Tensor) else type(x) for x in args]
     dtype = _result_type(op, tuple(kinds))
@@ -86,7 +86,7 @@ def _reduction(
 
 def _index(op: Any, x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     first = indices[0]
-    if first is None or not all(own is not None and own.shape == first.shape for own in indices):
+    if first is None or not all(i is not None and i.shape == first.shape for i in indices):
         return None
     return _empty((*first.shape, *x.shape[len(indices) :]), x.dtype) if x.is_contiguous() else None
 

@@ -22,19 +22,20 @@ class SavedAttributes:
         self._dicts: list[tuple[str, dict[Any, Any]]] = []
         self._lists: list[tuple[str, list[Any]]] = []
         for path, module in modules.items():
-            own = vars(module)
-            self._dicts.append((path, own))
-            for name in own.keys() - _BOOKKEEPING:
-                if isinstance(own[name], dict | list):
-                    holders: Any = self._dicts if isinstance(own[name], dict) else self._lists
+            attrs = vars(module)
+            self._dicts.append((path, attrs))
+            for name in attrs.keys() - _BOOKKEEPING:
+                if isinstance(attrs[name], dict | list):
+                    holders: Any = self._dicts if isinstance(attrs[name], dict) else self._lists
                     holders.append(
-                        (path if name in MODULE_MEMBERS else f"{path}.{name}", own[name])
+                        (path if name in MODULE_MEMBERS else f"{path}.{name}", attrs[name])
                     )
-        self._holders = [own for _, own in (*self._dicts, *self._lists)]
-        self._views = [*(own.values() for _, own in self._dicts), *(own for _, own in self._lists)]
+        self._holders = [holder for _, holder in (*self._dicts, *self._lists)]
+        self._views: list[Any] = [held.values() for _, held in self._dicts]
+        self._views += [held for _, held in self._lists]
         self._lengths = list(map(len, self._holders))
         self._values = list(itertools.chain.from_iterable(self._views))
-        self._keys = [tuple(own) for _, own in self._dicts]
+        self._keys = [tuple(held) for _, held in self._dicts]
 
     def _saved(self) -> Iterator[tuple[str, Any, Any]]:
         """Each holder that has changed, with its path and what it held."""
@@ -55,27 +56,27 @@ class SavedAttributes:
 
     def changes(self) -> dict[str, Any]:
         """The new value of each, by its path."""
-        found = {}
+        changed = {}
         for path, holder, before in self._saved():
             if isinstance(holder, list):
-                found[path.lstrip(".")] = holder
+                changed[path.lstrip(".")] = holder
                 continue
-            for name, item in holder.items():
-                if name not in before and _is_setup_note(name, item):
+            for name, value in holder.items():
+                if name not in before and _is_setup_note(name, value):
                     continue
-                old = before.get(name, found)
-                if old is not item and not (
-                    type(item) in (int, float, str) and repr(old) == repr(item)
+                old = before.get(name, changed)
+                if old is not value and not (
+                    type(value) in (int, float, str) and repr(old) == repr(value)
                 ):
-                    found[f"{path}.{name}".lstrip(".")] = item
-        return found
+                    changed[f"{path}.{name}".lstrip(".")] = value
+        return changed
 
     def restore(self, keeping: Collection[str] = ()) -> bool:
         """But for the modules that it is `keeping`, and libraries' notes. Returns whether nothing
         of the kind is left."""
         is_exact = not keeping
         for path, holder, before in list(self._saved()):
-            if any(is_within(path, own) for own in keeping):
+            if any(is_within(path, kept) for kept in keeping):
                 continue
             if isinstance(holder, list):
                 holder[:] = before
@@ -87,9 +88,9 @@ class SavedAttributes:
         return is_exact
 
 
-def _is_setup_note(name: object, item: object) -> bool:
+def _is_setup_note(name: object, value: object) -> bool:
     """Whether a new attribute is a library's note that it has set itself up, as by adding hooks."""
-    return str(name).startswith("_") and item is True
+    return str(name).startswith("_") and value is True
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ class _MemoryOrder(NamedTuple):
 def note_layouts(graph: Graph) -> None:
     """Call it while the graph is as traced."""
     for node in filter(_may_need_layout, operations(graph)):
-        node.meta[_TRACED] = node.target, [_memory_order(value(item)) for item in _operands(node)]
+        node.meta[_TRACED] = node.target, [_memory_order(value(arg)) for arg in _operands(node)]
 
 
 def restore_layouts(graph: Graph) -> None:
@@ -66,10 +66,10 @@ def restorers(node: Node) -> list[tuple[Any, ...] | None]:
     if target is not node.target:  # `emit` copies the note to other operators
         return []
 
-    def restorer(item: Node, traced: _MemoryOrder | None) -> tuple[Any, ...] | None:
+    def restorer(operand: Node, traced: _MemoryOrder | None) -> tuple[Any, ...] | None:
         if traced is None:
             return None
-        if traced.is_dense and len(shape(item)) == len(traced.order) and not is_attention(node):
+        if traced.is_dense and len(shape(operand)) == len(traced.order) and not is_attention(node):
             return in_order, traced.order
         return (with_dense_rows,) if traced.has_dense_rows else None
 
@@ -104,7 +104,7 @@ def _may_need_layout(node: Node) -> bool:
 
 
 def _operands(node: Node) -> list[Node]:
-    return [item for item in tree_leaves((node.args, node.kwargs)) if isinstance(item, Node)]
+    return [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
 
 
 def _memory_order(val: object) -> _MemoryOrder | None:
@@ -119,11 +119,11 @@ def _memory_order(val: object) -> _MemoryOrder | None:
 def _restore(node: Node, calls: list[tuple[Any, ...] | None]) -> None:
     pending = iter(calls)
 
-    def restored(item: Node) -> Node:
+    def restored(operand: Node) -> Node:
         if (call := next(pending, None)) is None:
-            return item
+            return operand
         function: Callable[..., Tensor] = call[0]
-        return emit(node.graph, node, function, item, *call[1:], val=value(item))
+        return emit(node.graph, node, function, operand, *call[1:], val=value(operand))
 
     with node.graph.inserting_before(node):
         node.args, node.kwargs = tree_map_only(Node, restored, (node.args, node.kwargs))

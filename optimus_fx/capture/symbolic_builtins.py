@@ -15,20 +15,20 @@ from optimus_fx.capture.reads import Reads
 from optimus_fx.torch_private import SYMBOLIC_NUMBERS, FakeTensor, hint_of
 
 
-def _len(item: Any) -> Any:
-    return item.shape[0] if isinstance(item, FakeTensor) and item.dim() else len(item)
+def _len(obj: Any) -> Any:
+    return obj.shape[0] if isinstance(obj, FakeTensor) and obj.dim() else len(obj)
 
 
-def _isinstance(item: Any, kinds: Any) -> bool:
-    return isinstance(hint_of(item), kinds)
+def _isinstance(obj: Any, kinds: Any) -> bool:
+    return isinstance(hint_of(obj), kinds)
 
 
-def _type(item: Any) -> type:
-    return type(hint_of(item))
+def _type(obj: Any) -> type:
+    return type(hint_of(obj))
 
 
 def _globals_of(code: types.CodeType) -> set[str]:
-    return {own.argval for own in dis.get_instructions(code) if own.opname == "LOAD_GLOBAL"}
+    return {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
 
 
 @contextlib.contextmanager

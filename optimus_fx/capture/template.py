@@ -77,8 +77,8 @@ class Joint:
     def opaque(self) -> dict[str, str]:
         """Why each opaque module in it is so, by its path within the layer."""
         nodes = filter(is_opaque, operations(self.graph))
-        found = ((origin(node), opaque_call(node)) for node in nodes)
-        return {where.module: call.reason for where, call in found if not where.backward}
+        pairs = ((origin(node), opaque_call(node)) for node in nodes)
+        return {where.module: call.reason for where, call in pairs if not where.backward}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -126,7 +126,7 @@ class Template:
 
     def _with_sums(self, graph: Graph) -> Joint:
         results, gradients = result(graph)
-        kept = [None if index in self.weights else own for index, own in enumerate(gradients)]
+        kept = [None if index in self.weights else grad for index, grad in enumerate(gradients)]
         graph.output_node().args = ((results, kept),)
         for index, weight in self.weights.items():
             if gradients[index] is not None:
@@ -169,7 +169,7 @@ _kept: dict[Template, object] = {}  # with the key of each; the least recently u
 
 def known_templates(key: object) -> list[Template]:
     """Of this process, so that a lone rank's models, and `explain`, share them."""
-    return [template for template, own in reversed(_kept.items()) if own == key]
+    return [template for template, known in reversed(_kept.items()) if known == key]
 
 
 def keep_template(key: object, template: Template) -> None:

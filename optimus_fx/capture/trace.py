@@ -95,16 +95,16 @@ class Trace:
     @functools.cached_property
     def certain_gradients(self) -> frozenset[str]:
         """Without those that only an opaque module gives, which it may leave out."""
-        found: set[str] = set()
+        names: set[str] = set()
         for node in filter(is_accumulation, operations(self.graph)):
             totals: Any = node.args[:1]
             if calls(node, layer_backward):
-                own, first = layer_call(node), 2 + len(layer_call(node).graded)
+                call, first = layer_call(node), 2 + len(layer_call(node).graded)
                 totals = [
-                    node.args[first + place] for place in own.joint.summed - own.joint.uncertain
+                    node.args[first + place] for place in call.joint.summed - call.joint.uncertain
                 ]
-            found.update(source(total).name for total in totals)
-        return frozenset(found)
+            names.update(source(total).name for total in totals)
+        return frozenset(names)
 
     @functools.cached_property
     def layers(self) -> list[Node]:
@@ -116,7 +116,7 @@ class Trace:
 
     def inputs(self, record: Record) -> dict[str, Tensor]:
         """The values of its "batch" placeholders."""
-        found = {str(index): tensor for index, tensor in enumerate(record.inputs)}
+        tensors = {str(index): tensor for index, tensor in enumerate(record.inputs)}
         for index, dtype in self.lifted.items():
-            found[f"number_{index}"] = torch.tensor(record.numbers[index], dtype=dtype)
-        return found
+            tensors[f"number_{index}"] = torch.tensor(record.numbers[index], dtype=dtype)
+        return tensors

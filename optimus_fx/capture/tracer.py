@@ -58,8 +58,8 @@ class _Boxed:
     number: Any
 
 
-def _unboxed(item: Any) -> Any:
-    return item.number if isinstance(item, _Boxed) else item
+def _unboxed(arg: Any) -> Any:
+    return arg.number if isinstance(arg, _Boxed) else arg
 
 
 class Tracer(TorchDispatchMode):
@@ -122,17 +122,17 @@ class Tracer(TorchDispatchMode):
         self, outputs: Sequence[Tensor], given: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
         """Given edges and not tensors, `grad` leaves function modes on, for custom backwards."""
-        roots, edges = ([get_gradient_edge(item) for item in own] for own in (outputs, inputs))
+        roots, edges = (list(map(get_gradient_edge, side)) for side in (outputs, inputs))
         self._in_backward = True
         # Eager's backward runs outside autocast, on the types that forward chose.
         with (
             torch.autocast(self.device.type, enabled=False),
             torch.autograd.set_multithreading_enabled(False),
         ):
-            found = torch.autograd.grad(roots, edges, given, retain_graph=True, allow_unused=True)
-        if any(item is not None and item.layout != torch.strided for item in found):
+            grads = torch.autograd.grad(roots, edges, given, retain_graph=True, allow_unused=True)
+        if any(grad is not None and grad.layout != torch.strided for grad in grads):
             raise CaptureError("A weight has a sparse gradient. Build it with sparse=False.")
-        return found
+        return grads
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -151,7 +151,7 @@ class Tracer(TorchDispatchMode):
             return output
         if self._in_backward and is_random(op, args, kwargs):
             raise CaptureError("it draws random numbers in the backward pass")
-        tensors = [item for item in tree_leaves((args, kwargs)) if torch.is_tensor(item)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
         args, kwargs = map_aggregate((args, kwargs), self._argument)
         node = self.graph.call_function(op, args, kwargs)
         has_gradient = op is not aten.detach.default and any(t.requires_grad for t in tensors)
@@ -159,17 +159,17 @@ class Tracer(TorchDispatchMode):
         if torch.is_tensor(output):
             self._nodes[id(output)] = node
             return output
-        for index, item in enumerate(output):
-            if torch.is_tensor(item):
-                own = self.graph.call_function(operator.getitem, (node, index))
-                own.meta.update(val=item, origin=origin(node))
-                self._nodes[id(item)] = own
+        for index, result in enumerate(output):
+            if torch.is_tensor(result):
+                getter = self.graph.call_function(operator.getitem, (node, index))
+                getter.meta.update(val=result, origin=origin(node))
+                self._nodes[id(result)] = getter
         return output
 
-    def _argument(self, item: Any) -> Any:
-        if isinstance(item, SYMBOLIC_NUMBERS):
-            return _Boxed(item)
-        return self.node_of(item) if isinstance(item, Tensor) else item
+    def _argument(self, arg: Any) -> Any:
+        if isinstance(arg, SYMBOLIC_NUMBERS):
+            return _Boxed(arg)
+        return self.node_of(arg) if isinstance(arg, Tensor) else arg
 
     def _constant(self, real: Tensor) -> Tensor:
         if isinstance(real, FakeTensor):
@@ -215,9 +215,9 @@ class Tracer(TorchDispatchMode):
         sources = self.graph.find_nodes(op="placeholder")
         inputs = []
         for node in sources:
-            own = value(node)
-            fake = self.empty(own.shape, own.dtype) if isinstance(own, FakeTensor) else own
-            notes = {key: item for key, item in node.meta.items() if key not in ("source", "val")}
+            val = value(node)
+            fake = self.empty(val.shape, val.dtype) if isinstance(val, FakeTensor) else val
+            notes = {key: note for key, note in node.meta.items() if key not in ("source", "val")}
             inputs.append(again.placeholder(node.meta["source"], fake, **notes))
 
         def replay(*tensors: Tensor) -> Any:
@@ -227,10 +227,10 @@ class Tracer(TorchDispatchMode):
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 args, kwargs = map_aggregate((args, kwargs), _unboxed)
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-            found.append(map_arg(output, values.__getitem__))
-            return [item for item in tree_leaves(found[0]) if item is not None]
+            outputs.append(map_arg(output, values.__getitem__))
+            return [leaf for leaf in tree_leaves(outputs[0]) if leaf is not None]
 
-        found: list[Any] = []
+        outputs: list[Any] = []
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False), again.tracing():
             flat = iter(torch.func.functionalize(replay)(*inputs))
         for node in operations(again.graph):
@@ -256,7 +256,7 @@ class Tracer(TorchDispatchMode):
             target, (args, kwargs) = node.target, map_arg((node.args, node.kwargs), copies.get)
             if target is _CALL:
                 target, args = self._calls[args[1]].node(list(args[0]))
-            args, kwargs = map_aggregate((args, kwargs), lambda item: self.size(_unboxed(item)))
+            args, kwargs = map_aggregate((args, kwargs), lambda arg: self.size(_unboxed(arg)))
             copies[node] = graph.create_node(node.op, target, args, kwargs)
             copies[node].meta = {**node.meta, "val": self._value(value(node))}
         graph.output(map_arg(output, copies.__getitem__))
@@ -267,7 +267,7 @@ class Tracer(TorchDispatchMode):
             return tuple(map(self._value, fake))
         if not isinstance(fake, Tensor):
             return self.size(fake)
-        sizes, strides = (list(map(hint_of, own)) for own in (fake.shape, fake.stride()))
+        sizes, strides = (list(map(hint_of, dims)) for dims in (fake.shape, fake.stride()))
         offset = hint_of(fake.storage_offset())
         span = sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
         storage = torch.empty(offset + span + 1, dtype=fake.dtype, device="meta")

@@ -23,17 +23,17 @@ class ModelTensors:
         device: torch.device,
     ) -> None:
         self.weights, self.buffers, self._device = weights, buffers, device
-        self.refs = {id(item): Ref("buffer", name) for name, item in buffers.items()}
-        self.refs |= {id(item): Ref("parameter", name) for name, item in parameters.items()}
+        self.refs = {id(buffer): Ref("buffer", name) for name, buffer in buffers.items()}
+        self.refs |= {id(param): Ref("parameter", name) for name, param in parameters.items()}
         self.parameters = frozenset(map(id, parameters.values()))
-        self.tables = frozenset(id(own) for own in buffers.values() if own.is_floating_point())
+        self.tables = frozenset(id(b) for b in buffers.values() if b.is_floating_point())
         self.stand_ins: dict[Ref, Deferred] = {}
         self._on_host: dict[int, tuple[Tensor, Tensor]] = {}
 
     def name_of(self, tensor: Tensor) -> str:
         """Of the buffer that it is, or is a view of."""
         storage = tensor.untyped_storage()
-        return next((n for n, own in self.buffers.items() if own.untyped_storage() is storage), "")
+        return next((key for key, b in self.buffers.items() if b.untyped_storage() is storage), "")
 
     def stand_in(self, tensor: Tensor) -> Deferred | None:
         if (ref := self.refs.get(id(tensor))) is None:
@@ -45,9 +45,9 @@ class ModelTensors:
                 )
             return None
         if ref not in self.stand_ins:
-            own = self.weights[ref.key] if ref.kind == "parameter" else tensor
-            meta = torch.empty(own.shape, dtype=own.dtype, device="meta")
-            trains = isinstance(own, Weight) and own.trains
+            like = self.weights[ref.key] if ref.kind == "parameter" else tensor
+            meta = torch.empty(like.shape, dtype=like.dtype, device="meta")
+            trains = isinstance(like, Weight) and like.trains
             self.stand_ins[ref] = defer(ref, meta, self._device, Memory(False, ref.key), trains)
             self.stand_ins[ref].has_weights = ref.kind == "parameter"
             if ref.kind == "buffer" and (tensor.is_cpu or not tensor.is_floating_point()):
@@ -59,6 +59,6 @@ class ModelTensors:
         if tensor.is_cpu:
             return tensor
         if id(tensor) not in self._on_host:
-            own = torch.ones_like(tensor, device="cpu") if tensor.is_meta else tensor.cpu()
-            self._on_host[id(tensor)] = tensor, own
+            copy = torch.ones_like(tensor, device="cpu") if tensor.is_meta else tensor.cpu()
+            self._on_host[id(tensor)] = tensor, copy
         return self._on_host[id(tensor)][1]

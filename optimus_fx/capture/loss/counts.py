@@ -38,14 +38,14 @@ class Counts:
         )
         return is_sum and draft.is_known_on_host(ref) and draft.follows_batch(ref)
 
-    def is_poolable(self, item: Any) -> bool:
+    def is_poolable(self, arg: Any) -> bool:
         """Whether it follows the batch only through counts, guards and the batch's own numbers."""
-        if type(item) is not Ref:
+        if type(arg) is not Ref:
             return True
-        if item not in self._is_poolable:
-            self._is_poolable[item] = True  # a write may read the tensor that it changes
-            self._is_poolable[item] = self._is_count(item) or self._has_poolable_sources(item)
-        return self._is_poolable[item]
+        if arg not in self._is_poolable:
+            self._is_poolable[arg] = True  # a write may read the tensor that it changes
+            self._is_poolable[arg] = self._is_count(arg) or self._has_poolable_sources(arg)
+        return self._is_poolable[arg]
 
     def _has_poolable_sources(self, ref: Ref) -> bool:
         draft, line = self._draft, self._draft.maker(ref)
@@ -78,20 +78,20 @@ class Counts:
         """Those of the line that makes `ref`, with its numbers pooled and its tensors changed."""
         at, dtype = self._draft.places[ref][0], self._draft.meta(ref).dtype
         return [
-            self._grown(item, (at, place), dtype, term)
-            if type(item) in (int, float)
-            else map_refs(item, change)
-            for place, item in enumerate(self._draft.lines[at].args)
+            self._grown(arg, (at, place), dtype, term)
+            if type(arg) in (int, float)
+            else map_refs(arg, change)
+            for place, arg in enumerate(self._draft.lines[at].args)
         ]
 
-    def _grown(self, item: Any, place: tuple[int, int], dtype: torch.dtype, term: Ref) -> Any:
+    def _grown(self, arg: Any, place: tuple[int, int], dtype: torch.dtype, term: Ref) -> Any:
         if (growth := self._analysis.growths.get(place)) is None:
-            return item
+            return arg
         op = self._draft.lines[place[0]].op
-        if not growth.power or (type(item) is not Ref and not hasattr(op.overloadpacket, "Tensor")):
+        if not growth.power or (type(arg) is not Ref and not hasattr(op.overloadpacket, "Tensor")):
             self.has_unknown = True
-            return item
-        number = self._draft.meta(item).item() if type(item) is Ref else item
+            return arg
+        number = self._draft.meta(arg).item() if type(arg) is Ref else arg
         counts = self._draft.recorder.counts_read
         if growth.is_read and not any(math.isclose(number - growth.offset, n) for n in counts):
             self.has_unknown = True  # as with `max(count, 10)`, which was the count last time
@@ -121,7 +121,7 @@ class Counts:
         key = (
             min((line.context.module for line in lines if draft.is_head(line)), default=""),
             "given" if is_given else "entropy" if is_entropy else "other",
-            tuple(sorted({field for own in refs for field in draft.provenance(own).fields})),
+            tuple(sorted({field for ref in refs for field in draft.provenance(ref).fields})),
         )
         self._ordinals[key] += 1
         return CountName(*key, self._ordinals[key])
@@ -131,13 +131,13 @@ class Counts:
         draft, (at, place) = self._draft, self._draft.places[like]
         made = [draft.recorder.result(draft.meta(like), False).ref for _ in range(results)]
         context = draft.lines[at].context._replace(checkpoint=0)
-        self.lines.append(Line(op, args, kwargs or {}, tuple(own.key for own in made), context))
+        self.lines.append(Line(op, args, kwargs or {}, tuple(ref.key for ref in made), context))
         return made[place if results > 1 else 0]
 
     def copy(self, ref: Ref, args: list[Any]) -> Ref:
         """Its line again, if these `args` are not its own."""
         line = self._draft.lines[self._draft.places[ref][0]]
-        if args == map_refs(line.args, lambda own: own):
+        if args == map_refs(line.args, lambda same: same):
             return ref
         pairs = zip(line.args, args, strict=True)
         takes_tensor = any(type(old) is not Ref and type(new) is Ref for old, new in pairs)

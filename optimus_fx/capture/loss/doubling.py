@@ -49,18 +49,18 @@ class SampleAnalysis:
 
 
 def compare(
-    one: Draft, two: Draft, templates: Mapping[str, Template], layers: set[str]
+    once: Draft, twice: Draft, templates: Mapping[str, Template], layers: set[str]
 ) -> SampleAnalysis:
     """`layers` are the paths of the modules whose own code may pack samples into one sequence."""
-    return _Comparison(one, two, templates, layers).analysis
+    return _Comparison(once, twice, templates, layers).analysis
 
 
 class _Comparison:
     def __init__(
-        self, one: Draft, two: Draft, templates: Mapping[str, Template], layers: set[str]
+        self, once: Draft, twice: Draft, templates: Mapping[str, Template], layers: set[str]
     ) -> None:
         self.analysis = analysis = SampleAnalysis()
-        self._once, self._twice, self._templates = one, two, templates
+        self._once, self._twice, self._templates = once, twice, templates
         self._pairs: dict[Ref, Ref] = {}
         self._in_loops: set[Ref] = set()
         self._pair_all()
@@ -69,11 +69,11 @@ class _Comparison:
         def is_layer(line: Line) -> bool:
             return name_of(line) == LAYER or line.context.module in layers
 
-        tail = set(one.ancestors(one.loss, is_layer))
-        own_code = set(one.ancestors(one.loss, one.is_head))
+        tail = set(once.ancestors(once.loss, is_layer))
+        own_code = set(once.ancestors(once.loss, once.is_head))
         self._statistics: set[Ref] = set()
-        for ref in sorted(self._pairs.keys() & one.places.keys(), key=one.places.__getitem__):
-            place, line, other = one.places[ref], one.maker(ref), two.maker(self._pairs[ref])
+        for ref in sorted(self._pairs.keys() & once.places.keys(), key=once.places.__getitem__):
+            place, line, other = once.places[ref], once.maker(ref), twice.maker(self._pairs[ref])
             if ref in own_code:
                 self._note_if_local(ref)
             if line is None:
@@ -95,10 +95,10 @@ class _Comparison:
                 analysis.keeps_samples_apart = False
 
     def _pair_all(self) -> None:
-        one, two, pending = self._once, self._twice, [(self._once.loss, self._twice.loss, False)]
+        once, twice, pending = self._once, self._twice, [(self._once.loss, self._twice.loss, False)]
         while pending:
             first, second, is_in_loop = pending.pop()
-            lines = one.maker(first), two.maker(second)
+            lines = once.maker(first), twice.maker(second)
             names = [line and name_of(line) for line in lines]
             if names[0] != names[1] and lines[1] and names[1] in _COPIES:
                 pending.append((first, lines[1].args[0], is_in_loop))
@@ -107,13 +107,13 @@ class _Comparison:
                 continue
             self._pairs[first] = second
             self._in_loops.update([first] * is_in_loop)
-            sources = _terms(one, first), _terms(two, second)
+            sources = _terms(once, first), _terms(twice, second)
             if len(sources[1]) == 2 * len(sources[0]) and lines[0]:
-                self.analysis.loops.add(one.places[first][0])
+                self.analysis.loops.add(once.places[first][0])
             elif len(sources[0]) != len(sources[1]) and lines[0]:
-                self.analysis.partial_loops.add(one.places[first][0])
+                self.analysis.partial_loops.add(once.places[first][0])
             elif names[0] == names[1]:
-                sources = one.sources(first), two.sources(second)
+                sources = once.sources(first), twice.sources(second)
             elif lines[0] and names[0] in _COPIES:
                 sources = [lines[0].args[0]], [second]
             else:
@@ -125,10 +125,10 @@ class _Comparison:
         """The dimensions that follow the samples."""
         if ref not in self._pairs or ref.kind not in ("value", "input"):
             return []
-        one, two = self._once.meta(ref).shape, self._twice.meta(self._pairs[ref]).shape
-        if len(one) != len(two):  # `squeeze` has dropped a single sample's
-            return [0] if one.numel() != two.numel() else []
-        return [dim for dim in range(len(one)) if one[dim] != two[dim] or not one[dim]]
+        once, twice = self._once.meta(ref).shape, self._twice.meta(self._pairs[ref]).shape
+        if len(once) != len(twice):  # `squeeze` has dropped a single sample's
+            return [0] if once.numel() != twice.numel() else []
+        return [dim for dim in range(len(once)) if once[dim] != twice[dim] or not once[dim]]
 
     def _is_sampled(self, ref: Ref, line: Line) -> bool:
         """A random mask may pick as many rows from twice the samples."""
@@ -147,7 +147,7 @@ class _Comparison:
         if name == "batch_norm" and named_arguments(line.op, *line[1:3])["training"]:
             return True
         return (name in _ALONG and self._is_along(line)) or any(
-            places.get(own) in self.analysis.mixed for own in given
+            places.get(arg) in self.analysis.mixed for arg in given
         )
 
     def _is_along(self, line: Line) -> bool:
@@ -164,23 +164,23 @@ class _Comparison:
             return self._is_along(line) and is_whole != self._once.meta(line.args[0]).shape
         if name not in _LOOKUPS or not self._is_along(line):
             return False
-        first, second = (refs_in(own.args[1:])[0] for own in (line, other))
+        first, second = (refs_in(lookup.args[1:])[0] for lookup in (line, other))
         if first.kind != "input" or second.kind != "input":
             return True
         index, rows = self._once.meta(first).flatten(), len(self._once.meta(line.args[0]))
         return not torch.equal(self._twice.meta(second).flatten(), torch.cat([index, index + rows]))
 
     def _note_if_local(self, ref: Ref) -> None:
-        one, line = self._once, self._once.maker(ref)
-        is_sum = name_of(line) == "sum" if line else one.provenance(ref).role == "count"
-        if is_sum and not one.meta(ref).dim() and one.is_known_on_host(ref):
+        once, line = self._once, self._once.maker(ref)
+        is_sum = name_of(line) == "sum" if line else once.provenance(ref).role == "count"
+        if is_sum and not once.meta(ref).dim() and once.is_known_on_host(ref):
             other = self._pairs[ref]
-            count = one.on_host(ref)
+            count = once.on_host(ref)
             is_same = self._twice.is_known_on_host(other) and count.equal(
                 self._twice.on_host(other)
             )
             if is_same and (count or ref in self._in_loops):
-                self.analysis.local_counts.add(one.places[ref])
+                self.analysis.local_counts.add(once.places[ref])
 
     def _note_numbers(self, at: int, line: Line, other: Line) -> bool:
         """Returns whether it computes with a count."""
@@ -199,22 +199,24 @@ class _Comparison:
         draft, other, place = self._once, self._pairs[ref], self._once.places[ref]
         if other.kind != "input":
             return True
-        one, two, line = draft.meta(ref), self._twice.meta(other), draft.lines[place[0]]
+        once, twice, line = draft.meta(ref), self._twice.meta(other), draft.lines[place[0]]
         if draft.provenance(ref).role == "count":
             return is_in_loss or torch.Tag.pointwise not in getattr(line.op, "tags", ())
-        if one.numel() != two.numel():  # the host may have divided its values by a count
-            may_be_halved = one.is_floating_point() and one.any() and two.shape[1:] == one.shape[1:]
-            if is_in_loss and may_be_halved and torch.allclose(2 * two[: len(one)], one):
+        if once.numel() != twice.numel():  # the host may have divided its values by a count
+            may_be_halved = (
+                once.is_floating_point() and once.any() and twice.shape[1:] == once.shape[1:]
+            )
+            if is_in_loss and may_be_halved and torch.allclose(2 * twice[: len(once)], once):
                 self.analysis.growths[place] = Growth(0)
             return True
-        if one.numel() == 1 and name_of(line) not in _PICKS | _LOOKUPS and is_in_loss:
+        if once.numel() == 1 and name_of(line) not in _PICKS | _LOOKUPS and is_in_loss:
             is_divisor = (
                 name_of(line) in DIVISIONS and line.args[1] == ref and draft.is_from_batch(ref)
             )
-            if growth := self._growth(one.item(), two.item(), is_divisor):
+            if growth := self._growth(once.item(), twice.item(), is_divisor):
                 self.analysis.growths[place] = growth
                 return True
-        is_statistic = is_in_loss and draft.is_from_batch(ref) and one.numel()
+        is_statistic = is_in_loss and draft.is_from_batch(ref) and once.numel()
         if is_statistic and ref not in self._in_loops:
             self.analysis.mixed.add(place)
         return place not in self.analysis.mixed
@@ -226,7 +228,7 @@ class _Comparison:
             is_zero = is_divisor and recorder.has_zero_count and 0 <= first <= 1
             return Growth(1, first) if is_zero else None
         offset = 2 * first - second
-        is_read = any(math.isclose(second - first, own) for own in recorder.counts_read)
+        is_read = any(math.isclose(second - first, count) for count in recorder.counts_read)
         if is_read or abs(offset) <= 1e-3 * abs(first):
             return Growth(1, offset, is_read)
         return Growth(-1 if math.isclose(first, 2 * second, rel_tol=1e-3) else 0)
@@ -234,7 +236,7 @@ class _Comparison:
     def _has_statistics(self, line: Line, other: Line) -> bool:
         """Whether a template sums over the samples."""
         pairs = enumerate(zip(line.args[2], other.args[2], strict=False))
-        grown = [at for at, (one, two) in pairs if one != two] if line.op == other.op else [0]
+        grown = [at for at, (old, new) in pairs if old != new] if line.op == other.op else [0]
         symbols = set(map(symbol, grown))
 
         def follows(tensor: Any) -> bool:
@@ -251,12 +253,12 @@ class _Comparison:
 
 def _terms(draft: Draft, ref: Ref) -> list[Ref]:
     """The single numbers that it is the sum of, in order."""
-    found, pending = [], [ref]
+    leaves, pending = [], [ref]
     while pending:
-        line = draft.maker(own := pending.pop())
-        if line and name_of(line) in ("add", "sub") and draft.meta(own).numel() == 1:
-            terms = (item for item in line.args[1::-1] if type(item) is Ref)
-            pending += (item for item in terms if draft.follows_batch(item))
+        line = draft.maker(term := pending.pop())
+        if line and name_of(line) in ("add", "sub") and draft.meta(term).numel() == 1:
+            terms = (arg for arg in line.args[1::-1] if type(arg) is Ref)
+            pending += (arg for arg in terms if draft.follows_batch(arg))
         else:
-            found.append(own)
-    return found or [ref]
+            leaves.append(term)
+    return leaves or [ref]

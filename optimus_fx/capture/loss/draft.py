@@ -80,9 +80,9 @@ class Draft:
 
     def _out_of_place(self, line: Line, target: Deferred) -> Ref:
         def add(line: Line) -> Ref:
-            own = self.recorder.result(target.meta, trains(target), target.memory).ref
-            self.lines.append(line._replace(results=(own.key,)))
-            return own
+            ref = self.recorder.result(target.meta, trains(target), target.memory).ref
+            self.lines.append(line._replace(results=(ref.key,)))
+            return ref
 
         target.memory.is_written, other = False, line.args[1]
         result = add(line._replace(op=_OUT_OF_PLACE[line.op]))
@@ -96,7 +96,7 @@ class Draft:
         shapes = (tensor.shape for tensor, _ in self.recorder.inputs)
         return (
             tuple([(line.op, line.context.module) for line in self.lines]),
-            frozenset(own.fields for _, own in self.recorder.inputs),
+            frozenset(provenance.fields for _, provenance in self.recorder.inputs),
             any(0 in shape for shape in shapes),
             self.recorder.has_zero_count,
         )
@@ -126,22 +126,22 @@ class Draft:
         if (line := self.maker(ref)) is None:
             return []
         lines = line, *self._writes.get(self.tensor(ref).memory, ())
-        return [own for line in lines for own in refs_in(line[1:3]) if own != ref]
+        return [arg for line in lines for arg in refs_in(line[1:3]) if arg != ref]
 
     def ancestors(self, ref: Ref, stop: Callable[[Line], bool] = lambda _: False) -> Iterator[Ref]:
         """With `ref` itself. It does not look behind a line at which it is to `stop`."""
         seen, pending = {ref}, [ref]
         while pending:
-            yield (own := pending.pop())
-            if (line := self.maker(own)) is not None and not stop(line):
-                new = [item for item in self.sources(own) if item not in seen]
+            yield (current := pending.pop())
+            if (line := self.maker(current)) is not None and not stop(line):
+                new = [source for source in self.sources(current) if source not in seen]
                 seen.update(new)
                 pending += new
 
     def is_from_batch(self, ref: Ref) -> bool:
         """Whether it is an input that follows the samples, other than a guard such as `any()`."""
-        own = self.provenance(ref)
-        if not own.fields or own.role == "given":
+        provenance = self.provenance(ref)
+        if not provenance.fields or provenance.role == "given":
             return False
         return (self.meta(ref).dtype, self.meta(ref).dim()) != (torch.bool, 0)
 
@@ -152,17 +152,17 @@ class Draft:
         return self.recorder.last_branch > max((x.results[0] or 0 for x in heads), default=-1)
 
     def follows_batch(self, ref: Ref) -> bool:
-        return any(self.provenance(own).fields for own in self.ancestors(ref))
+        return any(self.provenance(ancestor).fields for ancestor in self.ancestors(ref))
 
     def is_known_on_host(self, ref: Ref) -> bool:
         """Whether it needs no weight and no random draw, though it was left to the device."""
-        for own in self.ancestors(ref):
-            line = self.maker(own)
-            if own.kind == "parameter" or (line and name_of(line) == LAYER):
+        for ancestor in self.ancestors(ref):
+            line = self.maker(ancestor)
+            if ancestor.kind == "parameter" or (line and name_of(line) == LAYER):
                 return False
             if line and torch.Tag.nondeterministic_seeded in line.op.tags:
                 return False
-            if line and self.tensor(own).memory.is_written:
+            if line and self.tensor(ancestor).memory.is_written:
                 return False
         return True
 
@@ -172,7 +172,7 @@ class Draft:
         at, place = self.places[ref]
         args, kwargs = map_refs(self.lines[at][1:3], self.on_host)
         cpu = torch.device("cpu")
-        args = [cpu if isinstance(item, torch.device) else item for item in args]
+        args = [cpu if isinstance(arg, torch.device) else arg for arg in args]
         kwargs.update({"device": cpu} if "device" in kwargs else {})
         result = self.lines[at].op(*args, **kwargs)
         return result if isinstance(result, Tensor) else result[place]

@@ -43,7 +43,7 @@ _HIDDEN_MEAN = (
 class _Term(NamedTuple):
     """A value as rewritten, and what kinds of terms it adds up."""
 
-    item: Any
+    value: Any
     is_pooled: bool = False
     has_bare_sum: bool = False  # one that no count divides
     has_others: bool = False  # that follow the batch, but are no sums over its samples
@@ -87,7 +87,7 @@ class Terms:
             self._refuse("it computes with a number that follows the samples, but is no count")
         may_cut = analysis is not None and analysis.keeps_samples_apart and not draft.has_branched
         may_cut &= not loss.has_others and not self._obstacle
-        self.lines, self.loss = [*draft.lines, *counts.lines], loss.item
+        self.lines, self.loss = [*draft.lines, *counts.lines], loss.value
         self.pooling = Pooling(tuple(counts.inputs), self._obstacle, may_cut)
 
     def _refuse(self, cause: str) -> None:
@@ -109,10 +109,10 @@ class Terms:
             return _Term(ref)
         if (ref, is_divided) not in self._terms:
             if self._counts.is_poolable(ref) and ref in draft.places:
-                part: _Term | None = _Term(self._counts.totalled(ref, ref))
+                term: _Term | None = _Term(self._counts.totalled(ref, ref))
             else:
-                part = self._rewritten(ref, is_divided) if draft.maker(ref) else None
-            self._terms[ref, is_divided] = part or _Term(ref, has_others=draft.follows_batch(ref))
+                term = self._rewritten(ref, is_divided) if draft.maker(ref) else None
+            self._terms[ref, is_divided] = term or _Term(ref, has_others=draft.follows_batch(ref))
         return self._terms[ref, is_divided]
 
     def _rewritten(self, ref: Ref, is_divided: bool) -> _Term | None:
@@ -137,14 +137,14 @@ class Terms:
             return None
         terms: list[_Term] = []
 
-        def pool(item: Ref) -> Any:
-            if draft.meta(item).dtype == torch.bool:  # a guard, as against having no labels
-                return item
-            terms.append(self._pool(item, is_divided))
-            return terms[-1].item
+        def pool(arg: Ref) -> Any:
+            if draft.meta(arg).dtype == torch.bool:  # a guard, as against having no labels
+                return arg
+            terms.append(self._pool(arg, is_divided))
+            return terms[-1].value
 
         args = self._counts.arguments(ref, ref, pool)
-        flags = [any(part[at] for part in terms) for at in (1, 2, 3)]
+        flags = [any(term[at] for term in terms) for at in (1, 2, 3)]
         return _Term(self._counts.copy(ref, args), *flags)
 
     def _hidden(self, ref: Ref, line: Line, is_divided: bool) -> _Term | None:
@@ -152,7 +152,7 @@ class Terms:
         given = line.args[0]
         if is_divided and any(map(self._is_sampled, given)):
             return self._weighted(ref, ref, None)
-        if any(self._draft.provenance(own).carries for own in given):
+        if any(self._draft.provenance(arg).carries for arg in given):
             self._obstacle = _HIDDEN_MEAN
         return None
 
@@ -169,7 +169,7 @@ class Terms:
         elif name == "mean":
             count = draft.meta(line.args[0]).numel() // max(draft.meta(ref).numel(), 1)
         elif given.get("reduction") == _MEAN:
-            metas = map_refs(given | {"reduction": 0}, lambda own: draft.meta(own).to("meta"))
+            metas = map_refs(given | {"reduction": 0}, lambda arg: draft.meta(arg).to("meta"))
             count = line.op(*metas.values()).numel()
         elif self._is_squared_norm(line):
             return self._weighted(ref, ref, None)
@@ -180,7 +180,7 @@ class Terms:
         if count == 0:  # the mean of nothing would be NaN
             op, args = _as_sum(line, given)
             return self._weighted(ref, counts.add(op, args, ref), 0)
-        args = counts.arguments(ref, ref, lambda own: counts.totalled(own, ref))
+        args = counts.arguments(ref, ref, lambda arg: counts.totalled(arg, ref))
         return self._weighted(ref, counts.copy(ref, args), count)
 
     def _weighted(self, ref: Ref, total: Ref, count: int | None) -> _Term:
@@ -197,27 +197,27 @@ class Terms:
             if is_division and place is None:
                 self._check_divisor(*line.args[:2])
             return None
-        factor, term = line.args[place], line.args[1 - place]
+        factor, operand = line.args[place], line.args[1 - place]
         before = len(counts.inputs)
-        args = counts.arguments(ref, ref, lambda x: x if x == term else counts.totalled(x, ref))
+        args = counts.arguments(ref, ref, lambda x: x if x == operand else counts.totalled(x, ref))
         is_count = len(counts.inputs) > before
         is_given = is_division and not is_count and self._is_given(factor)
-        part = self._pool(term, is_divided or is_count or is_given)
-        if not part.is_pooled:
+        term = self._pool(operand, is_divided or is_count or is_given)
+        if not term.is_pooled:
             return None
-        if is_given and part.has_bare_sum:
+        if is_given and term.has_bare_sum:
             value = self._draft.on_host(factor).item() if type(factor) is Ref else factor
             args[place] = counts.pooled("given", value, ref, self._draft.meta(ref).dtype)
-        if is_count and part.has_others:
+        if is_count and term.has_others:
             self._refuse("one count divides both a sum over samples and another kind of term")
-        if is_count and not part.has_bare_sum and self._draft.has_branched:
+        if is_count and not term.has_bare_sum and self._draft.has_branched:
             self._refuse("a count scales a mean inside a branch, which some microbatches may skip")
-        is_bare = part.has_bare_sum and not (is_count or is_given)
+        is_bare = term.has_bare_sum and not (is_count or is_given)
         may_hide_count = not self._has_analysis or any(self._draft.recorder.counts_read)
         if is_bare and is_division and type(factor) is not Ref and may_hide_count:
             self._refuse(f"it divides a sum by {factor}, which may or may not be a count")
-        args[1 - place] = part.item
-        return part._replace(item=counts.copy(ref, args), has_bare_sum=is_bare)
+        args[1 - place] = term.value
+        return term._replace(value=counts.copy(ref, args), has_bare_sum=is_bare)
 
     def _check_divisor(self, term: Ref, divisor: Ref) -> None:
         """A ratio of two sums is another kind of term, unless the second counts something."""
@@ -234,7 +234,7 @@ class Terms:
     def _is_given(self, factor: Any) -> bool:
         if type(factor) is not Ref:
             return factor in self._draft.numbers.values()
-        roles = (self._draft.provenance(own).role for own in self._draft.ancestors(factor))
+        roles = (self._draft.provenance(ref).role for ref in self._draft.ancestors(factor))
         return "given" in roles and self._draft.is_known_on_host(factor)
 
 

@@ -41,11 +41,11 @@ def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[CountName, Co
     names: dict[object, dict[CountName, None]] = defaultdict(dict)
     most: dict[object, int] = defaultdict(int)
     repeats: dict[Any, set[int]] = defaultdict(set)  # of the counts that only an order tells apart
-    for own in {tuple(count.name for count in counts) for counts in microbatches}:
-        for name in own:
+    for used in {tuple(count.name for count in counts) for counts in microbatches}:
+        for name in used:
             names[name[:2]][name] = None
-            most[name[:2]] = max(most[name[:2]], sum(name[:2] == other[:2] for other in set(own)))
-        for same, number in Counter(name[:3] for name in own if name.ordinal).items():
+            most[name[:2]] = max(most[name[:2]], sum(name[:2] == other[:2] for other in set(used)))
+        for same, number in Counter(name[:3] for name in used if name.ordinal).items():
             repeats[same].add(number)
     unclear = {name[:2] for name, numbers in repeats.items() if len(numbers) > 1}
     for key, alike in names.items():
