@@ -1,4 +1,4 @@
-"""Takes the arguments of a layer's call apart: its tensors, its sizes, and all the rest."""
+"""Splits the arguments of a layer call into tensors, sizes and the structure around them."""
 
 import enum
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class FieldIsRead(CaptureError):
 
 
 class Unread:
-    """Takes the place of a field of the batch that is only handed on, such as samples' names."""
+    """Replaces a batch field that a layer only passes on, such as sample names. Any use raises."""
 
     def __init__(self, field: str) -> None:
         object.__setattr__(self, "field", field)
@@ -51,12 +51,12 @@ for _name in (
 
 
 class Arguments:
-    """`structure` is equal for calls that may share a template. `sizes` follow its order."""
+    """A call's flattened arguments. Calls with equal `structure` may share a template."""
 
     def __init__(self, describe: Callable[["Arguments", Any], Any]) -> None:
         self.tensors: list[Any] = []
-        self.originals: list[Tensor] = []  # of those, which are stand-ins
-        self.sizes: list[int] = []
+        self.originals: list[Tensor] = []  # the tensors before they got stand-ins
+        self.sizes: list[int] = []  # in the order of `structure`
         self.starts: list[int] = []  # where each tensor's sizes begin
         self.objects: list[Any] = []
         self.describe = describe
@@ -99,7 +99,7 @@ def rebuild(
     objects: Iterator[Any],
     mask: Callable[[Tensor, Any, masks.Form], Tensor] = masks.whole_mask,
 ) -> Any:
-    """The arguments again, with what these functions give in place of tensors and sizes."""
+    """Rebuilds the arguments from `structure`, asking the callbacks for each tensor and size."""
 
     def build(entry: Any) -> Any:
         if type(entry) is TensorKind:
@@ -119,7 +119,7 @@ def rebuild(
 
 
 def without_constants(structure: Any) -> Any:
-    """Equal for calls that differ only in a float or a text, which may never recur."""
+    """Blanks out the floats and strings in `structure`, since their values may never recur."""
     if type(structure) is tuple:
         return tuple(map(without_constants, structure))
     return None if isinstance(structure, float | str) else structure

@@ -20,8 +20,8 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 
 @dataclass(frozen=True, eq=False)
 class Microbatch:
-    """The keyword arguments of one forward pass, flattened by name. It `is_cut` if it is one of
-    several that `step` made of a dict."""
+    """The keyword arguments of one forward pass, flattened by name. `is_cut` means that `step`
+    split a dict into several microbatches."""
 
     leaves: dict[str, Any]
     structure: Any
@@ -48,23 +48,23 @@ class Microbatch:
         return {name: leaf for name, leaf in self.leaves.items() if type(leaf) in (int, float)}
 
     def arguments(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """The keyword arguments again, with `tensors` in place of this microbatch's own."""
+        """Rebuilds the keyword arguments, substituting `tensors` by name."""
         leaves = [tensors.get(name, leaf) for name, leaf in self.leaves.items()]
         return tree_unflatten(leaves, self.structure)
 
     def doubled(self) -> "Microbatch":
-        """With each of its samples twice."""
+        """Returns this microbatch concatenated with itself."""
         return Microbatch.of(_twice(self.arguments({})))
 
     def checksums(self) -> dict[str, int]:
-        """Enough of each argument to notice that two ranks were given different data."""
+        """Hashes each argument, to detect that two ranks were given different data."""
         return {
             name: zlib.crc32(repr(_digest(leaf)).encode()) for name, leaf in self.leaves.items()
         }
 
 
 def split(batch: Batch, pieces: int) -> list[Microbatch]:
-    """A list stands as it is. A dict is cut by sample, into `pieces` or as many as it can fill."""
+    """Cuts a dict by sample into at most `pieces` microbatches. A list is already cut."""
     if isinstance(batch, list | tuple):
         return [Microbatch.of(arguments) for arguments in batch]
     whole = Microbatch.of(batch)
@@ -90,7 +90,7 @@ def split(batch: Batch, pieces: int) -> list[Microbatch]:
 
 
 def from_example(example: Batch, pieces: int) -> list[Microbatch]:
-    """A step's worth of one example microbatch. A list stands as it is."""
+    """Repeats one example microbatch to fill a step. A list is used as it is."""
     if not isinstance(example, list | tuple):
         return [Microbatch.of(example)] * pieces
     if not example:
@@ -142,7 +142,7 @@ def _digest(leaf: Any) -> object:
 
 
 def bit_sums(tensor: torch.Tensor) -> torch.Tensor:
-    """A checksum. Integer sums are exact, so they agree across devices and thread counts."""
+    """Checksums a tensor with integer sums, which agree across devices and thread counts."""
     kind = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int64)
     bits = tensor.contiguous().view(-1).view(kind)
     strips = bits[: len(bits) // 61 * 61].view(61, len(bits) // 61)

@@ -28,7 +28,7 @@ class TraceCache:
 
     def __init__(self, host: HostPass, device: torch.device) -> None:
         self._host, self._device = host, device
-        self._traces: dict[Trace, _Entry] = {}  # the least recently used comes first
+        self._traces: dict[Trace, _Entry] = {}  # least recently used first; `find` scans in order
 
     def find(self, records: Sequence[Record]) -> list[Trace]:
         state = self._host.weights, self._host.buffers
@@ -67,7 +67,7 @@ class TraceCache:
         return trace
 
     def _guess(self, record: Record) -> list[TraceSpec]:
-        """Where sizes have varied, so will those of a new structure that are fixed nowhere else."""
+        """Guesses a new structure's spec: once sizes have varied, any not known as fixed will."""
         varied = [
             entry.spec.sizes
             for entry in self._traces.values()
@@ -105,7 +105,7 @@ class TraceCache:
 
 
 def _generalise(records: Sequence[Record], earlier: Sequence[TraceSpec]) -> TraceSpec:
-    """Two sizes share a symbol if they have been equal every time."""
+    """Returns a spec that covers all examples. Sizes that were always equal share a symbol."""
     firsts: dict[tuple[Size, ...], int] = {}
     seen: list[Any] = [*records, *earlier]
     sizes = [

@@ -19,7 +19,7 @@ class Uncheckable(CaptureError):
 
 
 class Checks:
-    """They run for every call of a layer, so their loops are in C."""
+    """Remembered values to compare with. Every layer call does so, so the loops run in C."""
 
     def __init__(self) -> None:
         self.copies: list[tuple[Callable[[], object], object, str]] = []
@@ -48,7 +48,7 @@ class Checks:
         return bool(self._values or self._sized or self.copies)
 
     def hold(self) -> bool:
-        """Whether each value is the very same."""
+        """Whether each value is still the same object, and each length and copy is equal."""
         if list(map(len, self._sized)) != self._lengths:
             return False
         now = map(operator.call, self._getters, self._keys, itertools.repeat(MISSING))
@@ -65,7 +65,7 @@ class Checks:
         return next((label for read, copy, label in self.copies if read() != copy), "")
 
     def shared(self) -> "Checks":
-        """Another layer's, if it checks the same, since that will be in the processor's cache."""
+        """Returns another layer's equal checks if there are any, as those are in the CPU cache."""
         holders = (*self._getters, *(read for read, _, _ in self.copies))
         key = (
             tuple(map(id, (*map(_holder, holders), *self._values, *self._sized))),

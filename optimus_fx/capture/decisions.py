@@ -25,11 +25,11 @@ class Restart(BaseException):
 
 
 class NeedsTracing(BaseException):
-    """The pass would have to trace or decide something, which a replica's ranks do together."""
+    """The pass must trace or decide something, which a replica's ranks may only do together."""
 
 
 class Tracing(NamedTuple):
-    """One row of the history."""
+    """One row of the history: what was traced, and why."""
 
     number: int
     seconds: float
@@ -38,7 +38,7 @@ class Tracing(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """A template, for one layer. It finds `inputs` with `sizes` while the `snapshot` holds."""
+    """Ties a template to one layer's `inputs` and their `sizes`, while `snapshot` holds."""
 
     template: Template
     snapshot: Snapshot
@@ -52,7 +52,7 @@ def _unnumbered(path: str) -> str:
 
 
 def summary_of(error: Exception, activity: str) -> str:
-    """Why a module has no template, or is opaque, for the tables."""
+    """Returns a short reason, for the tables, why a module has no template or is opaque."""
     text = str(error).strip().partition("\n")[0][:120].rstrip(".")
     if isinstance(error, CaptureError):
         return text
@@ -60,14 +60,14 @@ def summary_of(error: Exception, activity: str) -> str:
 
 
 def kind_of(unit: Any, path: str) -> object:
-    """Equal for the like modules of all layers, so that what is decided for one holds for all."""
+    """Returns a key that like modules of all layers share, so one decision covers them all."""
     return unit if isinstance(unit, type) else (type(unit), _unnumbered(path))
 
 
 @dataclass
 class Decisions:
-    """`inlined` has the path of each layer that can have no template, and why. It and `opaque`
-    are by `kind_of`."""
+    """How to record each module. `inlined` and `opaque` are keyed by `kind_of`, and `inlined` holds
+    the path of each layer that can have no template, with the reason."""
 
     inlined: dict[object, tuple[tuple[str, str], ...]] = field(default_factory=dict)
     opaque: dict[object, str] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Decisions:
         self.inlined[kind] = *self.inlined.get(kind, ()), (path, reason)
 
     def is_inlined(self, kind: object, path: str) -> bool:
-        """A first layer often does more than the rest. After a second, the rest are not tried."""
+        """Whether this layer, or two of its kind, failed. A first layer is often special."""
         layers = self.inlined.get(kind, ())
         return len(layers) > 1 or any(path == known for known, _ in layers)
 
@@ -99,10 +99,10 @@ class Library:
         self.history: deque[Tracing] = deque(maxlen=_MAX_ROWS)
         self.bindings: dict[tuple[int, Any], list[Binding]] = {}  # by unit and signature
         self.opaque_reads = OpaqueReads()
-        self.kinds: set[object] = set()  # of the layers that have had a template
+        self.kinds: set[object] = set()  # the layer kinds that have had a template
         self.traced: Counter[object] = Counter()
         self.pinned: dict[object, set[object]] = defaultdict(set)
-        self.lengths: dict[object, set[int]] = defaultdict(set)  # of each module's own lines
+        self.lengths: dict[object, set[int]] = defaultdict(set)  # each module's line counts
 
     def add(self, template: Template) -> None:
         self.templates[template.digest] = template

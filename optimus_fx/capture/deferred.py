@@ -28,11 +28,11 @@ STATE_ADVICE = (
 _META = torch.device("meta")
 _MASKS = torch.bool, torch.uint8
 _DETACHING = frozenset((aten.detach.default, aten.detach_.default))
-current = threading.local()  # its `recorder`, during a host pass
+current = threading.local()  # has a `recorder` during a host pass
 
 
 class Refusal(CaptureError):
-    """No way of running the module would be exact. Its text goes on from the module's name."""
+    """No way of running the module would be exact. The message follows the module's name."""
 
 
 class NeedsValues(CaptureError):
@@ -47,8 +47,8 @@ class NeedsValues(CaptureError):
 
 
 class Memory:
-    """What views of one tensor share. `state` names the weight or buffer that it is, if any.
-    `first` is the number of the result that made it, if one did."""
+    """The storage that views of one tensor share. `state` names it if it is a weight or buffer, and
+    `first` is the number of the result that allocated it, if any."""
 
     __slots__ = "first", "is_written", "state", "trains"
 
@@ -58,13 +58,13 @@ class Memory:
 
 
 class Deferred(Tensor):
-    """`host` has its values, if it only stands for a tensor that the host pass has computed."""
+    """A tensor with only a shape. If it stands in for a host tensor, `host` has the values."""
 
     ref: Ref
     meta: Tensor
     memory: Memory
     trains: bool
-    has_weights = True  # whether any weight is behind it
+    has_weights = True  # whether it depends on a weight
     host: Tensor | None
     recorder: "Recorder | None"  # none for a weight, which serves every pass
     __torch_function__ = NO_TORCH_FUNCTION
@@ -90,12 +90,12 @@ def defer(ref: Ref, meta: Tensor, device: torch.device, memory: Memory, trains: 
 
 
 def trains(tensor: Deferred) -> bool:
-    """Whether a gradient flows through it, perhaps since one of its views was written to."""
+    """Whether a gradient flows through the tensor, perhaps due to a write to one of its views."""
     return tensor.trains or tensor.memory.trains
 
 
 class Recorder:
-    """One host pass's lines. `stand_in` gives the deferred tensor for any other."""
+    """Collects the lines of one host pass. `stand_in` turns any tensor into a deferred one."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -104,8 +104,8 @@ class Recorder:
         self.inputs: list[tuple[Tensor, Provenance]] = []
         self.context = Context("", 0, False, None)
         self.has_zero_count = False  # which a guard such as `max(count, 1)` may have hidden
-        self.counts_read: list[float] = []  # into Python
-        self.last_branch = -1  # how many values there were when `forward` last tested the batch
+        self.counts_read: list[float] = []  # counts that became Python numbers
+        self.last_branch = -1  # `len(values)` when `forward` last branched on the batch
         self.stand_in: Callable[[Tensor], Deferred] = self.input
 
     def input(self, tensor: Tensor, provenance: Provenance = Provenance()) -> Deferred:  # noqa: B008
@@ -125,7 +125,7 @@ class Recorder:
         return deferred
 
     def close(self) -> None:
-        """Its tensors refer to it, so without this only the garbage collector would free them."""
+        """Breaks the cycles with its tensors, which only the garbage collector would free."""
         self.lines, self.values, self.inputs = [], [], []
         del self.stand_in
 
@@ -134,12 +134,13 @@ class Recorder:
             raise Refusal(earlier_call(tensor.meta))
 
     def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Infers the shapes of `op`'s results, adds its line, and returns deferred tensors."""
         if op in _SPECIAL and (result := _SPECIAL[op](self, op, args, kwargs)) is not None:
             return result
         given: list[Deferred] = []
 
         def split(arg: Any) -> tuple[Any, Any]:
-            """What the line has, and what the meta kernel takes."""
+            """Returns the argument in two forms: for the line, and for the meta kernel."""
             if isinstance(arg, Tensor):
                 tensor = arg if type(arg) is Deferred else self.stand_in(arg)
                 self.check_owner(tensor)
@@ -204,7 +205,7 @@ class Recorder:
             tensor.memory.trains |= needs_gradient
 
     def _on_host(self, op: Any, args: Any, kwargs: Any, given: list[Deferred]) -> Any:
-        """For an operator whose meta kernel has just raised."""
+        """Handles a meta kernel's error: computes on the host if possible, or else raises."""
         if all(tensor.host is not None for tensor in given):
             result = op(*map(_values, args), **{key: _values(arg) for key, arg in kwargs.items()})
             return self.input(result) if isinstance(result, Tensor) else result
@@ -215,7 +216,7 @@ class Recorder:
         raise
 
     def derived(self, tensor: Tensor, source: Any) -> Deferred:
-        """An input that is computed from the host tensor `source`."""
+        """Adds `tensor` as an input that follows from the same batch fields as `source`."""
         source = source if type(source) is Deferred else self.stand_in(source)
         fields = self.inputs[source.ref.key][1].fields if source.ref.kind == "input" else ()
         return self.input(tensor, Provenance(fields))
@@ -230,14 +231,14 @@ def earlier_call(tensor: Tensor) -> str:
 
 
 def _values(arg: Any) -> Any:
-    """Those of a host tensor, or None."""
+    """Returns the host values of an argument, or None for a tensor that has none."""
     if isinstance(arg, list | tuple):
         return list(map(_values, arg))
     return arg.host if type(arg) is Deferred else arg
 
 
 def _index(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
-    """A mask becomes positions, so that its count is a size."""
+    """Replaces boolean masks with positions, so that the number selected becomes a size."""
     tensor, indices, *rest = args
     if not any(index is not None and index.dtype in _MASKS for index in indices):
         return None
@@ -265,7 +266,7 @@ def _masked_select(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _masked_scatter(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
-    """Row by row, where the mask is the same along the last dimension, as for image features."""
+    """Records an `index_put`, of whole rows if the mask allows, as for image features."""
     tensor, given, source = args
     if (mask := _values(given)) is None:
         raise NeedsValues
@@ -303,7 +304,7 @@ def _tensor_split(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _check_indices(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
-    """In mid-step, one that is out of range would be a device assert, fatal on CUDA."""
+    """Checks ids and labels now. In mid-step a bad one is a device assert, fatal on CUDA."""
     table, indices = args[0], _values(args[1])
     if indices is None or indices.is_floating_point():
         return
@@ -316,7 +317,7 @@ def _check_indices(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
 
 
 def _needs_values(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
-    """PyTorch cannot trace it, even with its lengths as lists."""
+    """PyTorch cannot trace `ctc_loss`, even with its lengths as lists."""
     raise NeedsValues
 
 
@@ -326,7 +327,7 @@ def _check_statistics(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> No
         raise Refusal(f"it updates batch statistics. {STATE_ADVICE}")
 
 
-# One that returns None has only checked the call.
+# A handler that returns None has only checked the call.
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.index.Tensor, aten.index_put.default, aten.index_put_.default), _index),
     aten.ctc_loss.IntList: _needs_values,

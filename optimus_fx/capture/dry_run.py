@@ -31,8 +31,8 @@ _IN_THE_RECORD = {
 class Unit(NamedTuple):
     """What a template stands for: a layer, a custom function or an opaque module.
 
-    `root` leads to all that it reads. `dry_run` runs its code in the host pass, and `trace` in a
-    `LayerTrace`. One that `is_layer` can be recorded operator by operator instead.
+    All that it reads is reachable from `root`. `dry_run` runs its code in the host pass, and
+    `trace` in a `LayerTrace`. Only a layer can fall back to being recorded operator by operator.
     """
 
     root: Any
@@ -49,7 +49,7 @@ class DryRun:
         self.unit, self.given, self.reads = unit, given, Reads()
         self.opaque_calls: dict[object, list[OpaqueCall]] = defaultdict(list)
         self.has_set_attributes = False
-        self.undo: Callable[[], object] = bool  # what it has done to attributes
+        self.undo: Callable[[], object] = bool  # restores the attributes that it set
         is_module = isinstance(unit.root, Stub)
         self.modules = dict(unit.root.module.named_modules(prefix=unit.path)) if is_module else {}
         self._recorder, self._collected = recorder, collected_outputs()
@@ -63,12 +63,12 @@ class DryRun:
         return output
 
     def drop_lines(self) -> None:
-        """Nothing reads its results, so the record drops its lines, but for those that write."""
+        """Removes the dry run's in-place lines. The record drops the rest, as they are unused."""
         lines = self._recorder.lines
         lines[self._first_line :] = [x for x in lines[self._first_line :] if not is_mutating(x.op)]
 
     def check_is_pure(self, output: Any, after: Arguments) -> None:
-        """`after` are its arguments as they are now."""
+        """Raises if the run rules out a template. `after` has the arguments after the run."""
         given = self.given
         for line in self._recorder.lines[self._first_line :]:
             if line.op in _IN_THE_RECORD:
@@ -87,12 +87,12 @@ class DryRun:
             raise NoTemplate("transformers collects outputs from inside it")
 
     def _is_own(self, value: int) -> bool:
-        """Whether the layer made the memory of the record's value with this number."""
+        """Whether the layer itself allocated the record's value with this number."""
         return self._recorder.values[value].memory.first >= self._first_value
 
     @contextlib.contextmanager
     def checking_for_effects(self) -> Iterator[None]:
-        """Around the trace, which runs the code again. It must then leave everything as it is."""
+        """Wraps the trace, which runs the code again, and raises if that changes any state."""
         before = Snapshot((self.unit.root, *self.given.objects), self.reads, self.unit.path)
         for tensor, name in zip(before.tensors, before.names, strict=True):
             is_result = type(tensor) is Deferred and tensor.ref.kind == "value"

@@ -35,13 +35,13 @@ from optimus_fx.torch_private import (
 )
 
 Tensor = torch.Tensor
-_MAX_LINES = 400  # of a module's own; more come from a long loop
-_MAX_LENGTHS = 2  # different numbers of them; more come from a loop that follows the data
+_MAX_LINES = 400  # of one module, without its children; more suggest a long loop
+_MAX_LENGTHS = 2  # distinct line counts; more suggest a loop that depends on the data
 
 
 @dataclass(frozen=True)
 class StepContext:
-    """What all the runs of a step share. `paths` are by a module's id."""
+    """What all the runs of a step share. `paths` and `stubs` are keyed by a module's id."""
 
     model: nn.Module
     device: torch.device
@@ -55,7 +55,7 @@ class StepContext:
 
 @dataclass
 class Frame:
-    """A module or a custom function that is running, with the number of its own lines."""
+    """A running module or custom function. `lines` counts what it recorded itself."""
 
     unit: Any
     path: str
@@ -67,6 +67,8 @@ class Frame:
 
 
 class ForwardRun(Listener):
+    """Runs `forward` once, and sends each call of a layer or opaque module to `LayerCalls`."""
+
     def __init__(
         self, context: StepContext, decisions: Decisions, microbatch: Microbatch, may_trace: bool
     ) -> None:
@@ -153,7 +155,7 @@ class ForwardRun(Listener):
         return result
 
     def _watch_length(self, frame: Frame) -> None:
-        """A module whose lines keep differing would have the record traced again and again."""
+        """Makes a module opaque if it seems to loop, as each length would need a new trace."""
         lengths = self.context.library.lengths[
             frame.path, frame.unit.training, self.calls.signature
         ]
@@ -190,12 +192,12 @@ class ForwardRun(Listener):
         return result
 
     def _with_unread(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Fields of the batch that come down to a layer differ for each microbatch."""
+        """Hides the batch's non-tensor fields from a layer, as they differ in each microbatch."""
         names = (self._fields.keys() & kwargs.keys()) - self.decisions.read_fields
         return kwargs | {name: Unread(name) for name in names if kwargs[name] is self._fields[name]}
 
     def _without_caches(self, frame: Frame, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """A key-value cache that starts empty changes nothing, unless a layer meets it again."""
+        """Drops an empty key-value cache, which has no effect unless a layer meets it again."""
         if self.decisions.keeps_caches:
             return args, kwargs
 
@@ -270,7 +272,7 @@ class ForwardRun(Listener):
         return result
 
     def _hook(self, tensor: Deferred, hook: Any) -> Any:
-        """All readers of the tensor, earlier ones too, get a copy whose backward calls the hook."""
+        """Redirects all the tensor's readers, past ones too, to a copy that calls the hook."""
         lines = self._recorder.lines
         if tensor.ref.kind != "value" or tensor.memory.is_written:
             raise NeedsValues

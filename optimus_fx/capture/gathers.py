@@ -25,7 +25,7 @@ _MOVES = _CUTS | _JOINS | _RESHAPES | _PERMUTES | _COPIES | {"slice", "narrow", 
 
 
 class _Rows(NamedTuple):
-    """The numbers of a tensor's rows, in its shape but for a size of 1 at its features' `dim`."""
+    """A tensor's row numbers. They have its shape, but size 1 in the feature dimension `dim`."""
 
     numbers: Tensor
     dim: int
@@ -36,7 +36,7 @@ class _NotRows(Exception):
 
 
 def fold_gathers(recorder: Recorder, stand_ins: dict[Ref, Deferred]) -> list[Line]:
-    """The recorder's lines. Those that a gather replaces are left for the record to drop."""
+    """Returns the recorder's lines with gathers added. The record drops the replaced lines."""
     return _Folder(recorder, stand_ins).lines()
 
 
@@ -97,7 +97,7 @@ class _Folder:
         return self._rows[ref]
 
     def _source(self, ref: Ref, sizes: list[int], width: int) -> _Rows:
-        """Any dimension of that width will do, if the moves then leave it whole and last."""
+        """Numbers a source's rows. Any dimension of `width` will do, if it ends whole and last."""
         dims = [dim for dim, size in enumerate(sizes) if size == width]
         if not dims:
             raise _NotRows
@@ -131,6 +131,7 @@ class _Folder:
 
 
 def _move(line: Line, inputs: list[_Rows], results: list[Tensor], width: int) -> list[_Rows]:
+    """Applies one line's move to the row numbers of its inputs."""
     name, (numbers, dim) = name_of(line), inputs[0]
     if name in _COPIES:
         return inputs

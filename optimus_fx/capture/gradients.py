@@ -1,4 +1,4 @@
-"""Has a graph add each weight's gradient to its total, in place of returning it."""
+"""Makes a graph add each weight's gradient to a running total instead of returning it."""
 
 import torch
 from torch.fx import Graph, Node

@@ -1,5 +1,5 @@
-"""Sees each torch call of a host pass. One that needs no weight runs for real, on the CPU. In any
-other, the host's tensors become inputs of the record."""
+"""Intercepts each torch call of a host pass. A call that needs no weight runs for real, on the CPU.
+Any other is recorded, and its host tensors become inputs of the record."""
 
 import contextlib
 import operator
@@ -32,7 +32,7 @@ _TAG = "optimus_tag"  # an attribute of a storage
 _VIEW, _STEP = "optimus_view", "optimus_step"  # attributes of a tensor: how it was made
 _NO_TENSORS = frozenset((int, float, bool, slice, type(None), torch.dtype, torch.device))
 _NOTHING: frozenset[str] = frozenset()
-# Their results hold the same token ids as an input.
+# These functions' results hold the same token ids as an input.
 _CARRIERS = {
     *("clone", "contiguous", "to", "long", "int", "type", "cat", "concat", "stack", "pad", "roll"),
     *("where", "masked_fill", "masked_fill_", "clamp", "clamp_", "clamp_min", "mul", "__mul__"),
@@ -67,7 +67,7 @@ _OF_SECOND_SHAPE = frozenset(("expand_as", "view_as", "reshape_as", "type_as", "
 
 
 class _Tag(NamedTuple):
-    """Of a host tensor's storage."""
+    """The provenance of a host tensor, kept on its storage so that views share it."""
 
     owner: object  # the pass that made it
     fields: frozenset[str] = _NOTHING
@@ -102,7 +102,7 @@ class HostMode(TorchFunctionMode):
         recorder.stand_in = self.stand_in
 
     def arguments(self, microbatch: Microbatch) -> dict[str, Any]:
-        """Those of `forward`. Whatever it writes into them, `restore_batch` undoes."""
+        """Returns `forward`'s arguments, tagged by field. `restore_batch` undoes any writes."""
         tensors = {}
         tags: dict[Any, frozenset[str]] = {}
         for name, given in microbatch.tensors.items():
@@ -172,6 +172,7 @@ class HostMode(TorchFunctionMode):
         return torch.empty((), dtype=meta.dtype).expand(meta.shape)
 
     def _compute(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """Runs a call that needs no weight on the CPU, and tags its results' provenance."""
         name = func.__name__
         if self._recorder.device != _CPU or not all(tensor.is_cpu for tensor in tensors):
             if name == "cuda":
@@ -234,7 +235,7 @@ class HostMode(TorchFunctionMode):
             setattr(storage, _TAG, tag)
 
     def _note_mean(self, mean: Tensor, values: Tensor, tag: _Tag) -> None:
-        """It is one count over another."""
+        """Notes a mean as one count divided by another, so that both can be pooled."""
         counts = values.sum(), mean.new_tensor(values.numel())
         count_tag = tag._replace(role="count")
         for count in counts:
@@ -249,7 +250,7 @@ class HostMode(TorchFunctionMode):
 
     def _check_is_new(self, tensor: Tensor) -> None:
         storage = _storage(tensor)
-        # One that cannot be resized is numpy's, and so no mode saw it being made.
+        # A storage that cannot be resized is numpy's, so no mode saw it being made.
         if (
             storage is not None
             and storage.resizable()
@@ -259,7 +260,7 @@ class HostMode(TorchFunctionMode):
             raise Refusal(f"it changes {name} in place. {STATE_ADVICE}")
 
     def _before_write(self, tensor: Tensor) -> None:
-        """Inputs of the record, and the caller's batch, must keep the values that they have."""
+        """Copies the record inputs and batch tensors that this write would otherwise change."""
         self._check_is_new(tensor)
         storage = _storage(tensor)
         self._backups += [(field, field.clone()) for field in self._batch.pop(storage, ())]
@@ -275,6 +276,7 @@ class HostMode(TorchFunctionMode):
                 del cache[key]
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a call on stand-ins, so that `Recorder.dispatch` records its operators."""
         name = func.__name__
         if name in _NEED_VALUES:
             raise NeedsValues(args[0])
@@ -306,7 +308,7 @@ class HostMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _from_counts(self, tensor: Tensor) -> Tensor:
-        """Records the steps by which the host made it from counts, unless one has since changed."""
+        """Records the steps that made `tensor` from counts, unless an operand has changed."""
         if type(tensor) is not Tensor or not hasattr(tensor, _STEP):
             return tensor
         (func, args, kwargs), tags = getattr(tensor, _STEP)
@@ -327,7 +329,7 @@ class HostMode(TorchFunctionMode):
         return given if form is None else masks.with_least_mask(given, self.stand_in(keys), form)
 
     def form_of(self, mask: Tensor) -> tuple[masks.Form | None, Tensor]:
-        """With its keys, if it has one."""
+        """Returns the mask's form and its row of keys, or None and the whole mask."""
         if id(mask) not in self._forms:
             keys = cpu_mask = self._model.on_host(mask)
             if (form := masks.find_form(cpu_mask)) is not None:
@@ -338,13 +340,14 @@ class HostMode(TorchFunctionMode):
         return self._forms[id(mask)][1:]
 
     def _take_over(self, tensor: Tensor) -> None:
-        """Deferred values are about to be written into a host tensor, such as one of zeros."""
+        """Makes a host tensor, such as zeros, deferred before deferred values are written in."""
         while hasattr(tensor, _VIEW):
             tensor = _tensors_in(getattr(tensor, _VIEW)[0][1:], [])[0]
         self._check_is_new(tensor)
         self._taken_over[_storage(tensor)] = tensor, self.stand_in(tensor).clone()  # type: ignore[assignment]
 
     def stand_in(self, tensor: Tensor) -> Deferred:
+        """Returns the deferred tensor for `tensor`. A host tensor becomes a record input."""
         if type(tensor) is Deferred:
             return tensor
         with DisableTorchFunction():

@@ -31,7 +31,7 @@ from optimus_fx.errors import CaptureError
 from optimus_fx.ir.graphs import Weight, is_within, prefixes
 from optimus_fx.torch_private import MODULE_MEMBERS
 
-# It takes a microbatch, a seed for what `forward` draws on the host, and whether it may trace.
+# Takes a microbatch, a seed for what `forward` draws on the host, and whether it may trace.
 Recording = Callable[[Microbatch, int, bool], Record | None]
 _MAX_STRUCTURES = 256
 _MAX_RESTARTS = 4
@@ -39,6 +39,8 @@ _OTHER_STATE = "draws from `random` or `numpy.random`, changes a global, or read
 
 
 class HostPass:
+    """Records one model's microbatches, and keeps its templates and decisions between steps."""
+
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
         self.outline = outline(model)
         paths, blocks = dict(model.named_modules()), self.outline.blocks
@@ -60,8 +62,8 @@ class HostPass:
 
     @contextlib.contextmanager
     def recording(self, backward: bool, is_dry: bool = False) -> Iterator[Recording]:
-        """The function returns None where it would have to trace, but may not. A run that `is_dry`
-        leaves no mark on the model's counters."""
+        """Yields a function that records a microbatch, or returns None if it must trace but may
+        not. With `is_dry`, the model's counters stay unchanged."""
         modules = dict(self._model.named_modules())
         tensors = self._tensors(modules)
         paths = {id(module): path for path, module in modules.items()}
@@ -105,7 +107,7 @@ class HostPass:
 
     @property
     def inlined(self) -> list[str]:
-        """Why each kind of layer that has no template has none."""
+        """The reason for each kind of layer that has no template."""
         return [
             f"{path}{' and the layers like it' * bool(others)}: {reason}"
             for (path, reason), *others in self._decisions.inlined.values()
@@ -113,7 +115,7 @@ class HostPass:
 
     @property
     def buffers(self) -> list[tuple[str, torch.dtype, torch.Size]]:
-        """The names, types and shapes that they had in the latest step."""
+        """Each buffer's name, type and shape in the latest step."""
         return self._kinds[1]  # type: ignore[index]
 
 
@@ -130,6 +132,7 @@ class _Step:
         self._attributes = self._place_stubs()
 
     def _place_stubs(self) -> SavedAttributes:
+        """Puts a `Stub` on each layer and opaque module. Returns the attributes to restore."""
         self.remove_stubs()
         host, stubs = self._host, {}
         opaque = host._decisions.opaque
@@ -213,7 +216,7 @@ class _Step:
         return record
 
     def _terms(self, draft: Draft, run: ForwardRun) -> Terms:
-        """A mean cross-entropy needs no second pass, unless `step` has cut its microbatch."""
+        """Pools the loss. A mean cross-entropy needs no doubled pass, unless `step` cut it."""
         known = self._host._analyses
         if is_plain(draft) and not run.microbatch.is_cut:
             return Terms(draft, None)
@@ -224,7 +227,7 @@ class _Step:
         return Terms(draft, known[outline])
 
     def _compare_doubled(self, draft: Draft, microbatch: Microbatch) -> SampleAnalysis | None:
-        """None if the model cannot take the microbatch joined to itself."""
+        """Runs the microbatch joined to itself, and compares. Returns None if that fails."""
         host, state = self._host, SavedAttributes(self._watched)
         decisions, doubled = host._decisions.copy(), microbatch.doubled()
         for _ in range(_MAX_RESTARTS):
@@ -241,7 +244,7 @@ class _Step:
         return None
 
     def _record_and_verify(self, microbatch: Microbatch, seed: int) -> Record:
-        """A pass may fill a cache, or set what it never reads, if the next comes out alike."""
+        """Records, twice if anything is new. `forward` may set state if both records agree."""
         host, record = self._host, self._record_with_retries(microbatch, seed)
         changes = self._attributes.changes()
         if record.structure not in host._verified or changes.keys() - host._set_by_forward:
@@ -306,7 +309,7 @@ class _Step:
 
 
 def _members(modules: dict[str, nn.Module], kind: str) -> dict[str, Any]:
-    """As `named_parameters` or `named_buffers` gives them, without another walk of the model."""
+    """Does the work of `named_parameters` or `named_buffers` without walking the model again."""
     by_id: dict[int, tuple[str, Any]] = {}
     for path, module in modules.items():
         for name, tensor in vars(module)[kind].items():
@@ -317,7 +320,7 @@ def _members(modules: dict[str, nn.Module], kind: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _without_autocast_cache() -> Iterator[None]:
-    """It takes any tensor with no history for a weight, and would miss a write to one."""
+    """Autocast's cache takes any tensor with no history for a weight, and misses writes to it."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

@@ -1,4 +1,4 @@
-"""What capture knows of transformers' conventions. It does nothing unless that is imported."""
+"""What capture knows of transformers' conventions. Does nothing unless transformers is imported."""
 
 import contextlib
 import contextvars
@@ -22,7 +22,7 @@ _IMPLEMENTATION = "_attn_implementation_internal"
 
 
 def is_empty_cache(arg: object) -> bool:
-    """A key-value cache, which `forward` makes even in training unless it is told not to."""
+    """Whether `arg` is an empty key-value cache, which `forward` makes even in training."""
     caches = sys.modules.get("transformers.cache_utils")
     if caches is None or not isinstance(arg, caches.Cache):
         return False
@@ -31,13 +31,13 @@ def is_empty_cache(arg: object) -> bool:
 
 
 def _holds_tensor(layer: object) -> bool:
-    """A single number is only a setting, such as the width of a window."""
+    """Ignores 0-d tensors, which are only settings, such as the width of a window."""
     groups = (attr.values() if type(attr) is dict else [attr] for attr in vars(layer).values())
     return any(isinstance(held, torch.Tensor) and held.dim() for group in groups for held in group)
 
 
 def is_output_collector(variable: contextvars.ContextVar[Any]) -> bool:
-    """The hooks inside a layer read only its `collected_kinds`, or else add to it."""
+    """Whether it is the variable that a layer's hooks add to, or read `collected_kinds` from."""
     return variable.name == "output_collector"
 
 
@@ -92,7 +92,7 @@ def _attends_to_windows(module: nn.Module) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_packed_path(forward: Any) -> bool:
-    """Whether it gives its attention function the windows' bounds, if that takes them."""
+    """Whether `forward` passes the windows' bounds to an attention function that takes them."""
     code = getattr(inspect.unwrap(forward), "__code__", None)
     if code is None or "cu_seqlens" not in code.co_varnames:
         return False
@@ -103,8 +103,8 @@ def _has_packed_path(forward: Any) -> bool:
 
 
 def _with_varlen(config: Any) -> Any:
-    """A copy, so that the modules around the attention go on as before. The same one while the
-    config is, so that what a layer reads stays the same."""
+    """Returns a copy of `config` that selects varlen attention, so other modules are unaffected.
+    Each config keeps one copy, so that a layer reads the same object in every step."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(_VARLEN, _attend)

@@ -13,7 +13,7 @@ from optimus_fx.torch_private import CHECKPOINT, FUNCTION_APPLY, MODULE_CALL, ap
 call_module: Callable[..., Any] = getattr(*MODULE_CALL)
 _checkpoint_steps = getattr(*CHECKPOINT)
 _MISSING = object()
-_lock = threading.RLock()  # the patches are the whole process's
+_lock = threading.RLock()  # the patches are process-wide
 _thread = threading.local()
 
 
@@ -32,7 +32,7 @@ class Listener:
         raise NotImplementedError
 
     def on_forward(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        """For a module that has a `Stub`. Its hooks run outside this."""
+        """Called for a module that has a `Stub`. The module's hooks run outside this call."""
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -59,7 +59,7 @@ class Stub:
 
     @property
     def __wrapped__(self) -> Any:
-        """For `inspect.signature`."""
+        """Lets `inspect.signature` see the real `forward`."""
         return self.original or type(self.module).forward.__get__(self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +125,7 @@ def intercepting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
-    """Inside `intercepting`. Other threads' calls go on as usual."""
+    """Sends this thread's calls, and no other's, to `listener`. Needs `intercepting`."""
     outer, _thread.listener = _listener(), listener
     try:
         yield

@@ -46,7 +46,7 @@ _MAX_BINDINGS = 8
 
 
 class LayerCalls:
-    """For one host pass."""
+    """Finds or traces a template for each layer call of one host pass."""
 
     def __init__(
         self,
@@ -59,13 +59,13 @@ class LayerCalls:
         may_trace: bool,
     ) -> None:
         self.opaque_calls: dict[object, list[OpaqueCall]] = defaultdict(list)
-        self.filled_caches: list[str] = []  # the layers that have, whose attributes must stay
+        self.filled_caches: list[str] = []  # layers that filled a cache, which must stay
         self.signature: object = None  # of the layer that is running
         self._recorder, self._mode, self._model, self._paths = recorder, mode, model, paths
         self._library, self._decisions, self._may_trace = library, decisions, may_trace
 
     def call(self, unit: Unit, args: Any, kwargs: Any) -> tuple[Any, Template]:
-        """The result, and the template that stands for the call."""
+        """Records the call as one line. Returns its result and its template."""
         with DisableTorchFunction():
             context = self._mode.note_context()
             given = self._arguments(unit, args, kwargs)
@@ -107,7 +107,7 @@ class LayerCalls:
         return given.add_tensor(arg, arg.meta, trains(arg), is_activation)
 
     def _describe(self, tensor: Tensor) -> tuple[Any, list[int]]:
-        """Of a tensor that is no argument. The model's own have fixed shapes."""
+        """Returns a non-argument tensor's kind and open sizes. The model's tensors have none."""
         with DisableTorchFunction(), self._mode.paused():
             ref = self._model.refs.get(id(tensor))
             if ref is not None and ref.kind == "parameter":
@@ -120,6 +120,7 @@ class LayerCalls:
             return extra.add_tensor(tensor, tensor, tensor.requires_grad, False), extra.sizes
 
     def _bound(self, unit: Unit, given: Arguments, signature: object) -> Binding | None:
+        """Returns an earlier binding of the unit that still fits, if there is one."""
         for binding in self._library.bindings.get((id(unit.root), signature), ()):
             is_given = all(map(operator.is_, binding.snapshot.roots, (unit.root, *given.objects)))
             fits = is_given and binding.template.admits(given.sizes + binding.sizes)
@@ -134,7 +135,7 @@ class LayerCalls:
         return root, signature, self._recorder.device, None if is_alone else self._library.scope
 
     def _bind(self, unit: Unit, given: Arguments, signature: object) -> Binding | None:
-        """To a template of another layer that reads the same, if there is one."""
+        """Binds the unit to a known template that read equal values, if there is one."""
         for template in known_templates(self._key(unit, signature)):
             try:
                 snapshot = Snapshot((unit.root, *given.objects), template.reads, unit.path)
@@ -189,6 +190,7 @@ class LayerCalls:
         return deferred.ref
 
     def _emit(self, binding: Binding, given: Arguments) -> Any:
+        """Adds the template's line to the record, and returns the layer's result."""
         template, recorder, sizes = binding.template, self._recorder, given.sizes + binding.sizes
         if template.opaque_calls:
             self._library.opaque_reads.watch(template.opaque_calls)
@@ -216,6 +218,7 @@ class LayerCalls:
     def _trace(
         self, unit: Unit, given: Arguments, signature: object, args: Any, kwargs: Any
     ) -> tuple[Any, Template]:
+        """Dry-runs and traces the unit. If a layer fails, inlines it and restarts the pass."""
         recorder, start, context = self._recorder, time.perf_counter(), self._recorder.context
         dry_run = DryRun(recorder, unit, given)
         outer = self.opaque_calls, self.signature
@@ -229,7 +232,7 @@ class LayerCalls:
             with self._mode.paused():
                 if unit.is_layer:
                     dry_run.check_is_pure(output, self._arguments(unit, args, kwargs))
-                # The dry run may have filled a cache, as that of a layer with a template is.
+                # If the dry run filled a cache, the layer may now match a known template.
                 if not (dry_run.has_set_attributes and self._bind(unit, given, signature)):
                     template = self._template(dry_run, signature)
                     self._adopt(unit, signature, template, time.perf_counter() - start)

@@ -31,12 +31,12 @@ from optimus_fx.torch_private import (
 )
 
 Tensor = torch.Tensor
-# What a template needs to know of a tensor that it finds, and its sizes that may vary.
+# Gives the kind of a tensor that is not an argument, and its sizes that may vary.
 Describe = Callable[[Tensor], tuple[Any, list[int]]]
 
 
 class NoTemplate(CaptureError):
-    """Why a layer's code must run for every microbatch."""
+    """The layer's code must run for every microbatch. The message says why."""
 
 
 class LoopsOverSize(BaseException):
@@ -47,7 +47,7 @@ class LoopsOverSize(BaseException):
 
 
 class LayerTrace(TorchFunctionMode, Listener):
-    """`opaque` has the calls of each opaque module or function, in the order of the dry run."""
+    """Traces one unit. `opaque` has each opaque module's or function's calls, in dry-run order."""
 
     def __init__(
         self,
@@ -120,7 +120,7 @@ class LayerTrace(TorchFunctionMode, Listener):
         )
 
     def _range(self, *bounds: Any) -> range:
-        """It would unroll a loop for just these sizes."""
+        """Replaces `range`, which would unroll a loop for the current sizes only."""
         path = joined(self._path, self._stack[-1])
         is_open = any(is_symbolic(self._tracer.size(bound)) for bound in bounds)
         if is_open and self._may_be_opaque(path):
@@ -205,7 +205,7 @@ class LayerTrace(TorchFunctionMode, Listener):
 
 
 def _classify_leaves(leaves: list[Any], arguments: list[Tensor]) -> tuple[list[Any], list[Tensor]]:
-    """What each leaf of a layer's result is, and the distinct new tensors among them."""
+    """Labels each leaf an argument, result or constant. Also returns the distinct results."""
     places = {id(tensor): ("argument", place) for place, tensor in enumerate(arguments)}
     results: list[Tensor] = []
     for leaf in leaves:
@@ -238,7 +238,7 @@ def _backward_tracer(
 def _lazy_backward(
     tracer: Tracer, results: list[Tensor], trace: Callable[[tuple[bool, ...]], Any]
 ) -> Callable[[tuple[bool, ...]], Graph]:
-    """For a record in which some results get no gradient, so that their weights get none."""
+    """Traces a backward on demand, for when some results, and so their weights, get no gradient."""
 
     def graph(graded: tuple[bool, ...]) -> Graph:
         with autograd_bookkeeping(True), tracer.tracing():

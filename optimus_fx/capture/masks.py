@@ -19,7 +19,7 @@ class Form(NamedTuple):
 
 
 def find_form(mask: Tensor) -> Form | None:
-    """Its keys are then those that the last query sees."""
+    """Returns the mask's form, if it has one. Its keys are then the last query's row."""
     if mask.dtype != torch.bool or mask.dim() != 4 or min(mask.shape[2:]) < 2 or not mask.numel():
         return None
     whole, (queries, count) = mask.numpy(), mask.shape[2:]
@@ -40,7 +40,7 @@ def keys_of(mask: Tensor) -> Tensor:
 
 
 def whole_mask(keys: Tensor, queries: Any, form: Form) -> Tensor:
-    """SDPA takes a mask or `is_causal`, not both. Lowering takes this form apart again."""
+    """Builds the mask, as SDPA takes a mask or `is_causal`, not both. Lowering splits it again."""
     if not form.is_causal:
         return keys.expand(-1, -1, queries, -1)
     count = keys.shape[-1]
@@ -60,15 +60,15 @@ def check_sizes(given: dict[str, Any]) -> None:
 
 
 def with_least_mask(given: dict[str, Any], keys: Tensor, form: Form) -> dict[str, Any]:
-    """SDPA's arguments, with as little of a mask as it needs."""
+    """Returns SDPA's arguments, with as little of a mask as it needs."""
     if not form.is_padded:
         return {**given, "attn_mask": None, "is_causal": form.is_causal}
     return {**given, "attn_mask": whole_mask(keys, None, form) if form.is_causal else keys}
 
 
 def attend(given: dict[str, Any], keys: Tensor, form: Form) -> Tensor:
-    """SDPA with a mask of this form. The CPU's own kernel can take padding and `is_causal` at
-    once, and then skips the future's half of the scores."""
+    """Runs SDPA with a mask of this form. The CPU kernel can take padding and `is_causal` at once,
+    and then skips the future's half of the scores."""
     tensors = [given[name] for name in ("query", "key", "value")]
     query, key, value = tensors
     is_plain = not given.get("dropout_p") and not torch.is_autocast_enabled("cpu")

@@ -1,6 +1,6 @@
-"""`nn.TransformerEncoder`'s fast path, which eager takes and a host pass cannot.
+"""Mimics `nn.TransformerEncoder`'s fast path, which eager takes and a host pass cannot.
 
-It leaves padded positions out, and so gives zeros there.
+That path leaves padded positions out, and so gives zeros there.
 """
 
 import inspect
@@ -16,7 +16,7 @@ _SIGNATURE = inspect.signature(nn.TransformerEncoder.forward)
 
 class NestedEncoders:
     def __init__(self) -> None:
-        self._paddings: dict[nn.Module, torch.Tensor] = {}  # by the last layer of a running one
+        self._paddings: dict[nn.Module, torch.Tensor] = {}  # by a running encoder's last layer
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if type(module).forward is nn.TransformerEncoder.forward:
@@ -30,7 +30,7 @@ class NestedEncoders:
 
 
 def _skipped(given: dict[str, Any]) -> torch.Tensor | None:
-    """The padding, under the conditions that PyTorch sets for that path."""
+    """Returns the padding mask if PyTorch would take the fast path, or else None."""
     encoder, source, mask = given["self"], given["src"], given.get("src_key_padding_mask")
     first = encoder.layers[0]
     is_allowed = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()

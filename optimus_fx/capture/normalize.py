@@ -43,7 +43,7 @@ def normalize(graph: Graph) -> None:
 
 
 def restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """`tensor`, laid out in memory as it was when traced."""
+    """Returns `tensor` with the memory layout that it had when traced."""
     if tensor.stride() == tuple(strides) and tensor.storage_offset() == 0:
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
@@ -59,7 +59,7 @@ def may_become_alias(node: Node) -> bool:
 
 
 def reads_past_its_input(node: Node) -> bool:
-    """Whether it is an `as_strided` of part of a tensor, which `normalize` refuses."""
+    """Whether `node` is an `as_strided` of part of a tensor, which `normalize` refuses."""
     if _RULES.get(node.target) is not _as_strided:
         return False
     base = example_of(value(_first_input(node)))
@@ -142,7 +142,7 @@ def _piece(node: Node) -> Node:
 
 
 def _cat(node: Node) -> Node:
-    """Also undoes a key-value cache, which appends to an empty tensor."""
+    """Drops empty operands. This also undoes a key-value cache, which appends to an empty one."""
     tensors, dim = named_arguments(aten.cat.default, node.args, node.kwargs).values()
     kept = [tensor for tensor in tensors if value(tensor).numel()] or tensors
     if any(value(tensor).dtype != value(node).dtype for tensor in kept):

@@ -41,7 +41,7 @@ class OpaqueCall:
     function: Any
     through_hooks: bool
     structure: Any
-    replaced: frozenset[str]  # the keywords that it gets a stand-in for
+    replaced: frozenset[str]  # the keyword arguments that were hidden or dropped
     weights: int  # how many; they follow the tensors among the arguments
     differentiated: tuple[bool, ...]
     autocast: torch.dtype | None
@@ -93,7 +93,7 @@ def using_weights(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[None
 
 
 def nodes_of(call: OpaqueCall) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The targets of its forward and backward nodes."""
+    """Returns the functions that the call's forward and backward nodes run."""
 
     def opaque(module: Any, sizes: Sequence[int], *tensors: Tensor) -> tuple[Any, ...]:
         with autograd_bookkeeping(True), torch.set_grad_enabled(any(call.differentiated)):
@@ -137,7 +137,7 @@ def nodes_of(call: OpaqueCall) -> tuple[Callable[..., Any], Callable[..., Any]]:
 def trace_opaque(
     tracer: Tracer, call: OpaqueCall, handle: Tensor | None, weights: list[Tensor], given: Any
 ) -> Any:
-    """`given` are the positional and keyword arguments, with fake tensors."""
+    """Traces the call as one node each way. `given` is `(args, kwargs)`, with fake tensors."""
     tensors: list[Tensor] = []
     sizes: list[Any] = []
 

@@ -20,7 +20,7 @@ _SIGNATURES = {loss: inspect.signature(loss) for loss in (F.cross_entropy, F.nll
 
 
 def with_wide_norms(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Autocast does this on a GPU. A CPU refuses weights that are narrower than the input."""
+    """Casts a norm's weights to float32, as GPU autocast does. A CPU refuses narrower ones."""
     is_wide = (func is F.layer_norm or func is F.group_norm) and args[0].dtype == torch.float32
     if is_wide and torch.is_autocast_enabled(args[0].device.type):
         return tree_map_only(Tensor, Tensor.float, (args, kwargs))
@@ -29,7 +29,7 @@ def with_wide_norms(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def plain_kernels(func: Any) -> Iterator[None]:
-    """The fused LSTM kernels keep their state for backward only when autograd is running."""
+    """Disables the fused LSTM kernels, which save state for backward only under autograd."""
     if "lstm" not in func.__name__:
         yield
         return
@@ -38,7 +38,7 @@ def plain_kernels(func: Any) -> Iterator[None]:
 
 
 def holds_tensors(func: Any, args: Any) -> bool:
-    """Whether it is `torch.tensor([a, b])`, which would read memory behind a tracer's back."""
+    """Whether the call is `torch.tensor([a, b])`, which reads memory behind a tracer's back."""
     if (func is not torch.tensor and func is not torch.as_tensor) or not args:
         return False
     return (
@@ -52,7 +52,7 @@ def stacked(tensors: Any, kwargs: Any) -> Tensor:
 
 
 def mean_of_labels(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
-    """The arguments of a mean cross-entropy, by name."""
+    """Returns the named arguments of a mean cross-entropy, or None for any other call."""
     if func is not F.cross_entropy and func is not F.nll_loss:
         return None
     bound = _SIGNATURES[func].bind(*args, **kwargs)
@@ -63,7 +63,7 @@ def mean_of_labels(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
 
 
 def sum_over_count(func: Any, named: dict[str, Any]) -> Tensor:
-    """Spelt so, the count can be pooled over microbatches."""
+    """Computes a mean loss as a sum over a count, which can be pooled over microbatches."""
     target, class_weights = named["target"], named["weight"]
     losses = func(**{**named, "reduction": "none"})
     if target.is_floating_point():

@@ -39,19 +39,19 @@ class RaisedInEager(Exception):
 
 
 class OpaqueReads:
-    """An opaque module runs after a step's host passes, so those must not change what it reads."""
+    """Checks that host passes do not change what an opaque module reads, as it runs later."""
 
     def __init__(self) -> None:
         self._watched: dict[OpaqueCall, Snapshot | None] = {}
 
     def watch(self, calls: Sequence[OpaqueCall]) -> None:
-        """At a call of theirs."""
+        """Starts to watch these calls, and raises if what they read has changed."""
         for call in calls:
             self._watched.setdefault(call, None)
             self._check(call)
 
     def start(self) -> None:
-        """Before a host pass. Between steps, the training loop may change anything."""
+        """Renews stale snapshots before a host pass: the training loop may change anything."""
         self._watched = dict(list(self._watched.items())[-_MAX_WATCHED:])
         for call, snapshot in self._watched.items():
             if snapshot is None or not snapshot.holds():
@@ -78,7 +78,7 @@ def probe(
     weights: Sequence[Deferred],
     device: torch.device,
 ) -> OpaqueCall:
-    """Completes `call` with what it returns."""
+    """Runs the call once. Returns a copy of `call` that describes its results and reads."""
     if given.objects:
         raise NotSeparable(f"it takes a {type(given.objects[0]).__name__}")
     module, reads = root.module if isinstance(root, Stub) else None, Reads()
@@ -153,7 +153,7 @@ def _guarding_buffers(module: nn.Module | None, device: torch.device) -> Iterato
 
 
 def _dimensions(result: Tensor, given: Arguments, fixed: set[int]) -> tuple[Dimension, ...]:
-    """A guess from one call. Each real call checks it."""
+    """Guesses how a result's sizes follow from the inputs'. Each real call checks the guess."""
     inputs: list[list[tuple[int, Dimension]]] = []
     for tensor, first in zip(given.tensors, given.starts, strict=True):
         places = iter(range(first, len(given.sizes)))
@@ -181,7 +181,7 @@ def _dimensions(result: Tensor, given: Arguments, fixed: set[int]) -> tuple[Dime
 
 @contextlib.contextmanager
 def _refusing_effects(root: Any, path: str, reads: Reads) -> Iterator[None]:
-    """A term of the loss that it left behind, as an attribute or in a list, would be lost."""
+    """Raises if the code leaves a loss term in an attribute or a list, where it would be lost."""
     modules = dict(root.named_modules(prefix=path)) if isinstance(root, nn.Module) else {}
     attributes, collected = SavedAttributes(modules), collected_outputs()
     try:

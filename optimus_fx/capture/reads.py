@@ -33,7 +33,7 @@ from optimus_fx.torch_private import MODULE_MEMBERS
 _VALUES = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device, range)
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _CONTAINERS = (list, tuple, collections.deque)
-# Their code is the machinery of tracing, whose state is no input of the model.
+# These packages are the machinery of tracing, whose state is no input of the model.
 _LIBRARIES = frozenset(
     {"torch", "sympy", "mpmath", "numpy", "optimus_fx", *sys.stdlib_module_names}
 )
@@ -53,7 +53,7 @@ class Reads:
 
     @contextlib.contextmanager
     def tracking(self, is_isolated: bool = False) -> Iterator[None]:
-        """An outer `tracking` sees the same, unless this one `is_isolated`."""
+        """Notes what the code inside reads. An outer `tracking` does too, unless `is_isolated`."""
         thread, outer = threading.get_ident(), sys.gettrace()
         read = object.__getattribute__
         read = read if is_isolated else vars(nn.Module).get("__getattribute__", read)
@@ -100,7 +100,7 @@ def _item(items: Sequence[Any], index: int, _: object) -> object:
 
 
 def _exports(module: types.ModuleType, name: str) -> bool:
-    """Not what a library has only imported, through which every other module could be reached."""
+    """Whether `module` has `name`. A library's imports are omitted: they lead to every module."""
     member = vars(module).get(name, MISSING)
     if isinstance(member, types.ModuleType) and not _is_model_code(vars(module)):
         return member.__name__.startswith(module.__name__)
@@ -113,7 +113,7 @@ class Snapshot:
     def __init__(self, roots: Sequence[Any], reads: Reads, path: str) -> None:
         self.roots = roots
         self.tensors: list[torch.Tensor] = []
-        self.names: list[str] = []  # of those
+        self.names: list[str] = []  # of the tensors
         self._reads, self._names = reads, sorted(reads.names)
         self._seen: dict[object, int] = {}
         self._alive: list[object] = []
@@ -121,7 +121,7 @@ class Snapshot:
         # of them in common.
         self._modules, self._code = Checks(), Checks()
         self._objects: list[Checks] = []
-        self._common = self._code  # where the next one goes
+        self._common = self._code  # where the next check goes
         described = [self._describe(root, path) for root in roots]
         for code, names in reads.code.items():
             for name in code.co_names:
@@ -140,12 +140,12 @@ class Snapshot:
         return all(map(Checks.hold, self._groups))
 
     def change(self) -> str:
-        """The name of something that no longer holds."""
+        """Returns the name of something that has changed."""
         changes = filter(None, map(Checks.change, self._groups))
         return next(changes, "a hook, or a container's length")
 
     def _follow(self, getter: Any, key: Any, label: str, checks: Checks | None = None) -> object:
-        """`getter` takes the key and a default."""
+        """Adds a check of `getter(key, default)`, and describes the value."""
         checks = self._common if checks is None else checks
         return self._describe(checks.add(getter, key, label), label)
 
@@ -266,7 +266,7 @@ class Snapshot:
         )
 
     def _of_class(self, kind: type, label: str) -> object:
-        """Python calls special methods without naming them."""
+        """Describes the members that were named or ran: special methods run without being named."""
         bases = [base for base in kind.__mro__ if _is_model_code({"__name__": base.__module__})]
         names = [
             name
@@ -278,7 +278,7 @@ class Snapshot:
         return self._inherited(kind, names, label)
 
     def _inherited(self, kind: type, names: Sequence[str], label: str) -> list[object]:
-        """Up the whole chain, since `super()` reads past the first that has the name."""
+        """Describes `names` in every base, since `super()` reads past the first that has one."""
         self._code.add_length(_getter_of_class(kind).__self__)  # type: ignore[attr-defined]
         return [
             self._once(vars(base), name, f"{base.__name__}.{name}", base)
@@ -305,14 +305,14 @@ class Snapshot:
         return contents, self._inherited(kind, sorted(names - attrs.keys()), label)
 
     def _hooks(self, hooks: dict[int, Any]) -> list[object]:
-        """Without their keys, which number all the hooks of the process."""
+        """Describes hooks without their keys, which number all the hooks of the process."""
         self._modules.add_length(hooks)
         return [self._follow(hooks.get, key, "a hook", self._modules) for key in hooks]
 
 
 @functools.lru_cache(maxsize=1024)
 def _getter_of_class(kind: type) -> Callable[[Any, Any], Any]:
-    """Of the dict behind the class's read-only view, which is slow and new at each `vars`."""
+    """Returns `get` of the class's real dict. The view from `vars` is slow, and new each time."""
     return gc.get_referents(vars(kind))[0].get
 
 

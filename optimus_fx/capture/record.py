@@ -15,8 +15,8 @@ Use = Literal["sum", "mean", "count", "reciprocal", "given"]
 
 
 class Ref(NamedTuple):
-    """A tensor in a record: by number, a line's result, a host tensor or a `Count`'s pooled value;
-    or the model's by name."""
+    """Identifies a tensor in a record. A line's result, a host tensor or a `Count`'s pooled value
+    has a number as its key, and a tensor of the model has a name."""
 
     kind: Literal["value", "input", "pooled", "parameter", "buffer", "module"]
     key: Any
@@ -34,8 +34,8 @@ class Context(NamedTuple):
 
 
 class Line(NamedTuple):
-    """`op` is an ATen operator that PyTorch has not yet decomposed, or a template's digest.
-    A structure has an operator's name, such as `aten::mul.Tensor`."""
+    """One recorded call. `op` is an ATen operator that is not yet decomposed, or a template's
+    digest. In a `Structure`, an operator is given by name, such as `aten::mul.Tensor`."""
 
     op: Any
     args: Any
@@ -55,7 +55,7 @@ class Provenance(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """A record without its sizes and numbers. Records that have one share their compilation."""
+    """A record without its sizes and numbers. Records of equal structure share compilation."""
 
     inputs: tuple[tuple[torch.dtype, Any, Provenance], ...]  # with each one's shape
     lines: tuple[Line, ...]
@@ -80,7 +80,7 @@ class Flag(NamedTuple):
 
 
 class CountName(NamedTuple):
-    """Of a count. `head` is the module that made what is summed, with the batch's `fields`."""
+    """Identifies a count. `head` is the module that made what is summed, from batch `fields`."""
 
     head: str
     kind: str
@@ -98,8 +98,8 @@ class Count(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """`obstacle` says why the loss is right only if a step has one microbatch. If it `may_cut`, the
-    result does not depend on which samples share a microbatch."""
+    """How a loss pools. An `obstacle` says why it is right only in a step of one microbatch.
+    `may_cut` means that the result does not depend on which samples share a microbatch."""
 
     counts: tuple[Count, ...]
     obstacle: str | None
@@ -116,6 +116,8 @@ class BatchView(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Record:
+    """One microbatch's computation: a structure, and the values that fill its slots."""
+
     structure: Structure
     sizes: Sizes
     numbers: tuple[float, ...]
@@ -131,7 +133,7 @@ class Record:
         )
 
     def packed(self, batch: dict[str, Tensor]) -> "Record":
-        """For another rank of the replica."""
+        """Returns a copy to send to the replica's other ranks, without the batch's data."""
 
         def pack(tensor: Tensor) -> Any:
             for name, field in batch.items():
@@ -155,7 +157,7 @@ class Record:
 
 
 def refs_in(args: Any) -> list[Ref]:
-    """Among a line's arguments, at any depth."""
+    """Returns the refs among a line's arguments, at any depth."""
     refs = []
     for arg in args.values() if type(args) is dict else args:
         if type(arg) is Ref:

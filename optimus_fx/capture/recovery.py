@@ -9,7 +9,7 @@ from optimus_fx.errors import CaptureError
 
 
 def work_around(error: Exception, run: ForwardRun) -> bool:
-    """Changes a decision, and says whether there was one to change."""
+    """Changes a decision so that the next pass may succeed. Returns whether it found one."""
     decisions, frames = run.decisions, run.failed_in
     if isinstance(error, FieldIsRead) and error.field not in decisions.read_fields:
         decisions.read_fields.add(error.field)

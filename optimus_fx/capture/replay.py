@@ -117,8 +117,6 @@ def _complete_layers(weights: Mapping[str, Weight], tracer: Tracer, graph: Graph
 
 
 class _Replay:
-    """Makes a record's calls again, on fake tensors and under autograd."""
-
     def __init__(self, tracer: Tracer, record: Record, spec: TraceSpec, host: HostPass) -> None:
         self.module = ""
         self.lifted: dict[int, torch.dtype] = {}
@@ -167,7 +165,7 @@ class _Replay:
         return loss, dict(zip(trained, gradients, strict=True))
 
     def _filled(self, arg: Any) -> Any:
-        """With its sizes. A plain number is known by its place until its operator is."""
+        """Fills in the sizes. A number stays a `_Number` until its operator is known."""
         if type(arg) is Slot:
             if arg.kind == "number":
                 return _Number(next(self._next_number))
@@ -177,7 +175,7 @@ class _Replay:
         return list(map(self._filled, arg)) if type(arg) is tuple else arg
 
     def _tensor(self, ref: Ref, is_layer_weight: bool = False) -> Tensor:
-        """A layer sums its own weights' gradients, so autograd need not look for those."""
+        """Returns `ref`'s fake tensor. Autograd skips a layer's weights: the layer sums those."""
         if ref.kind == "parameter" and not is_layer_weight:
             self._outside_layers[ref] = None
         if ref.kind == "pooled":
@@ -206,7 +204,7 @@ class _Replay:
         return list(map(self._argument, arg)) if type(arg) is list else arg
 
     def _lift(self, number: "_Number", beside: Tensor) -> Tensor:
-        """A number that varies becomes an input, of a type that promotes nothing."""
+        """Turns a varying number into an input, of a type that promotes nothing."""
         dtype = torch.promote_types(beside.dtype, torch.float32) if beside.dim() else beside.dtype
         self.lifted[number.index] = dtype
         given = Source("batch", f"number_{number.index}")

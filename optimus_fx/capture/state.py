@@ -16,7 +16,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {MODULE_MEMBERS[1]}
 
 
 class SavedAttributes:
-    """Of some modules, with their buffers and what their lists and dicts hold."""
+    """A shallow copy of modules' attributes, their buffers, and their lists' and dicts' items."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._dicts: list[tuple[str, dict[Any, Any]]] = []
@@ -38,7 +38,7 @@ class SavedAttributes:
         self._keys = [tuple(held) for _, held in self._dicts]
 
     def _saved(self) -> Iterator[tuple[str, Any, Any]]:
-        """Each holder that has changed, with its path and what it held."""
+        """Yields the path, the container and the old contents of each one that has changed."""
         values, ends = self._values, list(itertools.accumulate(self._lengths))
         suspects: Iterable[int] = range(len(ends))
         if list(map(len, self._holders)) == self._lengths:
@@ -55,7 +55,7 @@ class SavedAttributes:
                     yield *self._lists[index - len(self._dicts)], before
 
     def changes(self) -> dict[str, Any]:
-        """The new value of each, by its path."""
+        """Maps the path of each changed attribute to its new value."""
         changed = {}
         for path, holder, before in self._saved():
             if isinstance(holder, list):
@@ -72,8 +72,8 @@ class SavedAttributes:
         return changed
 
     def restore(self, keeping: Collection[str] = ()) -> bool:
-        """But for the modules that it is `keeping`, and libraries' notes. Returns whether nothing
-        of the kind is left."""
+        """Undoes all changes but libraries' setup notes and those in the modules of `keeping`.
+        Returns whether everything was restored."""
         is_exact = not keeping
         for path, holder, before in list(self._saved()):
             if any(is_within(path, kept) for kept in keeping):

@@ -48,7 +48,7 @@ class _MemoryOrder(NamedTuple):
 
 
 def note_layouts(graph: Graph) -> None:
-    """Call it while the graph is as traced."""
+    """Notes the layouts of each operator's inputs. Call it before any pass changes the graph."""
     for node in filter(_may_need_layout, operations(graph)):
         node.meta[_TRACED] = node.target, [_memory_order(value(arg)) for arg in _operands(node)]
 
@@ -61,7 +61,7 @@ def restore_layouts(graph: Graph) -> None:
 
 
 def restorers(node: Node) -> list[tuple[Any, ...] | None]:
-    """For each operand, the function that restores it and its other arguments, if it needs one."""
+    """Returns, for each operand, None or the function and arguments that restore its layout."""
     target, layouts = node.meta.get(_TRACED, (None, ()))
     if target is not node.target:  # `emit` copies the note to other operators
         return []
@@ -77,7 +77,7 @@ def restorers(node: Node) -> list[tuple[Any, ...] | None]:
 
 
 def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
-    """The flat view also resets the strides of dimensions of size 1, from which ATen guesses."""
+    """Returns `tensor` dense in `order`. Resets size-1 strides too, from which ATen guesses."""
     if tensor.stride() == _dense_strides(tensor.shape, order):
         return tensor
     permuted = tensor.permute(order)

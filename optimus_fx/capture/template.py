@@ -52,7 +52,7 @@ class Joint:
 
     @functools.cached_property
     def inputs(self) -> frozenset[int]:
-        """Those that it reads."""
+        """The places of the inputs that the graph reads."""
         names = (
             source(n).name
             for n in self.graph.find_nodes(op="placeholder")
@@ -62,20 +62,20 @@ class Joint:
 
     @functools.cached_property
     def summed(self) -> frozenset[int]:
-        """The weights that get a gradient."""
+        """The places of the weights that get a gradient."""
         nodes = self.graph.find_nodes(op="placeholder")
         return frozenset(int(source(node).name) for node in nodes if is_source(node, "gradient"))
 
     @functools.cached_property
     def uncertain(self) -> frozenset[int]:
-        """Those of them that only an opaque module gives one, which may leave it out."""
+        """The weights whose gradient comes only from an opaque module, which may omit it."""
         sums = [node.all_input_nodes for node in operations(self.graph) if is_accumulation(node)]
         certain = (t for t, share in sums if not any(map(is_opaque, share.all_input_nodes)))
         return self.summed - {int(source(total).name) for total in certain}
 
     @functools.cached_property
     def opaque(self) -> dict[str, str]:
-        """Why each opaque module in it is so, by its path within the layer."""
+        """Maps each opaque module's path within the layer to the reason why it is opaque."""
         nodes = filter(is_opaque, operations(self.graph))
         pairs = ((origin(node), opaque_call(node)) for node in nodes)
         return {where.module: call.reason for where, call in pairs if not where.backward}
@@ -83,8 +83,8 @@ class Joint:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Template:
-    """Its inputs are the tensors among a call's arguments, and then those that it `finds` in a
-    snapshot, each given by its place there and its kind. Its sizes follow the same order."""
+    """A traced layer. Its inputs are a call's tensor arguments, then the tensors that it `finds` in
+    a snapshot, each given by its place there and its kind. Its sizes follow the same order."""
 
     reads: Reads
     description: object
@@ -115,7 +115,7 @@ class Template:
         return [opaque_call(node) for node in nodes if not origin(node).backward]
 
     def joint(self, graded: tuple[bool, ...]) -> Joint:
-        """`graded` says which results get a gradient."""
+        """Returns the graph for when only the results marked in `graded` get a gradient."""
         if graded not in self._joints:
             if any(graded):
                 assert self.trace_backward is not None
@@ -149,7 +149,7 @@ def _forward_only(joint: Graph) -> Graph:
 
 
 def _digest(graph: Graph, weights: dict[int, Weight]) -> str:
-    """Equal across processes for equal graphs."""
+    """Returns a hash that is equal for equal graphs, in any process."""
     places = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
 
     def described(node: Node) -> object:
@@ -164,11 +164,11 @@ def _digest(graph: Graph, weights: dict[int, Weight]) -> str:
 
 
 _MAX_KEPT = 256
-_kept: dict[Template, object] = {}  # with the key of each; the least recently used comes first
+_kept: dict[Template, object] = {}  # each one's key, least recently used first
 
 
 def known_templates(key: object) -> list[Template]:
-    """Of this process, so that a lone rank's models, and `explain`, share them."""
+    """Returns this process's templates for `key`. A lone rank's models and `explain` share them."""
     return [template for template, known in reversed(_kept.items()) if known == key]
 
 

@@ -45,7 +45,7 @@ class LayerCall:
 
     template: Template
     graded: tuple[bool, ...]
-    sizes: tuple[Size, ...]  # the template's, in those of the record
+    sizes: tuple[Size, ...]  # the template's sizes, in the record's symbols
     returned: tuple[int, ...] = ()
 
     @property
@@ -62,8 +62,8 @@ def layer_call(node: Node) -> LayerCall:
 
 @dataclass(frozen=True)
 class TraceSpec:
-    """For each of a structure's sizes, its number if that is fixed, or the first size that always
-    equals it, as a symbol. For each plain number, None if it varies."""
+    """What a trace assumes. Each size is an int if fixed, or else the symbol of the first size that
+    always equals it. Each number is its value if fixed, or else None."""
 
     sizes: tuple[Size, ...]
     numbers: tuple[float | None, ...]
@@ -88,13 +88,13 @@ class Trace:
 
     @functools.cached_property
     def gradients(self) -> frozenset[str]:
-        """The weights that may get one."""
+        """The names of the weights that may get a gradient."""
         inputs = self.graph.find_nodes(op="placeholder")
         return frozenset(source(node).name for node in inputs if is_source(node, "gradient"))
 
     @functools.cached_property
     def certain_gradients(self) -> frozenset[str]:
-        """Without those that only an opaque module gives, which it may leave out."""
+        """The `gradients`, without those that only an opaque module gives and so may omit."""
         names: set[str] = set()
         for node in filter(is_accumulation, operations(self.graph)):
             totals: Any = node.args[:1]
@@ -115,7 +115,7 @@ class Trace:
         return value(result(self.graph)).dtype
 
     def inputs(self, record: Record) -> dict[str, Tensor]:
-        """The values of its "batch" placeholders."""
+        """Returns the values of the graph's "batch" placeholders for this record."""
         tensors = {str(index): tensor for index, tensor in enumerate(record.inputs)}
         for index, dtype in self.lifted.items():
             tensors[f"number_{index}"] = torch.tensor(record.numbers[index], dtype=dtype)

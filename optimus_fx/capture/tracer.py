@@ -53,7 +53,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Boxed:
-    """A symbolic number among a node's arguments, where FX takes none. Later guards may fix it."""
+    """Wraps a symbolic number, which FX refuses as an argument. Later guards may fix its value."""
 
     number: Any
 
@@ -83,7 +83,7 @@ class Tracer(TorchDispatchMode):
             torch.clear_autocast_cache()
 
     def empty(self, sizes: Sequence[Any], dtype: torch.dtype, order: Any = None) -> Tensor:
-        """A fake tensor that is not yet in the graph."""
+        """Returns a fake tensor that is not yet in the graph."""
         dense = tuple(range(len(sizes)))
         order = dense if order is None else tuple(order)
         if order == dense and all(type(size) is int for size in sizes):
@@ -121,7 +121,7 @@ class Tracer(TorchDispatchMode):
     def gradients(
         self, outputs: Sequence[Tensor], given: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Sequence[Tensor | None]:
-        """Given edges and not tensors, `grad` leaves function modes on, for custom backwards."""
+        """Traces the backward. With edges, `grad` leaves function modes on for custom backwards."""
         roots, edges = (list(map(get_gradient_edge, side)) for side in (outputs, inputs))
         self._in_backward = True
         # Eager's backward runs outside autocast, on the types that forward chose.
@@ -194,7 +194,7 @@ class Tracer(TorchDispatchMode):
         return Origin(where.module, False, newest, where.checkpoint)
 
     def finish(self, results: Any, complete: Callable[[Graph], None] | None = None) -> Graph:
-        """A graph that returns `results`, with no fake tensor and no operator that works in place,
+        """Returns a graph of `results`, with no fake tensor and no operator that works in place,
         so that its edges are its only dependencies. More may be traced afterwards.
 
         `complete` gets the graph before its dead nodes are dropped.
@@ -244,7 +244,7 @@ class Tracer(TorchDispatchMode):
         return again.graph, map_arg(output, lambda _: again.node_of(next(flat)))
 
     def size(self, number: Any) -> Any:
-        """A symbolic number as an expression. Anything else stays as it is."""
+        """Turns a symbolic number into an expression. Anything else stays as it is."""
         if not isinstance(number, SYMBOLIC_NUMBERS):
             return number
         return plain(self.symbols.expression(number))

@@ -55,7 +55,7 @@ class _Batch(NamedTuple):
     length: int
 
     def of(self, tensor: Tensor) -> Tensor:
-        """A view of these tokens, with a sample for each window."""
+        """Returns a view of these tokens, with a sample for each window."""
         _, heads, _, *width = tensor.shape
         _, by_head, by_token, *by_column = tensor.stride()
         return tensor.as_strided(
@@ -98,7 +98,7 @@ def _in_batches(
 
 
 def _empty(like: Tensor, width: int) -> Tensor:
-    """With a token's heads side by side in memory, as the linear layers around it want them."""
+    """Allocates with a token's heads side by side, as the linear layers around attention want."""
     samples, heads, tokens, _ = like.shape
     strides = tokens * heads * width, width, heads * width, 1
     return like.new_empty_strided((samples, heads, tokens, width), strides)
@@ -109,7 +109,7 @@ def _packed(tensor: Tensor) -> Tensor:
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:
-    """ATen's CPU kernels silently misread rows that have gaps or overlap."""
+    """Copies rows that have gaps or overlap, which ATen's CPU kernels silently misread."""
     _, by_head, by_token, by_column = tensor.stride()
     is_dense = by_column == 1 and min(by_head, by_token) >= tensor.shape[3]
     return tensor if is_dense else _packed(tensor)
@@ -187,7 +187,7 @@ def _accumulator(query: Tensor) -> torch.dtype:
 
 
 class _Kernels(NamedTuple):
-    """Attention on a batch of equal windows, and what gives a tensor the layout that it needs."""
+    """Attention on a batch of equal windows. `prepare` gives an input the layout that it needs."""
 
     prepare: Callable[[Tensor], Tensor]
     forward: Callable[..., Sequence[Tensor]]

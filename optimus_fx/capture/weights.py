@@ -13,7 +13,7 @@ Tensor = torch.Tensor
 
 
 class ModelTensors:
-    """For one step."""
+    """The parameters and buffers during one step, with their deferred stand-ins."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class ModelTensors:
         self._on_host: dict[int, tuple[Tensor, Tensor]] = {}
 
     def name_of(self, tensor: Tensor) -> str:
-        """Of the buffer that it is, or is a view of."""
+        """Returns the name of the buffer that shares `tensor`'s storage, or an empty string."""
         storage = tensor.untyped_storage()
         return next((key for key, b in self.buffers.items() if b.untyped_storage() is storage), "")
 
@@ -55,7 +55,7 @@ class ModelTensors:
         return self.stand_ins[ref]
 
     def on_host(self, tensor: Tensor) -> Tensor:
-        """`explain` takes tensors on the meta device too. It runs nothing, so any values do."""
+        """Returns a CPU copy. A meta tensor becomes ones, as `explain` runs nothing on it."""
         if tensor.is_cpu:
             return tensor
         if id(tensor) not in self._on_host:

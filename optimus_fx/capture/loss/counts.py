@@ -15,7 +15,7 @@ ENTROPIES = {"cross_entropy_loss", "nll_loss_nd", "log_softmax", "logsumexp"}
 
 
 class Counts:
-    """A count is named after the `term` that it belongs to."""
+    """The added lines and pooled inputs. A count is named after the loss `term` it belongs to."""
 
     def __init__(self, draft: Draft, analysis: SampleAnalysis) -> None:
         self.lines: list[Line] = []
@@ -27,7 +27,7 @@ class Counts:
         self._is_poolable: dict[Ref, bool] = {}
 
     def _is_count(self, ref: Ref) -> bool:
-        """Whether the host knows it as a sum over the whole microbatch, and not over one sample."""
+        """Whether the host knows `ref` as a sum over the whole microbatch, not over one sample."""
         draft, line, place = self._draft, self._draft.maker(ref), self._draft.places.get(ref)
         if place is None or place in self._analysis.local_counts:
             return False
@@ -39,7 +39,7 @@ class Counts:
         return is_sum and draft.is_known_on_host(ref) and draft.follows_batch(ref)
 
     def is_poolable(self, arg: Any) -> bool:
-        """Whether it follows the batch only through counts, guards and the batch's own numbers."""
+        """Whether `arg` follows the batch only through counts, guards and its plain numbers."""
         if type(arg) is not Ref:
             return True
         if arg not in self._is_poolable:
@@ -58,7 +58,7 @@ class Counts:
         return not draft.is_from_batch(ref)
 
     def totalled(self, ref: Ref, term: Ref, made: dict[Ref, Ref] | None = None) -> Ref:
-        """With the step's counts, as far back as the heads. It is `ref` if that takes none."""
+        """Recomputes `ref` from the heads on with the step's counts, if it uses any count."""
         made = {} if made is None else made
         if ref not in made:
             made[ref] = self._totalled(ref, term, made)
@@ -75,7 +75,7 @@ class Counts:
         return self.copy(ref, self.arguments(ref, term, lambda x: self.totalled(x, term, made)))
 
     def arguments(self, ref: Ref, term: Ref, change: Any) -> list[Any]:
-        """Those of the line that makes `ref`, with its numbers pooled and its tensors changed."""
+        """Returns the arguments of `ref`'s line, with numbers pooled and `change` on tensors."""
         at, dtype = self._draft.places[ref][0], self._draft.meta(ref).dtype
         return [
             self._grown(arg, (at, place), dtype, term)
@@ -102,7 +102,7 @@ class Counts:
     def pooled(
         self, use: Use, value: float, term: Ref, dtype: torch.dtype, offset: float = 0.0
     ) -> Ref:
-        """A number that the step gives the graph, once it has all microbatches' counts."""
+        """Adds an input that the step fills in, once it has all microbatches' counts."""
         key = term, use, value, dtype
         if self._analysis.has_loops and key in self._made:  # each sample's term has the same count
             return self._made[key]
@@ -113,7 +113,7 @@ class Counts:
         return self._made[key]
 
     def _name(self, term: Ref, is_given: bool) -> CountName:
-        """By which the same count is known on another path through the model."""
+        """Returns a name that identifies the same count on another path through the model."""
         draft = self._draft
         refs = list(draft.ancestors(term, draft.is_head))
         lines = list(filter(None, map(draft.maker, refs)))
@@ -127,7 +127,7 @@ class Counts:
         return CountName(*key, self._ordinals[key])
 
     def add(self, op: Any, args: Any, like: Ref, kwargs: Any = None, results: int = 1) -> Ref:
-        """A line in the place of the one that makes `like`. Returns the result in its place."""
+        """Adds a line modelled on the one that makes `like`. Returns the matching result."""
         draft, (at, place) = self._draft, self._draft.places[like]
         made = [draft.recorder.result(draft.meta(like), False).ref for _ in range(results)]
         context = draft.lines[at].context._replace(checkpoint=0)
@@ -135,7 +135,7 @@ class Counts:
         return made[place if results > 1 else 0]
 
     def copy(self, ref: Ref, args: list[Any]) -> Ref:
-        """Its line again, if these `args` are not its own."""
+        """Repeats `ref`'s line with `args` and returns the result, or `ref` if they are equal."""
         line = self._draft.lines[self._draft.places[ref][0]]
         if args == map_refs(line.args, lambda same: same):
             return ref
@@ -145,6 +145,6 @@ class Counts:
         return self.narrowed(self.add(op, args, ref, line.kwargs, len(line.results)), ref)
 
     def narrowed(self, ref: Ref, like: Ref) -> Ref:
-        """Pooled numbers have at least 32 bits, and must not widen a result."""
+        """Casts `ref` back to `like`'s type, which a pooled number's 32 bits may have widened."""
         dtype = self._draft.meta(like).dtype
         return self.add(aten.to.dtype, [ref, dtype], like) if dtype.itemsize < 4 else ref

@@ -26,8 +26,8 @@ _STATISTICS = ("sum", "mean", "var", "native_batch_norm", "_native_batch_norm")
 
 
 class Growth(NamedTuple):
-    """A number is a count to the `power` of 1 or -1, plus an `offset`. With a power of 0, it
-    follows the samples in some other way. One that `is_read` is a tensor's `.item()`."""
+    """How a number grows: as a count to the `power` 1 or -1, plus `offset`. Power 0 means that it
+    follows the samples in some other way. `is_read` means that it came from `.item()`."""
 
     power: int
     offset: float = 0.0
@@ -36,14 +36,14 @@ class Growth(NamedTuple):
 
 @dataclass
 class SampleAnalysis:
-    """Of the lines that both passes have."""
+    """How the lines that both passes have depend on the samples."""
 
     is_sampled: dict[Place, bool] = field(default_factory=dict)
     growths: dict[Place, Growth] = field(default_factory=dict)  # of numbers and inputs
     local_counts: set[Place] = field(default_factory=set)  # of one sample, as in a loop
     loops: set[int] = field(default_factory=set)  # Python sums, with a term for each sample
-    partial_loops: set[int] = field(default_factory=set)  # those that have other terms too
-    mixed: set[Place] = field(default_factory=set)  # since the last layer, samples have met in them
+    partial_loops: set[int] = field(default_factory=set)  # such sums with other terms too
+    mixed: set[Place] = field(default_factory=set)  # values that mix samples after the last layer
     has_loops: bool = False  # with a sum, a stack or any other use of each sample's value
     keeps_samples_apart: bool = True
 
@@ -51,7 +51,7 @@ class SampleAnalysis:
 def compare(
     once: Draft, twice: Draft, templates: Mapping[str, Template], layers: set[str]
 ) -> SampleAnalysis:
-    """`layers` are the paths of the modules whose own code may pack samples into one sequence."""
+    """Compares both passes. `layers` are the paths of modules that may pack samples together."""
     return _Comparison(once, twice, templates, layers).analysis
 
 
@@ -95,6 +95,7 @@ class _Comparison:
                 analysis.keeps_samples_apart = False
 
     def _pair_all(self) -> None:
+        """Pairs each value of the first pass with the second's, walking back from the loss."""
         once, twice, pending = self._once, self._twice, [(self._once.loss, self._twice.loss, False)]
         while pending:
             first, second, is_in_loop = pending.pop()
@@ -122,7 +123,7 @@ class _Comparison:
             pending += ((*pair, is_in_loop) for pair in zip(*sources, strict=False))
 
     def _grown(self, ref: Ref) -> list[int]:
-        """The dimensions that follow the samples."""
+        """Returns the dimensions of `ref` that grow with the samples."""
         if ref not in self._pairs or ref.kind not in ("value", "input"):
             return []
         once, twice = self._once.meta(ref).shape, self._twice.meta(self._pairs[ref]).shape
@@ -131,11 +132,12 @@ class _Comparison:
         return [dim for dim in range(len(once)) if once[dim] != twice[dim] or not once[dim]]
 
     def _is_sampled(self, ref: Ref, line: Line) -> bool:
-        """A random mask may pick as many rows from twice the samples."""
+        """Whether `ref` is per sample. A random mask may pick as many rows from twice as many."""
         is_picked = name_of(line) == "index" and self._once.meta(ref).dim()
         return bool(self._grown(ref) or (is_picked and self._grown(line.args[0])))
 
     def _mixes(self, ref: Ref, line: Line) -> bool:
+        """Whether different samples meet in `ref`. Also notes `ref` if it is a statistic."""
         name, given, places = name_of(line), refs_in(line[1:3]), self._once.places
         is_sampled = self.analysis.is_sampled[places[ref]]
         takes_statistic = not self._statistics.isdisjoint(given)
@@ -157,7 +159,7 @@ class _Comparison:
         return any(dim % max(self._once.meta(first).dim(), 1) in grown for dim in dims)
 
     def _moves_samples(self, line: Line, other: Line) -> bool:
-        """Whether it takes samples by their position, as in `chosen, rejected = x.chunk(2)`."""
+        """Whether the line picks samples by position, as in `chosen, rejected = x.chunk(2)`."""
         name = name_of(line)
         if name in _PICKS:
             is_whole = self._once.meta(Ref("value", line.results[0])).shape
@@ -183,7 +185,7 @@ class _Comparison:
                 self.analysis.local_counts.add(once.places[ref])
 
     def _note_numbers(self, at: int, line: Line, other: Line) -> bool:
-        """Returns whether it computes with a count."""
+        """Notes how the line's numbers grow. Returns whether any does."""
         name = name_of(line)
         if torch.Tag.pointwise not in line.op.tags and name not in (*SCALINGS, "rsub"):
             return False
@@ -195,7 +197,7 @@ class _Comparison:
         return any((at, place) in self.analysis.growths for place in range(len(line.args)))
 
     def _note_input(self, ref: Ref, is_in_loss: bool) -> bool:
-        """Returns whether it would be the same, or pooled, if the microbatch were cut."""
+        """Notes how an input grows. Returns whether a cut microbatch would keep or pool it."""
         draft, other, place = self._once, self._pairs[ref], self._once.places[ref]
         if other.kind != "input":
             return True
@@ -252,7 +254,7 @@ class _Comparison:
 
 
 def _terms(draft: Draft, ref: Ref) -> list[Ref]:
-    """The single numbers that it is the sum of, in order."""
+    """Returns the scalars that `ref` is the sum of, in order."""
     leaves, pending = [], [ref]
     while pending:
         line = draft.maker(term := pending.pop())

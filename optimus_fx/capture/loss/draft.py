@@ -29,7 +29,7 @@ def name_of(line: Line) -> str:
 
 
 class Draft:
-    """`numbers` are the plain ones of the batch."""
+    """The lines that the loss needs. `numbers` are the batch's plain Python numbers."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Draft:
         self.lines, self.loss = needed_lines(lines, loss), loss
         if any(line.op in _OUT_OF_PLACE for line in self.lines):
             self._rewrite_in_place_arithmetic()
-        # By a line, and the position of its result. An input has its first use, counted from -1.
+        # Each value's line and result index. An input has its first use, indexed from -1 down.
         self.places: dict[Ref, tuple[int, int]] = {}
         self._writes: dict[object, list[Line]] = defaultdict(list)  # by the memory that they change
         for at, line in enumerate(self.lines):
@@ -92,7 +92,7 @@ class Draft:
 
     @property
     def path_key(self) -> object:
-        """Equal for passes that take the same path. Only sizes of 0 and 1 change what they do."""
+        """A key shared by passes that take the same path. Only sizes of 0 and 1 change that."""
         shapes = (tensor.shape for tensor, _ in self.recorder.inputs)
         return (
             tuple([(line.op, line.context.module) for line in self.lines]),
@@ -115,21 +115,21 @@ class Draft:
         return self.lines[self.places[ref][0]] if type(ref) is Ref and ref.kind == "value" else None
 
     def is_head(self, line: Line) -> bool:
-        """Whether the loss's own code begins after it. A product that gives one number is a sum."""
+        """Whether the loss's code begins after this line. A scalar product counts as a sum."""
         name = name_of(line)
         return name in _HEADS or (
             name in PRODUCTS and self.meta(Ref("value", line.results[0])).dim() > 0
         )
 
     def sources(self, ref: Ref) -> list[Ref]:
-        """What its line reads, and all that is written into it later."""
+        """Returns what `ref`'s line reads, and all that is written into `ref` later."""
         if (line := self.maker(ref)) is None:
             return []
         lines = line, *self._writes.get(self.tensor(ref).memory, ())
         return [arg for line in lines for arg in refs_in(line[1:3]) if arg != ref]
 
     def ancestors(self, ref: Ref, stop: Callable[[Line], bool] = lambda _: False) -> Iterator[Ref]:
-        """With `ref` itself. It does not look behind a line at which it is to `stop`."""
+        """Yields `ref` and all that it depends on, without passing a line that `stop` accepts."""
         seen, pending = {ref}, [ref]
         while pending:
             yield (current := pending.pop())
@@ -139,7 +139,7 @@ class Draft:
                 pending += new
 
     def is_from_batch(self, ref: Ref) -> bool:
-        """Whether it is an input that follows the samples, other than a guard such as `any()`."""
+        """Whether `ref` is an input that follows the samples, and not a guard like `any()`."""
         provenance = self.provenance(ref)
         if not provenance.fields or provenance.role == "given":
             return False
@@ -155,7 +155,7 @@ class Draft:
         return any(self.provenance(ancestor).fields for ancestor in self.ancestors(ref))
 
     def is_known_on_host(self, ref: Ref) -> bool:
-        """Whether it needs no weight and no random draw, though it was left to the device."""
+        """Whether the host can compute `ref`, since it needs no weight and no random draw."""
         for ancestor in self.ancestors(ref):
             line = self.maker(ancestor)
             if ancestor.kind == "parameter" or (line and name_of(line) == LAYER):

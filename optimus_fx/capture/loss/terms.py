@@ -41,12 +41,12 @@ _HIDDEN_MEAN = (
 
 
 class _Term(NamedTuple):
-    """A value as rewritten, and what kinds of terms it adds up."""
+    """A rewritten value, and the kinds of terms that it adds up."""
 
     value: Any
     is_pooled: bool = False
-    has_bare_sum: bool = False  # one that no count divides
-    has_others: bool = False  # that follow the batch, but are no sums over its samples
+    has_bare_sum: bool = False  # a sum that no count divides
+    has_others: bool = False  # terms that follow the batch, but are not sums over samples
 
 
 def is_plain(draft: Draft) -> bool:
@@ -71,7 +71,7 @@ def is_plain(draft: Draft) -> bool:
 
 
 class Terms:
-    """Without `analysis`, it takes plain numbers for constants."""
+    """The pooled loss. Without an `analysis`, plain numbers are taken for constants."""
 
     def __init__(self, draft: Draft, analysis: SampleAnalysis | None) -> None:
         self._draft, self._analysis, self._has_analysis = (
@@ -104,6 +104,7 @@ class Terms:
         return draft.is_head(line) or any(map(self._is_sampled, draft.sources(ref)))
 
     def _pool(self, ref: Any, is_divided: bool) -> _Term:
+        """Rewrites the value `ref`. `is_divided` means that a count divides it later."""
         draft = self._draft
         if type(ref) is not Ref:
             return _Term(ref)
@@ -148,7 +149,7 @@ class Terms:
         return _Term(self._counts.copy(ref, args), *flags)
 
     def _hidden(self, ref: Ref, line: Line, is_divided: bool) -> _Term | None:
-        """What a template makes of labels is taken for a sum, if a count divides it."""
+        """Pools a template's result as a sum over samples, if a count divides it."""
         given = line.args[0]
         if is_divided and any(map(self._is_sampled, given)):
             return self._weighted(ref, ref, None)
@@ -184,13 +185,14 @@ class Terms:
         return self._weighted(ref, counts.copy(ref, args), count)
 
     def _weighted(self, ref: Ref, total: Ref, count: int | None) -> _Term:
-        """`total` stands for `ref`. With a `count`, it is a mean of so many."""
+        """Scales `total`, which replaces `ref`, as a sum or else a mean of `count` elements."""
         use: Use = "sum" if count is None else "mean"
         weight = self._counts.pooled(use, count or 0, ref, self._draft.meta(ref).dtype)
         product = self._counts.add(aten.mul.Tensor, [total, weight], ref)
         return _Term(self._counts.narrowed(product, ref), True, count is None and total == ref)
 
     def _scaled(self, ref: Ref, line: Line, is_divided: bool) -> _Term | None:
+        """Pools a product or quotient of one term and a poolable factor."""
         counts, is_division = self._counts, name_of(line) in DIVISIONS
         place = next(filter(lambda at: counts.is_poolable(line.args[at]), (1, 0)), None)
         if place is None or (is_division and place == 0):
@@ -220,7 +222,7 @@ class Terms:
         return term._replace(value=counts.copy(ref, args), has_bare_sum=is_bare)
 
     def _check_divisor(self, term: Ref, divisor: Ref) -> None:
-        """A ratio of two sums is another kind of term, unless the second counts something."""
+        """Refuses to pool a ratio of two sums if the divisor counts something."""
         draft = self._draft
         lines = filter(None, map(draft.maker, draft.ancestors(divisor, draft.is_head)))
         if draft.is_known_on_host(divisor):
@@ -239,7 +241,7 @@ class Terms:
 
 
 def _order(line: Line) -> Any:
-    """Of a norm."""
+    """Returns the order of a norm, or None for any other line."""
     if name_of(line) not in _NORMS:
         return None
     given = named_arguments(line.op, line.args, line.kwargs)

@@ -9,7 +9,7 @@ from optimus_fx.errors import CaptureError
 
 
 def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
-    """For each microbatch of the step, what its graph takes in place of each of its counts."""
+    """Returns, for each microbatch, the values that its graph takes in place of its counts."""
     groups: dict[CountName, list[Count]] = defaultdict(list)
     shared = _shared_names(microbatches)
     for count in (count for counts in microbatches for count in counts):
@@ -37,7 +37,7 @@ def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
 
 
 def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[CountName, CountName]:
-    """Where no microbatch has two counts from one head, all of them are the same one."""
+    """Maps each name to its group. A head's counts are one group if no microbatch has two."""
     names: dict[object, dict[CountName, None]] = defaultdict(dict)
     most: dict[object, int] = defaultdict(int)
     repeats: dict[Any, set[int]] = defaultdict(set)  # of the counts that only an order tells apart
