@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
 
 
 class TraceCache:
-    """A size stays fixed until it is seen to change, since a width must be known for TP."""
+    """Keeps recent traces. A size stays fixed until it is seen to change: TP must know widths."""
 
     def __init__(self, host: HostPass, device: torch.device) -> None:
         self._host, self._device = host, device

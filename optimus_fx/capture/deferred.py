@@ -103,7 +103,7 @@ class Recorder:
         self.values: list[Deferred] = []
         self.inputs: list[tuple[Tensor, Provenance]] = []
         self.context = Context("", 0, False, None)
-        self.has_zero_count = False  # which a guard such as `max(count, 1)` may have hidden
+        self.has_zero_count = False  # a guard such as `max(count, 1)` may hide the zero
         self.counts_read: list[float] = []  # counts that became Python numbers
         self.last_branch = -1  # `len(values)` when `forward` last branched on the batch
         self.stand_in: Callable[[Tensor], Deferred] = self.input

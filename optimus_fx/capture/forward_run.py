@@ -79,7 +79,7 @@ class ForwardRun(Listener):
         self.microbatch, self.may_trace = microbatch, may_trace
         self._stack: list[Frame] = []
         self._failure: BaseException | None = None
-        self._counted = 0  # the lines that some frame has counted
+        self._counted = 0  # how many lines are credited to a frame so far
         self._cache_users: dict[int, tuple[object, set[str]]] = {}
         self._fields: dict[str, Any] = {}
         self._encoders = NestedEncoders()
@@ -167,7 +167,7 @@ class ForwardRun(Listener):
         is_loop = frame.lines > _MAX_LINES or len(lengths) > _MAX_LENGTHS
         if is_loop and frame.kind not in self.decisions.opaque:
             self.decisions.opaque[frame.kind] = LOOP
-            self.decisions.inlined.clear()  # the loop may have been why
+            self.decisions.inlined.clear()  # the loop may be why a layer had no template
             self.context.library.pinned.clear()
             raise Restart
 

@@ -165,7 +165,7 @@ def _move(line: Line, inputs: list[_Rows], results: list[Tensor], width: int) ->
     outputs = (results_of(line.op(base, *line.args[1:], **line.kwargs)) for base in (whole, probe))
     placed = []
     for moved, view in zip(*outputs, strict=True):
-        dims = [at for at, step in enumerate(view.stride()) if (step, view.shape[at]) == (1, width)]
+        dims = [at for at, n in enumerate(view.stride()) if n == 1 and view.shape[at] == width]
         if len(dims) != 1:
             raise _NotRows
         placed.append(_Rows(moved.narrow(dims[0], 0, 1), dims[0]))

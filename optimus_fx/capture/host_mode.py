@@ -76,7 +76,7 @@ class _Tag(NamedTuple):
 
 
 class HostMode(TorchFunctionMode):
-    """`where` gives the running module's path and checkpoint. `hook` registers a tensor's hook."""
+    """`where` returns the running module's path and checkpoint. `hook` registers a tensor hook."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class HostMode(TorchFunctionMode):
         for tensor, backup in self._backups:
             self._detach_inputs(tensor.untyped_storage())
             tensor.copy_(backup)
-        for storage in self._tagged:  # they are the caller's, who may use them in any way
+        for storage in self._tagged:  # the caller owns these, and may reuse them
             delattr(storage, _TAG)
 
     @contextlib.contextmanager

@@ -47,7 +47,7 @@ class HostPass:
         self.inside_layers = {path for path in paths if not blocks.isdisjoint(prefixes(path)[:-1])}
         self.library = Library()
         self.weights: dict[str, Weight] = {}  # as of the latest step
-        # Whether `forward` counts its calls. Then each rank makes them all, and nothing is undone.
+        # Whether `forward` counts its calls. If so, each rank runs every pass and undoes nothing.
         self.is_stateful = False
         self._model, self._device, self._dtype = model, device, dtype
         self._parameters = dict(model.named_parameters())

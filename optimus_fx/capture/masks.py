@@ -53,7 +53,7 @@ def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def check_sizes(given: dict[str, Any]) -> None:
-    """Fake SDPA does not read its mask. Comparing their sizes gives them the same symbols."""
+    """Gives the mask and the scores the same symbols, since fake SDPA never compares them."""
     if given["attn_mask"] is not None:
         scores = *given["query"].shape[:-1], given["key"].shape[-2]
         torch.broadcast_shapes(given["attn_mask"].shape, scores)

@@ -22,7 +22,7 @@ class Outline:
 
 
 def outline(model: nn.Module) -> Outline:
-    """A layer has two or more matrices, and is an item of a container or one of like siblings."""
+    """Finds the layers: modules with several matrices, in a container or among like siblings."""
     matrices = Counter(
         path
         for name, parameter in model.named_parameters(remove_duplicate=False)

@@ -129,7 +129,7 @@ def _slice_backward(node: Node) -> Node:
 
 
 def _piece(node: Node) -> Node:
-    """One output of `split` or `unbind` becomes a view of its own."""
+    """Turns one output of `split` or `unbind` into a view of its own."""
     pieces, index = arguments(node)
     if not calls(pieces, aten.unbind.int, aten.split.Tensor, aten.split_with_sizes.default):
         return node

@@ -42,7 +42,7 @@ class OpaqueCall:
     through_hooks: bool
     structure: Any
     replaced: frozenset[str]  # the keyword arguments that were hidden or dropped
-    weights: int  # how many; they follow the tensors among the arguments
+    weights: int  # how many weights follow the arguments' tensors
     differentiated: tuple[bool, ...]
     autocast: torch.dtype | None
     leaves: tuple[Any, ...] = ()  # of its result, with `Tensor` in place of each tensor

@@ -47,9 +47,11 @@ class UsesPythonRandom(Uncheckable):
 
 class Reads:
     def __init__(self) -> None:
-        self.attributes: dict[type, set[str]] = collections.defaultdict(set)  # of modules
-        self.code: dict[types.CodeType, dict[str, Any]] = {}  # that has run, with its globals
-        self.names: set[str] = set()  # that the code mentions
+        self.attributes: dict[type, set[str]] = collections.defaultdict(
+            set
+        )  # read, by module class
+        self.code: dict[types.CodeType, dict[str, Any]] = {}  # the code that ran, with its globals
+        self.names: set[str] = set()  # all names that the code mentions
 
     @contextlib.contextmanager
     def tracking(self, is_isolated: bool = False) -> Iterator[None]:
@@ -108,7 +110,7 @@ def _exports(module: types.ModuleType, name: str) -> bool:
 
 
 class Snapshot:
-    """All that `reads` reaches from the `roots`. Its `tensors` are inputs, so they may change."""
+    """All values that `reads` reaches from `roots`. Its `tensors` are inputs, and may change."""
 
     def __init__(self, roots: Sequence[Any], reads: Reads, path: str) -> None:
         self.roots = roots

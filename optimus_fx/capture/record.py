@@ -23,7 +23,7 @@ class Ref(NamedTuple):
 
 
 class Fixed(tuple[Ref, ...]):
-    """A layer's own weights and buffers. A record takes them as they are, without a look inside."""
+    """Refs to a layer's weights and buffers. A record keeps the tuple without looking inside."""
 
 
 class Context(NamedTuple):
@@ -45,9 +45,9 @@ class Line(NamedTuple):
 
 
 class Provenance(NamedTuple):
-    """The batch's `fields` that a host tensor follows from, and those whose values it `carries`
-    unchanged, as token ids are. A single number may have a `role`: it is "given" in the batch, is a
-    "count" that sums over it, or is a plain "number" that varies."""
+    """Where a host tensor comes from: the batch `fields` that it follows from, and those whose
+    values it `carries` unchanged, such as token ids. A single number may have a `role`: it is
+    "given" in the batch, a "count" that sums over the batch, or a plain "number" that varies."""
 
     fields: tuple[str, ...] = ()
     carries: tuple[str, ...] = ()

@@ -71,7 +71,7 @@ class Tracer(TorchDispatchMode):
         self.where: Callable[[], Origin] = Origin  # of the forward code that is running
         self._nodes: dict[int, Node] = {}  # by a tensor's id; the node keeps it alive
         self._calls: list[Call] = []
-        self._modules: dict[int, str] = {}  # by autograd's number
+        self._modules: dict[int, str] = {}  # paths, by autograd's sequence number
         self._in_backward = False
 
     @contextlib.contextmanager

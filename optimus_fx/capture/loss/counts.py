@@ -94,7 +94,7 @@ class Counts:
         number = self._draft.meta(arg).item() if type(arg) is Ref else arg
         counts = self._draft.recorder.counts_read
         if growth.is_read and not any(math.isclose(number - growth.offset, n) for n in counts):
-            self.has_unknown = True  # as with `max(count, 10)`, which was the count last time
+            self.has_unknown = True  # such as `max(count, 10)`, once the count is under 10
         if growth.power > 0:
             return self.pooled("count", number - growth.offset, term, dtype, growth.offset)
         return self.pooled("reciprocal", 1 / number, term, dtype)

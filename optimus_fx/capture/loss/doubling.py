@@ -44,7 +44,7 @@ class SampleAnalysis:
     loops: set[int] = field(default_factory=set)  # Python sums, with a term for each sample
     partial_loops: set[int] = field(default_factory=set)  # such sums with other terms too
     mixed: set[Place] = field(default_factory=set)  # values that mix samples after the last layer
-    has_loops: bool = False  # with a sum, a stack or any other use of each sample's value
+    has_loops: bool = False  # over samples, whether they sum, stack or do anything else
     keeps_samples_apart: bool = True
 
 
@@ -127,7 +127,7 @@ class _Comparison:
         if ref not in self._pairs or ref.kind not in ("value", "input"):
             return []
         once, twice = self._once.meta(ref).shape, self._twice.meta(self._pairs[ref]).shape
-        if len(once) != len(twice):  # `squeeze` has dropped a single sample's
+        if len(once) != len(twice):  # `squeeze` has dropped a single sample's dimension
             return [0] if once.numel() != twice.numel() else []
         return [dim for dim in range(len(once)) if once[dim] != twice[dim] or not once[dim]]
 

@@ -58,7 +58,7 @@ class Draft:
                     self.tensor(ref).memory.is_written = True
 
     def _rewrite_in_place_arithmetic(self) -> None:
-        """`loss += term` becomes `loss = loss + term`, where no view would notice."""
+        """Turns `loss += term` into `loss = loss + term`, where no view would notice."""
         given, self.lines = self.lines, []
         last_uses = {ref: at for at, line in enumerate(given) for ref in refs_in(line[1:3])}
         last_uses[self.loss] = len(given)

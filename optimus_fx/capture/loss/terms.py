@@ -139,7 +139,7 @@ class Terms:
         terms: list[_Term] = []
 
         def pool(arg: Ref) -> Any:
-            if draft.meta(arg).dtype == torch.bool:  # a guard, as against having no labels
+            if draft.meta(arg).dtype == torch.bool:  # a guard, such as for having no labels
                 return arg
             terms.append(self._pool(arg, is_divided))
             return terms[-1].value

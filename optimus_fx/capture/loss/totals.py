@@ -40,7 +40,7 @@ def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[CountName, Co
     """Maps each name to its group. A head's counts are one group if no microbatch has two."""
     names: dict[object, dict[CountName, None]] = defaultdict(dict)
     most: dict[object, int] = defaultdict(int)
-    repeats: dict[Any, set[int]] = defaultdict(set)  # of the counts that only an order tells apart
+    repeats: dict[Any, set[int]] = defaultdict(set)  # of counts that differ only in their ordinal
     for used in {tuple(count.name for count in counts) for counts in microbatches}:
         for name in used:
             names[name[:2]][name] = None
