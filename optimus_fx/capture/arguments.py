@@ -1,4 +1,4 @@
-"""Takes the arguments of a layer's call apart: its tensors, its sizes, and all the rest."""
+"""Splits the arguments of a layer call into tensors, sizes and the structure around them."""
 
 import enum
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ class FieldIsRead(CaptureError):
 
 
 class Unread:
-    """Takes the place of a field of the batch that is only handed on, such as samples' names."""
+    """Replaces a batch field that a layer only passes on, such as sample names. Any use raises."""
 
     def __init__(self, field: str) -> None:
         object.__setattr__(self, "field", field)
@@ -41,48 +41,45 @@ class Unread:
         return Unread._raise(self)  # `isinstance` comes here too, for `__class__`
 
 
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"
 for _name in (
     *("bool", "len", "iter", "getitem", "contains", "call", "str", "repr", "format", "int"),
     *("float", "index", "hash", "eq", "ne", "lt", "le", "gt", "ge", "neg"),
-    *(
-        side + own
-        for own in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-        for side in ("", "r")
-    ),
+    *(side + operation for operation in _ARITHMETIC for side in ("", "r")),
 ):
     setattr(Unread, f"__{_name}__", Unread._raise)
 
 
 class Arguments:
-    """`structure` is equal for calls that may share a template. `sizes` follow its order."""
+    """A call's flattened arguments. Calls with equal `structure` may share a template."""
 
     def __init__(self, describe: Callable[["Arguments", Any], Any]) -> None:
         self.tensors: list[Any] = []
-        self.originals: list[Tensor] = []  # of those, which are stand-ins
-        self.sizes: list[int] = []
+        self.originals: list[Tensor] = []  # the tensors before they got stand-ins
+        self.sizes: list[int] = []  # in the order of `structure`
         self.starts: list[int] = []  # where each tensor's sizes begin
         self.objects: list[Any] = []
         self.describe = describe
         self.structure: Any = None
 
-    def add(self, item: Any) -> Any:
-        kind = type(item)
+    def add(self, arg: Any) -> Any:
+        kind = type(arg)
         if kind is int:
-            if item < 2:
-                return "constant", item, kind
-            self.sizes.append(item)
+            if arg < 2:
+                return "constant", arg, kind
+            self.sizes.append(arg)
             return ("size",)
         if kind is tuple or kind is list:
-            return kind, *map(self.add, item)
+            return kind, *map(self.add, arg)
         if kind is dict:
-            return kind, tuple(item), *map(self.add, item.values())
+            return kind, tuple(arg), *map(self.add, arg.values())
         if kind is Unread:
-            return "unread", object.__getattribute__(item, "field")
-        if isinstance(item, Tensor):
-            return self.describe(self, item)
-        if isinstance(item, _CONSTANTS):
-            return "constant", item, kind
-        self.objects.append(item)
+            return "unread", object.__getattribute__(arg, "field")
+        if isinstance(arg, Tensor):
+            return self.describe(self, arg)
+        if isinstance(arg, _CONSTANTS):
+            return "constant", arg, kind
+        self.objects.append(arg)
         return ("object",)
 
     def add_tensor(
@@ -102,12 +99,12 @@ def rebuild(
     objects: Iterator[Any],
     mask: Callable[[Tensor, Any, masks.Form], Tensor] = masks.whole_mask,
 ) -> Any:
-    """The arguments again, with what these functions give in place of tensors and sizes."""
+    """Rebuilds the arguments from `structure`, asking the callbacks for each tensor and size."""
 
-    def build(own: Any) -> Any:
-        if type(own) is TensorKind:
-            return tensor(own)
-        kind, *rest = own
+    def build(entry: Any) -> Any:
+        if type(entry) is TensorKind:
+            return tensor(entry)
+        kind, *rest = entry
         if kind is tuple or kind is list:
             return kind(map(build, rest))
         if kind is dict:
@@ -122,7 +119,7 @@ def rebuild(
 
 
 def without_constants(structure: Any) -> Any:
-    """Equal for calls that differ only in a float or a text, which may never recur."""
+    """Blanks out the floats and strings in `structure`, since their values may never recur."""
     if type(structure) is tuple:
         return tuple(map(without_constants, structure))
     return None if isinstance(structure, float | str) else structure

@@ -20,8 +20,8 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 
 @dataclass(frozen=True, eq=False)
 class Microbatch:
-    """The keyword arguments of one forward pass, flattened by name. It `is_cut` if it is one of
-    several that `step` made of a dict."""
+    """The keyword arguments of one forward pass, flattened by name. `is_cut` means that `step`
+    split a dict into several microbatches."""
 
     leaves: dict[str, Any]
     structure: Any
@@ -30,8 +30,8 @@ class Microbatch:
     @staticmethod
     def of(arguments: object, is_cut: bool = False) -> "Microbatch":
         if not isinstance(arguments, Mapping) or not arguments:
-            found = "an empty dict" if isinstance(arguments, Mapping) else type(arguments).__name__
-            raise BatchError(f"A microbatch must be a dict of forward's arguments, not {found}.")
+            got = "an empty dict" if isinstance(arguments, Mapping) else type(arguments).__name__
+            raise BatchError(f"A microbatch must be a dict of forward's arguments, not {got}.")
         flat, structure = tree_flatten_with_path(_plain_containers(arguments))
         leaves = {}
         for path, leaf in flat:
@@ -48,54 +48,49 @@ class Microbatch:
         return {name: leaf for name, leaf in self.leaves.items() if type(leaf) in (int, float)}
 
     def arguments(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """The keyword arguments again, with `tensors` in place of this microbatch's own."""
+        """Rebuilds the keyword arguments, substituting `tensors` by name."""
         leaves = [tensors.get(name, leaf) for name, leaf in self.leaves.items()]
         return tree_unflatten(leaves, self.structure)
 
     def doubled(self) -> "Microbatch":
-        """With each of its samples twice."""
+        """Returns this microbatch concatenated with itself."""
         return Microbatch.of(_twice(self.arguments({})))
 
     def checksums(self) -> dict[str, int]:
-        """Enough of each argument to notice that two ranks were given different data."""
+        """Hashes each argument, to detect that two ranks were given different data."""
         return {
             name: zlib.crc32(repr(_digest(leaf)).encode()) for name, leaf in self.leaves.items()
         }
 
 
 def split(batch: Batch, pieces: int) -> list[Microbatch]:
-    """A list stands as it is. A dict is cut by sample, into `pieces` or as many as it can fill."""
+    """Cuts a dict by sample into at most `pieces` microbatches. A list is already cut."""
     if isinstance(batch, list | tuple):
         return [Microbatch.of(arguments) for arguments in batch]
     whole = Microbatch.of(batch)
     if pieces == 1:
         return [whole]
     assert isinstance(batch, Mapping)
-    columns = {name: _rows(item) for name, item in batch.items() if _rows(item) is not None}
+    columns = {name: _rows(field) for name, field in batch.items() if _rows(field) is not None}
     nested = [name for name in whole.tensors if name not in batch]
     if nested or len(set(columns.values())) != 1:
-        found = f"{nested[0]} is nested" if nested else f"their first dimensions are {columns}"
+        problem = f"{nested[0]} is nested" if nested else f"their first dimensions are {columns}"
         raise BatchError(
             f"Plan.microbatches={pieces} cuts a dict by sample, but its values are not all "
-            f"indexed by sample: {found}. {LIST_ADVICE}"
+            f"indexed by sample: {problem}. {LIST_ADVICE}"
         )
     samples = next(iter(columns.values()))
     if not samples:
         raise BatchError("The batch has no samples.")
-    return [
-        Microbatch.of(
-            {
-                name: item[int(rows[0]) : int(rows[-1]) + 1] if name in columns else item
-                for name, item in batch.items()
-            },
-            is_cut=samples > 1,
-        )
-        for rows in torch.arange(samples).tensor_split(min(pieces, samples))
-    ]
+    microbatches = []
+    for rows in torch.arange(samples).tensor_split(min(pieces, samples)):
+        cut = {name: batch[name][int(rows[0]) : int(rows[-1]) + 1] for name in columns}
+        microbatches.append(Microbatch.of({**batch, **cut}, is_cut=samples > 1))
+    return microbatches
 
 
 def from_example(example: Batch, pieces: int) -> list[Microbatch]:
-    """A step's worth of one example microbatch. A list stands as it is."""
+    """Repeats one example microbatch to fill a step. A list is used as it is."""
     if not isinstance(example, list | tuple):
         return [Microbatch.of(example)] * pieces
     if not example:
@@ -103,23 +98,23 @@ def from_example(example: Batch, pieces: int) -> list[Microbatch]:
     return split(example, pieces)
 
 
-def _twice(item: Any) -> Any:
-    if isinstance(item, dict):
-        return {name: _twice(member) for name, member in item.items()}
-    if _rows(item) is None:
-        return item
-    return torch.cat([item, item]) if torch.is_tensor(item) else item * 2
+def _twice(field: Any) -> Any:
+    if isinstance(field, dict):
+        return {name: _twice(member) for name, member in field.items()}
+    if _rows(field) is None:
+        return field
+    return torch.cat([field, field]) if torch.is_tensor(field) else field * 2
 
 
-def _rows(item: Any) -> int | None:
-    has_rows = isinstance(item, list) or (torch.is_tensor(item) and item.dim() > 0)
-    return len(item) if has_rows else None
+def _rows(field: Any) -> int | None:
+    has_rows = isinstance(field, list) or (torch.is_tensor(field) and field.dim() > 0)
+    return len(field) if has_rows else None
 
 
-def _plain_containers(item: Any) -> Any:
-    if isinstance(item, Mapping):
-        return {key: _plain_containers(item[key]) for key in item}
-    return item
+def _plain_containers(field: Any) -> Any:
+    if isinstance(field, Mapping):
+        return {key: _plain_containers(field[key]) for key in field}
+    return field
 
 
 def _checked(name: str, leaf: object) -> object:
@@ -147,7 +142,7 @@ def _digest(leaf: Any) -> object:
 
 
 def bit_sums(tensor: torch.Tensor) -> torch.Tensor:
-    """A checksum. Integer sums are exact, so they agree across devices and thread counts."""
+    """Checksums a tensor with integer sums, which agree across devices and thread counts."""
     kind = _INTEGER_OF_SIZE.get(tensor.element_size(), torch.int64)
     bits = tensor.contiguous().view(-1).view(kind)
     strips = bits[: len(bits) // 61 * 61].view(61, len(bits) // 61)

@@ -8,7 +8,8 @@ import torch
 
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record, Structure
-from optimus_fx.capture.trace import Generality, Trace, trace_record
+from optimus_fx.capture.replay import trace_record
+from optimus_fx.capture.trace import Trace, TraceSpec
 from optimus_fx.clock import collector_paused
 from optimus_fx.errors import CaptureError
 from optimus_fx.ir.sizes import Size, is_symbolic, symbol
@@ -16,44 +17,41 @@ from optimus_fx.ir.sizes import Size, is_symbolic, symbol
 MAX_TRACES = 64
 
 
-class _Kept(NamedTuple):
+class _Entry(NamedTuple):
     structure: Structure
     state: object  # the model's weights and buffers
-    generality: Generality
+    spec: TraceSpec
 
 
 class TraceCache:
-    """A size stays fixed until it is seen to change, since a width must be known for TP."""
+    """Keeps recent traces. A size stays fixed until it is seen to change: TP must know widths."""
 
     def __init__(self, host: HostPass, device: torch.device) -> None:
         self._host, self._device = host, device
-        self._traces: dict[Trace, _Kept] = {}  # the least recently used comes first
+        self._traces: dict[Trace, _Entry] = {}  # least recently used first; `find` scans in order
 
     def find(self, records: Sequence[Record]) -> list[Trace]:
         state = self._host.weights, self._host.buffers
-        found = []
+        traces = []
         for record in records:
-            alike = [
-                t
-                for t, own in reversed(self._traces.items())
-                if own[:2] == (record.structure, state)
-            ]
-            trace = next((own for own in alike if own.admits(record)), None)
+            key = record.structure, state
+            alike = [trace for trace, entry in reversed(self._traces.items()) if entry[:2] == key]
+            trace = next((trace for trace in alike if trace.admits(record)), None)
             if trace is None:
-                others = [own for own in records if own.structure == record.structure]
+                others = [other for other in records if other.structure == record.structure]
                 trace = self._trace(record, others, alike, state)
             self._traces[trace] = self._traces.pop(trace)
-            found.append(trace)
+            traces.append(trace)
         while len(self._traces) > max(MAX_TRACES, len(records)):
             del self._traces[next(iter(self._traces))]
-        return found
+        return traces
 
     def _trace(
         self, record: Record, others: list[Record], alike: list[Trace], state: object
     ) -> Trace:
         host, start = self._host, time.perf_counter()
-        earlier = [self._traces[own].generality for own in alike]
-        generality = _generalise(others, earlier or self._guess(record))
+        earlier = [self._traces[other].spec for other in alike]
+        spec = _generalise(others, earlier or self._guess(record))
         digests = {line.op for line in record.structure.lines if "::" not in line.op}
         if not digests <= host.library.templates.keys():
             raise CaptureError(
@@ -61,64 +59,59 @@ class TraceCache:
                 "same model on every rank, with layers that do not depend on the rank. If one "
                 "loops over a set, sort it, or give all ranks the same PYTHONHASHSEED."
             )
-        buffers = {name: (dtype, shape) for name, dtype, shape in host.buffers}
-        context = host.library.templates, host.weights, buffers, host.outline, self._device
         with collector_paused():
-            trace = trace_record(record, generality, *context)
-        host.library.note(
-            time.perf_counter() - start,
-            "the record",
-            self._cause(record, generality, earlier, state),
-        )
-        self._traces[trace] = _Kept(record.structure, state, generality)
+            trace = trace_record(record, spec, host, self._device)
+        seconds = time.perf_counter() - start
+        host.library.note(seconds, "the record", self._cause(record, spec, earlier, state))
+        self._traces[trace] = _Entry(record.structure, state, spec)
         return trace
 
-    def _guess(self, record: Record) -> list[Generality]:
-        """Where sizes have varied, so will those of a new structure that are fixed nowhere else."""
+    def _guess(self, record: Record) -> list[TraceSpec]:
+        """Guesses a new structure's spec: once sizes have varied, any not known as fixed will."""
         varied = [
-            own.generality.sizes
-            for own in self._traces.values()
-            if any(map(is_symbolic, own.generality.sizes))
+            entry.spec.sizes
+            for entry in self._traces.values()
+            if any(map(is_symbolic, entry.spec.sizes))
         ]
         if not varied:
             return []
-        fixed = {size for own in varied for size in own if not is_symbolic(size)}
+        fixed = {size for pattern in varied for size in pattern if not is_symbolic(size)}
         fixed.update(size for weight in self._host.weights.values() for size in weight.shape)
         sizes = tuple(
             size if size in fixed else symbol(record.sizes.index(size)) for size in record.sizes
         )
-        return [Generality(sizes, record.numbers)]
+        return [TraceSpec(sizes, record.numbers)]
 
     def _cause(
-        self, record: Record, generality: Generality, earlier: list[Generality], state: object
+        self, record: Record, spec: TraceSpec, earlier: list[TraceSpec], state: object
     ) -> str:
         if earlier:
-            if generality in earlier:
+            if spec in earlier:
                 return "an operator takes another path at these sizes or numbers"
             return "a size or a number has changed for the first time"
         kept = list(self._traces.values())
         if not kept:
             return "it is the first"
-        if all(own.state != state for own in kept):
+        if all(entry.state != state for entry in kept):
             return "a weight's type or requires_grad, or a buffer's shape, changed"
         lines = record.structure.lines
 
-        def shared(own: _Kept) -> int:
-            pairs = enumerate(zip(lines, own.structure.lines, strict=False))
+        def shared(entry: _Entry) -> int:
+            pairs = enumerate(zip(lines, entry.structure.lines, strict=False))
             return next((at for at, (new, old) in pairs if new != old), len(lines) - 1)
 
         module = lines[max(map(shared, kept))].context.module if lines else ""
         return f"{module or 'forward'} makes other calls"
 
 
-def _generalise(records: Sequence[Record], earlier: Sequence[Generality]) -> Generality:
-    """Two sizes share a symbol if they have been equal every time."""
+def _generalise(records: Sequence[Record], earlier: Sequence[TraceSpec]) -> TraceSpec:
+    """Returns a spec that covers all examples. Sizes that were always equal share a symbol."""
     firsts: dict[tuple[Size, ...], int] = {}
     seen: list[Any] = [*records, *earlier]
     sizes = [
         column[0] if len(set(column)) == 1 else symbol(firsts.setdefault(column, index))
-        for index, column in enumerate(zip(*(own.sizes for own in seen), strict=True))
+        for index, column in enumerate(zip(*(example.sizes for example in seen), strict=True))
     ]
-    columns = zip(*(own.numbers for own in seen), strict=True)
+    columns = zip(*(example.numbers for example in seen), strict=True)
     numbers = [column[0] if len(set(map(repr, column))) == 1 else None for column in columns]
-    return Generality(tuple(sizes), tuple(numbers))
+    return TraceSpec(tuple(sizes), tuple(numbers))

@@ -12,8 +12,9 @@ from torch import nn
 from optimus_fx.capture import deferred, opaque
 from optimus_fx.capture.arguments import Arguments, Unread
 from optimus_fx.capture.batch import Microbatch
-from optimus_fx.capture.decisions import LOOP, Decisions, Library, Restart, Unknown, kind_of
+from optimus_fx.capture.decisions import LOOP, Decisions, Library, NeedsTracing, Restart, kind_of
 from optimus_fx.capture.deferred import Deferred, NeedsValues, Recorder
+from optimus_fx.capture.dry_run import Unit
 from optimus_fx.capture.gathers import fold_gathers
 from optimus_fx.capture.host_mode import HostMode
 from optimus_fx.capture.hugging_face import is_empty_cache
@@ -22,8 +23,7 @@ from optimus_fx.capture.layer_calls import LayerCalls
 from optimus_fx.capture.loss.draft import Draft
 from optimus_fx.capture.nested import NestedEncoders
 from optimus_fx.capture.probing import probe
-from optimus_fx.capture.record import Fixed, Ref
-from optimus_fx.capture.rehearsal import Unit
+from optimus_fx.capture.record import Line, map_refs
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import (
@@ -35,13 +35,13 @@ from optimus_fx.torch_private import (
 )
 
 Tensor = torch.Tensor
-_MOST_LINES = 400  # of a module's own; more come from a long loop
-_MOST_LENGTHS = 2  # different numbers of them; more come from a loop that follows the data
+_MAX_LINES = 400  # of one module, without its children; more suggest a long loop
+_MAX_LENGTHS = 2  # distinct line counts; more suggest a loop that depends on the data
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """What all the runs of a step share. `paths` are by a module's id."""
+class StepContext:
+    """What all the runs of a step share. `paths` and `stubs` are keyed by a module's id."""
 
     model: nn.Module
     device: torch.device
@@ -55,7 +55,7 @@ class Surroundings:
 
 @dataclass
 class Frame:
-    """A module or a custom function that is running, with the number of its own lines."""
+    """A running module or custom function. `lines` counts what it recorded itself."""
 
     unit: Any
     path: str
@@ -67,60 +67,54 @@ class Frame:
 
 
 class ForwardRun(Listener):
+    """Runs `forward` once, and sends each call of a layer or opaque module to `LayerCalls`."""
+
     def __init__(
-        self, around: Surroundings, decisions: Decisions, microbatch: Microbatch, may_trace: bool
+        self, context: StepContext, decisions: Decisions, microbatch: Microbatch, may_trace: bool
     ) -> None:
         super().__init__()
         self.failed_in: list[Frame] = []  # the innermost comes last
         self.has_dropped_cache = False
-        self._around, self._decisions = around, decisions
+        self.context, self.decisions = context, decisions
         self.microbatch, self.may_trace = microbatch, may_trace
         self._stack: list[Frame] = []
         self._failure: BaseException | None = None
-        self._counted = 0  # the lines that some frame has counted
+        self._counted = 0  # how many lines are credited to a frame so far
         self._cache_users: dict[int, tuple[object, set[str]]] = {}
         self._fields: dict[str, Any] = {}
         self._encoders = NestedEncoders()
-        self._recorder = Recorder(around.device)
-        self._mode = HostMode(
-            self._recorder, around.tensors, self._where, self._hook, decisions.computes_tables
+        self._recorder = Recorder(context.device)
+        self.mode = HostMode(
+            self._recorder, context.tensors, self._where, self._hook, decisions.computes_tables
         )
-        self._calls = LayerCalls(
+        self.calls = LayerCalls(
             self._recorder,
-            self._mode,
-            around.tensors,
-            around.paths,
-            around.library,
+            self.mode,
+            context.tensors,
+            context.paths,
+            context.library,
             decisions,
             may_trace,
         )
 
     def draft(self) -> Draft:
-        around, mode, recorder = self._around, self._mode, self._recorder
+        context, mode, recorder = self.context, self.mode, self._recorder
         arguments = mode.arguments(self.microbatch)
         self._fields = {
-            name: item
-            for name, item in arguments.items()
-            if not any(isinstance(leaf, Tensor | bool | None) for leaf in tree_leaves(item))
+            name: field
+            for name, field in arguments.items()
+            if not any(isinstance(leaf, Tensor | bool | None) for leaf in tree_leaves(field))
         }
         deferred.current.recorder = recorder
         try:
-            with autograd_bookkeeping(False), torch.set_grad_enabled(around.backward):
+            with autograd_bookkeeping(False), torch.set_grad_enabled(context.backward):
                 with listening(self), mode:
-                    loss = mode.stand_in(_loss_of(around.model(**arguments)))
-                lines = fold_gathers(recorder, around.tensors.stand_ins)
+                    loss = mode.stand_in(_loss_of(context.model(**arguments)))
+                lines = fold_gathers(recorder, context.tensors.stand_ins)
         finally:
             deferred.current.recorder = None
             mode.restore_batch()
-        return Draft(recorder, around.tensors, lines, loss.ref, self.microbatch.numbers)
-
-    @property
-    def has_deferred_tables(self) -> bool:
-        return self._mode.has_deferred_tables
-
-    @property
-    def filled_caches(self) -> list[str]:
-        return self._calls.filled_caches
+        return Draft(recorder, context.tensors, lines, loss.ref, self.microbatch.numbers)
 
     def _where(self) -> tuple[str, int]:
         return self._stack[-1].path if self._stack else "", self.checkpoint
@@ -146,44 +140,44 @@ class ForwardRun(Listener):
         self._counted = count
 
     def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        around = self._around
-        path = around.paths.get(id(module))
+        context = self.context
+        path = context.paths.get(id(module))
         frame = Frame(module, self._where()[0] if path is None else path)
         with self._running(frame):
             if not has_backward_hooks(module):
                 result = self._encoders.call(module, args, kwargs)
-            elif (stub := around.stubs.get(id(module))) is None or stub.handle is None:
+            elif (stub := context.stubs.get(id(module))) is None or stub.handle is None:
                 raise CaptureError("it has a backward hook")
             else:
                 result = self._opaque(stub, frame, args, kwargs, through_hooks=True)
-        if frame.lines > 1 and path and path not in around.holders:
+        if frame.lines > 1 and path and path not in context.holders:
             self._watch_length(frame)
         return result
 
     def _watch_length(self, frame: Frame) -> None:
-        """A module whose lines keep differing would have the record traced again and again."""
-        lengths = self._around.library.lengths[
-            frame.path, frame.unit.training, self._calls.signature
+        """Makes a module opaque if it seems to loop, as each length would need a new trace."""
+        lengths = self.context.library.lengths[
+            frame.path, frame.unit.training, self.calls.signature
         ]
-        if frame.lines in lengths or frame.kind in self._decisions.never_opaque:
+        if frame.lines in lengths or frame.kind in self.decisions.never_opaque:
             return
         if not self.may_trace:
-            raise Unknown
+            raise NeedsTracing
         lengths.add(frame.lines)
-        is_loop = frame.lines > _MOST_LINES or len(lengths) > _MOST_LENGTHS
-        if is_loop and frame.kind not in self._decisions.opaque:
-            self._decisions.opaque[frame.kind] = LOOP
-            self._decisions.inlined.clear()  # the loop may have been why
-            self._around.library.pinned.clear()
+        is_loop = frame.lines > _MAX_LINES or len(lengths) > _MAX_LENGTHS
+        if is_loop and frame.kind not in self.decisions.opaque:
+            self.decisions.opaque[frame.kind] = LOOP
+            self.decisions.inlined.clear()  # the loop may be why a layer had no template
+            self.context.library.pinned.clear()
             raise Restart
 
     def on_forward(self, module: nn.Module, forward: Stub, args: Any, kwargs: Any) -> Any:
-        frame = Frame(module, self._around.paths[id(module)])
+        frame = Frame(module, self.context.paths[id(module)])
         if forward.handle is not None:
             with self._running(frame):
                 return self._opaque(forward, frame, args, kwargs)
         args, kwargs = self._without_caches(frame, args, kwargs)
-        if self._decisions.is_inlined(frame.kind, frame.path):
+        if self.decisions.is_inlined(frame.kind, frame.path):
             return forward.forward(*args, **kwargs)
         unit = Unit(
             forward,
@@ -193,46 +187,43 @@ class ForwardRun(Listener):
             lambda _, args, kwargs: forward.forward(*args, **kwargs),
             is_layer=True,
         )
-        result, _ = self._calls.call(unit, args, self._with_unread(kwargs))
-        self._counted = len(self._recorder.lines)  # a rehearsal's lines are not the layer's own
+        result, _ = self.calls.call(unit, args, self._with_unread(kwargs))
+        self._counted = len(self._recorder.lines)  # a dry run's lines are not the layer's own
         return result
 
     def _with_unread(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Fields of the batch that come down to a layer differ for each microbatch."""
-        names = (self._fields.keys() & kwargs.keys()) - self._decisions.read_fields
+        """Hides the batch's non-tensor fields from a layer, as they differ in each microbatch."""
+        names = (self._fields.keys() & kwargs.keys()) - self.decisions.read_fields
         return kwargs | {name: Unread(name) for name in names if kwargs[name] is self._fields[name]}
 
     def _without_caches(self, frame: Frame, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """A key-value cache that starts empty changes nothing, unless a layer meets it again."""
-        if self._decisions.keeps_caches:
+        """Drops an empty key-value cache, which has no effect unless a layer meets it again."""
+        if self.decisions.keeps_caches:
             return args, kwargs
 
-        def screened(item: Any) -> Any:
-            if id(item) not in self._cache_users:
-                if isinstance(item, Tensor) or not is_empty_cache(item):
-                    return item
-                self._cache_users[id(item)] = item, set()
-            users = self._cache_users[id(item)][1]
+        def screen(arg: Any) -> Any:
+            if id(arg) not in self._cache_users:
+                if type(arg) is Unread or isinstance(arg, Tensor) or not is_empty_cache(arg):
+                    return arg
+                self._cache_users[id(arg)] = arg, set()
+            users = self._cache_users[id(arg)][1]
             if frame.path in users:
-                self._decisions.keeps_caches = True
+                self.decisions.keeps_caches = True
                 raise Restart
             users.add(frame.path)
             self.has_dropped_cache = True
             return None
 
-        def screen(item: Any) -> Any:
-            return item if type(item) is Unread else screened(item)
-
-        return tuple(map(screen, args)), {name: screen(item) for name, item in kwargs.items()}
+        return tuple(map(screen, args)), {name: screen(arg) for name, arg in kwargs.items()}
 
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
-        tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         with DisableTorchFunction():
-            is_deferred = any(map(self._mode.is_deferred, tensors))
+            is_deferred = any(map(self.mode.is_deferred, tensors))
         if not is_deferred:
             return apply_function(function, *args, **kwargs)
         with self._running(frame := Frame(function, self._where()[0])):
-            if function in self._decisions.opaque:
+            if function in self.decisions.opaque:
                 return self._opaque(function, frame, args, kwargs)
             unit = Unit(
                 function,
@@ -242,7 +233,7 @@ class ForwardRun(Listener):
                 lambda trace, args, kwargs: trace.on_function(function, args, kwargs),
                 is_layer=False,
             )
-            return self._calls.call(unit, args, kwargs)[0]
+            return self.calls.call(unit, args, kwargs)[0]
 
     def _opaque(
         self, root: Any, frame: Frame, args: Any, kwargs: Any, through_hooks: bool = False
@@ -251,10 +242,10 @@ class ForwardRun(Listener):
         args, screened = self._without_caches(frame, args, self._with_unread(kwargs))
         replaced = frozenset(name for name in kwargs if screened[name] is not kwargs[name])
 
-        def rehearse(given: Arguments, *_: Any) -> None:
-            weights = list(map(self._mode.stand_in, opaque.parameters_of(module)))
+        def dry_run(given: Arguments, *_: Any) -> None:
+            weights = list(map(self.mode.stand_in, opaque.parameters_of(module)))
             call = opaque.OpaqueCall(
-                self._decisions.opaque[frame.kind],
+                self.decisions.opaque[frame.kind],
                 None if module else root,
                 through_hooks,
                 given.structure,
@@ -263,41 +254,37 @@ class ForwardRun(Listener):
                 opaque.differentiated([*given.tensors, *weights]),
                 self._recorder.context.autocast,
             )
-            with self._mode.paused():
-                call = probe(call, root, frame.path, given, weights, self._around.device)
-            self._calls.opaque_calls[root].append(call)
+            with self.mode.paused():
+                call = probe(call, root, frame.path, given, weights, self.context.device)
+            self.calls.opaque_calls[root].append(call)
 
         unit = Unit(
             root,
             frame.path,
             frame.kind,
-            rehearse,
+            dry_run,
             lambda trace, args, kwargs: trace.on_opaque(root, args, kwargs),
             is_layer=False,
             through_hooks=through_hooks,
         )
-        result, template = self._calls.call(unit, args, screened)
-        self._calls.opaque_calls[root].append(template.opaque_calls[0])
+        result, template = self.calls.call(unit, args, screened)
+        self.calls.opaque_calls[root].append(template.opaque_calls[0])
         return result
 
     def _hook(self, tensor: Deferred, hook: Any) -> Any:
-        """All readers of the tensor, earlier ones too, get a copy whose backward calls the hook."""
+        """Redirects all the tensor's readers, past ones too, to a copy that calls the hook."""
         lines = self._recorder.lines
         if tensor.ref.kind != "value" or tensor.memory.is_written:
             raise NeedsValues
         old, hooked = tensor.ref, _Hooked.apply(tensor, hook)
         start = next(at for at, line in enumerate(lines) if old.key in line.results) + 1
 
-        def redirected(item: Any) -> Any:
-            if type(item) is Ref or type(item) is Fixed:
-                return hooked.ref if item == old else item
-            if isinstance(item, dict):
-                return {name: redirected(member) for name, member in item.items()}
-            return list(map(redirected, item)) if isinstance(item, list | tuple) else item
+        def redirect(line: Line) -> Line:
+            args, kwargs = map_refs(line[1:3], lambda ref: hooked.ref if ref == old else ref)
+            return line._replace(args=args, kwargs=kwargs)
 
-        *later, own = lines[start:]
-        later = [x._replace(args=redirected(x.args), kwargs=redirected(x.kwargs)) for x in later]
-        lines[start:] = [own, *later]
+        *later, hook_line = lines[start:]
+        lines[start:] = [hook_line, *map(redirect, later)]
         tensor.ref = hooked.ref
         return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
 
@@ -321,11 +308,11 @@ def _loss_of(output: Any) -> Tensor:
     if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
         return loss.reshape(())
     if isinstance(loss, Tensor):
-        found = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
+        got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
     else:
-        found = f"a {type(output).__name__} with no loss"
+        got = f"a {type(output).__name__} with no loss"
     raise NoLoss(
-        f"The model's forward returned {found}. It must return a scalar loss, or an object or "
+        f"The model's forward returned {got}. It must return a scalar loss, or an object or "
         "dict with `loss`. A Hugging Face model does so when the batch has `labels`."
     )
 

@@ -12,7 +12,7 @@ import torch
 
 from optimus_fx.capture.deferred import Deferred, Recorder
 from optimus_fx.capture.loss.draft import name_of
-from optimus_fx.capture.record import Line, Ref, refs_in
+from optimus_fx.capture.record import Line, Ref, refs_in, results_of
 from optimus_fx.ir.graphs import aten
 
 Tensor = torch.Tensor
@@ -25,7 +25,7 @@ _MOVES = _CUTS | _JOINS | _RESHAPES | _PERMUTES | _COPIES | {"slice", "narrow", 
 
 
 class _Rows(NamedTuple):
-    """The numbers of a tensor's rows, in its shape but for a size of 1 at its features' `dim`."""
+    """A tensor's row numbers. They have its shape, but size 1 in the feature dimension `dim`."""
 
     numbers: Tensor
     dim: int
@@ -36,7 +36,7 @@ class _NotRows(Exception):
 
 
 def fold_gathers(recorder: Recorder, stand_ins: dict[Ref, Deferred]) -> list[Line]:
-    """The recorder's lines. Those that a gather replaces are left for the record to drop."""
+    """Returns the recorder's lines with gathers added. The record drops the replaced lines."""
     return _Folder(recorder, stand_ins).lines()
 
 
@@ -52,17 +52,15 @@ class _Folder:
     def lines(self) -> list[Line]:
         given, joins = self._recorder.lines, []
         for line in given:
-            if (
-                name_of(line) in _MOVES
-                and line.context.has_gradient == given[-1].context.has_gradient
-            ):
+            name = name_of(line)
+            if name in _MOVES and line.context.has_gradient == given[-1].context.has_gradient:
                 results = [Ref("value", key) for key in line.results if key is not None]
                 self._makers.update(dict.fromkeys(results, line))
-                if name_of(line) in _CUTS or not self._cut.isdisjoint(refs_in(line.args)):
+                if name in _CUTS or not self._cut.isdisjoint(refs_in(line.args)):
                     self._cut.update(results)
-                    joins += [line] if name_of(line) in _JOINS else []
+                    joins += [line] if name in _JOINS else []
         folded = {id(line): self._gather(line) for line in joins}
-        return [own for line in given for own in folded.get(id(line)) or [line]]
+        return [new for line in given for new in folded.get(id(line)) or [line]]
 
     def _tensor(self, ref: Ref) -> Deferred:
         if ref.kind == "input":
@@ -92,14 +90,14 @@ class _Folder:
         if line is None or (is_whole and name_of(line) != "expand"):
             self._rows[ref] = self._source(ref, list(tensor.meta.shape), like.shape[-1])
             return self._rows[ref]
-        inputs = [self._moved(own, like) for own in refs_in(line.args)]
+        inputs = [self._moved(arg, like) for arg in refs_in(line.args)]
         results = [Ref("value", key) for key in line.results]
-        found = _move(line, inputs, [self._tensor(own).meta for own in results], like.shape[-1])
-        self._rows.update(zip(results, found, strict=True))
+        moved = _move(line, inputs, [self._tensor(out).meta for out in results], like.shape[-1])
+        self._rows.update(zip(results, moved, strict=True))
         return self._rows[ref]
 
     def _source(self, ref: Ref, sizes: list[int], width: int) -> _Rows:
-        """Any dimension of that width will do, if the moves then leave it whole and last."""
+        """Numbers a source's rows. Any dimension of `width` will do, if it ends whole and last."""
         dims = [dim for dim, size in enumerate(sizes) if size == width]
         if not dims:
             raise _NotRows
@@ -115,9 +113,9 @@ class _Folder:
         recorder, lines = self._recorder, []
 
         def call(op: Any, *args: Any) -> Ref:
-            own = recorder.result(meta, False).ref  # only its number matters
-            lines.append(Line(op, args, {}, (own.key,), join.context))
-            return own
+            made = recorder.result(meta, False).ref  # only its number matters
+            lines.append(Line(op, args, {}, (made.key,), join.context))
+            return made
 
         rows = [
             call(aten.reshape.default, call(aten.movedim.int, ref, dim, -1), [-1, meta.shape[-1]])
@@ -133,6 +131,7 @@ class _Folder:
 
 
 def _move(line: Line, inputs: list[_Rows], results: list[Tensor], width: int) -> list[_Rows]:
+    """Applies one line's move to the row numbers of its inputs."""
     name, (numbers, dim) = name_of(line), inputs[0]
     if name in _COPIES:
         return inputs
@@ -151,32 +150,23 @@ def _move(line: Line, inputs: list[_Rows], results: list[Tensor], width: int) ->
         sizes[dim] = 1
         return [_Rows(numbers.expand(sizes) if name == "expand" else numbers.reshape(sizes), dim)]
     if name in _JOINS:
-        if any(own.dim != dim for own in inputs):
+        if any(rows.dim != dim for rows in inputs):
             raise _NotRows
-        along = (line.args[1] if len(line.args) > 1 else line.kwargs.get("dim", 0)) % results[
-            0
-        ].dim()
+        along = line.args[1] if len(line.args) > 1 else line.kwargs.get("dim", 0)
+        along %= results[0].dim()
         if name != "stack" and along == dim:
             raise _NotRows
-        joined = line.op([own.numbers for own in inputs], along)
+        joined = line.op([rows.numbers for rows in inputs], along)
         return [_Rows(joined, dim + (name == "stack" and along <= dim))]
     # Only the features have a stride in the probe, so a view of it shows where they have gone.
     whole = numbers.expand(*numbers.shape[:dim], width, *numbers.shape[dim + 1 :])
-    probe = torch.empty(width).as_strided(
-        whole.shape, [int(at == dim) for at in range(whole.dim())]
-    )
-    found = []
-    for moved, place in zip(
-        *(_listed(line.op(x, *line.args[1:], **line.kwargs)) for x in (whole, probe)), strict=True
-    ):
-        dims = [
-            at for at, step in enumerate(place.stride()) if step == 1 and place.shape[at] == width
-        ]
+    strides = [int(at == dim) for at in range(whole.dim())]
+    probe = torch.empty(width).as_strided(whole.shape, strides)
+    outputs = (results_of(line.op(base, *line.args[1:], **line.kwargs)) for base in (whole, probe))
+    placed = []
+    for moved, view in zip(*outputs, strict=True):
+        dims = [at for at, n in enumerate(view.stride()) if n == 1 and view.shape[at] == width]
         if len(dims) != 1:
             raise _NotRows
-        found.append(_Rows(moved.narrow(dims[0], 0, 1), dims[0]))
-    return found
-
-
-def _listed(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else list(result)
+        placed.append(_Rows(moved.narrow(dims[0], 0, 1), dims[0]))
+    return placed

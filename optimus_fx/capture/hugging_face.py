@@ -1,4 +1,4 @@
-"""What capture knows of transformers' conventions. It does nothing unless that is imported."""
+"""What capture knows of transformers' conventions. Does nothing unless transformers is imported."""
 
 import contextlib
 import contextvars
@@ -6,10 +6,12 @@ import copy
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from cachetools import LRUCache, cached
 from torch import nn
 
 from optimus_fx.capture.varlen import VARLEN_ATTENTION
@@ -19,25 +21,23 @@ _VARLEN = "optimus_fx_flash_varlen"
 _IMPLEMENTATION = "_attn_implementation_internal"
 
 
-def is_empty_cache(item: object) -> bool:
-    """A key-value cache, which `forward` makes even in training unless it is told not to."""
+def is_empty_cache(arg: object) -> bool:
+    """Whether `arg` is an empty key-value cache, which `forward` makes even in training."""
     caches = sys.modules.get("transformers.cache_utils")
-    if caches is None or not isinstance(item, caches.Cache):
+    if caches is None or not isinstance(arg, caches.Cache):
         return False
-    parts = [own for own in vars(item).values() if isinstance(own, caches.Cache)] or [item]
+    parts = [inner for inner in vars(arg).values() if isinstance(inner, caches.Cache)] or [arg]
     return not any(_holds_tensor(layer) for part in parts for layer in getattr(part, "layers", ()))
 
 
 def _holds_tensor(layer: object) -> bool:
-    """A single number is only a setting, such as the width of a window."""
-    held = (
-        x for own in vars(layer).values() for x in (own.values() if type(own) is dict else [own])
-    )
-    return any(isinstance(item, torch.Tensor) and item.dim() for item in held)
+    """Ignores 0-d tensors, which are only settings, such as the width of a window."""
+    groups = (attr.values() if type(attr) is dict else [attr] for attr in vars(layer).values())
+    return any(isinstance(held, torch.Tensor) and held.dim() for group in groups for held in group)
 
 
 def is_output_collector(variable: contextvars.ContextVar[Any]) -> bool:
-    """The hooks inside a layer read only its `collected_kinds`, or else add to it."""
+    """Whether it is the variable that a layer's hooks add to, or read `collected_kinds` from."""
     return variable.name == "output_collector"
 
 
@@ -51,22 +51,22 @@ def collected_kinds() -> tuple[str, ...]:
 
 
 def collected_outputs() -> int:
-    return sum(len(own) for own in _collected().values() if isinstance(own, list))
+    return sum(len(outputs) for outputs in _collected().values() if isinstance(outputs, list))
 
 
 @contextlib.contextmanager
 def standard_attention(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Flash attention becomes SDPA, and attention over packed windows becomes one operator."""
-    own = [(module, vars(module)["config"]) for module in modules if "config" in vars(module)]
-    own = [pair for pair in own if hasattr(pair[1], _IMPLEMENTATION)]
+    pairs = [(module, vars(module)["config"]) for module in modules if "config" in vars(module)]
+    pairs = [pair for pair in pairs if hasattr(pair[1], _IMPLEMENTATION)]
     with contextlib.ExitStack() as stack:
-        for config in {id(config): config for _, config in own}.values():
+        for config in {id(config): config for _, config in pairs}.values():
             if "flash" in str(getattr(config, _IMPLEMENTATION)):
                 stack.enter_context(_setting(config, _IMPLEMENTATION, "sdpa"))
                 # Flash attention always keeps packed samples apart, but SDPA only with no cache.
                 stack.enter_context(_setting(config, "use_cache", False))
         copies: dict[int, Any] = {}
-        for module, config in own:
+        for module, config in pairs:
             if _attends_to_windows(module) and config._attn_implementation in ("sdpa", "eager"):
                 if id(config) not in copies:
                     copies[id(config)] = _with_varlen(config)
@@ -75,14 +75,14 @@ def standard_attention(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _setting(owner: object, name: str, item: object) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own.update(dict.fromkeys(before, item))
+def _setting(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes.update(dict.fromkeys(before, value))
     try:
         yield
     finally:
-        own.update(before)
+        attributes.update(before)
 
 
 def _attends_to_windows(module: nn.Module) -> bool:
@@ -92,34 +92,31 @@ def _attends_to_windows(module: nn.Module) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_packed_path(forward: Any) -> bool:
-    """Whether it gives its attention function the windows' bounds, if that takes them."""
+    """Whether `forward` passes the windows' bounds to an attention function that takes them."""
     code = getattr(inspect.unwrap(forward), "__code__", None)
     if code is None or "cu_seqlens" not in code.co_varnames:
         return False
     keywords = (
-        name for item in code.co_consts for name in (item if type(item) is tuple else [item])
+        name for const in code.co_consts for name in (const if type(const) is tuple else [const])
     )
     return "ALL_ATTENTION_FUNCTIONS" in code.co_names and "cu_seq_lens_q" in keywords
 
 
 def _with_varlen(config: Any) -> Any:
-    """A copy, so that the modules around the attention go on as before. The same one while the
-    config is, so that what a layer reads stays the same."""
+    """Returns a copy of `config` that selects varlen attention, so other modules are unaffected.
+    Each config keeps one copy, so that a layer reads the same object in every step."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(_VARLEN, _attend)
-    own = _COPIES.setdefault(id(config), copy.copy(config))
-    if type(own) is not type(config):
-        own = _COPIES[id(config)] = copy.copy(config)
-    vars(own).clear()
-    vars(own).update(vars(config), **{_IMPLEMENTATION: _VARLEN})
-    while len(_COPIES) > _MOST_COPIES:
-        del _COPIES[next(iter(_COPIES))]
-    return own
+    clone = _clone_of(config)
+    vars(clone).clear()
+    vars(clone).update(vars(config), **{_IMPLEMENTATION: _VARLEN})
+    return clone
 
 
-_COPIES: dict[int, Any] = {}
-_MOST_COPIES = 16
+@cached(LRUCache(16), key=lambda config: (id(config), type(config)), lock=threading.Lock())
+def _clone_of(config: Any) -> Any:
+    return copy.copy(config)
 
 
 def _attend(

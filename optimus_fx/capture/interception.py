@@ -13,7 +13,7 @@ from optimus_fx.torch_private import CHECKPOINT, FUNCTION_APPLY, MODULE_CALL, ap
 call_module: Callable[..., Any] = getattr(*MODULE_CALL)
 _checkpoint_steps = getattr(*CHECKPOINT)
 _MISSING = object()
-_lock = threading.RLock()  # the patches are the whole process's
+_lock = threading.RLock()  # the patches are process-wide
 _thread = threading.local()
 
 
@@ -32,7 +32,7 @@ class Listener:
         raise NotImplementedError
 
     def on_forward(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        """For a module that has a `Stub`. Its hooks run outside this."""
+        """Called for a module that has a `Stub`. The module's hooks run outside this call."""
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -49,18 +49,18 @@ class Stub:
     """Takes the place of a module's `forward`."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.own = module, vars(module).get("forward")
+        self.module, self.original = module, vars(module).get("forward")
         self.handle: torch.Tensor | None = None  # stands for an opaque module among the inputs
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.own is not None:
-            return self.own(*args, **kwargs)
+        if self.original is not None:
+            return self.original(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
     @property
     def __wrapped__(self) -> Any:
-        """For `inspect.signature`."""
-        return self.own or type(self.module).forward.__get__(self.module)
+        """Lets `inspect.signature` see the real `forward`."""
+        return self.original or type(self.module).forward.__get__(self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (listener := _listener()) is None:
@@ -103,9 +103,9 @@ _PATCHES = (
 
 
 @contextlib.contextmanager
-def patched(owner: Any, name: str, item: Any) -> Iterator[None]:
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = vars(owner).get(name, _MISSING)
-    setattr(owner, name, item)
+    setattr(owner, name, value)
     try:
         yield
     finally:
@@ -125,7 +125,7 @@ def intercepting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
-    """Inside `intercepting`. Other threads' calls go on as usual."""
+    """Sends this thread's calls, and no other's, to `listener`. Needs `intercepting`."""
     outer, _thread.listener = _listener(), listener
     try:
         yield

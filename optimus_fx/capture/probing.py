@@ -15,8 +15,8 @@ from optimus_fx.capture.deferred import STATE_ADVICE, Deferred, Refusal
 from optimus_fx.capture.hugging_face import collected_outputs
 from optimus_fx.capture.interception import Stub, listening
 from optimus_fx.capture.opaque import Dimension, OpaqueCall
-from optimus_fx.capture.reads import Draws, Reads, Snapshot
-from optimus_fx.capture.state import Attributes
+from optimus_fx.capture.reads import Reads, Snapshot, UsesPythonRandom
+from optimus_fx.capture.state import SavedAttributes, swapping
 from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import (
     MODULE_MEMBERS,
@@ -27,6 +27,7 @@ from optimus_fx.torch_private import (
 )
 
 Tensor = torch.Tensor
+_MAX_WATCHED = 16
 
 
 class NotSeparable(CaptureError):
@@ -38,21 +39,20 @@ class RaisedInEager(Exception):
 
 
 class OpaqueReads:
-    """An opaque module runs after a step's host passes, so those must not change what it reads."""
+    """Checks that host passes do not change what an opaque module reads, as it runs later."""
 
     def __init__(self) -> None:
         self._watched: dict[OpaqueCall, Snapshot | None] = {}
 
     def watch(self, calls: Sequence[OpaqueCall]) -> None:
-        """At a call of theirs."""
+        """Starts to watch these calls, and raises if what they read has changed."""
         for call in calls:
-            if call not in self._watched:
-                self._watched[call] = None
+            self._watched.setdefault(call, None)
             self._check(call)
 
     def start(self) -> None:
-        """Before a host pass. Between steps, the training loop may change anything."""
-        self._watched = dict(list(self._watched.items())[-_MOST_WATCHED:])
+        """Renews stale snapshots before a host pass: the training loop may change anything."""
+        self._watched = dict(list(self._watched.items())[-_MAX_WATCHED:])
         for call, snapshot in self._watched.items():
             if snapshot is None or not snapshot.holds():
                 with contextlib.suppress(Uncheckable):
@@ -70,9 +70,6 @@ class OpaqueReads:
             )
 
 
-_MOST_WATCHED = 16
-
-
 def probe(
     call: OpaqueCall,
     root: Any,
@@ -81,17 +78,17 @@ def probe(
     weights: Sequence[Deferred],
     device: torch.device,
 ) -> OpaqueCall:
-    """Completes `call` with what it returns."""
+    """Runs the call once. Returns a copy of `call` that describes its results and reads."""
     if given.objects:
         raise NotSeparable(f"it takes a {type(given.objects[0]).__name__}")
     module, reads = root.module if isinstance(root, Stub) else None, Reads()
     generator = torch.Generator(device).manual_seed(0)
 
-    def made_up(tensor: Deferred) -> Tensor:
+    def dummy(tensor: Deferred) -> Tensor:
         if tensor.host is not None:
             return tensor.host.to(device, copy=True)
-        own = torch.zeros(tensor.meta.shape, dtype=tensor.meta.dtype, device=device)
-        return own.uniform_(0.01, 0.1, generator=generator) if own.is_floating_point() else own
+        real = torch.zeros(tensor.meta.shape, dtype=tensor.meta.dtype, device=device)
+        return real.uniform_(0.01, 0.1, generator=generator) if real.is_floating_point() else real
 
     saved: list[int] = []
     with (
@@ -99,13 +96,13 @@ def probe(
         listening(None),
         torch.random.fork_rng([device] * (device.type == "cuda")),
     ):
-        tensors = [made_up(item) for item in (*given.tensors, *weights)]
+        tensors = [dummy(tensor) for tensor in (*given.tensors, *weights)]
         # Copies, since autograd lets nothing write to a leaf.
         tensors = [
-            t.requires_grad_(own).clone()
-            for t, own in zip(tensors, call.differentiated, strict=True)
+            t.requires_grad_(wants).clone()
+            for t, wants in zip(tensors, call.differentiated, strict=True)
         ]
-        of_weights = {own.data_ptr() for own in tensors[len(given.tensors) :]}
+        of_weights = {weight.data_ptr() for weight in tensors[len(given.tensors) :]}
 
         def pack(tensor: Tensor) -> Tensor:
             saved.append(tensor.nbytes * (tensor.data_ptr() not in of_weights))
@@ -114,7 +111,7 @@ def probe(
         with (
             _guarding_buffers(module, device),
             _refusing_effects(module or root, path, reads),
-            reads.noting(is_alone=True),
+            reads.tracking(is_isolated=True),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x),
         ):
             try:
@@ -126,64 +123,53 @@ def probe(
     if any(map(version_of, tensors)):
         raise NotSeparable("it changes one of its inputs or weights in place")
     leaves, tree = tree_flatten(output)
-    if not all(isinstance(item, Tensor | None | str | bool) for item in leaves):
+    if not all(isinstance(leaf, Tensor | None | str | bool) for leaf in leaves):
         raise NotSeparable("it returns something other than tensors")
-    fixed = {size for item in weights for size in item.meta.shape}
+    fixed = {size for weight in weights for size in weight.meta.shape}
     results = tuple(
-        (item.dtype, _dimensions(item, given, fixed), item.requires_grad)
-        for item in leaves
-        if isinstance(item, Tensor)
+        (leaf.dtype, _dimensions(leaf, given, fixed), leaf.requires_grad)
+        for leaf in leaves
+        if isinstance(leaf, Tensor)
     )
     kept = -(-sum(saved) // max(tensors[0].numel(), 1)) if given.tensors else 1
-    marked = tuple(Tensor if isinstance(item, Tensor) else item for item in leaves)
+    marked = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
     return replace(call, leaves=marked, tree=tree, results=results, reads=reads, kept=max(kept, 1))
 
 
 @contextlib.contextmanager
 def _guarding_buffers(module: nn.Module | None, device: torch.device) -> Iterator[None]:
-    holders = [vars(own)[MODULE_MEMBERS[1]] for own in (module.modules() if module else ())]
-    before = [dict(own) for own in holders]
-    copies = [
-        {
-            name: torch.ones_like(item, device=device)
-            if item.is_meta
-            else item.to(device, copy=True)
-            for name, item in own.items()
-            if item is not None
-        }
-        for own in holders
-    ]
-    try:
-        for own, items in zip(holders, copies, strict=True):
-            own.update(items)
+    def copy(buffer: Tensor) -> Tensor:
+        if buffer.is_meta:
+            return torch.ones_like(buffer, device=device)
+        return buffer.to(device, copy=True)
+
+    tables = [vars(child)[MODULE_MEMBERS[1]] for child in (module.modules() if module else ())]
+    with swapping(tables, copy):
+        copies = [(table, *entry) for table in tables for entry in table.items()]
         yield
-        for own, items in zip(holders, copies, strict=True):
-            for name, item in items.items():
-                if own[name] is not item or version_of(item):
-                    raise Refusal(f"it changes its buffer {name}. {STATE_ADVICE}")
-    finally:
-        for own, items in zip(holders, before, strict=True):
-            own.update(items)
+        for table, name, buffer in copies:
+            if buffer is not None and (table[name] is not buffer or version_of(buffer)):
+                raise Refusal(f"it changes its buffer {name}. {STATE_ADVICE}")
 
 
 def _dimensions(result: Tensor, given: Arguments, fixed: set[int]) -> tuple[Dimension, ...]:
-    """A guess from one call. Each real call checks it."""
+    """Guesses how a result's sizes follow from the inputs'. Each real call checks the guess."""
     inputs: list[list[tuple[int, Dimension]]] = []
     for tensor, first in zip(given.tensors, given.starts, strict=True):
         places = iter(range(first, len(given.sizes)))
         inputs.append([(n, (1, (next(places),)) if n > 1 else (n, ())) for n in tensor.meta.shape])
-    for own in inputs:
-        if [size for size, _ in own] == list(result.shape):
-            return tuple(dimension for _, dimension in own)
+    for dims in inputs:
+        if [size for size, _ in dims] == list(result.shape):
+            return tuple(dimension for _, dimension in dims)
 
     def guess(dim: int, size: int) -> Dimension:
         if size < 2 or (size in fixed and dim == result.dim() - 1):
             return size, ()
         rows = [
-            (math.prod(n for n, _ in own[:-1]), (1, sum((d[1] for _, d in own[:-1]), ())))
-            for own in inputs
+            (math.prod(n for n, _ in dims[:-1]), (1, sum((d[1] for _, d in dims[:-1]), ())))
+            for dims in inputs
         ]
-        aligned = [own[dim] for own in inputs if dim < len(own)]
+        aligned = [dims[dim] for dims in inputs if dim < len(dims)]
         others = [(n, (1, (place,))) for place, n in enumerate(given.sizes)]
         for number, dimension in (*aligned, *rows, *others, *((n, (n, ())) for n in fixed)):
             if number == size:
@@ -195,16 +181,16 @@ def _dimensions(result: Tensor, given: Arguments, fixed: set[int]) -> tuple[Dime
 
 @contextlib.contextmanager
 def _refusing_effects(root: Any, path: str, reads: Reads) -> Iterator[None]:
-    """A term of the loss that it left behind, as an attribute or in a list, would be lost."""
+    """Raises if the code leaves a loss term in an attribute or a list, where it would be lost."""
     modules = dict(root.named_modules(prefix=path)) if isinstance(root, nn.Module) else {}
-    attributes, collected = Attributes(modules), collected_outputs()
+    attributes, collected = SavedAttributes(modules), collected_outputs()
     try:
         yield
         left = attributes.changes()
         try:
             snapshot = Snapshot((root,), reads, path)
             left |= dict(zip(snapshot.names, snapshot.tensors, strict=True))
-        except Draws as error:
+        except UsesPythonRandom as error:
             raise Refusal(
                 f"{error}, which would differ among ranks. Use torch's random functions."
             ) from None
@@ -212,8 +198,8 @@ def _refusing_effects(root: Any, path: str, reads: Reads) -> Iterator[None]:
             pass
     finally:
         attributes.restore()
-    for name, item in left.items():
-        if any(isinstance(own, Tensor) and own.grad_fn for own in tree_leaves(item)):
+    for name, value in left.items():
+        if any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in tree_leaves(value)):
             raise NotSeparable(
                 f"it keeps a tensor that needs a gradient in {name}, and should return it"
             )

@@ -1,6 +1,6 @@
 """What a host pass leaves: the operators that touch weights, with one line for each layer call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -15,15 +15,15 @@ Use = Literal["sum", "mean", "count", "reciprocal", "given"]
 
 
 class Ref(NamedTuple):
-    """A tensor in a record: by number, a line's result, a host tensor or a `Count`'s pooled value;
-    or the model's by name."""
+    """Identifies a tensor in a record. A line's result, a host tensor or a `Count`'s pooled value
+    has a number as its key, and a tensor of the model has a name."""
 
     kind: Literal["value", "input", "pooled", "parameter", "buffer", "module"]
     key: Any
 
 
 class Fixed(tuple[Ref, ...]):
-    """A layer's own weights and buffers. A record takes them as they are, without a look inside."""
+    """Refs to a layer's weights and buffers. A record keeps the tuple without looking inside."""
 
 
 class Context(NamedTuple):
@@ -34,8 +34,8 @@ class Context(NamedTuple):
 
 
 class Line(NamedTuple):
-    """`op` is an ATen operator that PyTorch has not yet decomposed, or a template's digest.
-    A structure has an operator's name, such as `aten::mul.Tensor`."""
+    """One recorded call. `op` is an ATen operator that is not yet decomposed, or a template's
+    digest. In a `Structure`, an operator is given by name, such as `aten::mul.Tensor`."""
 
     op: Any
     args: Any
@@ -45,9 +45,9 @@ class Line(NamedTuple):
 
 
 class Provenance(NamedTuple):
-    """The batch's `fields` that a host tensor follows from, and those whose values it `carries`
-    unchanged, as token ids are. A single number may have a `role`: it is "given" in the batch, is a
-    "count" that sums over it, or is a plain "number" that varies."""
+    """Where a host tensor comes from: the batch `fields` that it follows from, and those whose
+    values it `carries` unchanged, such as token ids. A single number may have a `role`: it is
+    "given" in the batch, a "count" that sums over the batch, or a plain "number" that varies."""
 
     fields: tuple[str, ...] = ()
     carries: tuple[str, ...] = ()
@@ -55,7 +55,7 @@ class Provenance(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """A record without its sizes and numbers. Records that have one share their compilation."""
+    """A record without its sizes and numbers. Records of equal structure share compilation."""
 
     inputs: tuple[tuple[torch.dtype, Any, Provenance], ...]  # with each one's shape
     lines: tuple[Line, ...]
@@ -64,13 +64,13 @@ class Structure(NamedTuple):
     backward: bool
 
 
-class Blank(NamedTuple):
+class Slot(NamedTuple):
     """Stands in a structure for the next size, for its negative, or for the next number."""
 
     kind: Literal["size", "negative", "number"]
 
 
-SIZE, NEGATIVE, NUMBER = Blank("size"), Blank("negative"), Blank("number")
+SIZE, NEGATIVE, NUMBER = Slot("size"), Slot("negative"), Slot("number")
 
 
 class Flag(NamedTuple):
@@ -79,8 +79,8 @@ class Flag(NamedTuple):
     text: str
 
 
-class Name(NamedTuple):
-    """Of a count. `head` is the module that made what is summed, with the batch's `fields`."""
+class CountName(NamedTuple):
+    """Identifies a count. `head` is the module that made what is summed, from batch `fields`."""
 
     head: str
     kind: str
@@ -91,15 +91,15 @@ class Name(NamedTuple):
 class Count(NamedTuple):
     """One microbatch's `value`, and the `use` that its graph makes of the whole step's."""
 
-    name: Name
+    name: CountName
     use: Use
     value: float
     offset: float
 
 
 class Pooling(NamedTuple):
-    """`obstacle` says why the loss is right only if a step has one microbatch. If it `may_cut`, the
-    result does not depend on which samples share a microbatch."""
+    """How a loss pools. An `obstacle` says why it is right only in a step of one microbatch.
+    `may_cut` means that the result does not depend on which samples share a microbatch."""
 
     counts: tuple[Count, ...]
     obstacle: str | None
@@ -116,6 +116,8 @@ class BatchView(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Record:
+    """One microbatch's computation: a structure, and the values that fill its slots."""
+
     structure: Structure
     sizes: Sizes
     numbers: tuple[float, ...]
@@ -127,41 +129,55 @@ class Record:
             return False
         pairs = zip(self.inputs, other.inputs, strict=True)
         return repr(self.numbers) == repr(other.numbers) and all(
-            ((one == two) | ((one != one) & (two != two))).all() for one, two in pairs
+            ((a == b) | ((a != a) & (b != b))).all() for a, b in pairs
         )
 
     def packed(self, batch: dict[str, Tensor]) -> "Record":
-        """For another rank of the replica."""
+        """Returns a copy to send to the replica's other ranks, without the batch's data."""
 
         def pack(tensor: Tensor) -> Any:
-            for name, own in batch.items():
-                offset = tensor.storage_offset() - own.storage_offset()
-                is_alike = own.dtype == tensor.dtype and 0 <= offset <= own.numel() - tensor.numel()
-                if is_alike and own.untyped_storage() is tensor.untyped_storage():
+            for name, field in batch.items():
+                offset = tensor.storage_offset() - field.storage_offset()
+                is_inside = 0 <= offset <= field.numel() - tensor.numel()
+                is_alike = is_inside and field.dtype == tensor.dtype
+                if is_alike and field.untyped_storage() is tensor.untyped_storage():
                     return BatchView(name, tuple(tensor.shape), int(offset))
             return tensor.clone()  # a view would be pickled with its whole storage
 
         return replace(self, inputs=tuple(map(pack, self.inputs)))
 
     def unpacked(self, batch: dict[str, Tensor]) -> "Record":
-        def unpack(item: Any) -> Tensor:
-            if not isinstance(item, BatchView):
-                return item
-            count = torch.Size(item.shape).numel()
-            return batch[item.field].view(-1)[item.offset : item.offset + count].view(item.shape)
+        def unpack(sent: Any) -> Tensor:
+            if not isinstance(sent, BatchView):
+                return sent
+            count = torch.Size(sent.shape).numel()
+            return batch[sent.field].view(-1)[sent.offset : sent.offset + count].view(sent.shape)
 
         return replace(self, inputs=tuple(map(unpack, self.inputs)))
 
 
-def refs_in(items: Any) -> list[Ref]:
-    """Among a line's arguments, at any depth."""
-    found = []
-    for item in items.values() if type(items) is dict else items:
-        if type(item) is Ref:
-            found.append(item)
-        elif type(item) in (list, tuple, dict):
-            found += refs_in(item)
-    return found
+def refs_in(args: Any) -> list[Ref]:
+    """Returns the refs among a line's arguments, at any depth."""
+    refs = []
+    for arg in args.values() if type(args) is dict else args:
+        if type(arg) is Ref:
+            refs.append(arg)
+        elif type(arg) in (list, tuple, dict):
+            refs += refs_in(arg)
+    return refs
+
+
+def map_refs(arg: Any, change: Callable[[Ref], Any]) -> Any:
+    """Returns a line's arguments, with `change` applied to each `Ref`."""
+    if type(arg) is Ref:
+        return change(arg)
+    if type(arg) is dict:
+        return {name: map_refs(member, change) for name, member in arg.items()}
+    return [map_refs(member, change) for member in arg] if type(arg) in (list, tuple) else arg
+
+
+def results_of(output: Any) -> Sequence[Any]:
+    return output if isinstance(output, list | tuple) else [output]
 
 
 def make_record(
@@ -178,34 +194,34 @@ def make_record(
     values: dict[int | None, int | None] = {None: None}
     used: dict[int, int] = {}
 
-    def encoded(item: Any) -> Any:
-        kind = type(item)
+    def encoded(arg: Any) -> Any:
+        kind = type(arg)
         if kind is Ref:
-            if item.kind == "input":
-                return Ref("input", used.setdefault(item.key, len(used)))
-            return Ref("value", values[item.key]) if item.kind == "value" else item
-        if kind is int and abs(item) > 1:
-            sizes.append(abs(item))
-            return SIZE if item > 0 else NEGATIVE
+            if arg.kind == "input":
+                return Ref("input", used.setdefault(arg.key, len(used)))
+            return Ref("value", values[arg.key]) if arg.kind == "value" else arg
+        if kind is int and abs(arg) > 1:
+            sizes.append(abs(arg))
+            return SIZE if arg > 0 else NEGATIVE
         if kind is float:
-            numbers.append(item)
+            numbers.append(arg)
             return NUMBER
         if kind is Fixed:
-            return item
+            return arg
         if kind is bool:
-            return Flag(str(item))
-        return tuple(map(encoded, item)) if isinstance(item, list | tuple) else item
+            return Flag(str(arg))
+        return tuple(map(encoded, arg)) if isinstance(arg, list | tuple) else arg
 
     encoded_lines = []
     for op, args, kwargs, results, context in needed_lines(lines, loss):
         args, kwargs = encoded(args), encoded(tuple(kwargs.items()))
-        for own in results:
-            values.setdefault(own, len(values))
+        for key in results:
+            values.setdefault(key, len(values))
         name = op.name() if isinstance(op, OpOverload) else op
         encoded_lines.append(Line(name, args, kwargs, tuple(map(values.get, results)), context))
     loss = encoded(loss)
     taken = [inputs[index] for index in used]
-    described = tuple((tensor.dtype, encoded(tensor.shape), own) for tensor, own in taken)
+    described = tuple((tensor.dtype, encoded(tensor.shape), origin) for tensor, origin in taken)
     structure = Structure(described, tuple(encoded_lines), loss, media, backward)
     tensors = tuple(tensor.detach().contiguous() for tensor, _ in taken)
     return Record(structure, tuple(sizes), tuple(numbers), tensors, pooling)

@@ -52,7 +52,7 @@ class Joint:
 
     @functools.cached_property
     def inputs(self) -> frozenset[int]:
-        """Those that it reads."""
+        """The places of the inputs that the graph reads."""
         names = (
             source(n).name
             for n in self.graph.find_nodes(op="placeholder")
@@ -62,63 +62,52 @@ class Joint:
 
     @functools.cached_property
     def summed(self) -> frozenset[int]:
-        """The weights that get a gradient."""
+        """The places of the weights that get a gradient."""
         nodes = self.graph.find_nodes(op="placeholder")
         return frozenset(int(source(node).name) for node in nodes if is_source(node, "gradient"))
 
     @functools.cached_property
     def uncertain(self) -> frozenset[int]:
-        """Those of them that only an opaque module gives one, which may leave it out."""
+        """The weights whose gradient comes only from an opaque module, which may omit it."""
         sums = [node.all_input_nodes for node in operations(self.graph) if is_accumulation(node)]
         certain = (t for t, share in sums if not any(map(is_opaque, share.all_input_nodes)))
         return self.summed - {int(source(total).name) for total in certain}
 
     @functools.cached_property
     def opaque(self) -> dict[str, str]:
-        """Why each opaque module in it is so, by its path within the layer."""
+        """Maps each opaque module's path within the layer to the reason why it is opaque."""
         nodes = filter(is_opaque, operations(self.graph))
-        found = ((origin(node), opaque_call(node)) for node in nodes)
-        return {where.module: call.reason for where, call in found if not where.backward}
+        pairs = ((origin(node), opaque_call(node)) for node in nodes)
+        return {where.module: call.reason for where, call in pairs if not where.backward}
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Template:
-    """Its inputs are the tensors among a call's arguments, and then those that it `finds` in a
-    snapshot, each given by its place there and its kind. Its sizes follow the same order."""
+    """A traced layer. Its inputs are a call's tensor arguments, then the tensors that it `finds` in
+    a snapshot, each given by its place there and its kind. Its sizes follow the same order."""
 
-    def __init__(
-        self,
-        *,
-        reads: Reads,
-        description: object,
-        finds: Sequence[tuple[int, Any]],
-        weights: dict[int, Weight],
-        differentiated: Sequence[bool],
-        admits: Callable[[Sequence[int]], bool],
-        pinned: object,
-        leaves: Sequence[Any],
-        tree: Any,
-        graph: Graph,
-        trains: Sequence[bool],
-        constants: dict[str, torch.Tensor],
-        trace_backward: Callable[[tuple[bool, ...]], Graph] | None,
-    ) -> None:
-        self.reads, self.description, self.finds = reads, description, finds
-        self.weights, self.differentiated = weights, differentiated
-        self.admits, self.pinned = admits, pinned  # the latter are the sizes that it needs fixed
-        self.leaves, self.tree, self.constants = leaves, tree, constants
+    reads: Reads
+    description: object
+    finds: Sequence[tuple[int, Any]]
+    weights: dict[int, Weight]
+    differentiated: Sequence[bool]
+    admits: Callable[[Sequence[int]], bool]
+    pinned: object  # the sizes that the trace had to fix
+    leaves: Sequence[Any]
+    tree: Any
+    graph: Graph
+    trains: tuple[bool, ...]
+    constants: dict[str, torch.Tensor]
+    trace_backward: Callable[[tuple[bool, ...]], Graph] | None
+
+    def __post_init__(self) -> None:
         self.results = [
-            Result(value(node).dtype, shape(node), memory_order(value(node)), own)
-            for node, own in zip(result(graph)[0], trains, strict=True)
+            Result(value(node).dtype, shape(node), memory_order(value(node)), trains)
+            for node, trains in zip(result(self.graph)[0], self.trains, strict=True)
         ]
-        self.shapes = [evaluator(own.shape) for own in self.results]
-        self.digest = _digest(graph, weights)
-        self._trace_backward = trace_backward
-        self._joints = {tuple(trains): self._with_sums(graph)}
-        self._whole = self._joints[tuple(trains)]
-
-    @property
-    def graph(self) -> Graph:
-        return self._whole.graph
+        self.shapes = [evaluator(output.shape) for output in self.results]
+        self.digest = _digest(self.graph, self.weights)
+        self._joints = {self.trains: self._with_sums(self.graph)}
 
     @functools.cached_property
     def opaque_calls(self) -> list[Any]:
@@ -126,18 +115,18 @@ class Template:
         return [opaque_call(node) for node in nodes if not origin(node).backward]
 
     def joint(self, graded: tuple[bool, ...]) -> Joint:
-        """`graded` says which results get a gradient."""
+        """Returns the graph for when only the results marked in `graded` get a gradient."""
         if graded not in self._joints:
             if any(graded):
-                assert self._trace_backward is not None
-                self._joints[graded] = self._with_sums(self._trace_backward(graded))
+                assert self.trace_backward is not None
+                self._joints[graded] = self._with_sums(self.trace_backward(graded))
             else:
                 self._joints[graded] = Joint(self, _forward_only(self.graph))
         return self._joints[graded]
 
     def _with_sums(self, graph: Graph) -> Joint:
         results, gradients = result(graph)
-        kept = [None if index in self.weights else own for index, own in enumerate(gradients)]
+        kept = [None if index in self.weights else grad for index, grad in enumerate(gradients)]
         graph.output_node().args = ((results, kept),)
         for index, weight in self.weights.items():
             if gradients[index] is not None:
@@ -160,7 +149,7 @@ def _forward_only(joint: Graph) -> Graph:
 
 
 def _digest(graph: Graph, weights: dict[int, Weight]) -> str:
-    """Equal across processes for equal graphs."""
+    """Returns a hash that is equal for equal graphs, in any process."""
     places = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
 
     def described(node: Node) -> object:
@@ -174,17 +163,17 @@ def _digest(graph: Graph, weights: dict[int, Weight]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-_MOST_KEPT = 256
-_kept: dict[Template, object] = {}  # with the key of each; the least recently used comes first
+_MAX_KEPT = 256
+_kept: dict[Template, object] = {}  # each one's key, least recently used first
 
 
 def known_templates(key: object) -> list[Template]:
-    """Of this process, so that a lone rank's models, and `explain`, share them."""
-    return [template for template, own in reversed(_kept.items()) if own == key]
+    """Returns this process's templates for `key`. A lone rank's models and `explain` share them."""
+    return [template for template, known in reversed(_kept.items()) if known == key]
 
 
 def keep_template(key: object, template: Template) -> None:
     _kept.pop(template, None)
     _kept[template] = key
-    if len(_kept) > _MOST_KEPT:
+    if len(_kept) > _MAX_KEPT:
         del _kept[next(iter(_kept))]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from optimus_fx.capture.deferred import Deferred, Recorder, trains
-from optimus_fx.capture.record import Line, Provenance, Ref, needed_lines, refs_in
+from optimus_fx.capture.record import Line, Provenance, Ref, map_refs, needed_lines, refs_in
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import OpOverload, is_mutating
@@ -28,17 +28,8 @@ def name_of(line: Line) -> str:
     return line.op.overloadpacket.__name__ if isinstance(line.op, OpOverload) else LAYER
 
 
-def mapped(item: Any, change: Callable[[Ref], Any]) -> Any:
-    """A line's arguments, with each tensor changed."""
-    if type(item) is Ref:
-        return change(item)
-    if type(item) is dict:
-        return {name: mapped(member, change) for name, member in item.items()}
-    return [mapped(member, change) for member in item] if type(item) in (list, tuple) else item
-
-
 class Draft:
-    """`numbers` are the plain ones of the batch."""
+    """The lines that the loss needs. `numbers` are the batch's plain Python numbers."""
 
     def __init__(
         self,
@@ -52,7 +43,7 @@ class Draft:
         self.lines, self.loss = needed_lines(lines, loss), loss
         if any(line.op in _OUT_OF_PLACE for line in self.lines):
             self._rewrite_in_place_arithmetic()
-        # By a line, and the position of its result. An input has its first use, counted from -1.
+        # Each value's line and result index. An input has its first use, indexed from -1 down.
         self.places: dict[Ref, tuple[int, int]] = {}
         self._writes: dict[object, list[Line]] = defaultdict(list)  # by the memory that they change
         for at, line in enumerate(self.lines):
@@ -67,14 +58,14 @@ class Draft:
                     self.tensor(ref).memory.is_written = True
 
     def _rewrite_in_place_arithmetic(self) -> None:
-        """`loss += term` becomes `loss = loss + term`, where no view would notice."""
+        """Turns `loss += term` into `loss = loss + term`, where no view would notice."""
         given, self.lines = self.lines, []
         last_uses = {ref: at for at, line in enumerate(given) for ref in refs_in(line[1:3])}
         last_uses[self.loss] = len(given)
         renamed: dict[Ref, Ref] = {}
         aliases: dict[object, list[Ref]] = defaultdict(list)
         for at, original in enumerate(given):
-            args, kwargs = mapped(original[1:3], lambda ref: renamed.get(ref, ref))
+            args, kwargs = map_refs(original[1:3], lambda ref: renamed.get(ref, ref))
             self.lines.append(original._replace(args=args, kwargs=kwargs))
             for ref in (Ref("value", key) for key in original.results if key is not None):
                 aliases[self.tensor(ref).memory].append(ref)
@@ -89,9 +80,9 @@ class Draft:
 
     def _out_of_place(self, line: Line, target: Deferred) -> Ref:
         def add(line: Line) -> Ref:
-            own = self.recorder.result(target.meta, trains(target), target.memory).ref
-            self.lines.append(line._replace(results=(own.key,)))
-            return own
+            ref = self.recorder.result(target.meta, trains(target), target.memory).ref
+            self.lines.append(line._replace(results=(ref.key,)))
+            return ref
 
         target.memory.is_written, other = False, line.args[1]
         result = add(line._replace(op=_OUT_OF_PLACE[line.op]))
@@ -100,12 +91,12 @@ class Draft:
         return result
 
     @property
-    def outline(self) -> object:
-        """Equal for passes that take the same path. Only sizes of 0 and 1 change what they do."""
+    def path_key(self) -> object:
+        """A key shared by passes that take the same path. Only sizes of 0 and 1 change that."""
         shapes = (tensor.shape for tensor, _ in self.recorder.inputs)
         return (
             tuple([(line.op, line.context.module) for line in self.lines]),
-            frozenset(own.fields for _, own in self.recorder.inputs),
+            frozenset(provenance.fields for _, provenance in self.recorder.inputs),
             any(0 in shape for shape in shapes),
             self.recorder.has_zero_count,
         )
@@ -124,33 +115,33 @@ class Draft:
         return self.lines[self.places[ref][0]] if type(ref) is Ref and ref.kind == "value" else None
 
     def is_head(self, line: Line) -> bool:
-        """Whether the loss's own code begins after it. A product that gives one number is a sum."""
+        """Whether the loss's code begins after this line. A scalar product counts as a sum."""
         name = name_of(line)
         return name in _HEADS or (
             name in PRODUCTS and self.meta(Ref("value", line.results[0])).dim() > 0
         )
 
     def sources(self, ref: Ref) -> list[Ref]:
-        """What its line reads, and all that is written into it later."""
+        """Returns what `ref`'s line reads, and all that is written into `ref` later."""
         if (line := self.maker(ref)) is None:
             return []
         lines = line, *self._writes.get(self.tensor(ref).memory, ())
-        return [own for line in lines for own in refs_in(line[1:3]) if own != ref]
+        return [arg for line in lines for arg in refs_in(line[1:3]) if arg != ref]
 
     def ancestors(self, ref: Ref, stop: Callable[[Line], bool] = lambda _: False) -> Iterator[Ref]:
-        """With `ref` itself. It does not look behind a line at which it is to `stop`."""
+        """Yields `ref` and all that it depends on, without passing a line that `stop` accepts."""
         seen, pending = {ref}, [ref]
         while pending:
-            yield (own := pending.pop())
-            if (line := self.maker(own)) is not None and not stop(line):
-                new = [item for item in self.sources(own) if item not in seen]
+            yield (current := pending.pop())
+            if (line := self.maker(current)) is not None and not stop(line):
+                new = [source for source in self.sources(current) if source not in seen]
                 seen.update(new)
                 pending += new
 
     def is_from_batch(self, ref: Ref) -> bool:
-        """Whether it is an input that follows the samples, other than a guard such as `any()`."""
-        own = self.provenance(ref)
-        if not own.fields or own.role == "given":
+        """Whether `ref` is an input that follows the samples, and not a guard like `any()`."""
+        provenance = self.provenance(ref)
+        if not provenance.fields or provenance.role == "given":
             return False
         return (self.meta(ref).dtype, self.meta(ref).dim()) != (torch.bool, 0)
 
@@ -161,17 +152,17 @@ class Draft:
         return self.recorder.last_branch > max((x.results[0] or 0 for x in heads), default=-1)
 
     def follows_batch(self, ref: Ref) -> bool:
-        return any(self.provenance(own).fields for own in self.ancestors(ref))
+        return any(self.provenance(ancestor).fields for ancestor in self.ancestors(ref))
 
     def is_known_on_host(self, ref: Ref) -> bool:
-        """Whether it needs no weight and no random draw, though it was left to the device."""
-        for own in self.ancestors(ref):
-            line = self.maker(own)
-            if own.kind == "parameter" or (line and name_of(line) == LAYER):
+        """Whether the host can compute `ref`, since it needs no weight and no random draw."""
+        for ancestor in self.ancestors(ref):
+            line = self.maker(ancestor)
+            if ancestor.kind == "parameter" or (line and name_of(line) == LAYER):
                 return False
             if line and torch.Tag.nondeterministic_seeded in line.op.tags:
                 return False
-            if line and self.tensor(own).memory.is_written:
+            if line and self.tensor(ancestor).memory.is_written:
                 return False
         return True
 
@@ -179,9 +170,9 @@ class Draft:
         if ref.kind != "value":
             return self.meta(ref) if ref.kind == "input" else self.model.buffers[ref.key].cpu()
         at, place = self.places[ref]
-        args, kwargs = mapped(self.lines[at][1:3], self.on_host)
+        args, kwargs = map_refs(self.lines[at][1:3], self.on_host)
         cpu = torch.device("cpu")
-        args = [cpu if isinstance(item, torch.device) else item for item in args]
+        args = [cpu if isinstance(arg, torch.device) else arg for arg in args]
         kwargs.update({"device": cpu} if "device" in kwargs else {})
         result = self.lines[at].op(*args, **kwargs)
         return result if isinstance(result, Tensor) else result[place]

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from optimus_fx.capture.record import Count, Name
+from optimus_fx.capture.record import Count, CountName
 from optimus_fx.errors import CaptureError
 
 
 def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
-    """For each microbatch of the step, what its graph takes in place of each of its counts."""
-    groups: dict[Name, list[Count]] = defaultdict(list)
+    """Returns, for each microbatch, the values that its graph takes in place of its counts."""
+    groups: dict[CountName, list[Count]] = defaultdict(list)
     shared = _shared_names(microbatches)
     for count in (count for counts in microbatches for count in counts):
         groups[shared[count.name]].append(count)
@@ -36,16 +36,16 @@ def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
     return [list(map(pooled, counts)) for counts in microbatches]
 
 
-def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[Name, Name]:
-    """Where no microbatch has two counts from one head, all of them are the same one."""
-    names: dict[object, dict[Name, None]] = defaultdict(dict)
+def _shared_names(microbatches: Sequence[Sequence[Count]]) -> dict[CountName, CountName]:
+    """Maps each name to its group. A head's counts are one group if no microbatch has two."""
+    names: dict[object, dict[CountName, None]] = defaultdict(dict)
     most: dict[object, int] = defaultdict(int)
-    repeats: dict[Any, set[int]] = defaultdict(set)  # of the counts that only an order tells apart
-    for own in {tuple(count.name for count in counts) for counts in microbatches}:
-        for name in own:
+    repeats: dict[Any, set[int]] = defaultdict(set)  # of counts that differ only in their ordinal
+    for used in {tuple(count.name for count in counts) for counts in microbatches}:
+        for name in used:
             names[name[:2]][name] = None
-            most[name[:2]] = max(most[name[:2]], sum(name[:2] == other[:2] for other in set(own)))
-        for same, number in Counter(name[:3] for name in own if name.ordinal).items():
+            most[name[:2]] = max(most[name[:2]], sum(name[:2] == other[:2] for other in set(used)))
+        for same, number in Counter(name[:3] for name in used if name.ordinal).items():
             repeats[same].add(number)
     unclear = {name[:2] for name, numbers in repeats.items() if len(numbers) > 1}
     for key, alike in names.items():
