@@ -1,6 +1,5 @@
 """What the user asks for: parallel degrees, and how to fill the bubbles."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -11,16 +10,9 @@ from typing import Any
 import torch
 
 from optimus_fx.errors import PlanError
-from optimus_fx.files.plans import JOB_TABLES, Degrees, fields_in, write_plan
-from optimus_fx.files.tables import Table, read_file
+from optimus_fx.files.plans import CHOICES, Degrees, PlanFile, PlanTable, write_plan
+from optimus_fx.files.tables import read_file
 from optimus_fx.words import suggest
-
-CHOICES = {
-    "schedule": ("auto", "1f1b", "interleaved", "zero-bubble"),
-    "fill": ("none", "coarse", "fine", "full"),
-    "kernels": ("auto", "aten", "triton"),
-    "recompute": ("none", "selective", "full", "auto"),
-}
 
 _DTYPES_OF_MODELS = None, torch.bfloat16, torch.float32, torch.float64
 
@@ -96,12 +88,13 @@ class Plan:
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a plan file, which `Plan.load` reads."""
+        """Writes a plan file, which `Plan.load` reads."""
         write_plan(vars(self), Path(path))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
-        return read_plan(Path(path))
+        """Reads a plan file, or a job file's plan."""
+        return plan_in(read_file(Path(path), PlanFile, PlanError).plan, Path(path))
 
     def _parallels(self) -> dict[str, Parallel]:
         given: dict[str, Parallel | None] = {"Plan.llm": self.llm}
@@ -116,7 +109,7 @@ NO_PLAN = Plan(llm=None, recompute="auto")
 
 
 def check_fit(plan: Plan, model: torch.nn.Module, world_size: int) -> None:
-    """Refuse what is wrong with a plan before anything is traced."""
+    """Refuses what is wrong with a plan before anything is traced."""
     if not isinstance(model, torch.nn.Module):
         raise PlanError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(plan, Plan):
@@ -140,7 +133,7 @@ def check_fit(plan: Plan, model: torch.nn.Module, world_size: int) -> None:
 
 
 def check_degrees(plan: Plan, world_size: int, other_size: str = "") -> None:
-    """`other_size` says how to get other ranks, if not from torchrun."""
+    """`other_size` is the advice on changing the world size, in place of a torchrun command."""
     for name, parallel in plan._parallels().items():
         _check_world_size(name, parallel, world_size, other_size)
         for axis in ("pp", "tp") if plan.llm else ():
@@ -168,22 +161,13 @@ def _check_world_size(name: str, parallel: Parallel, world_size: int, other_size
         )
 
 
-PLAN_KEYS = tuple(field.name for field in dataclasses.fields(Plan))
+def plan_in(table: PlanTable, path: Path, **defaults: Any) -> Plan:
+    def built(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: built(member) for key, member in value.items()}
+        return Parallel(**value.given()) if isinstance(value, Degrees) else value
 
-
-def read_plan(path: Path) -> Plan:
-    """From a plan file, or from a job file."""
-    return plan_in(read_file(path, PlanError, JOB_TABLES).table("plan", PLAN_KEYS))
-
-
-def plan_in(table: Table, **defaults: Any) -> Plan:
-    def built(item: Any) -> Any:
-        if isinstance(item, Degrees):
-            return Parallel(**item)
-        return {key: built(own) for key, own in item.items()} if isinstance(item, dict) else item
-
-    fields = defaults | built(fields_in(table, CHOICES))
     try:
-        return Plan(**fields)
+        return Plan(**defaults | built(table.given()))
     except PlanError as error:
-        raise PlanError(f"{table.path}: {error}") from None
+        raise PlanError(f"{path}: {error}") from None

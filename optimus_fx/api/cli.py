@@ -1,12 +1,12 @@
 """The `optimus-fx` command: simulate a job, or search for its best plans."""
 
 import argparse
-import gc
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from optimus_fx.clock import collector_paused
 from optimus_fx.errors import OptimusError, PlanError
 from optimus_fx.planner.table import ranking_table
 from optimus_fx.report.jobs import job_summary
@@ -19,14 +19,13 @@ from optimus_fx.simulator.planning import SEARCHED, plan_job, settled
 from optimus_fx.simulator.simulation import SYSTEMS, Simulation, simulate
 
 _MAX_FINALISTS = 100
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # at the default, a third of planning is spent collecting
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        print(options.run(options))
+        with collector_paused():
+            print(options.run(options))
     except BrokenPipeError:  # as from `| head`
         return 0
     except (OptimusError, OSError) as error:

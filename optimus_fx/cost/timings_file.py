@@ -26,7 +26,7 @@ def read_timings(path: Path) -> Timings:
             raise PlanError(
                 f"{path} has format version {content['version']!r}. Upgrade optimus_fx."
             )
-        return timings_from(content)
+        return _timings_from(content)
     except PlanError:
         raise
     except OSError as cause:
@@ -35,7 +35,7 @@ def read_timings(path: Path) -> Timings:
         raise PlanError(f"{path} is not a file that Profile.save wrote: {cause!r}") from None
 
 
-def timings_from(content: Any) -> Timings:
+def _timings_from(content: Any) -> Timings:
     links = {
         name: Link(_number(own["latency"]), _number(own["bandwidth"], 1), _number(own["slowdown"]))
         for name, own in content["links"].items()

@@ -1,110 +1,115 @@
 """A plan as a `[plan]` table, by itself or in a job file."""
 
 import dataclasses
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import tomli_w
 import torch
+from pydantic import BeforeValidator, PlainValidator, TypeAdapter
 
-from optimus_fx.files.tables import FORMAT_VERSION, Table, folded, write_file
+from optimus_fx.files.tables import FORMAT_VERSION, File, Table, write_file
+from optimus_fx.files.values import Flag, Size, choice, count, folded, is_auto, one_of
 
-JOB_TABLES = ("cluster", "llm", "encoders", "batch", "plan")
 MAX_RANKS = 1 << 20
-
-_AXES = ("dp", "pp", "tp")
+CHOICES = {
+    "schedule": ("auto", "1f1b", "interleaved", "zero-bubble"),
+    "fill": ("none", "coarse", "fine", "full"),
+    "kernels": ("auto", "aten", "triton"),
+    "recompute": ("none", "selective", "full", "auto"),
+}
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16"), torch.float16),
     **dict.fromkeys(("float32", "fp32"), torch.float32),
     "float64": torch.float64,
 }
+_OR_AUTO = BeforeValidator(lambda value: None if is_auto(value) else value)
+_Degree = Annotated[int, count(MAX_RANKS)]
 
 
-class Degrees(dict[str, int]):
+class Degrees(Table):
     """The arguments of a `Parallel`."""
 
-
-def fields_in(table: Table, choices: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-    """Those of a `Plan`. The value "auto" leaves one to the planner."""
-    fields: dict[str, Any] = {}
-    for key in table:
-        if key in choices:
-            fields[key] = table.name(key, choices[key])
-        elif key in ("llm", "encoder", "chunks", "inductor") and table.is_auto(key):
-            fields[key] = None
-        else:
-            fields[key] = _READERS[key](table, key)
-    return fields
+    dp: Annotated[_Degree | None, _OR_AUTO] = None
+    pp: _Degree = 1
+    tp: _Degree = 1
 
 
-def _parallel(table: Table) -> Degrees:
-    table.only(_AXES)
-    axes = (axis for axis in table if not (axis == "dp" and table.is_auto(axis)))
-    return Degrees({axis: table.count(axis, most=MAX_RANKS) for axis in axes})
+_BY_PATH = TypeAdapter(dict[str, Annotated[Degrees | None, _OR_AUTO]])
 
 
-def _encoder(table: Table, key: str) -> Degrees | dict[str, Degrees | None]:
-    own = table.within(key, table.get(key))
-    if not any(
-        isinstance(item, dict) or own.is_auto(folded(name))
-        for name, item in own.content.items()
-        if folded(name) != "dp"
-    ):
-        return _parallel(own)
-    return _by_path(own, "")
+def _encoder(content: Any) -> Degrees | dict[str, Degrees | None] | None:
+    """Reads one set of degrees for all encoders, or a set for each module path."""
+    has_paths = isinstance(content, dict) and any(
+        isinstance(value, dict) or (is_auto(value) and folded(key) != "dp")
+        for key, value in content.items()
+    )
+    if has_paths:
+        return _BY_PATH.validate_python(_by_path(content, ""))
+    return None if is_auto(content) else Degrees.model_validate(content)
 
 
-def _by_path(table: Table, prefix: str) -> dict[str, Degrees | None]:
-    """Module paths keep their letter case. TOML reads one with no quotes as nested tables."""
-    found: dict[str, Degrees | None] = {}
-    for name, item in table.content.items():
-        if str(item).lower() == "auto":
-            found[prefix + name] = None
-        elif any(isinstance(inner, dict) for inner in table.within(name, item).content.values()):
-            found |= _by_path(table.within(name, item), f"{prefix}{name}.")
-        else:
-            found[prefix + name] = _parallel(table.within(name, item))
-    return found
+def _by_path(content: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Module paths keep their letter case. TOML reads a path with no quotes as nested tables."""
+    flat: dict[str, Any] = {}
+    for name, value in content.items():
+        is_nested = isinstance(value, dict) and any(isinstance(x, dict) for x in value.values())
+        flat |= _by_path(value, f"{prefix}{name}.") if is_nested else {prefix + name: value}
+    return flat
 
 
-def _paths(table: Table, key: str) -> list[str]:
-    paths = table.get(key)
+def _paths(paths: object) -> list[str]:
     if not isinstance(paths, list) or not all(isinstance(path, str) for path in paths):
-        table.refuse(key, f"must be a list of module paths in quotes, not {paths!r}")
+        raise ValueError(f"must be a list of module paths in quotes, not {paths!r}")
     return paths
 
 
-_READERS: dict[str, Any] = {
-    "llm": lambda table, key: _parallel(table.within(key, table.get(key))),
-    "encoder": _encoder,
-    "encoder_modules": _paths,
-    "microbatches": lambda table, key: table.count(key, most=1 << 20),
-    "chunks": lambda table, key: table.count(key, most=1 << 12),
-    **dict.fromkeys(("sequence_parallel", "inductor"), lambda table, key: table.flag(key, False)),
-    "dtype": lambda table, key: _DTYPES[table.name(key, _DTYPES)],
-    **dict.fromkeys(("memory_limit", "encoder_cache"), Table.size),
-}
+class PlanTable(Table):
+    """Only the keys that are given reach the `Plan`, which has the defaults."""
+
+    llm: Annotated[Degrees | None, _OR_AUTO] = None
+    encoder: Annotated[Any, PlainValidator(_encoder)] = None
+    encoder_modules: Annotated[Any, PlainValidator(_paths)] = None
+    microbatches: Annotated[int | None, count(1 << 20)] = None
+    schedule: Annotated[str | None, one_of(CHOICES["schedule"])] = None
+    chunks: Annotated[Annotated[int, count(1 << 12)] | None, _OR_AUTO] = None
+    fill: Annotated[str | None, one_of(CHOICES["fill"])] = None
+    kernels: Annotated[str | None, one_of(CHOICES["kernels"])] = None
+    inductor: Annotated[Flag | None, _OR_AUTO] = None
+    sequence_parallel: Flag | None = None
+    recompute: Annotated[str | None, one_of(CHOICES["recompute"])] = None
+    dtype: Annotated[Any, PlainValidator(lambda value: _DTYPES[choice(value, _DTYPES)])] = None
+    memory_limit: Size | None = None
+    encoder_cache: Size | None = None
+
+
+class PlanFile(File):
+    """A job file is one too, whose other tables are not looked at."""
+
+    cluster: Any = None
+    llm: Any = None
+    encoders: Any = None
+    batch: Any = None
+    plan: PlanTable
 
 
 def write_plan(fields: Mapping[str, Any], path: Path) -> None:
-    lines = [f"version = {FORMAT_VERSION}", "", "[plan]"]
+    table = {}
     for key, value in fields.items():
         if key in ("memory_limit", "encoder_cache") and value:
             value = f"{value >> 30} GiB" if value % 2**30 == 0 else f"{value} B"
         if value is not None or key in ("llm", "encoder", "chunks"):
-            lines.append(f"{key} = {_toml(value)}")
-    write_file(path, "\n".join(lines))
+            table[key] = _plain(value)
+    write_file(path, tomli_w.dumps({"version": FORMAT_VERSION, "plan": table}))
 
 
-def _toml(value: object) -> str:
+def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        degrees = (f"{axis} = {size}" for axis, size in vars(value).items() if size)
-        return f"{{ {', '.join(degrees)} }}"
+        return {axis: degree for axis, degree in vars(value).items() if degree}
     if isinstance(value, Mapping):
-        items = (f"{_toml(name)} = {_toml(item)}" for name, item in value.items())
-        return f"{{ {', '.join(items)} }}" if value else _toml(None)
+        return {path: _plain(parallel) for path, parallel in value.items()} or "auto"
     if isinstance(value, torch.dtype):
-        value = str(value).removeprefix("torch.")
-    return json.dumps("auto" if value is None else value, ensure_ascii=False)
+        return str(value).removeprefix("torch.")
+    return "auto" if value is None else value

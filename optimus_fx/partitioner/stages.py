@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch.fx import Node
 
+from optimus_fx.ir.graphs import shape
 from optimus_fx.ir.grid import LLM, Grid
 from optimus_fx.partitioner.balance import balance, check_layers, sparing_last_pp_rank
 from optimus_fx.partitioner.layout import Part
@@ -48,9 +49,13 @@ def cut_stages(
     }
     widths = {LLM: llm.tp, name: grid.tp}
     costs = {part: [0.0] * (len(all_layers[part]) + 1) for part in widths}
+    # Outside the layers, TP divides only the LLM's vocabulary.
+    vocabulary = shape(flow.embedding.args[0])[0] if flow.embedding else 1
+    outer_widths = {name: 1, LLM: 1 if vocabulary % llm.tp else llm.tp}
     for node, site in assign_sites(flow, part_of, stage_per_layer).items():
         if site.part in costs:
-            costs[site.part][site.stage] += seconds(node) / (widths[site.part] if site.layer else 1)
+            width = (widths if site.layer else outer_widths)[site.part]
+            costs[site.part][site.stage] += seconds(node) / width
     if name != LLM:
         costs[name] = sparing_last_pp_rank(costs[name], grid, costs[LLM], llm)
     return dict(zip(layers, balance(costs[name], grid.pp, grid.chunks), strict=False))

@@ -19,6 +19,7 @@ from optimus_fx.ir.graphs import (
     Source,
     SourceKind,
     add_source,
+    aten,
     calls,
     is_accumulation,
     is_layer,
@@ -45,6 +46,7 @@ from optimus_fx.torch_private import mark_impure
 
 SEED = Source("scalar", "seed")
 SIZES = Source("scalar", "sizes")
+_RESHAPES = aten.reshape.default, aten.permute.default
 _MODULES: weakref.WeakValueDictionary[object, GraphModule] = weakref.WeakValueDictionary()
 
 
@@ -204,8 +206,12 @@ def _runs(nodes: list[Node], deferrable: set[Node], by_layer: bool) -> Iterator[
             by_layer and current and site(node).layer not in (None, site(current[-1]).layer)
         )
         if is_collective or is_new_layer:
-            yield from filter(None, (current, [node] if is_collective else [], deferred))
-            current, deferred = [], []
+            # Views at the end wait for the kernel that reads them, and so cost no segment.
+            kernels = len(deferred)
+            while kernels and calls(deferred[kernels - 1], *_RESHAPES):
+                kernels -= 1
+            yield from filter(None, (current, [node] if is_collective else [], deferred[:kernels]))
+            current, deferred = [], deferred[kernels:]
         if not is_collective:
             current.append(node)
     yield from filter(None, (current, deferred))

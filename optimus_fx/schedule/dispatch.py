@@ -5,6 +5,7 @@ it fills the bubble with the first that fits: an encoder kernel, a later pass, a
 """
 
 import bisect
+import functools
 import heapq
 import itertools
 import operator
@@ -24,6 +25,7 @@ _OPEN_ENCODER_PASSES = 2
 
 _REDUCTIONS = -1  # stands for a pipeline rank in the queue of wake-ups
 _by_deadline = operator.attrgetter("deadline")
+_event = functools.partial(tuple.__new__, Event)  # it skips a Python call for each event
 
 
 def dispatch(builder: CursorBuilder, policy: Policy) -> Timeline:
@@ -48,7 +50,8 @@ class Dispatcher:
         self._unreduced = dict(enumerate(self._passes.reductions))
         # By reduction: how many kernels have yet to add to it, and when the latest one ended.
         groups = itertools.chain(*self._passes.groups.values())
-        self._writers = Counter(i for g in groups for p in g.passes.values() for i in p.reductions)
+        writes = (one.reductions for group in groups for one in group.passes.values())
+        self._writers = Counter(itertools.chain.from_iterable(writes))
         self._written = [0.0] * len(self._unreduced)
         # With fill="none" nothing overlaps an encoder, so reductions wait for all its passes.
         self._blockers = len(fillers) if policy.fill == "none" else 0
@@ -75,9 +78,11 @@ class Dispatcher:
             if index == _REDUCTIONS:
                 self._start_reductions(now)
             elif now == (rank := ranks[index]).wake_at:
-                rank.wake_at = self._act(rank, now)
-                if rank.wake_at < inf:
-                    heapq.heappush(wakes, (rank.wake_at, index))
+                now = rank.wake_at = self._act(rank, now)
+                while now < (wakes[0][0] if wakes else inf):  # nothing else comes first
+                    now = rank.wake_at = self._act(rank, now)
+                if now < inf:
+                    heapq.heappush(wakes, (now, index))
 
     def _act(self, rank: RankState, now: float) -> float:
         """Starts every ready communication, the LLM's first, and then a kernel if one is ready.
@@ -148,7 +153,7 @@ class Dispatcher:
         if self._blockers or self._unblocked > now:
             return
         for index in list(self._unreduced):
-            if not self._writers[index] and self._written[index] <= now:
+            if not self._writers.get(index) and self._written[index] <= now:
                 self._reduce(index, now)
             elif not self._passes.work.reorders_reductions:
                 return
@@ -165,7 +170,7 @@ class Dispatcher:
         last = first + units if units else total
         seconds = kernel.slice_seconds(first, last) if first or last < total else kernel.seconds
         end = rank.free_at = rank.links.kernel_end(now, seconds * factor)
-        self._events.append(Event(now, end, cursor, cursor.position, first, last))
+        self._events.append(_event((now, end, cursor, cursor.position, first, last)))
         if last < total:
             cursor.units_done = last
             return end
@@ -173,7 +178,8 @@ class Dispatcher:
         if cursor.is_llm:
             rank.free_bytes -= kernel.kept
         for index in kernel.reductions:
-            self._written[index] = max(self._written[index], end)
+            if end > self._written[index]:
+                self._written[index] = end
             self._writers[index] -= 1
             if not self._writers[index]:
                 heapq.heappush(self._wakes, (self._written[index], _REDUCTIONS))
@@ -197,7 +203,7 @@ class Dispatcher:
         else:  # an encoder's collective stays out of the LLM's bubble, where the link is busy
             cursor.ready = links.tensor
             return
-        self._events.append(Event(start, end, cursor, cursor.position, 0, 1))
+        self._events.append(_event((start, end, cursor, cursor.position, 0, 1)))
         rank.free_bytes -= instruction.kept if cursor.is_llm else 0
         rank.issuing.remove(cursor)
         self._advance(rank, cursor, now)
@@ -215,7 +221,9 @@ class Dispatcher:
         """Moves a cursor to its next instruction, past the weight gradients that it defers."""
         for position in range(cursor.position + 1, cursor.stop):
             instruction = cursor.instructions[position]
-            ready = max(now, cursor.ends[instruction.after], instruction.not_before)
+            ready = cursor.ends[instruction.after]
+            if ready < now or ready < instruction.not_before:  # `max` is slow in so hot a loop
+                ready = now if now > instruction.not_before else instruction.not_before
             if instruction.kind == WEIGHT_GRADIENT and cursor.is_llm and self._defers:
                 rank.deferred.append(_deferred(cursor, position, ready))
                 continue

@@ -34,21 +34,22 @@ def from_hugging_face(model: str, folder: Path, is_llm: bool) -> dict[str, Any]:
     try:
         import transformers
     except ImportError:
-        raise ValueError("needs the transformers package. Install it, or give the shape") from None
+        raise ValueError(f"{model!r} needs transformers. Install it, or give the shape") from None
     local = folder / Path(model).expanduser()
     try:
         config = transformers.AutoConfig.from_pretrained(
             local if local.exists() else model, trust_remote_code=False
         )
     except Exception as error:
-        raise ValueError(f"cannot be read: {str(error).strip().splitlines()[0]}") from None
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(f"{model!r} cannot be read: {reason}") from None
     towers = (getattr(config, name, None) for name in ("vision_config", "audio_config"))
     config = config.get_text_config() if is_llm else next(filter(None, towers), config)
     if any(
         getattr(config, name, 0)
         for name in ("num_local_experts", "num_experts", "n_routed_experts")
     ):
-        raise ValueError("is a mixture of experts, which jobs do not describe")
+        raise ValueError(f"{model!r} is a mixture of experts, which jobs do not describe")
 
     def first(*names: str) -> Any:
         return next(filter(None, (getattr(config, name, None) for name in names)), None)

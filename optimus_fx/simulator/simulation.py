@@ -19,7 +19,7 @@ from optimus_fx.simulator.planning import JobSubject, settled, space_of, with_up
 
 SYSTEMS = ("optimus", "megatron", "megatron-balanced")
 _FINALISTS = 2
-_FEW_STEPS = 50_000
+_FEW_INSTRUCTIONS = 50_000
 _DRAWING = 10  # takes the memory of so many timelines
 
 
@@ -92,7 +92,7 @@ def _as_optimus(job: Job, timelines: int) -> tuple[Candidate, Timeline]:
     finalists = ranker.schedule_each([_best(job, subject)], effort=1.0)
     first = finalists[0]
     # Where the fill levels are close, the layout that suits "fine" may be the better one.
-    is_close = first.candidate.llm.tp == 1 or first.timeline.passes.size < _FEW_STEPS
+    is_close = first.candidate.llm.tp == 1 or first.timeline.passes.size < _FEW_INSTRUCTIONS
     if job.plan.fill == "full" and is_close:
         other = _best(job.with_plan(fill="fine"), subject)
         finalists += ranker.schedule_each({other} - {first.candidate}, effort=1.0)
