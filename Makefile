@@ -42,64 +42,64 @@ KEEP_MEMORY := MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_MAX_=0
 bench bench-predictions bench-learning: TWO_RANKS := env $(KEEP_MEMORY) $(TWO_RANKS)
 bench: ONE_THREAD := env $(KEEP_MEMORY) $(ONE_THREAD)
 bench: $(READY)
-	$(TWO_RANKS) benchmarks/compare.py pp --rounds 13 $(ARGS)
-	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp --rounds 13 $(ARGS)
-	$(ONE_THREAD) benchmarks/compare.py one-rank $(ARGS)
-	$(TWO_RANKS) benchmarks/compare.py pp --microbatches 8 --fills none full --rounds 5 $(ARGS)
-	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/compare.py tp --microbatches 8 \
+	$(TWO_RANKS) -m benchmarks.runtime.compare pp --rounds 13 $(ARGS)
+	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.compare tp --rounds 13 $(ARGS)
+	$(ONE_THREAD) -m benchmarks.runtime.compare one-rank $(ARGS)
+	$(TWO_RANKS) -m benchmarks.runtime.compare pp --microbatches 8 --fills none full --rounds 5 $(ARGS)
+	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.compare tp --microbatches 8 \
 		--fills none full --peers megatron --rounds 5 $(ARGS)
 	for case in dp frozen two-encoders skewed; do \
-		$(TWO_RANKS) benchmarks/compare.py $$case --rounds 5 $(ARGS) || exit; \
+		$(TWO_RANKS) -m benchmarks.runtime.compare $$case --rounds 5 $(ARGS) || exit; \
 	done
 	for peer in ddp fsdp; do \
-		$(TWO_RANKS) benchmarks/compare.py smolvlm --peers $$peer --rounds 5 $(ARGS) || exit; \
+		$(TWO_RANKS) -m benchmarks.runtime.compare smolvlm --peers $$peer --rounds 5 $(ARGS) || exit; \
 	done
 
 # Batches that never repeat are measured with glibc's defaults, as a user would run them.
 bench-fine-tuning: $(READY)
-	$(TWO_RANKS) benchmarks/fine_tuning.py $(ARGS)
+	$(TWO_RANKS) -m benchmarks.runtime.fine_tuning $(ARGS)
 
 bench-data: bench-fine-tuning
-	$(TWO_RANKS) benchmarks/mixed_images.py --tile 128
-	$(TWO_RANKS) benchmarks/varied_memory.py
-	$(ONE_THREAD) benchmarks/varlen.py
-	$(KEEP_MEMORY) $(TWO_RANKS) benchmarks/batch_aware.py skew
-	$(KEEP_MEMORY) $(TWO_RANKS) benchmarks/batch_aware.py second-epoch
+	$(TWO_RANKS) -m benchmarks.runtime.mixed_images --tile 128
+	$(TWO_RANKS) -m benchmarks.runtime.varied_memory
+	$(ONE_THREAD) -m benchmarks.capture.varlen
+	$(KEEP_MEMORY) $(TWO_RANKS) -m benchmarks.runtime.batch_aware skew
+	$(KEEP_MEMORY) $(TWO_RANKS) -m benchmarks.runtime.batch_aware second-epoch
 
 bench-predictions: $(READY)
-	$(TWO_RANKS) benchmarks/predictions.py pp
-	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/predictions.py tp
+	$(TWO_RANKS) -m benchmarks.simulator.predictions pp
+	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.simulator.predictions tp
 
 bench-learning: $(READY)
-	benchmarks/slow_loopback.sh $(TWO_RANKS) benchmarks/learning.py $(ARGS)
+	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.learning $(ARGS)
 
 bench-memory: $(READY)
 	set -e; folder=$$(mktemp -d); trap 'rm -r $$folder' EXIT; \
-	for size in large small; do $(BIN)/python benchmarks/long_run.py $$size $$folder --prepare; done; \
+	for size in large small; do $(BIN)/python -m benchmarks.runtime.long_run $$size $$folder --prepare; done; \
 	for ranks in 1 2 4; do \
-		$(TORCHRUN) --nproc-per-node $$ranks benchmarks/long_run.py large $$folder; \
-		$(TORCHRUN) --nproc-per-node $$ranks benchmarks/long_run.py small $$folder --steps 500; \
+		$(TORCHRUN) --nproc-per-node $$ranks -m benchmarks.runtime.long_run large $$folder; \
+		$(TORCHRUN) --nproc-per-node $$ranks -m benchmarks.runtime.long_run small $$folder --steps 500; \
 	done
 
 bench-host: $(READY)
-	$(ONE_THREAD) benchmarks/host_pass.py
-	$(TWO_RANKS) benchmarks/host_overhead.py
-	$(TWO_RANKS) benchmarks/startup.py smolvlm --microbatches 2
+	$(ONE_THREAD) -m benchmarks.capture.host_pass
+	$(TWO_RANKS) -m benchmarks.runtime.host_overhead
+	$(TWO_RANKS) -m benchmarks.compiler.startup smolvlm --microbatches 2
 	for options in "--layers 4 --cold" "--layers 40 --cold" "--layers 4" "--layers 40"; do \
-		$(TWO_RANKS) benchmarks/startup.py narrow --microbatches 8 $$options || exit; \
+		$(TWO_RANKS) -m benchmarks.compiler.startup narrow --microbatches 8 $$options || exit; \
 	done
-	$(TWO_RANKS) benchmarks/startup.py narrow --layers 4 --microbatches 80
+	$(TWO_RANKS) -m benchmarks.compiler.startup narrow --layers 4 --microbatches 80
 
 bench-planner: $(READY)
-	$(BIN)/python benchmarks/planner.py
-	$(BIN)/python benchmarks/explain_70b.py
+	$(BIN)/python -m benchmarks.simulator.planner
+	$(BIN)/python -m benchmarks.compiler.explain_70b
 
 paper: $(READY)
-	$(BIN)/python benchmarks/paper.py
+	$(BIN)/python -m benchmarks.simulator.paper
 
 # It installs nothing, so that it works with no network: PYTHON must have the dependencies.
 gpu-check:
-	PYTHONPATH=.:tests:benchmarks:$$PYTHONPATH $(PYTHON) -u -m gpu_check $(ARGS)
+	PYTHONPATH=.:tests:$$PYTHONPATH $(PYTHON) -u -m benchmarks.gpu_check $(ARGS)
 
 # Each environment has the constraints file with the same suffix.
 $(READY) .venv-oldest/ready .venv-newest/ready: .venv%/ready: constraints%.txt pyproject.toml

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from faults import BeforeProducts
 from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
 from parity import assert_same_training, sgd, train_compiled, train_eager
-from peak_memory import peak_bytes
 
 import optimus_fx
+from benchmarks.harness.peak_memory import peak_bytes
 from optimus_fx import BatchError, CaptureError, Parallel, Plan, PlanError, RankError
 from optimus_fx.runtime.ranks.world import World
 

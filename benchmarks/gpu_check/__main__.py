@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import triton
 
-from gpu_check import correctness, rates, timings
+from benchmarks.gpu_check import correctness, rates, timings
 
 BUDGET_SECONDS = 8 * 60  # on one GPU
 _LAST_START = 7 * 60  # no timing starts after this
@@ -49,12 +49,13 @@ def main() -> None:
     print(f"\nOne device took {time.monotonic() - start:.0f} s; the limit is {BUDGET_SECONDS} s.")
 
     if smoke or torch.cuda.device_count() > 1:
-        if not on_two_ranks("-m", "gpu_check.two_ranks", str(options.profile), smoke=smoke):
+        if not on_two_ranks(
+            "-m", "benchmarks.gpu_check.two_ranks", str(options.profile), smoke=smoke
+        ):
             failures.append("training on two ranks")
-        compare = str(Path(__file__).parent.parent / "compare.py")
         brief = ["--rounds=1", "--fills=full", "--splits=1", "--tuning-rounds=1"] if smoke else []
         for case in ("pp", "tp"):
-            if not on_two_ranks(compare, case, *brief, smoke=smoke):
+            if not on_two_ranks("-m", "benchmarks.runtime.compare", case, *brief, smoke=smoke):
                 failures.append(f"the {case} benchmark")
     print(f"\nWrote {options.profile}, for `optimus-fx simulate JOB --profile FILE`.")
     if failures:

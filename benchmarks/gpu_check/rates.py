@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from gpu_check.timings import SIZES, SMOKE_SIZES, maker, seconds
+from benchmarks.gpu_check.timings import SIZES, SMOKE_SIZES, maker, seconds
 from optimus_fx.cost import formulas
 from optimus_fx.cost.hardware import GPUS
 from optimus_fx.files.tables import FORMAT_VERSION

@@ -11,7 +11,7 @@ from models import llava, microbatch, steps_of
 from parity import train_compiled, train_eager
 
 import optimus_fx
-from gpu_check import rates
+from benchmarks.gpu_check import rates
 from optimus_fx import Parallel, Plan
 from optimus_fx.compiler.planning import empty_layout
 from optimus_fx.cost.hardware import cluster_of

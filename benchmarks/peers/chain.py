@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import nn
-from workload import DEVICE, DTYPE, IMAGE_TOKEN
+
+from benchmarks.workloads.llava import DEVICE, DTYPE, IMAGE_TOKEN
 
 IGNORED = -100
 

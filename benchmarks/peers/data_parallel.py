@@ -4,16 +4,16 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 
-import ranks
 import torch
-from contender import Contender, accumulate
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from workload import DEVICE, Batch, Workload, make_optimizer
 
-from peers.chain import IGNORED
+from benchmarks.harness import ranks
+from benchmarks.harness.contender import Contender, accumulate
+from benchmarks.peers.chain import IGNORED
+from benchmarks.workloads.llava import DEVICE, Batch, Workload, make_optimizer
 
 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 needs it
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed

@@ -1,8 +1,6 @@
 """PyTorch's own tensor parallelism, `parallelize_module` on DTensors."""
 
 import torch.distributed as dist
-from contender import Contender, accumulate
-from timing import Tuning, fastest
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import (
@@ -12,7 +10,10 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     parallelize_module,
 )
-from workload import DEVICE, Workload, make_optimizer
+
+from benchmarks.harness.contender import Contender, accumulate
+from benchmarks.harness.timing import Tuning, fastest
+from benchmarks.workloads.llava import DEVICE, Workload, make_optimizer
 
 _QKV = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
 # A layer's column and row products.

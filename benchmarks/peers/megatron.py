@@ -9,13 +9,13 @@ import itertools
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from contender import Contender, accumulate
-from timing import Tuning, fastest
 from torch import nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-from workload import Batch, Workload, make_optimizer
 
-from peers.vocabulary import ShardedEmbedding, sharded_causal_loss
+from benchmarks.harness.contender import Contender, accumulate
+from benchmarks.harness.timing import Tuning, fastest
+from benchmarks.peers.vocabulary import ShardedEmbedding, sharded_causal_loss
+from benchmarks.workloads.llava import Batch, Workload, make_optimizer
 
 # Megatron-LM shards both. The embedding saves no arithmetic for its all-reduce, so try without.
 VOCABULARY_SHARDS = (), ("head",), ("head", "embedding")

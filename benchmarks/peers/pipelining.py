@@ -5,16 +5,16 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ranks
 import torch
-from contender import Contender
-from timing import Tuning, fastest
 from torch import nn
 from torch.distributed import pipelining
-from workload import DEVICE, Workload, make_optimizer
 
-from peers.chain import Stage, Unit, causal_loss, describe, units_of
-from peers.splits import Action, Cost, Split, ranked_splits, time_units
+from benchmarks.harness import ranks
+from benchmarks.harness.contender import Contender
+from benchmarks.harness.timing import Tuning, fastest
+from benchmarks.peers.chain import Stage, Unit, causal_loss, describe, units_of
+from benchmarks.peers.splits import Action, Cost, Split, ranked_splits, time_units
+from benchmarks.workloads.llava import DEVICE, Workload, make_optimizer
 
 
 class Schedule(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from workload import DEVICE, Batch
 
+from benchmarks.peers.chain import Head, Unit, causal_loss
+from benchmarks.workloads.llava import DEVICE, Batch
 from optimus_fx.clock import time_runs
-from peers.chain import Head, Unit, causal_loss
 
 Split = tuple[int, ...]  # where each stage starts, and where the last ends
 

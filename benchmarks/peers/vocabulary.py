@@ -5,7 +5,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from peers.chain import IGNORED, next_tokens
+from benchmarks.peers.chain import IGNORED, next_tokens
 
 
 def _locate(tokens: torch.Tensor, share: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -90,7 +90,7 @@ class _Stack(nn.Module):
         return self.head(self.norm(x))
 
 
-class _Model(nn.Module):
+class JobModel(nn.Module):
     def __init__(
         self, llm: Transformer, encoders: Sequence[Transformer], checkpoints_scores: bool
     ) -> None:
@@ -117,7 +117,7 @@ class TracedJob:
     ) -> None:
         self._llm, self._encoders, cpu = llm, dict(encoders), torch.device("cpu")
         with torch.device("meta"):
-            model = _Model(llm, list(self._encoders.values()), checkpoints_scores).bfloat16()
+            model = JobModel(llm, list(self._encoders.values()), checkpoints_scores).bfloat16()
         self._host = HostPass(model, cpu, torch.bfloat16)
         self._traces = TraceCache(self._host, cpu)
         self._trace = functools.cache(self._new_trace)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from models import Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import check_plan, eager_step, on_ranks, train_compiled
-from peak_memory import peak_bytes
 
 import optimus_fx
+from benchmarks.harness.peak_memory import peak_bytes
 from optimus_fx import Parallel, Plan, PlanError, explain
 from optimus_fx.compiler import planning as layouts
 

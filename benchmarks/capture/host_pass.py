@@ -12,10 +12,12 @@ import time
 
 import torch
 import transformers as hf
-from peers.chain import IGNORED
 from tabulate import tabulate
 from torch.nn.utils.rnn import pad_sequence
-from varied_images import (
+
+from benchmarks.peers.chain import IGNORED
+from benchmarks.workloads.llava import Batch
+from benchmarks.workloads.varied_images import (
     FIRST_WORD,
     IMAGE,
     MERGE,
@@ -25,8 +27,6 @@ from varied_images import (
     VISION_START,
     random_grid,
 )
-from workload import Batch
-
 from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.host_pass import HostPass
 

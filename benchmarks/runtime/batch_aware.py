@@ -8,11 +8,11 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from mixed_data import SKEWED, llava_microbatch
-from timing import WARM_UP_ROUNDS, alternate, speedup
-from workload import llava, make_batch, make_optimizer, microbatches_of
 
 import optimus_fx
+from benchmarks.harness.timing import WARM_UP_ROUNDS, alternate, speedup
+from benchmarks.workloads.llava import llava, make_batch, make_optimizer, microbatches_of
+from benchmarks.workloads.mixed_data import SKEWED, llava_microbatch
 from optimus_fx import Parallel, Plan
 from optimus_fx.schedule import search, shares
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-from peak_memory import peak_of
+
+from benchmarks.harness.peak_memory import peak_of
 
 
 @dataclass

@@ -9,15 +9,15 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import ranks
 import torch
-import variants
-from contender import Contender
 from tabulate import tabulate
-from timing import alternate, speedup
-from workload import llava, make_optimizer
 
 import optimus_fx
+from benchmarks.harness import ranks
+from benchmarks.harness.contender import Contender
+from benchmarks.harness.timing import alternate, speedup
+from benchmarks.workloads import variants
+from benchmarks.workloads.llava import llava, make_optimizer
 from optimus_fx import Parallel, Plan
 
 PLAN = Plan(llm=Parallel(tp=2), encoder=Parallel())

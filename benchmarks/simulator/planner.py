@@ -13,7 +13,7 @@ from optimus_fx.schedule.search import schedule
 from optimus_fx.simulator.job_file import read_job
 from optimus_fx.simulator.planning import JobSubject, open_space
 
-JOBS = Path(__file__).parent.parent / "examples" / "jobs"
+JOBS = Path(__file__).parents[2] / "examples" / "jobs"
 HEADERS = (
     "job",
     "plans",
@@ -65,7 +65,6 @@ def main() -> None:
     results = [compare(path, options.samples) for path in options.jobs]
     pooled = spread([error for _, errors in results for error in errors])
     print(tabulate([*(row for row, _ in results), ("all", "", "", "", "", *pooled)], HEADERS))
-    print("Targets: 10,000 plans a minute, 40x one at a time, and a median error of 3%.")
 
 
 if __name__ == "__main__":

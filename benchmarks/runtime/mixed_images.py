@@ -8,14 +8,14 @@ import argparse
 import random
 import time
 
-import ranks
 import torch
-from peers.chain import IGNORED
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, ProcessorMixin
-from workload import Batch, make_optimizer
 
 import optimus_fx
+from benchmarks.harness import ranks
+from benchmarks.peers.chain import IGNORED
+from benchmarks.workloads.llava import Batch, make_optimizer
 from optimus_fx import Parallel, Plan
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -4,15 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import variants
-from contender import Contender
-from peers.data_parallel import ddp, eager, fsdp
-from peers.dtensor import best_dtensor
-from peers.megatron import best_megatron
-from peers.pipelining import SCHEDULES, best_pipeline
-from timing import Tuning
-from workload import Workload
-
+from benchmarks.harness.contender import Contender
+from benchmarks.harness.timing import Tuning
+from benchmarks.peers.data_parallel import ddp, eager, fsdp
+from benchmarks.peers.dtensor import best_dtensor
+from benchmarks.peers.megatron import best_megatron
+from benchmarks.peers.pipelining import SCHEDULES, best_pipeline
+from benchmarks.workloads import variants
+from benchmarks.workloads.llava import Workload
 from optimus_fx import Parallel
 
 FILLS = ("none", "coarse", "fine", "full")

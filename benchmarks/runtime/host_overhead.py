@@ -15,21 +15,21 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-import ranks
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the backend
-from narrow import narrow_llava, narrow_microbatch
 from tabulate import tabulate
 
 import optimus_fx
+from benchmarks.harness import ranks
+from benchmarks.workloads.narrow import narrow_llava, narrow_microbatch
 from optimus_fx import Parallel, Plan
 from optimus_fx.capture.batch import split
 from optimus_fx.cost.hardware import GPUS
 from optimus_fx.simulator.job_file import read_job
 from optimus_fx.simulator.simulation import simulate
 
-JOB = read_job(Path(__file__).parent.parent / "examples" / "jobs" / "llava-7b.toml")
+JOB = read_job(Path(__file__).parents[2] / "examples" / "jobs" / "llava-7b.toml")
 LAYOUTS = {"DP=16": Parallel(), "DP=8, PP=2": Parallel(pp=2), "DP=8, TP=2": Parallel(tp=2)}
 SIDE, ROUNDS = 24, 9
 

@@ -3,9 +3,10 @@
 import statistics
 from typing import NamedTuple
 
-from cases import FLOOR, MEMORY_AIM, PEERS, Case, ours
 from tabulate import tabulate
-from timing import Seconds, speedup
+
+from benchmarks.harness.timing import Seconds, speedup
+from benchmarks.runtime.cases import FLOOR, MEMORY_AIM, PEERS, Case, ours
 
 
 class Results(NamedTuple):

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeVar
 
-import ranks
-from contender import Contender
-from workload import ON_GPU
+from benchmarks.harness import ranks
+from benchmarks.harness.contender import Contender
+from benchmarks.workloads.llava import ON_GPU
 
 Step = Callable[[], float | None]
 Seconds = dict[str, list[float]]

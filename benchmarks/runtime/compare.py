@@ -9,17 +9,17 @@ import gc
 import os
 import time
 
-import ranks
 import torch
 import torch.distributed as dist
-from cases import CASES, FILLS, FLOOR, LAYOUTS, PEERS, ours
-from contender import Contender
-from peers.data_parallel import own_share
-from results import Results, tables
-from timing import Tuning, alternate
-from workload import DEVICE, ON_GPU, Workload, encoder_share, make_optimizer
 
 import optimus_fx
+from benchmarks.harness import ranks
+from benchmarks.harness.contender import Contender
+from benchmarks.harness.timing import Tuning, alternate
+from benchmarks.peers.data_parallel import own_share
+from benchmarks.runtime.cases import CASES, FILLS, FLOOR, LAYOUTS, PEERS, ours
+from benchmarks.runtime.results import Results, tables
+from benchmarks.workloads.llava import DEVICE, ON_GPU, Workload, encoder_share, make_optimizer
 from optimus_fx import Plan
 
 

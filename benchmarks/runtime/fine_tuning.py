@@ -14,18 +14,18 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 
-import ranks
 import torch
 import torch.distributed as dist
-from contender import Contender, accumulate
-from peers.chain import IGNORED
 from tabulate import tabulate
-from timing import LOSS_TOLERANCE, Seconds, speedup
 from torch.nn.parallel import DistributedDataParallel
-from varied_images import FINE_TUNING, SAMPLES, TINY, microbatch, qwen3_vl
-from workload import DEVICE, ON_GPU, SIZE, Batch, make_optimizer
 
 import optimus_fx
+from benchmarks.harness import ranks
+from benchmarks.harness.contender import Contender, accumulate
+from benchmarks.harness.timing import LOSS_TOLERANCE, Seconds, speedup
+from benchmarks.peers.chain import IGNORED
+from benchmarks.workloads.llava import DEVICE, ON_GPU, SIZE, Batch, make_optimizer
+from benchmarks.workloads.varied_images import FINE_TUNING, SAMPLES, TINY, microbatch, qwen3_vl
 from optimus_fx import Parallel, Plan
 
 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 needs it

@@ -8,12 +8,12 @@ import os
 import re
 from pathlib import Path
 
-import ranks
 import torch
 import transformers as hf
 from tabulate import tabulate
 
 import optimus_fx
+from benchmarks.harness import ranks
 from optimus_fx import Parallel, Plan
 
 # The LLM's width. The large one's weights are most of its memory; the small one is quick to train.

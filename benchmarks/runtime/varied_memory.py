@@ -9,13 +9,13 @@ import re
 import time
 from pathlib import Path
 
-import ranks
 import torch
-from fine_tuning import PLANS
-from varied_images import TINY, microbatch, qwen3_vl
-from workload import make_optimizer
 
 import optimus_fx
+from benchmarks.harness import ranks
+from benchmarks.runtime.fine_tuning import PLANS
+from benchmarks.workloads.llava import make_optimizer
+from benchmarks.workloads.varied_images import TINY, microbatch, qwen3_vl
 
 REPORTED_STEPS = 50, 100, 250, 500
 

@@ -6,11 +6,11 @@ import random
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from mixed_data import SKEWED, llava_microbatch
 from torch import nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
-from workload import (
+
+from benchmarks.workloads.llava import (
     DEVICE,
     DTYPE,
     IMAGE_TOKENS,
@@ -22,6 +22,7 @@ from workload import (
     make_batch,
     microbatches_of,
 )
+from benchmarks.workloads.mixed_data import SKEWED, llava_microbatch
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MEL_BINS = 80

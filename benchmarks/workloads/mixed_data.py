@@ -4,7 +4,8 @@ import random
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from workload import IMAGE_TOKEN, IMAGE_TOKENS, PATCH, SAMPLES, SIDE, Batch
+
+from benchmarks.workloads.llava import IMAGE_TOKEN, IMAGE_TOKENS, PATCH, SAMPLES, SIDE, Batch
 
 PIXELS = SIDE * PATCH
 SKEWED = 4, 1, 4, 1, 1, 1  # images in each microbatch

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 import transformers as hf
-from peers.chain import IGNORED
 from torch.nn.utils.rnn import pad_sequence
-from workload import DEVICE, DTYPE, Batch
+
+from benchmarks.peers.chain import IGNORED
+from benchmarks.workloads.llava import DEVICE, DTYPE, Batch
 
 PADDING, IMAGE, VIDEO, VISION_START, VISION_END, FIRST_WORD = range(6)
 SAMPLES = 2

@@ -22,7 +22,7 @@ NOISE = 0.2
 
 
 def example(name: str) -> Job:
-    return read_job(HERE.parent / "examples" / "jobs" / f"{name}.toml")
+    return read_job(HERE.parents[1] / "examples" / "jobs" / f"{name}.toml")
 
 
 def as_megatron(job: Job, system: str) -> Simulation:
@@ -55,22 +55,22 @@ def strong_scaling() -> str:
             "fine against balanced": f"{own['balanced'] / own['fine']:.2f}x "
             f"({paper['balanced'] / paper['optimus']:.2f}x)",
             "full against balanced": f"{own['balanced'] / own['full']:.2f}x",
-            "full against fine; target 1.08x": f"{own['fine'] / own['full']:.2f}x",
+            "full against fine": f"{own['fine'] / own['full']:.2f}x",
             **{
                 f"hidden by {fill}": f"{runs[fill].encoder_hidden:.0%} "
                 f"({paper[f'hidden_{fill}']:.0%})"
                 for fill in ("coarse", "fine")
             },
-            "hidden by full; target 95%": f"{full['encoder_hidden']:.1%}",
+            "hidden by full": f"{full['encoder_hidden']:.1%}",
             "in bubbles under fine": f"{runs['fine'].figures()['encoder_in_bubbles']:.0%}",
             "in bubbles under full": f"{full['encoder_in_bubbles']:.0%}",
-            "full over bound; target 5%": f"{own['full'] / full['lower_bound_seconds'] - 1:.1%}",
-            f"gain kept at {NOISE:.0%} noise; target 80%": f"{kept:.0%}",
+            "full over bound": f"{own['full'] / full['lower_bound_seconds'] - 1:.1%}",
+            f"gain kept at {NOISE:.0%} noise": f"{kept:.0%}",
             "peak GiB: balanced, fine, full": ", ".join(
                 f"{runs[one].timeline.fullest.peak / 2**30:.0f}"
                 for one in ("balanced", "fine", "full")
             ),
-            "scheduling full, measured s; target 10": f"{full['scheduling_seconds']:.1f} "
+            "scheduling full, measured s": f"{full['scheduling_seconds']:.1f} "
             f"({paper['scheduling']})",
         }
     labels = next(iter(columns.values()))
@@ -155,7 +155,7 @@ def korthikanti() -> str:
     rows = [(name, theirs, own, f"{own / theirs - 1:+.1%}") for name, theirs, own in runs]
     mean = statistics.fmean(abs(own / theirs - 1) for _, theirs, own in runs)
     table = tabulate(rows, ("run", "published s", "simulated s", "error"), floatfmt=".2f")
-    return f"{table}\nMean absolute error: {mean:.1%}; target 5%."
+    return f"{table}\nMean absolute error: {mean:.1%}."
 
 
 def assumptions() -> str:

@@ -4,12 +4,12 @@ import argparse
 import resource
 import time
 
-import ranks
 import torch
-import variants
-from narrow import narrow_llava, narrow_microbatch
 
 import optimus_fx
+from benchmarks.harness import ranks
+from benchmarks.workloads import variants
+from benchmarks.workloads.narrow import narrow_llava, narrow_microbatch
 from optimus_fx import Parallel, Plan
 
 

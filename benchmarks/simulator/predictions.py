@@ -9,12 +9,12 @@ import time
 
 import torch
 import torch.distributed as dist
-from cases import FILLS
-from peak_memory import peak_bytes
 from tabulate import tabulate
-from workload import Batch, llava, make_batch, make_optimizer
 
 import optimus_fx
+from benchmarks.harness.peak_memory import peak_bytes
+from benchmarks.runtime.cases import FILLS
+from benchmarks.workloads.llava import Batch, llava, make_batch, make_optimizer
 from optimus_fx import Parallel, Plan
 
 HEADERS = ("", "measured s", "from start-up", "from a profile", "measured MiB", "predicted")
@@ -56,7 +56,7 @@ def main() -> None:
     llm, batch = Parallel(**{options.case: 2}), make_batch(4)
     rows = [compare(Plan(llm=llm, microbatches=4, fill=f), batch, options.rounds) for f in FILLS]
     if dist.get_rank() == 0:
-        print(f"\n{options.case.upper()}=2. Targets: within 10% from a profile, 15% in memory.")
+        print(f"\n{options.case.upper()}=2.")
         print(tabulate(rows, HEADERS, floatfmt=".2f"))
     dist.destroy_process_group()
 

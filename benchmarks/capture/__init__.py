@@ -1,0 +1,1 @@
+"""The host pass, and the operators that capture adds."""

@@ -1,0 +1,1 @@
+"""What the benchmarks share: alternating timed steps, and peak memory."""

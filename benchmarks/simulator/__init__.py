@@ -1,0 +1,1 @@
+"""The simulator and the planner, against published and measured runs."""

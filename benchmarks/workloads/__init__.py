@@ -1,0 +1,1 @@
+"""The models and batches that are trained."""
