@@ -32,6 +32,7 @@ class Encoder:
         backward = whole.backward + whole.weight_gradients
         self.forward = whole.forward + whole.forward_link + hops
         self.backward = (backward + whole.backward_waits + hops) * (backward > 0)
+        self.handback = features * (backward > 0)  # the features' gradient
         self.stage_forward, self.stage_backward = self.forward / stages, self.backward / stages
         # The seconds on each of its pipeline ranks, if its collectives are hidden.
         self.forward_work = (whole.forward + columns.price * whole.forward_link) / stages

@@ -94,7 +94,9 @@ class _Batch:
             seconds = seconds + further * torch.maximum(per_round / pp, self._least_pace())
         data_link = self._by_pp_rank(self._gather + self._reduction).amax(0)
         data_link = data_link + self._total(lambda e: e.gather + e.reduction)
-        return seconds + self._columns.each(lambda s: s.links.data.slowdown) * data_link
+        each, gradients = self._columns.each, self._by_pp_rank(self._stage.reduced).amax(0)
+        seconds = seconds + each(lambda s: s.update_pace) * gradients
+        return seconds + each(lambda s: s.links.data.slowdown) * data_link
 
     def _by_chunk(self, by_stage: Tensor) -> Tensor:
         return by_stage.unflatten(0, (self._pipeline.chunks, self._pipeline.pp))
@@ -184,7 +186,7 @@ class _Batch:
         ends = ends if overlaps else ends[-1].expand_as(ends)
         left = len(ends) - self._columns.count_to(len(ends))
         queue = self._total(lambda e: (e.most_groups(left) - 1) * e.stage_backward)
-        encoders = (ends + queue).amax(0) + self._total(lambda e: e.backward)
+        encoders = (ends + queue).amax(0) + self._total(lambda e: e.backward + e.handback)
         encoders = torch.maximum(encoders, (outcome.clocks + outcome.backlogs + closing).amax(0))
         reduction = self._total(lambda e: e.reduction)
         if not overlaps:

@@ -100,6 +100,7 @@ class Sketch:
     microbatches: int
     replicas: int
     links: Links
+    update_pace: float = 0.0  # the optimizer's seconds for each byte of gradient, if it is modelled
 
 
 class Columns:

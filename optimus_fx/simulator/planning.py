@@ -19,6 +19,7 @@ from optimus_fx.partitioner.balance import check_layers
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.plan import divisors
 from optimus_fx.planner.candidates import Candidate, Space, grid_of
+from optimus_fx.planner.loads import Sketch
 from optimus_fx.planner.ranking import (
     TOO_MANY_STAGES,
     UNEVEN_HEADS,
@@ -126,6 +127,11 @@ class JobSubject(ModelSubject):
 
     def cost(self, timeline: Timeline) -> float:
         return timeline.seconds
+
+    def sketch(self, candidate: Candidate) -> Sketch:
+        cluster = self._job.cluster
+        passes = 1 + _UPDATE_PASSES * candidate.llm.size / cluster.gpus
+        return replace(super().sketch(candidate), update_pace=passes / cluster.memory_bandwidth)
 
     def work(self, candidate: Candidate) -> Work:
         return with_update(super().work(candidate), self._job.cluster)

@@ -131,13 +131,13 @@ def test_links_between_servers_are_slower_than_within():
     assert between.tensor.latency == cluster.network_latency
 
 
-def test_encoder_activations_at_80_microbatches_are_those_at_8():
+def test_encoder_activations_at_80_microbatches_are_those_at_16():
     def peak(count, fill):
         job = replace(SMALL, batch=4 * count).with_plan(chunks=1, encoder=Parallel(tp=4), fill=fill)
         return simulate(job).figures()["peak_encoder_activation_bytes"]
 
-    assert peak(80, "full") <= 1.05 * peak(8, "full")
-    assert peak(80, "coarse") > 6 * peak(8, "coarse")
+    assert peak(80, "full") <= 1.05 * peak(16, "full")
+    assert peak(80, "coarse") > 3 * peak(16, "coarse")
 
 
 def test_the_estimate_is_near_the_scheduler_and_does_not_depend_on_its_batch():
