@@ -23,8 +23,8 @@ def require_count(name: str, value: object) -> None:
 
 
 def divisors(number: int) -> list[int]:
-    small = [one for one in range(1, math.isqrt(number) + 1) if number % one == 0]
-    return sorted({*small, *(number // one for one in small)})
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 @dataclass(frozen=True)
@@ -137,11 +137,11 @@ def check_degrees(plan: Plan, world_size: int, other_size: str = "") -> None:
     for name, parallel in plan._parallels().items():
         _check_world_size(name, parallel, world_size, other_size)
         for axis in ("pp", "tp") if plan.llm else ():
-            own, whole = getattr(parallel, axis), getattr(plan.llm, axis)
-            if whole % own:
+            degree, llm_degree = getattr(parallel, axis), getattr(plan.llm, axis)
+            if llm_degree % degree:
                 raise PlanError(
-                    f"{name} has {axis}={own}, which must divide the LLM's {axis}={whole}. "
-                    f"Use {axis} in {divisors(whole)}."
+                    f"{name} has {axis}={degree}, which must divide the LLM's {axis}={llm_degree}. "
+                    f"Use {axis} in {divisors(llm_degree)}."
                 )
 
 

@@ -19,7 +19,7 @@ class _Hub:
         self.posts = defaultdict(dict)
         self.waiting = {}
         self.running = size
-        self.board = torch.distributed.HashStore()
+        self.store = torch.distributed.HashStore()
         self.deadlocked = False
 
     def wait_until(self, is_done):
@@ -41,7 +41,7 @@ class _Hub:
 
 class ThreadWorld(World):
     def __init__(self, rank, size, hub):
-        super().__init__(rank, size, torch.device("cpu"), hub.board)
+        super().__init__(rank, size, torch.device("cpu"), hub.store)
         self._hub = hub
         self._counts = Counter()
 

@@ -76,14 +76,17 @@ def _plan(options: argparse.Namespace) -> str:
         )
         return f"{heading}\n\n{ranking_table(ranking, job.cluster.gpus, limit, job.mfu)}"
     finalists = (
-        Simulation(settled(job, one), "optimus", one, own, 0.0) for one, own in ranking.finalists
+        Simulation(settled(job, candidate), "optimus", candidate, timeline, 0.0)
+        for candidate, timeline in ranking.finalists
     )
-    plans = [one.figures() for one in finalists]
+    plans = [x.figures() for x in finalists]
     result = {
-        "plans": [{key: own[key] for key in own if key != "scheduling_seconds"} for own in plans],
+        "plans": [
+            {key: plan[key] for key in plan if key != "scheduling_seconds"} for plan in plans
+        ],
         "estimated": len(ranking.estimates),
         "estimate_seconds": ranking.estimate_seconds,
-        "dropped": {why: len(own) for why, own in ranking.dropped.items()},
+        "dropped": {why: len(group) for why, group in ranking.dropped.items()},
     }
     return json.dumps(result, indent=2)
 

@@ -171,9 +171,9 @@ class CompiledModel:
         """Collective. Clips by the whole model's 2-norm, and returns that norm."""
         world = self._engine.world
         world.exchange(None, world.everyone)  # a rank that is in another call is told so
-        gradients = [own.grad for own in self.parameters() if own.grad is not None]
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
         # Unlike PyTorch's own clipping, it does not round each norm to a narrow type.
-        types = (own.dtype for own in gradients)
+        types = (gradient.dtype for gradient in gradients)
         wide = functools.reduce(torch.promote_types, types, torch.float32)
         norms = aten._foreach_norm.Scalar(gradients, 2, dtype=wide) if gradients else []
         norm = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())

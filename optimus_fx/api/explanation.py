@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from optimus_fx.capture.batch import Batch, from_example
-from optimus_fx.compiler.compiler import Alone, Compiler
+from optimus_fx.compiler.compiler import Compiler, SingleProcess
 from optimus_fx.compiler.lowering import check_triton
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import cluster_named
@@ -43,17 +43,17 @@ def explain(
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
     cluster = None if gpu is None else cluster_named(gpu, world_size)
-    compiler, peers = Compiler(model, plan, device, world_size, False, cluster), Alone()
+    compiler, peers = Compiler(model, plan, device, world_size, False, cluster), SingleProcess()
     microbatches = from_example(example, plan.microbatches)
     with compiler.host.recording(backward=True, is_dry=True) as record:
         records = {id(own): record(own, 0, True) for own in dict.fromkeys(microbatches)}
-    samples = compiler.trace([records[id(own)] for own in microbatches])  # type: ignore[misc]
+    traced = compiler.trace([records[id(own)] for own in microbatches])  # type: ignore[misc]
     if plan.llm is None:
-        compiler.choose_llm(samples, divisors(world_size), peers)
-    while (layout := compiler.grown_layout(samples, peers)) is not None:
+        compiler.choose_llm(traced, divisors(world_size), peers)
+    while (layout := compiler.grown_layout(traced, peers)) is not None:
         compiler.use_layout(layout)
-    synced = compiler.layout.buckets_with(samples[0].analysis.trace.trainable)
-    return Explanation(compiler.compile_step(samples, True, synced, None, peers))
+    synced = compiler.layout.buckets_with(traced[0].analysis.trace.trainable)
+    return Explanation(compiler.compile_step(traced, True, synced, None, peers))
 
 
 class Explanation:

@@ -114,17 +114,17 @@ class Save:
 
 def _commit_if_last(world: World, folder: Path, written: folders.Written | None) -> None:
     keys = [f"{folder.name} {rank}" for rank in world.everyone]
-    world.board.set(keys[world.rank], pickle.dumps(written))  # type: ignore[arg-type]
-    if world.board.add(folder.name, 1) < world.size:
+    world.store.set(keys[world.rank], pickle.dumps(written))  # type: ignore[arg-type]
+    if world.store.add(folder.name, 1) < world.size:
         return
     try:
-        of_ranks = [pickle.loads(world.board.get(key)) for key in keys]
+        of_ranks = [pickle.loads(world.store.get(key)) for key in keys]
         if None not in of_ranks:
             folders.commit(folder, of_ranks)
             pointer.remove_unused(folder.parent)
     finally:
         for key in (*keys, folder.name):
-            world.board.delete_key(key)
+            world.store.delete_key(key)
 
 
 def _header(

@@ -29,7 +29,7 @@ class Analysis:
         return find_frozen(self.flow, self.part_of)
 
 
-class Sample(NamedTuple):
+class TracedMicrobatch(NamedTuple):
     """A microbatch: its record's analysis and sizes, and the encoders whose work is `cached`."""
 
     analysis: Analysis
@@ -38,15 +38,17 @@ class Sample(NamedTuple):
 
     def kernels(self) -> dict[Node, list[Node]]:
         """What each node of the record runs on one device, with its real shapes."""
-        found = {}
+        kernels = {}
         for node, fixed in at_sizes(self.analysis.trace.graph, self.sizes).items():
-            found[node] = [fixed]
+            kernels[node] = [fixed]
             if is_layer(node):
                 call, is_backward = layer_call(node), calls(node, layer_backward)
                 sizes = tuple(evaluate(size, self.sizes) for size in call.sizes)
                 inside = at_sizes(call.joint.graph, sizes).values()
-                found[node] = [item for item in inside if origin(item).backward == is_backward]
-        return found
+                kernels[node] = [
+                    kernel for kernel in inside if origin(kernel).backward == is_backward
+                ]
+        return kernels
 
 
 def analyse(trace: Trace, plan: Plan) -> Analysis:

@@ -17,7 +17,7 @@ from optimus_fx.capture.cache import MAX_TRACES, TraceCache
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record
 from optimus_fx.clock import collector_paused, is_reproducible
-from optimus_fx.compiler.analysis import Analysis, Sample, analyse
+from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch, analyse
 from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
 from optimus_fx.compiler.lowering import Target, lower, lowering_key, tries_kernels
@@ -53,7 +53,7 @@ class Peers(Protocol):
     def exchange(self, item: Any, ranks: tuple[int, ...]) -> list[Any]: ...
 
 
-class Alone:
+class SingleProcess:
     """The peers of a process that stands for a whole world."""
 
     rank = 0
@@ -133,23 +133,27 @@ class Compiler:
             self._covered.clear()
         self._orders.clear()
 
-    def trace(self, records: Sequence[Record]) -> list[Sample]:
+    def trace(self, records: Sequence[Record]) -> list[TracedMicrobatch]:
         """Finds or makes each record's trace, and finds the part of each of its nodes."""
-        samples = []
+        microbatches = []
         for record, trace in zip(records, self._traces.find(records), strict=True):
             if Analysis not in trace.derived:
                 trace.derived[Analysis] = analyse(trace, self.given_plan)
-            samples.append(Sample(trace.derived[Analysis], record.sizes))
-        return samples
+            microbatches.append(TracedMicrobatch(trace.derived[Analysis], record.sizes))
+        return microbatches
 
-    def choose_llm(self, samples: Sequence[Sample], sizes: Collection[int], peers: Peers) -> str:
+    def choose_llm(
+        self, microbatches: Sequence[TracedMicrobatch], sizes: Collection[int], peers: Peers
+    ) -> str:
         """Settles the LLM's degrees, for a replica of one of these `sizes`. The first rank
         chooses. Returns the planner's table."""
 
         def choose() -> Any:
             prefers_replicas = self.plan is NO_PLAN
             return (
-                None if peers.rank else choose_llm(samples, self._target, sizes, prefers_replicas)
+                None
+                if peers.rank
+                else choose_llm(microbatches, self._target, sizes, prefers_replicas)
             )
 
         plan, self._ranking = peers.agree(choose)[0]
@@ -158,12 +162,14 @@ class Compiler:
         self._costs.hardware = self._target.cluster.hardware(plan.llm.pp, plan.llm.tp)
         return self._ranking
 
-    def grown_layout(self, samples: Sequence[Sample], peers: Peers) -> Layout | None:
+    def grown_layout(self, microbatches: Sequence[TracedMicrobatch], peers: Peers) -> Layout | None:
         """The layout, extended to whatever a replica uses for the first time. None if nothing is
         new. One rank plans for all, so noise in its measurements cannot make them disagree."""
 
         def largest_uncovered() -> int:
-            new = {sample.analysis for sample in samples if sample.analysis not in self._covered}
+            new = {
+                traced.analysis for traced in microbatches if traced.analysis not in self._covered
+            }
             self._covered.update(x for x in new if covers(self.layout, x.flow, x.part_of))
             return max((len(x.part_of) for x in new if x not in self._covered), default=0)
 
@@ -172,40 +178,46 @@ class Compiler:
         planner = sizes.index(max(sizes))
 
         def plan() -> Layout | None:
-            context = self.layout, samples, self._target, self._costs
+            context = self.layout, microbatches, self._target, self._costs
             return plan_layout(*context) if peers.rank == planner else None
 
         with collector_paused():
             return peers.agree(plan)[planner]
 
     def known_step(
-        self, samples: Sequence[Sample], backward: bool, synced: Collection[int], is_timed: bool
+        self,
+        microbatches: Sequence[TracedMicrobatch],
+        backward: bool,
+        synced: Collection[int],
+        is_timed: bool,
     ) -> CompiledStep | None:
         """The step in an earlier step's order, if one serves. A step that `is_timed` is compared
         with its predictions, so it takes only an order that was made for its own sizes."""
         self._note_synced(synced)
-        if not all(sample.analysis in self._covered for sample in samples):
+        if not all(traced.analysis in self._covered for traced in microbatches):
             return None
-        lowered: Any = tuple(self._lowered.get(lowering_key(x, self.layout)) for x in samples)
+        lowered: Any = tuple(self._lowered.get(lowering_key(x, self.layout)) for x in microbatches)
         if None in lowered or not all(map(self._costing.knows, lowered)):
             return None
-        key, sizes = (lowered, backward), tuple(sample.sizes for sample in samples)
+        key, sizes = (lowered, backward), tuple(traced.sizes for traced in microbatches)
         order = self._orders.searched_for(key, sizes)
-        needs_its_own = is_timed or is_reproducible() or self._orders.has_seen(key, sizes)
-        if order is None and not needs_its_own:
-            loads = list(map(self._costing.load, lowered, sizes))
+        needs_exact = is_timed or is_reproducible() or self._orders.has_seen(key, sizes)
+        if order is None and not needs_exact:
+            summaries = list(map(self._costing.summary, lowered, sizes))
             limit = self._target.request.memory_limit or 0
-            order = self._orders.close_enough(key, loads, self.layout.llm.size > 1, limit)
+            order = self._orders.close_enough(key, summaries, self.layout.llm.size > 1, limit)
         if order is None:
             return None
         self._orders.note_seen(key, sizes)
         if order.sizes == sizes:
             return order.step
-        return replace(order.step, samples=samples, own_work=self._lazy_work(key, sizes))
+        return replace(
+            order.step, microbatches=microbatches, actual_work=self._lazy_work(key, sizes)
+        )
 
     def compile_step(
         self,
-        samples: Sequence[Sample],
+        microbatches: Sequence[TracedMicrobatch],
         backward: bool,
         synced: Collection[int],
         known: CompiledStep | None,
@@ -216,10 +228,10 @@ class Compiler:
         self._note_synced(synced)
         size = min(self.layout.llm.size, len(peers.everyone))
         replica = tuple(range(peers.rank // size * size, (peers.rank // size + 1) * size))
-        sizes = tuple(sample.sizes for sample in samples)
+        sizes = tuple(traced.sizes for traced in microbatches)
         with collector_paused():
             while True:
-                key = self._lower(samples, size, peers), backward
+                key = self._lower(microbatches, size, peers), backward
                 self._share_costs(key[0], sizes, replica, peers)
                 like = None if is_reproducible() else self._orders.policy_to_follow(key, sizes)
                 of_ranks = peers.exchange((known is None, like is None), peers.everyone)
@@ -234,7 +246,7 @@ class Compiler:
             def write() -> None:
                 nonlocal known
                 if is_new:
-                    known = self._write(key, samples, timeline(), searches, peers.rank)
+                    known = self._write(key, microbatches, timeline(), searches, peers.rank)
 
             peers.agree(write)
         assert known is not None
@@ -247,16 +259,16 @@ class Compiler:
             self._orders.clear()
 
     def _lower(
-        self, samples: Sequence[Sample], replica_size: int, peers: Peers
+        self, microbatches: Sequence[TracedMicrobatch], replica_size: int, peers: Peers
     ) -> tuple[Lowered, ...]:
         """Lowers again after each round of kernel trials, since a winner can enable other rules."""
         lowered: list[Lowered] = []
 
         def lower_all() -> list[int]:
             lowered.clear()
-            for sample in samples:
-                if (key := lowering_key(sample, self.layout)) not in self._lowered:
-                    self._lowered[key] = lower(sample, self.layout, self._target)
+            for traced in microbatches:
+                if (key := lowering_key(traced, self.layout)) not in self._lowered:
+                    self._lowered[key] = lower(traced, self.layout, self._target)
                 lowered.append(self._lowered[key])
             return list(map(fingerprint, lowered))
 
@@ -319,15 +331,20 @@ class Compiler:
         return timeline, not (may_recompute and any(excesses))
 
     def _write(
-        self, key: Key, samples: Sequence[Sample], timeline: Timeline, was_searched: bool, rank: int
+        self,
+        key: Key,
+        microbatches: Sequence[TracedMicrobatch],
+        timeline: Timeline,
+        was_searched: bool,
+        rank: int,
     ) -> CompiledStep:
-        lowered, sizes = key[0], tuple(sample.sizes for sample in samples)
+        lowered, sizes = key[0], tuple(traced.sizes for traced in microbatches)
         signatures = list(map(functools.cache(self._costing.signatures), lowered))
         context = self.plan, self.layout, self._costs, self._device
         notes = self._ranking, self.host.library.history, self.host.inlined
-        step = CompiledStep(*context, samples, lowered, signatures, timeline, *notes)
+        step = CompiledStep(*context, microbatches, lowered, signatures, timeline, *notes)
         if self._is_live:  # `explain` writes a rank's graph only when it is asked for one
             step.graph(rank)
-        loads = list(map(functools.cache(self._costing.load), lowered, sizes))
-        self._orders.add(key, Order(step, sizes, loads), was_searched)
+        summaries = list(map(functools.cache(self._costing.summary), lowered, sizes))
+        self._orders.add(key, Order(step, sizes, summaries), was_searched)
         return step

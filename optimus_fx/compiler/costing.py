@@ -32,7 +32,7 @@ from optimus_fx.schedule.work import Input, Operation
 _KERNELS_NAMED = 3
 
 
-class Figures(NamedTuple):
+class _BodyCosts(NamedTuple):
     """Of a body at some sizes. `seconds` are by formula."""
 
     seconds: dict[Segment, float]
@@ -40,7 +40,7 @@ class Figures(NamedTuple):
     cuts: dict[Segment, tuple[int, int, int]]  # its rows, the most slices, and the bytes repeated
 
 
-class Load(NamedTuple):
+class CostSummary(NamedTuple):
     """A microbatch in brief: the seconds of its record and templates, and each tensor's bytes."""
 
     seconds: list[float]
@@ -49,25 +49,23 @@ class Load(NamedTuple):
 
 class _Formulas:
     def __init__(self, body: Body) -> None:
-        self.segments = [own for own in body.segments if not is_layer(own.nodes[0])]
+        self.segments = [segment for segment in body.segments if not is_layer(segment.nodes[0])]
         self.lifetimes = {segment: lifetimes(segment) for segment in self.segments}
         self._nodes = [node for node in body.graph.nodes if node.op != "output"]
-        self._kernels = [[n for n in own.nodes if not is_view(n)] for own in self.segments]
-        kernels = [node for own in self._kernels for node in own]
+        self._kernels = [[n for n in s.nodes if not is_view(n)] for s in self.segments]
+        kernels = [node for group in self._kernels for node in group]
         self._work = evaluator([number for node in kernels for number in demands(node)])
         self._nbytes = evaluator(
             [0 if isinstance(value(n), tuple | list) else nbytes(value(n)) for n in self._nodes]
         )
-        cuts = {
-            own: sliced(own) for own in self.segments if own.site.part != LLM or own.phase == "W"
-        }
+        cuts = {s: sliced(s) for s in self.segments if s.site.part != LLM or s.phase == "W"}
         self._cuts = {
-            own: evaluator((cut.rows, cut.most_slices, cut.repeated_bytes))
-            for own, cut in cuts.items()
+            segment: evaluator((cut.rows, cut.most_slices, cut.repeated_bytes))
+            for segment, cut in cuts.items()
             if cut
         }
 
-    def at(self, sizes: Sizes, hardware: Hardware) -> Figures:
+    def at(self, sizes: Sizes, hardware: Hardware) -> _BodyCosts:
         work, seconds = iter(self._work(sizes)), {}
         for segment, kernels in zip(self.segments, self._kernels, strict=True):
             views = (len(segment.nodes) - len(kernels)) * hardware.view_seconds
@@ -75,7 +73,7 @@ class _Formulas:
                 hardware.kernel_seconds(*itertools.islice(work, 4)) for _ in kernels
             )
         sized = dict(zip(self._nodes, self._nbytes(sizes), strict=True))
-        return Figures(seconds, sized, {own: cut(sizes) for own, cut in self._cuts.items()})
+        return _BodyCosts(seconds, sized, {s: cut(sizes) for s, cut in self._cuts.items()})
 
 
 def _formulas(body: Body) -> _Formulas:
@@ -84,7 +82,7 @@ def _formulas(body: Body) -> _Formulas:
     return body.derived[_Formulas]
 
 
-class _Basis(NamedTuple):
+class _Reference(NamedTuple):
     """A segment at the sizes at which it is timed."""
 
     signature: int  # equal, across processes too, for the same kernels and shapes
@@ -96,78 +94,75 @@ class _Basis(NamedTuple):
 class Costing:
     def __init__(self, costs: CostModel) -> None:
         self.costs = costs
-        self._bases: weakref.WeakKeyDictionary[Body, dict[Segment, _Basis]] = (
+        self._references: weakref.WeakKeyDictionary[Body, dict[Segment, _Reference]] = (
             weakref.WeakKeyDictionary()
         )
-        self._met: weakref.WeakSet[Body] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[Body] = weakref.WeakSet()
 
     def knows(self, lowered: Lowered) -> bool:
-        return all(scope.body in self._met for scope in lowered.scopes)
+        return all(scope.body in self._seen for scope in lowered.scopes)
 
     def forget_times(self) -> None:
         """Makes every segment new again, since the cost model's times have been replaced."""
-        self._met.clear()
+        self._seen.clear()
 
-    def new_segments(self, microbatches: Iterable[tuple[Lowered, Sizes]]) -> list[_Basis]:
+    def new_segments(self, microbatches: Iterable[tuple[Lowered, Sizes]]) -> list[_Reference]:
         """Notes the sizes at which new graphs are first met, and returns their segments."""
-        new: set[Body] = set()
-        found: list[_Basis] = []
+        new_bodies: set[Body] = set()
+        segments: list[_Reference] = []
         for lowered, sizes in microbatches:
             bound = lowered.bind(sizes)
             for scope in lowered.scopes:
-                if scope.body not in self._bases:
-                    self._bases[scope.body] = self._basis(scope.body, bound[scope.binding])
-                if scope.body not in self._met:
-                    new.add(scope.body)
-                    found += self._bases[scope.body].values()
-        self._met.update(new)
-        return found
+                if scope.body not in self._references:
+                    self._references[scope.body] = self._references_of(
+                        scope.body, bound[scope.binding]
+                    )
+                if scope.body not in self._seen:
+                    new_bodies.add(scope.body)
+                    segments += self._references[scope.body].values()
+        self._seen.update(new_bodies)
+        return segments
 
-    def _basis(self, body: Body, sizes: Sizes) -> dict[Segment, _Basis]:
+    def _references_of(self, body: Body, sizes: Sizes) -> dict[Segment, _Reference]:
         fixed, formulas = at_sizes(body.graph, sizes), _formulas(body)
-        seconds, found = formulas.at(sizes, self.costs.hardware).seconds, {}
+        seconds, references = formulas.at(sizes, self.costs.hardware).seconds, {}
         for segment in formulas.segments:
             kernels = [fixed[node] for node in segment.nodes]
-            values = (value(item) for node in kernels for item in (*node.all_input_nodes, node))
-            kinds = [(item.shape, item.dtype) for item in values if torch.is_tensor(item)]
+            values = (value(x) for node in kernels for x in (*node.all_input_nodes, node))
+            kinds = [(x.shape, x.dtype) for x in values if torch.is_tensor(x)]
             signature = zlib.crc32(repr((list(map(kernel_name, kernels)), kinds)).encode())
-            found[segment] = _Basis(signature, kernels, seconds[segment], _label(kernels))
-        return found
+            references[segment] = _Reference(signature, kernels, seconds[segment], _label(kernels))
+        return references
 
-    def measure(self, segments: Sequence[_Basis]) -> dict[int, float]:
+    def measure(self, segments: Sequence[_Reference]) -> dict[int, float]:
         """Times what `new_segments` returned, and gives the seconds by signature."""
         known = self.costs.timings.segments
-        self.costs.calibrate(
-            n for own in segments if own.signature not in known for n in own.kernels
-        )
-        return {
-            own.signature: self.costs.segment_seconds(own.signature, own.kernels)
-            for own in segments
-        }
+        self.costs.calibrate(n for x in segments if x.signature not in known for n in x.kernels)
+        return {x.signature: self.costs.segment_seconds(x.signature, x.kernels) for x in segments}
 
     def signatures(self, lowered: Lowered) -> list[int]:
-        return [self._bases[call.scope.body][call.segment].signature for call in lowered.calls]
+        return [self._references[call.scope.body][call.segment].signature for call in lowered.calls]
 
-    def _figures(self, lowered: Lowered, sizes: Sizes) -> dict[tuple[Body, int], Figures]:
+    def _body_costs(self, lowered: Lowered, sizes: Sizes) -> dict[tuple[Body, int], _BodyCosts]:
         bound = lowered.bind(sizes)
         uses = dict.fromkeys((scope.body, scope.binding) for scope in lowered.scopes)
         return {(body, at): _formulas(body).at(bound[at], self.costs.hardware) for body, at in uses}
 
-    def load(self, lowered: Lowered, sizes: Sizes) -> Load:
-        figures = self._figures(lowered, sizes)
+    def summary(self, lowered: Lowered, sizes: Sizes) -> CostSummary:
+        costs = self._body_costs(lowered, sizes)
         uses = Counter((scope.body, scope.binding) for scope in lowered.scopes)
-        seconds = [count * sum(figures[key].seconds.values()) for key, count in uses.items()]
-        return Load(seconds, [size for own in figures.values() for size in own.nbytes.values()])
+        seconds = [count * sum(costs[key].seconds.values()) for key, count in uses.items()]
+        return CostSummary(seconds, [size for x in costs.values() for size in x.nbytes.values()])
 
     def operations(self, lowered: Lowered, sizes: Sizes, layout: Layout) -> tuple[Operation, ...]:
-        figures = self._figures(lowered, sizes)
-        of_scope = {scope: figures[scope.body, scope.binding] for scope in lowered.scopes}
+        costs = self._body_costs(lowered, sizes)
+        of_scope = {scope: costs[scope.body, scope.binding] for scope in lowered.scopes}
         timed: dict[tuple[Segment, int], tuple[float, int, Slicing, str]] = {}
 
-        def size(own: Value) -> int:
-            return of_scope[own.scope].nbytes[own.node]
+        def size(tensor: Value) -> int:
+            return of_scope[tensor.scope].nbytes[tensor.node]
 
-        found = []
+        operations = []
         for call, (inputs, weights, gradients, (gained, freed)) in zip(
             lowered.calls, _outlines(lowered), strict=True
         ):
@@ -176,14 +171,14 @@ class Costing:
                 timed[segment, scope.binding] = self._timed(call, of_scope[scope], layout)
             seconds, scratch, slicing, label = timed[segment, scope.binding]
             gain = sum(map(size, gained))
-            found.append(
+            operations.append(
                 Operation(
                     site.part,
                     site.stage,
                     segment.phase,
                     seconds,
                     inputs=tuple(
-                        [Input(producer, name, size(own)) for producer, name, own in inputs]
+                        [Input(producer, name, size(tensor)) for producer, name, tensor in inputs]
                     ),
                     is_collective=segment.collective is not None,
                     weights=weights,
@@ -195,27 +190,27 @@ class Costing:
                     collective=segment.collective or "all-reduce",
                 )
             )
-        return tuple(found)
+        return tuple(operations)
 
     def _timed(
-        self, call: Call, figures: Figures, layout: Layout
+        self, call: Call, costs: _BodyCosts, layout: Layout
     ) -> tuple[float, int, Slicing, str]:
         segment, hardware = call.segment, self.costs.hardware
-        basis, slicing = self._bases[call.scope.body][segment], Slicing()
+        reference, slicing = self._references[call.scope.body][segment], Slicing()
         if segment.collective:
             link, ranks = hardware.links.tensor, layout.parts[call.site.part].grid.tp
-            whole = max(figures.nbytes[node] for node in (*segment.inputs, *segment.nodes))
+            whole = max(costs.nbytes[node] for node in (*segment.inputs, *segment.nodes))
             is_sum = segment.collective == "all-reduce"
             seconds = (link.all_reduce_seconds if is_sum else link.gather_seconds)(whole, ranks)
         else:
-            known = self.costs.segment_seconds(basis.signature, basis.kernels)
-            seconds = known * (figures.seconds[segment] / (basis.by_formula or 1))
-        if segment in figures.cuts:
-            rows, most, repeated = figures.cuts[segment]
+            known = self.costs.segment_seconds(reference.signature, reference.kernels)
+            seconds = known * (costs.seconds[segment] / (reference.by_formula or 1))
+        if segment in costs.cuts:
+            rows, most, repeated = costs.cuts[segment]
             slicing = hardware.slicing(seconds, rows, repeated)
             slicing = replace(slicing, units=max(min(slicing.units, most), 1))
-        scratch = peak(_formulas(call.scope.body).lifetimes[segment], figures.nbytes)
-        return seconds, scratch, slicing, basis.label
+        scratch = peak(_formulas(call.scope.body).lifetimes[segment], costs.nbytes)
+        return seconds, scratch, slicing, reference.label
 
 
 class _Outline(NamedTuple):
@@ -234,13 +229,13 @@ def _outlines(lowered: Lowered) -> list[_Outline]:
             for index, call in enumerate(lowered.calls)
             for node in call.segment.outputs
         }
-        found = []
+        outlines = []
         for call, footprint in zip(lowered.calls, footprints(lowered.calls), strict=True):
             taken = dict.fromkeys(map(call.scope.resolve, call.segment.inputs))
-            inputs = [(producers[own], own.name, own) for own in taken if isinstance(own, Value)]
+            inputs = [(producers[x], x.name, x) for x in taken if isinstance(x, Value)]
             weights, gradients = call.reads("parameter"), call.reads("gradient")
-            found.append(_Outline(inputs, weights, gradients, footprint))
-        lowered.derived[_Outline] = found
+            outlines.append(_Outline(inputs, weights, gradients, footprint))
+        lowered.derived[_Outline] = outlines
     return lowered.derived[_Outline]
 
 

@@ -33,9 +33,9 @@ def _of_body(body: Body) -> int:
 
 
 def check_graphs(fingerprints: Sequence[object], replica_size: int) -> None:
-    for rank, own in enumerate(fingerprints):
+    for rank, graphs in enumerate(fingerprints):
         first = rank - rank % replica_size
-        if own != fingerprints[first]:
+        if graphs != fingerprints[first]:
             raise CaptureError(
                 f"Ranks {first} and {rank} traced different graphs from the same batch. Build the "
                 "same model on every rank, with a forward that does not depend on the rank."

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from optimus_fx.capture.template import Joint
 from optimus_fx.capture.trace import layer_call
 from optimus_fx.clock import is_reproducible
-from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.cost.hardware import Cluster
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.graphs import (
@@ -80,19 +80,19 @@ class _Variant(NamedTuple):
     weights: tuple[tuple[str, Placement], ...]  # by their places among the template's inputs
 
 
-def lowering_key(sample: Sample, layout: Layout) -> object:
+def lowering_key(traced: TracedMicrobatch, layout: Layout) -> object:
     """Microbatches with equal keys can share the result of `lower`."""
-    return sample.analysis, sample.cached, multiples(sample, layout)
+    return traced.analysis, traced.cached, multiples(traced, layout)
 
 
-def lower(sample: Sample, layout: Layout, target: Target) -> Lowered:
+def lower(traced: TracedMicrobatch, layout: Layout, target: Target) -> Lowered:
     """Places the record on stages, and runs the passes on it and on its templates."""
-    analysis, divided = sample.analysis, multiples(sample, layout)
+    analysis, divided = traced.analysis, multiples(traced, layout)
     graph = place(analysis.trace.graph, locate(layout, analysis.flow, analysis.part_of))
     for part, frozen in analysis.frozen.items() if target.plan.encoder_cache else ():
         positions = [analysis.flow.position[node] for node in frozen.features]
-        (take_features if part in sample.cached else keep_features)(graph, part, positions)
-    graph, sizes = graph_in_shares(graph, divided), shares(sample.sizes, divided)
+        (take_features if part in traced.cached else keep_features)(graph, part, positions)
+    graph, sizes = graph_in_shares(graph, divided), shares(traced.sizes, divided)
     streams = {
         node: dim
         for node in filter(is_layer, operations(graph))
@@ -120,15 +120,15 @@ def _run_passes(
     return Body(graph, cut_segments(graph, layout))
 
 
-def multiples(sample: Sample, layout: Layout) -> Multiples:
+def multiples(traced: TracedMicrobatch, layout: Layout) -> Multiples:
     """The varying sizes that sequence parallelism divides in this microbatch."""
-    found: dict[sympy.Symbol, int] = {}
-    for node in sample.analysis.trace.layers if layout.sequence_parallel else ():
-        tp, sizes = layout.parts[sample.analysis.part_of[node]].grid.tp, value(node)[0].shape
-        dim = token_dimension([evaluate(size, sample.sizes) for size in sizes], tp)
+    divisor_of: dict[sympy.Symbol, int] = {}
+    for node in traced.analysis.trace.layers if layout.sequence_parallel else ():
+        tp, sizes = layout.parts[traced.analysis.part_of[node]].grid.tp, value(node)[0].shape
+        dim = token_dimension([evaluate(size, traced.sizes) for size in sizes], tp)
         if tp > 1 and dim is not None and isinstance(sizes[dim], sympy.Symbol):
-            found[sizes[dim]] = math.lcm(tp, found.get(sizes[dim], 1))
-    return tuple(found.items())
+            divisor_of[sizes[dim]] = math.lcm(tp, divisor_of.get(sizes[dim], 1))
+    return tuple(divisor_of.items())
 
 
 def _stream(layer: Node, layout: Layout, divided: Multiples) -> int | None:
@@ -159,12 +159,12 @@ def _with_layers(
     sizes: Sizes,
 ) -> Lowered:
     """Puts the segments of each layer's template in the place of its two nodes."""
-    record, scopes, found = Scope(body, 0), {}, []
+    record, scopes, segment_calls = Scope(body, 0), {}, []
     bindings: dict[tuple[Size, ...], int] = {}
     for segment in body.segments:
         node = segment.nodes[0]
         if not is_layer(node):
-            found.append(Call(segment, record, segment.site))
+            segment_calls.append(Call(segment, record, segment.site))
             continue
         call, is_forward = layer_call(node), calls(node, layer_forward)
         if is_forward:
@@ -178,7 +178,7 @@ def _with_layers(
             scopes[call] = Scope(template, binding, 1 + node.meta["draw"], origin(node).module)
         scope = scopes[call]
         connect(record, scope, node)
-        found += [
+        segment_calls += [
             Call(inner, scope, site(node))
             for inner in scope.body.segments
             if (inner.phase == "F") == is_forward
@@ -191,7 +191,7 @@ def _with_layers(
 
     loss = record.resolve(result(body.graph))
     assert isinstance(loss, Value)
-    return Lowered(found, loss, bind)
+    return Lowered(segment_calls, loss, bind)
 
 
 def _variant(forward: Node, layout: Layout, stream: int | None) -> _Variant:

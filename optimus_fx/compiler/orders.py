@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from optimus_fx.compiler.costing import Load
+from optimus_fx.compiler.costing import CostSummary
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.ir.sizes import Sizes
 from optimus_fx.passes.calls import Lowered
@@ -24,7 +24,7 @@ class Order(NamedTuple):
 
     step: CompiledStep
     sizes: StepSizes
-    loads: Sequence[Load]
+    summaries: Sequence[CostSummary]
 
 
 class Orders:
@@ -45,11 +45,11 @@ class Orders:
         return self._kept.get((key, sizes))
 
     def close_enough(
-        self, key: Key, loads: Sequence[Load], has_bubbles: bool, memory_limit: int
+        self, key: Key, summaries: Sequence[CostSummary], has_bubbles: bool, memory_limit: int
     ) -> Order | None:
-        """An order that fits in memory at these loads, and is about as quick as a new one."""
+        """An order that fits in memory at these summaries, and is about as quick as a new one."""
         for order in [self._kept[entry] for entry in list(self._kept) if entry[0] == key][::-1]:
-            pairs = list(zip(loads, order.loads, strict=True))
+            pairs = list(zip(summaries, order.summaries, strict=True))
             growth = max(1, *(_growth(*pair) for pair in pairs))
             peak = order.step.timeline.fullest.at_peak
             grown = (
@@ -78,11 +78,11 @@ class Orders:
             self._searches += 1
 
 
-def _growth(new: Load, old: Load) -> float:
+def _growth(new: CostSummary, old: CostSummary) -> float:
     """The largest factor by which a tensor has grown, which bounds the growth of the peak."""
     return max(now / then for now, then in zip(new.nbytes, old.nbytes, strict=True) if then)
 
 
-def _is_close(new: Load, old: Load) -> bool:
+def _is_close(new: CostSummary, old: CostSummary) -> bool:
     moved = sum(abs(now - then) for now, then in zip(new.seconds, old.seconds, strict=True))
     return moved <= _TOLERANCE * sum(old.seconds)

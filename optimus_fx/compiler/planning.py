@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from optimus_fx.compiler.analysis import Analysis, Sample
+from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch
 from optimus_fx.compiler.lowering import Target
 from optimus_fx.compiler.subject import ModelSubject
 from optimus_fx.cost.model import CostModel
@@ -32,7 +32,7 @@ def empty_layout(plan: Plan, world_size: int) -> Layout:
 
 
 def plan_layout(
-    layout: Layout, microbatches: Sequence[Sample], target: Target, costs: CostModel
+    layout: Layout, microbatches: Sequence[TracedMicrobatch], target: Target, costs: CostModel
 ) -> Layout:
     """Extends `layout` to cover `microbatches`. The first call settles chunks and recompute."""
     plan, links = target.plan, costs.hardware.links
@@ -56,7 +56,10 @@ def plan_layout(
 
 
 def choose_llm(
-    microbatches: Sequence[Sample], target: Target, sizes: Collection[int], prefers_replicas: bool
+    microbatches: Sequence[TracedMicrobatch],
+    target: Target,
+    sizes: Collection[int],
+    prefers_replicas: bool,
 ) -> tuple[Plan, str]:
     """Returns the plan with an `llm` whose replicas have one of these `sizes`, and the planner's
     table. If it `prefers_replicas`, plain DP wins whenever it fits with no recomputation."""
@@ -69,7 +72,7 @@ def choose_llm(
         (only,) = replace(space, plan=replicas)
         if not schedule(subject.work(only), request, effort=0).excess(request.memory_limit):
             return replicas, ""
-    candidates = [one for one in space if one.llm.size in sizes]
+    candidates = [candidate for candidate in space if candidate.llm.size in sizes]
     note = "" if world_size in sizes else _RESTRICTED.format(sizes=list(sizes))
     if not candidates:
         raise PlanError(f"No layout of the LLM fits Plan.encoder.{note}")
@@ -97,8 +100,8 @@ def _space(subject: ModelSubject, layout: Layout, plan: Plan) -> Space:
             if name in layout.parts:
                 encoders[name] = layout.parts[name].grid
             elif name not in encoders:
-                own = None if name == LLM else _requested(plan, analysis, name)
-                encoders[name] = grid_of(own)
+                parallel = None if name == LLM else _requested(plan, analysis, name)
+                encoders[name] = grid_of(parallel)
     del encoders[LLM]
     return Space(plan, layout.world_size, len(subject.layers[LLM]), encoders)
 

@@ -9,7 +9,7 @@ import torch
 
 from optimus_fx.capture.decisions import Tracing
 from optimus_fx.clock import collector_paused
-from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.lowering import uses_inductor
 from optimus_fx.cost.model import CostModel
 from optimus_fx.ir.program import Action, Program, Task
@@ -34,28 +34,32 @@ class CompiledStep:
     layout: Layout
     costs: CostModel
     device: torch.device
-    samples: Sequence[Sample]
+    microbatches: Sequence[TracedMicrobatch]
     lowered: Sequence[Lowered]
     signatures: Sequence[Sequence[int]]  # of each call's segment, under which it is timed
     order: Timeline
     ranking: str = ""  # the planner's table, if it chose the LLM's plan
     history: Sequence[Tracing] = ()
     inlined: Sequence[str] = ()
-    own_work: Callable[[], Work] | None = None  # if the order was made for other sizes
+    actual_work: Callable[[], Work] | None = None  # if the order was made for other sizes
     _written: dict[object, Any] = field(default_factory=dict)  # what follows from the order
 
     def rescheduled(self, timeline: Timeline) -> "CompiledStep":
-        return replace(self, order=timeline, own_work=None, _written={})
+        return replace(self, order=timeline, actual_work=None, _written={})
 
     @functools.cached_property
     def timeline(self) -> Timeline:
         """As predicted at this step's own sizes."""
-        return self.order if self.own_work is None else retime(self.own_work(), self.order.policy)
+        return (
+            self.order
+            if self.actual_work is None
+            else retime(self.actual_work(), self.order.policy)
+        )
 
     @functools.cached_property
     def sizes(self) -> list[list[Sizes]]:
         """Of each microbatch, for each binding."""
-        return [own.bind(x.sizes) for own, x in zip(self.lowered, self.samples, strict=True)]
+        return [own.bind(x.sizes) for own, x in zip(self.lowered, self.microbatches, strict=True)]
 
     @property
     def program(self) -> Program:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from cachetools import LRUCache
 from torch.fx import Node
 
-from optimus_fx.compiler.analysis import Analysis, Sample
+from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch
 from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.lowering import Target, lower, lowering_key
 from optimus_fx.compiler.workload import OPTIMIZER_COPIES, work_of
@@ -42,14 +42,14 @@ class ModelSubject:
     def __init__(
         self,
         layout: Layout,
-        microbatches: Sequence[Sample],
+        microbatches: Sequence[TracedMicrobatch],
         target: Target,
         costs: CostModel,
         links: Links | None = None,
     ) -> None:
         # The trace that uses the most of the model decides the stage cuts.
-        firsts = {sample.analysis: sample for sample in reversed(microbatches)}
-        in_order = dict.fromkeys(sample.analysis for sample in microbatches)
+        firsts = {traced.analysis: traced for traced in reversed(microbatches)}
+        in_order = dict.fromkeys(traced.analysis for traced in microbatches)
         self.analyses = sorted(in_order, key=lambda analysis: -len(analysis.part_of))
         self.largest = firsts[self.analyses[0]]
         self.layers = layers_of_parts(self.analyses[0].flow, self.analyses[0].part_of)
@@ -62,10 +62,10 @@ class ModelSubject:
         self._lowered: LRUCache[object, Lowered] = LRUCache(_MOST_LOWERED)
         self._totals: dict[object, Layers | PlanError] = {}
 
-    def step_of(self, candidate: Candidate) -> Sequence[Sample]:
+    def step_of(self, candidate: Candidate) -> Sequence[TracedMicrobatch]:
         return self._microbatches
 
-    def typical_of(self, candidate: Candidate) -> Sample:
+    def typical_of(self, candidate: Candidate) -> TracedMicrobatch:
         """The microbatch that stands for all in the estimate."""
         return self.largest
 
@@ -110,14 +110,14 @@ class ModelSubject:
         return replace(work, reorders_reductions=True)
 
     def _costed(
-        self, sample: Sample, layout: Layout, llm: Grid
+        self, traced: TracedMicrobatch, layout: Layout, llm: Grid
     ) -> tuple[Lowered, tuple[Operation, ...]]:
         self._costs.hardware = replace(self._costs.hardware, links=self._links(llm.pp, llm.tp))
-        if (key := (id(layout), lowering_key(sample, layout))) not in self._lowered:
-            self._lowered[key] = lower(sample, layout, self._target)
+        if (key := (id(layout), lowering_key(traced, layout))) not in self._lowered:
+            self._lowered[key] = lower(traced, layout, self._target)
         lowered = self._lowered[key]
-        self._costing.measure(self._costing.new_segments([(lowered, sample.sizes)]))
-        return lowered, self._costing.operations(lowered, sample.sizes, layout)
+        self._costing.measure(self._costing.new_segments([(lowered, traced.sizes)]))
+        return lowered, self._costing.operations(lowered, traced.sizes, layout)
 
     def sketch(self, candidate: Candidate) -> Sketch:
         llm, microbatches = candidate.llm, self.step_of(candidate)
@@ -139,12 +139,12 @@ class ModelSubject:
 
     def _layer_totals(self, part: str, candidate: Candidate) -> Layers:
         """One lowering serves all parts at a TP degree, unless some part has too few heads."""
-        tp, sample = candidate.grids[part].tp, self.typical_of(candidate)
-        key = part, tp, candidate.recompute, sample.sizes
+        tp, traced = candidate.grids[part].tp, self.typical_of(candidate)
+        key = part, tp, candidate.recompute, traced.sizes
         if key not in self._totals:
             for widths in (dict.fromkeys(self.layers, tp), {part: tp}):
                 try:
-                    self._sum_layers(widths, candidate, sample)
+                    self._sum_layers(widths, candidate, traced)
                     break
                 except PlanError as error:
                     self._totals[key] = error
@@ -152,20 +152,22 @@ class ModelSubject:
             raise Infeasible(str(totals), UNEVEN_HEADS)
         return totals
 
-    def _sum_layers(self, widths: Mapping[str, int], candidate: Candidate, sample: Sample) -> None:
+    def _sum_layers(
+        self, widths: Mapping[str, int], candidate: Candidate, traced: TracedMicrobatch
+    ) -> None:
         """Lowers the model with these TP degrees and a single stage, and sums it layer by layer."""
         grids = {name: Grid(tp=widths.get(name, 1)) for name in candidate.grids}
         flat = Candidate(grids.pop(LLM), tuple(grids.items()), candidate.recompute)
-        layout = self.layout_of(flat, [sample.analysis])
-        lowered, operations = self._costed(sample, layout, candidate.llm)
+        layout = self.layout_of(flat, [traced.analysis])
+        lowered, operations = self._costed(traced, layout, candidate.llm)
         for part, paths in self.layers.items():
             loads: list[Load] = []
             for indices in _by_layer(part, paths, lowered.calls, operations):
                 is_skipped = loads and not indices  # then it is taken to be like the one before
                 loads.append(
-                    loads[-1] if is_skipped else _load(indices, operations, layout, sample)
+                    loads[-1] if is_skipped else _load(indices, operations, layout, traced)
                 )
-            key = part, widths.get(part, 1), candidate.recompute, sample.sizes
+            key = part, widths.get(part, 1), candidate.recompute, traced.sizes
             self._totals[key] = Layers(loads)
 
 
@@ -175,23 +177,23 @@ def _by_layer(
     """The indices of each layer's operations. What lies outside the layers joins a neighbour."""
     index_of = {path: index for index, path in enumerate(paths)}
     current = {False: 0, True: max(len(paths) - 1, 0)}
-    found = defaultdict(list)
+    indices = defaultdict(list)
     for index, (call, operation) in enumerate(zip(calls, operations, strict=True)):
         if operation.part == part:
             backward = operation.phase != "F"
             current[backward] = index_of.get(call.site.layer or "", current[backward])
-            found[current[backward]].append(index)
-    return [found[layer] for layer in range(max(len(paths), 1))]
+            indices[current[backward]].append(index)
+    return [indices[layer] for layer in range(max(len(paths), 1))]
 
 
 def _load(
-    indices: list[int], operations: Sequence[Operation], layout: Layout, sample: Sample
+    indices: list[int], operations: Sequence[Operation], layout: Layout, traced: TracedMicrobatch
 ) -> Load:
-    own = [operations[index] for index in indices]
-    names = frozenset().union(*(operation.weights for operation in own))
+    selected = [operations[index] for index in indices]
+    names = frozenset().union(*(operation.weights for operation in selected))
     held = gathered = reduced = masters = 0
     for name in names:
-        _, dtype, master, trains = sample.analysis.trace.weights[name]
+        _, dtype, master, trains = traced.analysis.trace.weights[name]
         count = math.prod(layout.parameters[name].local_shape)
         held += count * dtype.itemsize
         gathered += count * dtype.itemsize * trains
@@ -201,7 +203,7 @@ def _load(
     later = (one for one in operations[max(forward, default=0) + 1 :] if one.phase == "F")
     taken = (sum(item.nbytes for item in one.inputs if item.producer in forward) for one in later)
     return Load.of(
-        zip(indices, own, strict=True),
+        zip(indices, selected, strict=True),
         output=next(filter(None, taken), 0),
         gathered=gathered,
         reduced=reduced,

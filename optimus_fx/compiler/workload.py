@@ -50,16 +50,16 @@ def _syncs(
 
 def _resident(layout: Layout, synced: Collection[int]) -> tuple[dict[str, int], ...]:
     """Of each row's first rank. The others hold as much."""
-    rows: list[Counter[str]] = [Counter() for _ in range(layout.llm.pp)]
+    by_pp_rank: list[Counter[str]] = [Counter() for _ in range(layout.llm.pp)]
     for index, bucket in enumerate(layout.buckets):
         owner = "LLM" if bucket.part == LLM else "encoder"
         trained = bucket.master_bytes * (index in synced)
         holders = len(bucket.ranks) * layout.replicas
         for rank in (rank for rank in bucket.ranks if rank % layout.llm.tp == 0):
-            row = rows[rank // layout.llm.tp]
-            row[f"{owner} weights"] += bucket.nbytes
-            row[f"{owner} gradients"] += trained
+            held = by_pp_rank[rank // layout.llm.tp]
+            held[f"{owner} weights"] += bucket.nbytes
+            held[f"{owner} gradients"] += trained
             if bucket.master_bytes != bucket.nbytes:
-                row["master weights"] += bucket.master_bytes // holders
-            row["optimizer state"] += OPTIMIZER_COPIES * trained // holders
-    return tuple(map(dict, rows))
+                held["master weights"] += bucket.master_bytes // holders
+            held["optimizer state"] += OPTIMIZER_COPIES * trained // holders
+    return tuple(map(dict, by_pp_rank))

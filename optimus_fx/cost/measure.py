@@ -22,9 +22,9 @@ def can_measure(node: Node, device: torch.device) -> bool:
 def time_kernel(node: Node, device: torch.device) -> float | None:
     """None if the kernel rejects made-up inputs."""
 
-    def make(item: Node) -> torch.Tensor:
-        like = value(item)
-        if is_bounds(item, node):
+    def make(arg: Node) -> torch.Tensor:
+        like = value(arg)
+        if is_bounds(arg, node):
             return even_bounds(shape(node.args[0])[2], len(like))
         fill = 0.01 if like.is_floating_point() else 0  # zero is always a valid index
         return storage_like(like, device).fill_(fill).as_strided(like.shape, like.stride())
@@ -37,10 +37,10 @@ def time_kernel(node: Node, device: torch.device) -> float | None:
         return None
 
 
-def is_bounds(item: Node, reader: Node) -> bool:
+def is_bounds(node: Node, reader: Node) -> bool:
     """Whether it gives attention its windows."""
-    is_integer = is_tensor(value(item)) and value(item).dtype in (torch.int32, torch.int64)
-    return "attention" in kernel_name(reader) and is_integer and len(shape(item)) == 1
+    is_integer = is_tensor(value(node)) and value(node).dtype in (torch.int32, torch.int64)
+    return "attention" in kernel_name(reader) and is_integer and len(shape(node)) == 1
 
 
 def even_bounds(tokens: int, count: int) -> torch.Tensor:

@@ -130,7 +130,7 @@ class CostModel:
 
 
 def _key(node: Node) -> Hashable:
-    def describe(item: Node) -> Argument:
-        return value(item).shape, value(item).stride(), value(item).dtype
+    def describe(arg: Node) -> Argument:
+        return value(arg).shape, value(arg).stride(), value(arg).dtype
 
     return node.target, repr(map_arg((node.args, node.kwargs), describe))

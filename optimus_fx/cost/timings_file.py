@@ -37,14 +37,14 @@ def read_timings(path: Path) -> Timings:
 
 def _timings_from(content: Any) -> Timings:
     links = {
-        name: Link(_number(own["latency"]), _number(own["bandwidth"], 1), _number(own["slowdown"]))
-        for name, own in content["links"].items()
+        name: Link(_number(x["latency"]), _number(x["bandwidth"], 1), _number(x["slowdown"]))
+        for name, x in content["links"].items()
     }
     segments = {int(key): _number(seconds) for key, seconds in content["segments"].items()}
     return Timings(Links(**links), segments, _number(content["scale"], 1e-6))
 
 
-def _number(item: Any, least: float = 0.0) -> float:
-    if not least <= item < math.inf:
-        raise ValueError(f"{item} is out of range")
-    return float(item)
+def _number(number: Any, least: float = 0.0) -> float:
+    if not least <= number < math.inf:
+        raise ValueError(f"{number} is out of range")
+    return float(number)

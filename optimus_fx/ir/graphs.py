@@ -248,13 +248,13 @@ def emit(
 
 def ancestors(nodes: Iterable[Node], follow: Callable[[Node], bool] = bool) -> set[Node]:
     """`nodes` and all that they depend on, going only through nodes that pass `follow`."""
-    found, pending = set(), list(nodes)
+    seen, pending = set(), list(nodes)
     while pending:
         node = pending.pop()
-        if node not in found:
-            found.add(node)
+        if node not in seen:
+            seen.add(node)
             pending += node.all_input_nodes if follow(node) else []
-    return found
+    return seen
 
 
 def remove_dead_nodes(graph: Graph) -> None:

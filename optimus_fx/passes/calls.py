@@ -72,7 +72,7 @@ class Call(NamedTuple):
 
     def reads(self, kind: SourceKind) -> frozenset[str]:
         inputs = map(self.scope.resolve, self.segment.inputs)
-        return frozenset(own.name for own in inputs if type(own) is Source and own.kind == kind)
+        return frozenset(x.name for x in inputs if type(x) is Source and x.kind == kind)
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,13 +31,13 @@ def footprints(microbatch: Sequence[Call]) -> list[Footprint]:
         for node in (call.segment.nodes[:1] if call.scope.draw else call.segment.nodes)
     }
 
-    def storage_of(own: object, home: Home) -> Storage | None:
+    def storage_of(tensor: object, home: Home) -> Storage | None:
         """None for weights, gradient totals and the batch. What is received is its own copy."""
-        while isinstance(own, Value):
-            scope, node = own
+        while isinstance(tensor, Value):
+            scope, node = tensor
             if homes.get(scope if scope.draw else node) != home or not _is_alias(node):
-                return own, home
-            own = scope.resolve(node.all_input_nodes[0])
+                return tensor, home
+            tensor = scope.resolve(node.all_input_nodes[0])
         return None
 
     first: dict[Storage, int] = {}
@@ -49,11 +49,11 @@ def footprints(microbatch: Sequence[Call]) -> list[Footprint]:
                 is_owed = storage in last and microbatch[last[storage]].segment.phase == "W"
                 if segment.phase == "W" or not is_owed:
                     last[storage] = index
-    found = [Footprint([], []) for _ in microbatch]
+    by_call = [Footprint([], []) for _ in microbatch]
     for storage, index in first.items():
-        found[index].gained.append(storage[0])
-        found[last[storage]].freed.append(storage[0])
-    return found
+        by_call[index].gained.append(storage[0])
+        by_call[last[storage]].freed.append(storage[0])
+    return by_call
 
 
 def _is_alias(node: Node) -> bool:
@@ -85,17 +85,17 @@ def _copies(reshape: Node) -> bool:
 
 def lifetimes(segment: Segment) -> list[tuple[Node, int, int]]:
     """Each of the segment's own tensors, and the kernels at which it is made and last read."""
-    own, count = set(segment.nodes), len(segment.nodes)
+    members, count = set(segment.nodes), len(segment.nodes)
     dies: dict[Node, int] = defaultdict(int)
     uses = [
-        (item, index)
+        (tensor, index)
         for index, node in enumerate(segment.nodes)
-        for item in (node, *node.all_input_nodes)
+        for tensor in (node, *node.all_input_nodes)
     ]
-    for item, index in (*uses, *((output, count) for output in segment.outputs)):
-        while item in own and _is_alias(item):
-            item = item.all_input_nodes[0]
-        dies[item] = index
+    for tensor, index in (*uses, *((output, count) for output in segment.outputs)):
+        while tensor in members and _is_alias(tensor):
+            tensor = tensor.all_input_nodes[0]
+        dies[tensor] = index
     return [(n, index, dies[n]) for index, n in enumerate(segment.nodes) if not _is_alias(n)]
 
 

@@ -241,11 +241,11 @@ def _stream(node: Node) -> tuple[int, bool] | None:
 
 
 def segment_of(phase: Phase, nodes: Sequence[Node]) -> Segment:
-    own = set(nodes)
-    inputs = [item for node in nodes for item in node.all_input_nodes if item not in own]
+    members = set(nodes)
+    inputs = [arg for node in nodes for arg in node.all_input_nodes if arg not in members]
     if any(map(_stream, nodes)):
         inputs += [add_source(nodes[0].graph, s, blank((), torch.int64)) for s in (SEED, TP_RANK)]
     if any(map(symbolic_arguments, nodes)):
         inputs.append(add_source(nodes[0].graph, SIZES, blank((), torch.int64)))
-    outputs = [node for node in nodes if not own.issuperset(node.users)]
+    outputs = [node for node in nodes if not members.issuperset(node.users)]
     return Segment(phase, tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs))

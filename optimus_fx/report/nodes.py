@@ -21,10 +21,10 @@ def before_table(
     step: CompiledStep, rank: int | None, parts: Collection[str], microbatch: int
 ) -> str:
     """Lists the traced kernels, timed as if one device ran the unsharded microbatch."""
-    layout, sample = step.layout, step.samples[microbatch]
-    analysis = sample.analysis
+    layout, traced = step.layout, step.microbatches[microbatch]
+    analysis = traced.analysis
     graph = place(analysis.trace.graph, locate(layout, analysis.flow, analysis.part_of))
-    at_position = {analysis.flow.position[node]: inner for node, inner in sample.kernels().items()}
+    at_position = {analysis.flow.position[node]: inner for node, inner in traced.kernels().items()}
     seconds, rows, clock = functools.cache(step.costs.kernel_seconds), [], 0.0
     for outer in operations(graph):
         at, within = site(outer), origin(outer).module if is_layer(outer) else ""

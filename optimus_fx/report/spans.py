@@ -49,7 +49,7 @@ def _spans(timeline: Timeline) -> Iterator[Span]:
             yield _span(timeline, event)
     for start, end, kind, transfer, _ in timeline.syncs:
         name = f"{kind} {transfer.syncs[0].part}:{transfer.syncs[0].stage}"
-        yield from (Span(row, DATA_LINK, "DP", name, start, end) for row in transfer.pp_ranks)
+        yield from (Span(rank, DATA_LINK, "DP", name, start, end) for rank in transfer.pp_ranks)
 
 
 def _span(timeline: Timeline, event: Event) -> Span:

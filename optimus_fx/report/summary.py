@@ -21,7 +21,7 @@ def summary(step: CompiledStep, rank: int | None) -> str:
     pp_ranks = range(layout.llm.pp) if rank is None else [rank % layout.llm.size // layout.llm.tp]
     peak = max(timeline.memory[pp_rank].peak for pp_rank in pp_ranks)
     heading = (
-        f"{layout.world_size} ranks, {len(step.samples)} microbatches a replica, "
+        f"{layout.world_size} ranks, {len(step.microbatches)} microbatches a replica, "
         f"{schedule_name(timeline)}, fill={step.plan.fill!r}, recompute={layout.recompute!r}.\n"
         f"Predicted step: {timeline.seconds * 1e3:,.1f} ms (lower bound "
         f"{lower_bound(timeline.passes) * 1e3:,.1f} ms). Peak memory a rank: {in_bytes(peak)}.\n"
@@ -78,7 +78,7 @@ def _notes(step: CompiledStep) -> str:
                 f"{module}: {reason}."
             )
     opaque: dict[str, dict[str, None]] = {}
-    for trace in dict.fromkeys(sample.analysis.trace for sample in step.samples):
+    for trace in dict.fromkeys(traced.analysis.trace for traced in step.microbatches):
         for node in trace.layers:
             for path, reason in layer_call(node).joint.opaque.items():
                 module = joined(origin(node).module, path) or "a function"
@@ -88,6 +88,6 @@ def _notes(step: CompiledStep) -> str:
         notes.append(f"{who} opaque, and so not sharded or sliced: {reason}.")
     for module in step.inlined:
         notes.append(f"No template, so it is recorded operator by operator, for {module}.")
-    if step.own_work is not None:
+    if step.actual_work is not None:
         notes.append("It took an earlier step's order. The other views have that step's times.")
     return "\n".join(notes)

@@ -28,7 +28,7 @@ def table(
     if view not in VIEWS:
         raise ValueError(f"view must be one of {VIEWS}, not {view!r}.{suggest(view, VIEWS)}")
     check_index("rank", rank, step.layout.world_size)
-    check_index("microbatch", microbatch, len(step.samples))
+    check_index("microbatch", microbatch, len(step.microbatches))
     if measured and rank is not None and rank not in measured.times:
         profiled = spans_of(list(measured.times))
         raise ValueError(f"This rank's profile has ranks {profiled}, its replica.")

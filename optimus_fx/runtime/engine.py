@@ -14,7 +14,7 @@ from torch import nn
 from optimus_fx.capture.batch import LIST_ADVICE, Microbatch
 from optimus_fx.capture.record import Record
 from optimus_fx.clock import is_reproducible
-from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.compiler import Compiler
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import Links
@@ -31,11 +31,11 @@ from optimus_fx.runtime.ranks.agreement import (
     begin_step,
     check_reports,
     check_starts,
-    own_counts,
+    replica_counts,
     replica_sizes,
 )
-from optimus_fx.runtime.ranks.rehearsal import Rehearsal
-from optimus_fx.runtime.ranks.relay import Relay
+from optimus_fx.runtime.ranks.null_transport import NullTransport
+from optimus_fx.runtime.ranks.step_transport import StepTransport
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.records import StepRecords
 from optimus_fx.runtime.timing import learning
@@ -52,7 +52,7 @@ logger = logging.getLogger("optimus_fx")
 
 
 @dataclass
-class _Draft:
+class _PendingStep:
     """What a rank has worked out of a step so far."""
 
     backward: bool
@@ -61,7 +61,7 @@ class _Draft:
     microbatches: list[Microbatch]
     is_idle: bool  # whether they are only borrowed from another replica
     records: list[Record] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    traced: list[TracedMicrobatch] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
     step: CompiledStep | None = None
     ready: float = 0.0  # when it had brought its batch
@@ -79,7 +79,7 @@ class Engine:
         self._executor, self._probe = Executor(model, self.store, world), LinkProbe(world)
         self._has_trained = self._is_promised = self._has_warned = False
         self._knows_links = is_reproducible()
-        self._rehearsed: weakref.WeakKeyDictionary[Segment, set[object]] = (
+        self._launched: weakref.WeakKeyDictionary[Segment, set[object]] = (
             weakref.WeakKeyDictionary()
         )
         self._form_replicas()
@@ -144,37 +144,37 @@ class Engine:
         world, arrived = self.world, time.perf_counter()
         microbatches, is_idle = begin_step(world, cut, self.store.take_changes())
         waited = time.perf_counter() - arrived  # for a rank whose loader is late
-        draft = _Draft(backward, profile, is_dry, microbatches, is_idle)
+        pending = _PendingStep(backward, profile, is_dry, microbatches, is_idle)
         if self.compiler.plan.llm is None:
-            self._choose_llm(draft.microbatches)
-        reports = self._record(draft)
+            self._choose_llm(pending.microbatches)
+        reports = self._record(pending)
         if uncut is not None and any(report.must_not_cut for report in reports):
             self._warn_of_uncut_dict()
             return self.prepare(uncut, backward, profile, is_dry)
-        waited += time.perf_counter() - draft.ready
+        waited += time.perf_counter() - pending.ready
         if self.features and any(report.has_stale_features for report in reports):
             self.features.clear()
-            reports = world.agree(lambda: self._report(draft))
+            reports = world.agree(lambda: self._report(pending))
         check_reports(reports, self.layout.llm.size)
         of_replicas = reports[:: len(self.replica)]
-        pooled = own_counts(of_replicas, world.rank // len(self.replica))
+        pooled = replica_counts(of_replicas, world.rank // len(self.replica))
         is_new = not all(report.is_compiled for report in reports)
-        step = self._compile(draft) if is_new else draft.step
+        step = self._compile(pending) if is_new else pending.step
         assert step is not None
         self.store.refresh()
         prepared = Prepared(
             step,
-            records=draft.records,
-            lookups=draft.lookups,
+            records=pending.records,
+            lookups=pending.lookups,
             reports=of_replicas,
-            pooled=pooled or [[1.0] * len(draft.records[0].pooling.counts)],
-            is_idle=draft.is_idle,
+            pooled=pooled or [[1.0] * len(pending.records[0].pooling.counts)],
+            is_idle=pending.is_idle,
             backward=backward,
             is_profiled=any(report.is_profiled for report in reports),
             waited=0.0 if is_new else waited,
         )
         if is_new and world.device.type == "cuda" and world.size > 1:
-            world.agree(lambda: self._rehearse_new_kernels(prepared))
+            world.agree(lambda: self._dry_run_new_kernels(prepared))
         return prepared
 
     def _warn_of_uncut_dict(self) -> None:
@@ -198,98 +198,100 @@ class Engine:
             self.replica,
         )
 
-    def _record(self, draft: _Draft) -> list[Report]:
+    def _record(self, pending: _PendingStep) -> list[Report]:
         """Collective. A replica of one rank has nothing to share, and so takes one exchange."""
         world, made = self.world, []
 
         def start() -> Start:
-            made.append(self._records(draft.microbatches, draft.backward, draft.is_dry))
+            made.append(self._records(pending.microbatches, pending.backward, pending.is_dry))
             checksums = (
-                [own.checksums() for own in draft.microbatches] if len(self.replica) > 1 else []
+                [x.checksums() for x in pending.microbatches] if len(self.replica) > 1 else []
             )
             return Start(checksums, made[0].unknown, torch.initial_seed())
 
         def report() -> Report:
             if len(self.replica) == 1:
                 start()
-                draft.records = made[0].gathered()
-            return self._report(draft)
+                pending.records = made[0].gathered()
+            return self._report(pending)
 
         if len(self.replica) > 1:
             starts = world.agree(start)
             check_starts(starts, len(self.replica))
-            if any(own.unknown for own in starts):
+            if any(x.unknown for x in starts):
                 unknown = sorted(set().union(*(starts[rank].unknown for rank in self.replica)))
                 seeds = [starts[rank].seed for rank in self.replica]
                 world.agree(lambda: made[0].trace(unknown, seeds))
-            draft.records = made[0].gathered()
+            pending.records = made[0].gathered()
         return world.agree(report)
 
     def _choose_llm(self, microbatches: list[Microbatch]) -> None:
         """Collective. Only ranks that were given the same batch can form a replica."""
         world = self.world
-        starts = world.agree(lambda: Start([own.checksums() for own in microbatches]))
+        starts = world.agree(lambda: Start([x.checksums() for x in microbatches]))
         is_promised = any(world.exchange(self._is_promised, world.everyone))
         # It plans for training, even if the first call is to evaluate. Every rank records, so that
         # those which come to form a replica have traced the same.
-        samples: list[Sample] = []
+        traced: list[TracedMicrobatch] = []
         world.agree(
-            lambda: samples.extend(
+            lambda: traced.extend(
                 self.compiler.trace(self._records(microbatches, True, True).gathered())
             )
         )
         ranking = self.compiler.choose_llm(
-            samples, [1] if is_promised else replica_sizes(starts), world
+            traced, [1] if is_promised else replica_sizes(starts), world
         )
         if ranking and not world.rank:
             print(ranking, file=sys.stderr)
         self._form_replicas()
 
-    def _report(self, draft: _Draft) -> Report:
-        parameters, samples = self.store.parameters, self.compiler.trace(draft.records)
-        pairs = list(zip(samples, draft.records, strict=True))
-        draft.lookups = [self._look_up(*pair) for pair in pairs]
-        draft.samples = [
-            s._replace(cached=x.hits) for s, x in zip(samples, draft.lookups, strict=True)
+    def _report(self, pending: _PendingStep) -> Report:
+        parameters, traced = self.store.parameters, self.compiler.trace(pending.records)
+        pairs = list(zip(traced, pending.records, strict=True))
+        pending.lookups = [self._look_up(*pair) for pair in pairs]
+        pending.traced = [
+            s._replace(cached=x.hits) for s, x in zip(traced, pending.lookups, strict=True)
         ]
         self.store.update_synced(self.layout)
-        is_timed = draft.profile or (draft.backward and self.learner.is_due(self.steps_run))
-        draft.step = self.compiler.known_step(
-            draft.samples, draft.backward, self.store.synced, is_timed
+        is_timed = pending.profile or (pending.backward and self.learner.is_due(self.steps_run))
+        pending.step = self.compiler.known_step(
+            pending.traced, pending.backward, self.store.synced, is_timed
         )
-        traces = [sample.analysis.trace for sample in samples]
+        traces = [microbatch.analysis.trace for microbatch in traced]
         reached = frozenset().union(*(trace.certain_gradients for trace in traces))
-        poolings = [record.pooling for record in draft.records]
+        poolings = [record.pooling for record in pending.records]
         report = Report(
             trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
             training=bytes(module.training for module in self.model.modules()),
-            counts=[] if draft.is_idle else [own.counts for own in poolings],
-            single_only=next(filter(None, (own.obstacle for own in poolings)), None),
-            must_not_cut=draft.microbatches[0].is_cut and not all(x.may_cut for x in poolings),
+            counts=[] if pending.is_idle else [x.counts for x in poolings],
+            single_only=next(filter(None, (x.obstacle for x in poolings)), None),
+            must_not_cut=pending.microbatches[0].is_cut and not all(x.may_cut for x in poolings),
             gradients=bytes(name in reached for name in parameters),
             may_reach_more=any(not reached >= trace.gradients for trace in traces),
             loss_dtype=traces[0].loss_dtype,
             seed=torch.initial_seed(),
-            is_compiled=draft.step is not None and not self._has_new_kernels(draft.step),
+            is_compiled=pending.step is not None and not self._has_new_kernels(pending.step),
             has_stale_features=self._note_frozen_weights(),
-            is_profiled=draft.profile,
+            is_profiled=pending.profile,
         )
-        draft.ready = time.perf_counter()
+        pending.ready = time.perf_counter()
         return report
 
-    def _compile(self, draft: _Draft) -> CompiledStep:
+    def _compile(self, pending: _PendingStep) -> CompiledStep:
         """Collective."""
-        world, compiler, known = self.world, self.compiler, draft.step
+        world, compiler, known = self.world, self.compiler, pending.step
         if not self._knows_links:
             if self.layout.llm.size > 1:
                 world.make_channels()
             compiler.use_links(measure_links(world, self.layout, compiler.links))
             self._knows_links = True
-        while (layout := compiler.grown_layout(draft.samples, world)) is not None:
+        while (layout := compiler.grown_layout(pending.traced, world)) is not None:
             self._adopt(layout)
             known = None
         self._note_frozen_weights()  # so that cutting the weights into pieces is no change
-        step = compiler.compile_step(draft.samples, draft.backward, self.store.synced, known, world)
+        step = compiler.compile_step(
+            pending.traced, pending.backward, self.store.synced, known, world
+        )
         if step is not known:
             sends = (task for task in step.program.tasks if task.kind == "send")
             world.connect(
@@ -297,22 +299,22 @@ class Engine:
             )
         return step
 
-    def _look_up(self, sample: Sample, record: Record) -> Lookup:
+    def _look_up(self, traced: TracedMicrobatch, record: Record) -> Lookup:
         if self.features is None:
             return Lookup()
-        inputs = sample.analysis.trace.inputs(record)
-        return self.features.look_up(sample.analysis.frozen, inputs, record.sizes)
+        inputs = traced.analysis.trace.inputs(record)
+        return self.features.look_up(traced.analysis.frozen, inputs, record.sizes)
 
     def run(self, prepared: Prepared) -> torch.Tensor:
         """Collective. Returns the loss of all replicas' microbatches."""
         world, reports = self.world, prepared.reports
-        relay = Relay(world, prepared.step, prepared.is_idle)
+        transport = StepTransport(world, prepared.step, prepared.is_idle)
         learns = prepared.backward and self.learner.is_due(self.steps_run)
         is_timed = learns or prepared.is_profiled or is_profiler_running()
         stopwatch = Stopwatch(world.device) if is_timed else None
-        results = relay.run(
-            lambda: self._executor.run(prepared, relay, self.steps_run, stopwatch),
-            lambda: self._executor.drain(prepared, relay),
+        results = transport.run(
+            lambda: self._executor.run(prepared, transport, self.steps_run, stopwatch),
+            lambda: self._executor.drain(prepared, transport),
         )
         self._cache_features(prepared.lookups, results.kept)
         losses = [] if prepared.is_idle else results.losses
@@ -332,13 +334,13 @@ class Engine:
         items = self.store.parameters.items()
         names = {name for i, (name, _) in enumerate(items) if any(r.gradients[i] for r in reports)}
         if any(report.may_reach_more for report in reports):
-            own = {name for name, parameter in items if id(parameter) in results.reached}
-            names.update(*self.world.exchange(own, self.world.everyone))
+            reached = {name for name, parameter in items if id(parameter) in results.reached}
+            names.update(*self.world.exchange(reached, self.world.everyone))
         return names
 
     def _learn(self, step: CompiledStep, times: Sequence[float]) -> None:
-        sample = learning.TimedStep(totals_of(step, self.world.rank, times), times[-1] - times[0])
-        if lesson := self.learner.learn(self.steps_run, sample, step, self.replica):
+        timed = learning.TimedStep(totals_of(step, self.world.rank, times), times[-1] - times[0])
+        if lesson := self.learner.learn(self.steps_run, timed, step, self.replica):
             self.use_timings(replace(self.compiler.timings.corrected(lesson[0]), links=lesson[1]))
 
     def _cache_features(self, lookups: list[Lookup], kept: list[dict[str, torch.Tensor]]) -> None:
@@ -346,14 +348,14 @@ class Engine:
         if self.features is None:
             return
         if any(lookup.hits != set(lookup.keys) for lookup in lookups):
-            own = tree_map_only(torch.Tensor, torch.Tensor.cpu, kept)
-            of_ranks = self.world.exchange(own, self.replica)
+            on_cpu = tree_map_only(torch.Tensor, torch.Tensor.cpu, kept)
+            of_ranks = self.world.exchange(on_cpu, self.replica)
             kept = [dict(ChainMap(*of_microbatch)) for of_microbatch in zip(*of_ranks, strict=True)]
         self.features.update(lookups, kept)
 
-    def rehearse(self, prepared: Prepared, stopwatch: Stopwatch | None = None) -> None:
+    def dry_run(self, prepared: Prepared, stopwatch: Stopwatch | None = None) -> None:
         """Run the graph once with no communication, and keep nothing."""
-        self._executor.run(prepared, Rehearsal(self.world.device), self.steps_run, stopwatch)
+        self._executor.run(prepared, NullTransport(self.world.device), self.steps_run, stopwatch)
 
     def _launches(self, step: CompiledStep) -> list[tuple[set[object], object]]:
         """The ranges of sizes at which each of this rank's segments has run, and this step's."""
@@ -363,24 +365,24 @@ class Engine:
         runs = (task for verb, task in step.actions(self.world.rank) if verb == "run")
         return [
             (
-                self._rehearsed.setdefault(call.segment, set()),
+                self._launched.setdefault(call.segment, set()),
                 ranges[microbatch][call.scope.binding],
             )
             for microbatch, call in ((task.microbatch or 0, step.call(task)) for task in runs)
         ]
 
     def _has_new_kernels(self, step: CompiledStep) -> bool:
-        return any(own not in known for known, own in self._launches(step))
+        return any(sizes not in known for known, sizes in self._launches(step))
 
-    def _rehearse_new_kernels(self, prepared: Prepared) -> None:
+    def _dry_run_new_kernels(self, prepared: Prepared) -> None:
         """A kernel's first load can block behind a receive that is waiting."""
         if self._has_new_kernels(prepared.step):
-            self.rehearse(prepared)
-        for known, own in self._launches(prepared.step):
-            known.add(own)
+            self.dry_run(prepared)
+        for known, sizes in self._launches(prepared.step):
+            known.add(sizes)
 
     def calibrate(self, prepared: Prepared) -> None:
-        """Collective. Times a rehearsal, whose kernels are whole and meet no communication."""
+        """Collective. Times a dry run, whose kernels are whole and meet no communication."""
         world, timeline = self.world, prepared.step.timeline
         links = Links(*(replace(link, slowdown=0.0) for link in vars(timeline.work.links).values()))
         whole = retime(replace(timeline.work, links=links), replace(timeline.policy, slices=False))
@@ -388,7 +390,7 @@ class Engine:
 
         def measure() -> Totals:
             stopwatch = Stopwatch(world.device)
-            self.rehearse(replace(prepared, step=step), stopwatch)
+            self.dry_run(replace(prepared, step=step), stopwatch)
             return totals_of(step, world.rank, stopwatch.times())
 
         world.exchange(None, world.everyone)  # all start together, as in a step

@@ -83,7 +83,7 @@ class Executor:
     def drain(self, prepared: Prepared, transport: Any) -> None:
         """Makes all the step's communications, and nothing else."""
         state = {"bucket": self._store.flats, "bucket_gradient": _Zeros(self._store)}
-        inputs = [{SIZES.kind: {SIZES.name: own}} for own in prepared.step.sizes]
+        inputs = [{SIZES.kind: {SIZES.name: sizes}} for sizes in prepared.step.sizes]
         prepared.step.communications(self._world.rank)(transport, state, inputs)
 
     def _inputs(
@@ -97,9 +97,9 @@ class Executor:
 
         stream = reports[0].seed, steps_run, self._world.rank // prepared.step.layout.llm.size
         for index, record in enumerate(prepared.records):
-            trace = prepared.step.samples[index].analysis.trace
+            trace = prepared.step.microbatches[index].analysis.trace
             tensors = {**trace.inputs(record), **prepared.lookups[index].features}
-            own = {SIZES.name: prepared.step.sizes[index], KEPT.name: kept[index]}
+            scalars = {SIZES.name: prepared.step.sizes[index], KEPT.name: kept[index]}
             yield {
                 "batch": {name: _on_device(tensor, device) for name, tensor in tensors.items()},
                 "constant": trace.constants,
@@ -109,7 +109,7 @@ class Executor:
                         for at, x in enumerate(prepared.pooled[index])
                     },
                     LOSS_SCALE.name: scalar(1 / prepared.microbatches),
-                    **own,
+                    **scalars,
                     REACHED.name: reached,
                     SEED.name: hash((*stream, index)),
                 },

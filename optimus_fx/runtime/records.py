@@ -32,7 +32,7 @@ class StepRecords:
             step,
         )
         self._world, self._replica, self._is_dry = world, replica, is_dry
-        self._own: dict[int, Record] = {}
+        self._records: dict[int, Record] = {}
         self.unknown: set[int] = set()  # what all of the replica must record, since it is new
         share = range(replica.index(world.rank), len(microbatches), len(replica))
         if host.is_stateful and len(replica) > 1:
@@ -45,11 +45,11 @@ class StepRecords:
             for index in indices:
                 stream = seeds[index % len(seeds)], self._step, self._replica[0], index
                 seed = hash(stream) % 2**63
-                found = record(self._microbatches[index], seed, may_trace)
-                if found is None:
+                recorded = record(self._microbatches[index], seed, may_trace)
+                if recorded is None:
                     self.unknown.add(index)
                 else:
-                    self._own[index] = found
+                    self._records[index] = recorded
 
     def trace(self, unknown: Sequence[int], seeds: Sequence[int]) -> None:
         """All ranks of a replica trace the same, in one order, and so have the same templates."""
@@ -60,12 +60,12 @@ class StepRecords:
         replica, batches = self._replica, [own.tensors for own in self._microbatches]
         place = replica.index(self._world.rank)
         if len(replica) == 1:
-            return [self._own[index] for index in range(len(batches))]
+            return [self._records[index] for index in range(len(batches))]
         share = range(place, len(batches), len(replica))
-        packed = {index: self._own[index].packed(batches[index]) for index in share}
+        packed = {index: self._records[index].packed(batches[index]) for index in share}
         of_ranks = self._world.exchange(packed, replica)
         return [
-            self._own[index]
+            self._records[index]
             if index in share
             else of_ranks[index % len(replica)][index].unpacked(batch)
             for index, batch in enumerate(batches)

@@ -36,16 +36,16 @@ def take_weights(
     model: nn.Module, store: ParameterStore, world: World, weights: Weights | None
 ) -> list[Source]:
     """Collective. Those in files are read once they are placed. The others become rank 0's."""
-    found: dict[str, Stored] = {}
+    in_files: dict[str, Stored] = {}
     sources: list[Source] = []
     values = {}
 
     def find() -> dict[str, object]:
         if weights is not None:
             stored, sources[:] = find_weights(model, weights, world.rank == 0)
-            found.update(stored)
-        values.update(values_of_buffers(model, found))
-        return dict.fromkeys(found, "in `weights`")
+            in_files.update(stored)
+        values.update(values_of_buffers(model, in_files))
+        return dict.fromkeys(in_files, "in `weights`")
 
     _check_same(world.agree(find))
     for name, buffer in model.named_buffers():
@@ -53,8 +53,8 @@ def take_weights(
             become(buffer, values.get(name, buffer).detach().to(world.device))
         world.broadcast(buffer.detach())
     for name, parameter in store.parameters.items():
-        if name in found:
-            store.read_later(name, found[name])
+        if name in in_files:
+            store.read_later(name, in_files[name])
         elif not isinstance(parameter, StandIn):  # as it is if another compiled model has it
             world.broadcast(parameter.detach())
     store.relink()

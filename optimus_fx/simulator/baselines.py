@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from optimus_fx.compiler.analysis import Analysis, Sample
+from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch
 from optimus_fx.ir.grid import LLM
 from optimus_fx.partitioner.layout import Part
 from optimus_fx.partitioner.stages import cut_stages
@@ -26,7 +26,7 @@ class MegatronSubject(JobSubject):
         self._chain = Analysis(self._apart.flow, dict.fromkeys(self._apart.part_of, LLM))
         super().__init__(job, timelines)
 
-    def microbatch_of(self, samples: int, is_brief: bool = False) -> Sample:
+    def microbatch_of(self, samples: int, is_brief: bool = False) -> TracedMicrobatch:
         return self._traced.microbatch(samples)._replace(analysis=self._chain)
 
     def given_parts(self, candidate: Candidate) -> dict[str, Part]:

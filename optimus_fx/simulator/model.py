@@ -13,7 +13,7 @@ from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.cache import TraceCache
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.clock import collector_paused
-from optimus_fx.compiler.analysis import Analysis, Sample, analyse
+from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch, analyse
 from optimus_fx.ir.sizes import Sizes
 from optimus_fx.plan import Plan
 from optimus_fx.simulator.job import Transformer
@@ -122,12 +122,12 @@ class TracedJob:
         self._traces = TraceCache(self._host, cpu)
         self._trace = functools.cache(self._new_trace)
 
-    def microbatch(self, samples: int, is_brief: bool = False) -> Sample:
+    def microbatch(self, samples: int, is_brief: bool = False) -> TracedMicrobatch:
         """One that `is_brief` runs only each part's first two layers and its last."""
         analysis, of_two, of_three = self._trace(is_brief)
         # Each size is fixed or grows with the samples, so two records give it for any number.
         pairs = zip(of_two, of_three, strict=True)
-        return Sample(analysis, tuple(a + (b - a) * (samples - 2) for a, b in pairs))
+        return TracedMicrobatch(analysis, tuple(a + (b - a) * (samples - 2) for a, b in pairs))
 
     def _new_trace(self, is_brief: bool) -> tuple[Analysis, Sizes, Sizes]:
         with self._host.recording(backward=True, is_dry=True) as record, collector_paused():

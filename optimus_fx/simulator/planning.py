@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.lowering import Target
 from optimus_fx.compiler.subject import ModelSubject
 from optimus_fx.cost.hardware import Cluster
@@ -55,7 +55,7 @@ def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
         job.plan,
         job.cluster.gpus,
         job.llm.layers,
-        {name: grid_of(own) for name, own in parallels.items()},
+        {name: grid_of(parallel) for name, parallel in parallels.items()},
         widest=job.cluster.gpus_per_server,
         microbatches=sorted(microbatches or [job.microbatch]),
         recomputes=("none", "selective", "full") if has_scores else ("none", "full"),
@@ -82,13 +82,13 @@ def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) 
     as many get a quick schedule first."""
     space, subject = open_space(job, keep), JobSubject(job, timelines=count + 1)
     ranker = Ranker(subject, request_of(space.plan, job.cluster.memory), shows_progress)
-    own = []
+    given = []
     with contextlib.suppress(PlanError):  # the search may yet find one that runs
-        own = [ranker.estimate(space_of(job))] if job.plan.llm else []
+        given = [ranker.estimate(space_of(job))] if job.plan.llm else []
     ranker.estimate(space)
     shortlist = ranker.shortlist(_TRIED_PER_FINALIST * count)
     best = [candidate for candidate, _ in ranker.schedule_with_fallback(shortlist, 0.0, count)]
-    return ranker.ranking(ranker.schedule_each([*best, *own], effort=1.0))
+    return ranker.ranking(ranker.schedule_each([*best, *given], effort=1.0))
 
 
 def settled(job: Job, candidate: Candidate) -> Job:
@@ -111,15 +111,15 @@ class JobSubject(ModelSubject):
         layout, costs = Layout(job.cluster.gpus, Grid()), CostModel(job.cluster.hardware(1, 1))
         super().__init__(layout, [self._microbatch(job.microbatch)], target, costs)
 
-    def microbatch_of(self, samples: int, is_brief: bool = False) -> Sample:
+    def microbatch_of(self, samples: int, is_brief: bool = False) -> TracedMicrobatch:
         job = self._job
         return traced_job(job.llm, tuple(job.encoders.items()), False).microbatch(samples, is_brief)
 
-    def step_of(self, candidate: Candidate) -> Sequence[Sample]:
+    def step_of(self, candidate: Candidate) -> Sequence[TracedMicrobatch]:
         count = check_candidate(self._job, candidate, self._timelines)
         return [self._microbatch(candidate.microbatch)] * count
 
-    def typical_of(self, candidate: Candidate) -> Sample:
+    def typical_of(self, candidate: Candidate) -> TracedMicrobatch:
         return self._microbatch(candidate.microbatch, True)
 
     def batches(self, candidate: Candidate) -> int:

@@ -58,7 +58,7 @@ class Simulation:
             "encoder_in_bubbles": encoder_in_bubbles(timeline),
             "peak_memory_bytes": timeline.fullest.peak,
             "peak_memory": timeline.fullest.at_peak,
-            "peak_encoder_activation_bytes": max(row.encoder_peak for row in timeline.memory),
+            "peak_encoder_activation_bytes": max(rank.encoder_peak for rank in timeline.memory),
             "fits": timeline.fullest.peak <= self.job.memory_limit,
             "mfu": self.job.mfu(timeline.seconds),
             "scheduling_seconds": self.scheduling_seconds,

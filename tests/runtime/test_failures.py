@@ -81,13 +81,13 @@ def test_a_stream_that_waits_too_long_is_reported_with_its_node(monkeypatch):
 
     monkeypatch.setattr(watchdog, "WARNING_SECONDS", 0.3)
     monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.2)
-    warnings, board = [], torch.distributed.HashStore()
+    warnings, store = [], torch.distributed.HashStore()
     monkeypatch.setattr(
         logging.getLogger("optimus_fx"),
         "warning",
         lambda _, text: warnings.append(text),
     )
-    first, _ = dogs = [watchdog.Watchdog(rank, board) for rank in range(2)]
+    first, _ = dogs = [watchdog.Watchdog(rank, store) for rank in range(2)]
     first.wait_on_device((0, 1), "wait_one", Event(True))
     first.wait_on_device((0, 1, 2), "wait_two", Event(False))
     for dog in dogs:
@@ -105,11 +105,11 @@ def test_a_stream_that_waits_too_long_is_reported_with_its_node(monkeypatch):
 def test_only_a_few_ranks_of_a_large_job_ask_all_the_others(monkeypatch):
     monkeypatch.setattr(watchdog, "_ANSWER_TICKS", 0)
     monkeypatch.setattr(watchdog.time, "time", lambda: 0.0)
-    board, reports = torch.distributed.HashStore(), []
+    store, reports = torch.distributed.HashStore(), []
     for rank in range(40):
         with (
             pytest.raises(RankError, match=f"Rank {rank} gave up .* in wait_send") as caught,
-            watchdog.Watchdog(rank, board).waiting(range(40), "wait_send"),
+            watchdog.Watchdog(rank, store).waiting(range(40), "wait_send"),
         ):
             raise RuntimeError("timed out")
         reports.append(str(caught.value))

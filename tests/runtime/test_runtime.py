@@ -143,10 +143,10 @@ def test_dropout_masks_differ_between_steps_and_microbatches_but_not_in_evaluate
     assert model.training
 
 
-def test_a_rehearsal_changes_nothing():
+def test_a_dry_run_changes_nothing():
     def run(compiled):
         engine = compiled._engine
-        engine.rehearse(engine.prepare(lambda: split(STEPS[0][compiled.dp_rank :: 2], 1), True))
+        engine.dry_run(engine.prepare(lambda: split(STEPS[0][compiled.dp_rank :: 2], 1), True))
         return train_compiled(compiled, STEPS)
 
     actual = on_ranks(Plain(), Plan(llm=Parallel(2, 2, 2)), run)[0]

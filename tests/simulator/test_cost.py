@@ -17,7 +17,7 @@ CPU_CORE = CPU.hardware(1, 1)
 
 
 def traced_nodes(model):
-    kernels = explain(model, Plan(), plain_microbatch(0))._step.samples[0].kernels()
+    kernels = explain(model, Plan(), plain_microbatch(0))._step.microbatches[0].kernels()
     return [node for own in kernels.values() for node in own]
 
 

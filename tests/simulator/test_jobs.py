@@ -107,8 +107,8 @@ def test_a_jobs_schedule_is_a_program_that_passes_the_verifier(system, frozen):
     verify(project(simulation.timeline))
     figures = simulation.figures()
     assert 0 < figures["lower_bound_seconds"] <= figures["step_seconds"]
-    for row in simulation.timeline.by_pp_rank:
-        assert sum(e.instruction.kept for e in row if e.last == e.instruction.slicing.units) == 0
+    for events in simulation.timeline.by_pp_rank:
+        assert sum(e.instruction.kept for e in events if e.last == e.instruction.slicing.units) == 0
 
 
 def test_the_systems_rank_as_the_paper_has_them():

@@ -54,11 +54,11 @@ def begin_step(
     """Collective. Returns the microbatches, and whether they are only borrowed: a replica with no
     data must still gather weights and reduce gradients in step with the others. `changes` counts
     the writes to each parameter since the last step."""
-    own: list[Microbatch] = []
+    microbatches: list[Microbatch] = []
 
     def describe() -> tuple[int, int]:
-        own.extend(cut())
-        return len(own), zlib.crc32(repr(changes).encode())
+        microbatches.extend(cut())
+        return len(microbatches), zlib.crc32(repr(changes).encode())
 
     sizes, checksums = zip(*world.agree(describe), strict=True)
     if len(set(checksums)) > 1:
@@ -70,18 +70,18 @@ def begin_step(
             "holds only a piece of it. Make every change, and step the optimizer, on every rank."
         )
     if all(sizes):
-        return own, False
+        return microbatches, False
     if not any(sizes):
         raise BatchError("The batch is an empty list on every rank. Pass at least one microbatch.")
     lender, offered = sizes.index(max(sizes)), None
     if world.rank == lender:  # a view would be pickled with its whole storage
-        tensors = own[0].tensors.items()
-        offered = own[0].arguments({name: item.to("cpu", copy=True) for name, item in tensors})
+        tensors = microbatches[0].tensors.items()
+        offered = microbatches[0].arguments({name: x.to("cpu", copy=True) for name, x in tensors})
     lent = world.exchange(offered, world.everyone)
-    return (own, False) if own else ([Microbatch.of(lent[lender])], True)
+    return (microbatches, False) if microbatches else ([Microbatch.of(lent[lender])], True)
 
 
-def own_counts(of_replicas: Sequence[Report], replica: int) -> list[list[float]]:
+def replica_counts(of_replicas: Sequence[Report], replica: int) -> list[list[float]]:
     """What each of a replica's microbatches takes for its counts."""
     first = sum(len(report.counts) for report in of_replicas[:replica])
     pooled = pooled_values([counts for report in of_replicas for counts in report.counts])
@@ -103,31 +103,29 @@ def check_reports(reports: Sequence[Report], replica_size: int) -> None:
                 )
 
 
-def check_starts(reports: Sequence[Start], replica_size: int) -> None:
-    for rank, report in enumerate(reports):
+def check_starts(starts: Sequence[Start], replica_size: int) -> None:
+    for rank, start in enumerate(starts):
         first = rank - rank % replica_size
-        if report.checksums != reports[first].checksums:
+        if start.checksums != starts[first].checksums:
             raise BatchError(
                 f"Ranks {first} and {rank} are in one LLM replica, but their batches differ in "
-                f"{_difference(reports[first].checksums, report.checksums)}. Shard the data by "
+                f"{_difference(starts[first].checksums, start.checksums)}. Shard the data by "
                 "compiled.dp_rank and compiled.dp_size, and seed any shuffling or augmentation."
             )
 
 
-def replica_sizes(reports: Sequence[Start]) -> list[int]:
+def replica_sizes(starts: Sequence[Start]) -> list[int]:
     """Those at which all ranks of each replica have the same batch."""
     return [
         size
-        for size in divisors(len(reports))
-        if all(
-            r.checksums == reports[rank - rank % size].checksums for rank, r in enumerate(reports)
-        )
+        for size in divisors(len(starts))
+        if all(s.checksums == starts[rank - rank % size].checksums for rank, s in enumerate(starts))
     ]
 
 
 def _difference(first: list[dict[str, int]], second: list[dict[str, int]]) -> str:
-    for index, (one, other) in enumerate(zip(first, second, strict=False)):
-        for name in one | other:
-            if one.get(name) != other.get(name):
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        for name in left | right:
+            if left.get(name) != right.get(name):
                 return f"{name} of microbatch {index}"
     return f"the number of microbatches, {len(first)} and {len(second)}"

@@ -52,25 +52,25 @@ def _start_process_group(timeout: float) -> None:
 def _name_of_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> str:
     """torchrun's store outlives a restart, so a rank could read a dead one's address from it. Hosts
     count restarts differently, so rank 0 makes up a name, and answers each rank's own greeting."""
-    own = uuid.uuid4().hex
+    token = uuid.uuid4().hex
     if rank:
-        store.set(f"greeting {rank}", own)
+        store.set(f"greeting {rank}", token)
         try:
-            store.wait([f"answer {own}"], timedelta(seconds=timeout))
+            store.wait([f"answer {token}"], timedelta(seconds=timeout))
         except RuntimeError as error:
             raise RankError("Rank 0 did not call compile, which is collective.") from error
-        name = store.get(f"answer {own}").decode()
+        name = store.get(f"answer {token}").decode()
         store.set(f"{name} heard {rank}", "")
         return name
     waiting, deadline = list(range(1, size)), time.monotonic() + timeout
-    while waiting := [other for other in waiting if not store.check([f"{own} heard {other}"])]:
+    while waiting := [other for other in waiting if not store.check([f"{token} heard {other}"])]:
         if time.monotonic() > deadline:
             raise RankError(f"Ranks {spans_of(waiting)} did not call compile, which is collective.")
         for key in (f"greeting {other}" for other in waiting):
             if store.check([key]):
-                store.set(f"answer {store.get(key).decode()}", own)
+                store.set(f"answer {store.get(key).decode()}", token)
         time.sleep(_POLL_SECONDS)
-    return own
+    return token
 
 
 @functools.lru_cache(maxsize=1)
@@ -79,8 +79,8 @@ def _world_of(default_group: dist.ProcessGroup) -> World:
     device, host = _device(), dist.new_group(backend="gloo")
     name = [uuid.uuid4().hex]  # the store can outlive a launch
     dist.broadcast_object_list(name, 0, host)
-    board = dist.PrefixStore(name[0], default_group.get_group_store())
-    world = World(dist.get_rank(), dist.get_world_size(), device, board)
+    store = dist.PrefixStore(name[0], default_group.get_group_store())
+    world = World(dist.get_rank(), dist.get_world_size(), device, store)
     world.make_groups("host", [world.everyone])
     world.make_groups("data", [world.everyone])
     world.watchdog.start()

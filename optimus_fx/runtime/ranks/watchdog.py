@@ -42,10 +42,10 @@ class Wait(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, rank: int, board: dist.Store) -> None:
+    def __init__(self, rank: int, store: dist.Store) -> None:
         self.call = ""  # the collective call that this rank is in
         self.failures = 0  # how many mid-step failures it has heard of
-        self._rank, self._board = rank, board
+        self._rank, self._store = rank, store
         self.on_tick: Callable[[], None] = lambda: None
         self._wait: Wait | None = None
         self._on_device: deque[tuple[Wait, Any]] = deque()
@@ -81,15 +81,15 @@ class Watchdog:
 
     def raise_alarm(self) -> None:
         with contextlib.suppress(RuntimeError):
-            self._board.add(_FAILURES, 1)
-            self._board.add(_NEWS, 1)
+            self._store.add(_FAILURES, 1)
+            self._store.add(_NEWS, 1)
 
     def _watch(self) -> None:
         heard, warned = 0, None
         while not self._stopped.wait(_TICK_SECONDS):
             try:
-                if (news := self._board.add(_NEWS, 0)) != heard:
-                    heard, self.failures = news, self._board.add(_FAILURES, 0)
+                if (news := self._store.add(_NEWS, 0)) != heard:
+                    heard, self.failures = news, self._store.add(_FAILURES, 0)
                     self._answer(news)
                 self.on_tick()
                 self._drop_finished()
@@ -120,10 +120,10 @@ class Watchdog:
             where = f"waits in {self.call}"
         else:
             stack = traceback.extract_stack(frame)
-            own = [one for one in stack if not one.filename.startswith((*_LIBRARIES, "<"))] or stack
-            place = f"{own[-1].filename}:{own[-1].lineno}"
+            frames = [f for f in stack if not f.filename.startswith((*_LIBRARIES, "<"))] or stack
+            place = f"{frames[-1].filename}:{frames[-1].lineno}"
             where = f"busy in {self.call} at {place}" if self.call else f"not in a call, at {place}"
-        self._board.set(f"where {self._rank}", json.dumps([news, self.call, where]))
+        self._store.set(f"where {self._rank}", json.dumps([news, self.call, where]))
 
     def _report(self, wait: Wait, is_final: bool) -> str:
         text = (
@@ -149,20 +149,20 @@ class Watchdog:
 
     def _roll_call(self, ranks: list[int], is_final: bool) -> dict[int, tuple[str | None, str]]:
         """A final answer stands after this rank has gone."""
-        news = self._board.add(_NEWS, 1)
+        news = self._store.add(_NEWS, 1)
         self._answer(math.inf if is_final else news)
         if is_final:
             self._stopped.set()
         minute = f"roll calls {time.time() // 60}"
-        if len(ranks) > _FEW and self._board.add(minute, 1) > _FEW:
+        if len(ranks) > _FEW and self._store.add(minute, 1) > _FEW:
             return {}  # if each rank of a large job asked all the others, the store would choke
         answers: dict[int, tuple[str | None, str]] = {}
         deadline = time.monotonic() + _ANSWER_TICKS * _TICK_SECONDS
         while len(answers) < len(ranks) and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS / 2)
             for rank in ranks:
-                if rank not in answers and self._board.check([f"where {rank}"]):
-                    answered, call, where = json.loads(self._board.get(f"where {rank}"))
+                if rank not in answers and self._store.check([f"where {rank}"]):
+                    answered, call, where = json.loads(self._store.get(f"where {rank}"))
                     answers.update({rank: (call, where)} if answered >= news else {})
         return {rank: answers.get(rank, (None, _SILENT)) for rank in ranks}
 

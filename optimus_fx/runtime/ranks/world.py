@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from optimus_fx.errors import OptimusError, RankError
 from optimus_fx.passes.communication import Pending, Ranks
-from optimus_fx.runtime.ranks.standoff import Standoff
+from optimus_fx.runtime.ranks.deadlock import DeadlockBreaker
 from optimus_fx.runtime.ranks.watchdog import Watchdog
 from optimus_fx.words import named_ranks
 
@@ -26,17 +26,17 @@ TIMEOUT_SECONDS = 1800.0
 class World:
     """A `Transport`, and the host-side exchanges by which ranks agree."""
 
-    def __init__(self, rank: int, size: int, device: torch.device, board: dist.Store) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, store: dist.Store) -> None:
         self.rank = rank
         self.size = size
         self.device = device
         self.everyone = tuple(range(size))
-        self.board = board  # it works from any thread, and needs no other rank to take part
-        self.watchdog = Watchdog(rank, board)
-        self._standoff = Standoff(
-            board, lambda call: self._gather_objects((call, None), self.everyone)
+        self.store = store  # it works from any thread, and needs no other rank to take part
+        self.watchdog = Watchdog(rank, store)
+        self._deadlocks = DeadlockBreaker(
+            store, lambda call: self._gather_objects((call, None), self.everyone)
         )
-        self.watchdog.on_tick = lambda: self._standoff.tick(bool(self.watchdog.call))
+        self.watchdog.on_tick = lambda: self._deadlocks.tick(bool(self.watchdog.call))
         self.failures_handled = 0
         self._timeout = timedelta(seconds=TIMEOUT_SECONDS)
         self._groups: dict[tuple[str, Ranks], Any] = {}
@@ -76,7 +76,7 @@ class World:
     def exchange(self, item: Any, ranks: Ranks) -> list[Any]:
         if len(ranks) == 1:
             return [item]
-        turn = self._standoff.exchanging() if ranks == self.everyone else contextlib.nullcontext()
+        turn = self._deadlocks.exchanging() if ranks == self.everyone else contextlib.nullcontext()
         with turn, self.watchdog.waiting(ranks):
             calls, items = zip(
                 *self._gather_objects((self.watchdog.call, item), ranks), strict=True
@@ -97,7 +97,7 @@ class World:
                 backend = "gloo" if purpose == "host" or self.device.type == "cpu" else "nccl"
                 group = self._groups[purpose, ranks] = dist.new_group(ranks, self._timeout, backend)
                 if self.rank in ranks:
-                    self._standoff.own_groups.add(group.group_name)
+                    self._deadlocks.our_groups.add(group.group_name)
                 if backend == "nccl" and self.rank in ranks:
                     dist.all_reduce(torch.zeros(1, device=self.device), group=group)
 
@@ -146,22 +146,22 @@ class World:
 
     def all_gather(self, flat: Tensor, ranks: Ranks) -> Pending:
         pieces, group = list(flat.chunk(len(ranks))), self._groups["data", ranks]
-        own = pieces[ranks.index(self.rank)]
-        return _pending(dist.all_gather(pieces, own, group, async_op=True), flat)
+        piece = pieces[ranks.index(self.rank)]
+        return _pending(dist.all_gather(pieces, piece, group, async_op=True), flat)
 
     def reduce_scatter(self, flat: Tensor, ranks: Ranks) -> Pending:
         return self._scatter_sum(flat.view(len(ranks), -1), self._groups["data", ranks])
 
     def _scatter_sum(self, stacked: Tensor, group: Any) -> Pending:
-        own = torch.empty_like(stacked[0])  # now, since an error in a wait counts as a lost rank
+        piece = torch.empty_like(stacked[0])  # now, since an error in a wait counts as a lost rank
         if self.device.type == "cuda":
-            work = dist.reduce_scatter(own, list(stacked), group=group, async_op=True)
-            return _pending(work, own, stacked)
+            work = dist.reduce_scatter(piece, list(stacked), group=group, async_op=True)
+            return _pending(work, piece, stacked)
         # gloo's own reduce-scatter moves as many bytes as an all-reduce; this moves half.
         received = torch.empty_like(stacked)
         work = dist.all_to_all_single(received, stacked, group=group, async_op=True)
         arrive = _pending(work, received, stacked)
-        return lambda: torch.sum(arrive(), 0, out=own)
+        return lambda: torch.sum(arrive(), 0, out=piece)
 
     def send(self, tensor: Tensor, to: int, channel: str) -> Pending:
         return self._message(dist.isend(tensor, to, self._channel(self.rank, to, channel)), tensor)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from optimus_fx.clock import time_call
-from optimus_fx.compiler.analysis import Sample
+from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import peak_flops
 from optimus_fx.cost.kernels import flops
@@ -54,7 +54,7 @@ def gather_measurements(
     step, size = prepared.step, prepared.step.layout.llm.size
     replica = tuple(range(world.rank // size * size, (world.rank // size + 1) * size))
     totals = totals_of(step, world.rank, times)
-    by_microbatch = map(functools.cache(_tokens_and_flops), step.samples)
+    by_microbatch = map(functools.cache(_tokens_and_flops), step.microbatches)
     amount = [sum(column) for column in zip(*by_microbatch, strict=True)]
     peak, basis = world.agree(lambda: _peak(world.device, _compute_type(step)))[world.rank]
     report = RankTimes(totals, prepared.waited), times[-1], amount, peak
@@ -75,19 +75,19 @@ def gather_measurements(
     )
 
 
-def _tokens_and_flops(sample: Sample) -> tuple[float, float]:
+def _tokens_and_flops(traced: TracedMicrobatch) -> tuple[float, float]:
     """Returns a microbatch's LLM tokens, and its FLOPs in the unsharded model."""
-    embedding = sample.analysis.flow.embedding
+    embedding = traced.analysis.flow.embedding
     tokens = 0 if embedding is None else value(arguments(embedding)[1]).numel()
-    return evaluate(tokens, sample.sizes), sum(map(flops, _kernels(sample)))
+    return evaluate(tokens, traced.sizes), sum(map(flops, _kernels(traced)))
 
 
-def _kernels(sample: Sample) -> list[Node]:
-    return [node for nodes in sample.kernels().values() for node in nodes]
+def _kernels(traced: TracedMicrobatch) -> list[Node]:
+    return [node for nodes in traced.kernels().values() for node in nodes]
 
 
 def _compute_type(step: CompiledStep) -> torch.dtype:
-    heaviest = max(filter(is_matmul, _kernels(step.samples[0])), key=flops, default=None)
+    heaviest = max(filter(is_matmul, _kernels(step.microbatches[0])), key=flops, default=None)
     return torch.float32 if heaviest is None else value(heaviest).dtype
 
 

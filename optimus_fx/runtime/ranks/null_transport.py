@@ -11,7 +11,7 @@ import torch
 from optimus_fx.passes.communication import Pending, Ranks
 
 
-class Rehearsal:
+class NullTransport:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 

@@ -33,7 +33,7 @@ class _WaitNode(NamedTuple):
         return node_name("wait", self.task)
 
 
-class Relay:
+class StepTransport:
     def __init__(self, world: World, step: CompiledStep, is_idle: bool) -> None:
         self._world, self._step, self._is_idle = world, step, is_idle
         self._starts = step.starts(world.rank)
@@ -76,8 +76,8 @@ class Relay:
 
     def _agree(self, failure: tuple[Exception, float] | None) -> None:
         world = self._world
-        own = failure and (failure[1], world.rank, f"{type(failure[0]).__name__}: {failure[0]}")
-        failures = sorted(filter(None, world.exchange(own, world.everyone)))
+        report = failure and (failure[1], world.rank, f"{type(failure[0]).__name__}: {failure[0]}")
+        failures = sorted(filter(None, world.exchange(report, world.everyone)))
         world.failures_handled += len(failures)
         if not failures:
             return

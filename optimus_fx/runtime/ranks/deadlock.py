@@ -25,12 +25,12 @@ _DISTRIBUTED = str(Path(dist.__file__).parent)
 _PATIENCE = 2  # ticks of the watchdog
 
 
-class Standoff:
+class DeadlockBreaker:
     """`join` enters the next exchange of all ranks, under the name of a call."""
 
-    def __init__(self, board: dist.Store, join: Callable[[str], object]) -> None:
-        self.own_groups: set[str] = set()  # whose counts may differ between ranks
-        self._board, self._join = board, join
+    def __init__(self, store: dist.Store, join: Callable[[str], object]) -> None:
+        self.our_groups: set[str] = set()  # whose counts may differ between ranks
+        self._store, self._join = store, join
         self._turn = threading.Lock()  # held during an exchange
         self._exchanges, self._main = 0, threading.get_ident()
         self._state: object = None
@@ -50,13 +50,13 @@ class Standoff:
         if not stuck and not self._turn.locked():
             self._state = None
             return
-        launched = {k: n for k, n in launched_collectives().items() if k not in self.own_groups}
+        launched = {k: n for k, n in launched_collectives().items() if k not in self.our_groups}
         state = self._exchanges, stuck, launched
         self._state, self._ticks = state, self._ticks + 1 if state == self._state else 1
         if not stuck and self._ticks == _PATIENCE:
-            self._board.set(_WAITER, json.dumps([self._exchanges, launched]))
-        if stuck and self._ticks >= _PATIENCE and self._board.check([_WAITER]):
-            number, theirs = json.loads(self._board.get(_WAITER))
+            self._store.set(_WAITER, json.dumps([self._exchanges, launched]))
+        if stuck and self._ticks >= _PATIENCE and self._store.check([_WAITER]):
+            number, theirs = json.loads(self._store.get(_WAITER))
             is_ahead = any(count > theirs.get(name, count) for name, count in launched.items())
             if is_ahead and self._turn.acquire(blocking=False):
                 try:
