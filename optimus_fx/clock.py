@@ -1,4 +1,4 @@
-"""Times calls, and says whether a decision may follow from such a time."""
+"""Times calls, and says whether decisions may depend on timings."""
 
 import contextlib
 import gc
@@ -11,7 +11,7 @@ _LONG_ENOUGH = 0.02  # seconds; one run of such a kernel is measurement enough
 
 
 def is_reproducible() -> bool:
-    """If so, nothing that orders a sum may follow from a clock, or from earlier batches."""
+    """Whether the order of sums must be independent of timings and of earlier batches."""
     return torch.are_deterministic_algorithms_enabled()
 
 
@@ -35,7 +35,7 @@ def time_runs(call: Callable[[], object], device: torch.device, runs: int) -> fl
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Python's garbage collector takes as long to scan many small objects as they take to make."""
+    """Pauses the garbage collector, which scans small objects as slowly as they are made."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

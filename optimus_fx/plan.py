@@ -120,8 +120,8 @@ def check_fit(plan: Plan, model: torch.nn.Module, world_size: int) -> None:
         )
         raise PlanError(f"Plan.dtype must be one of {_DTYPES_OF_MODELS}, not {plan.dtype!r}.{why}")
     if not isinstance(plan.sequence_parallel, bool):
-        found = repr(plan.sequence_parallel)
-        raise PlanError(f"Plan.sequence_parallel must be True or False, not {found}.")
+        given = repr(plan.sequence_parallel)
+        raise PlanError(f"Plan.sequence_parallel must be True or False, not {given}.")
     check_degrees(plan, world_size)
     modules = [path for path, _ in model.named_modules() if path]
     planned = plan.encoder if isinstance(plan.encoder, Mapping) else ()
@@ -133,7 +133,7 @@ def check_fit(plan: Plan, model: torch.nn.Module, world_size: int) -> None:
 
 
 def check_degrees(plan: Plan, world_size: int, other_size: str = "") -> None:
-    """`other_size` is the advice on changing the world size, in place of a torchrun command."""
+    """Refuses degrees that do not fit. `other_size` replaces the advice to use torchrun."""
     for name, parallel in plan._parallels().items():
         _check_world_size(name, parallel, world_size, other_size)
         for axis in ("pp", "tp") if plan.llm else ():

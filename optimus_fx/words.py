@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or nothing."""
+    """Returns a sentence that offers the closest choice, or an empty string."""
     choices = list(choices)
     close = [choice for choice in choices if choice.endswith(f".{word}")]
     close = close or difflib.get_close_matches(word, choices, n=1)

@@ -58,7 +58,7 @@ def _plan(options: argparse.Namespace) -> str:
                 f"--save would replace the {kind}, {path}, with a plan. Name another file."
             )
     ranking = plan_job(job, options.keep, options.top, shows_progress=True)
-    (best, timeline), limit = ranking.finalists[0], job.plan.memory_limit or job.cluster.memory
+    (best, timeline), limit = ranking.finalists[0], job.memory_limit
     try:
         check_memory(
             timeline, limit, "memory_limit" if job.plan.memory_limit else "the GPU's memory"
@@ -79,11 +79,11 @@ def _plan(options: argparse.Namespace) -> str:
         Simulation(settled(job, candidate), "optimus", candidate, timeline, 0.0)
         for candidate, timeline in ranking.finalists
     )
-    plans = [x.figures() for x in finalists]
+    plans = [finalist.figures() for finalist in finalists]
+    for plan in plans:
+        del plan["scheduling_seconds"]
     result = {
-        "plans": [
-            {key: plan[key] for key in plan if key != "scheduling_seconds"} for plan in plans
-        ],
+        "plans": plans,
         "estimated": len(ranking.estimates),
         "estimate_seconds": ranking.estimate_seconds,
         "dropped": {why: len(group) for why, group in ranking.dropped.items()},

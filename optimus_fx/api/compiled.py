@@ -64,7 +64,7 @@ def _collective(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenat
     @functools.wraps(method)
     def call(self: "CompiledModel", /, *args: P.args, **kwargs: P.kwargs) -> R:
         world = self._engine.world
-        # What it allocates lasts into training.
+        # Tensors allocated here are later used in training.
         with world.collective(method.__name__, self._timeout), torch.inference_mode(False):
             return method(self, *args, **kwargs)
 
@@ -156,11 +156,10 @@ class CompiledModel:
         """Collective. Times each segment in a dry run of `step(batch)`, which changes no weight or
         gradient. Later schedules and predictions use those times."""
         self._engine.calibrate(self._prepare(batch, backward=True, is_dry=True))
-        prepared = self._prepare(batch, backward=True, is_dry=True)
-        self._latest = prepared.step
+        self._latest = self._prepare(batch, backward=True, is_dry=True).step
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """The model's own objects. They keep their shapes, but each rank holds only a piece."""
+        """Yields the model's parameters. They keep their shapes, but a rank holds only a shard."""
         return iter(self._engine.store.parameters.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -170,7 +169,7 @@ class CompiledModel:
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Collective. Clips by the whole model's 2-norm, and returns that norm."""
         world = self._engine.world
-        world.exchange(None, world.everyone)  # a rank that is in another call is told so
+        world.exchange(None, world.everyone)  # raises if a rank is in another call
         gradients = [p.grad for p in self.parameters() if p.grad is not None]
         # Unlike PyTorch's own clipping, it does not round each norm to a narrow type.
         types = (gradient.dtype for gradient in gradients)
@@ -229,7 +228,7 @@ class CompiledModel:
 
     @property
     def profile(self) -> Profile:
-        """Of the latest `step(batch, profile=True)`."""
+        """The measurements of the latest `step(batch, profile=True)`."""
         if self._engine.measured is None:
             raise RuntimeError("No step has been profiled. Call step(batch, profile=True).")
         return Profile(self._engine.measured, self._engine.world.rank)

@@ -46,8 +46,8 @@ def explain(
     compiler, peers = Compiler(model, plan, device, world_size, False, cluster), SingleProcess()
     microbatches = from_example(example, plan.microbatches)
     with compiler.host.recording(backward=True, is_dry=True) as record:
-        records = {id(own): record(own, 0, True) for own in dict.fromkeys(microbatches)}
-    traced = compiler.trace([records[id(own)] for own in microbatches])  # type: ignore[misc]
+        records = {id(x): record(x, 0, True) for x in dict.fromkeys(microbatches)}
+    traced = compiler.trace([records[id(x)] for x in microbatches])  # type: ignore[misc]
     if plan.llm is None:
         compiler.choose_llm(traced, divisors(world_size), peers)
     while (layout := compiler.grown_layout(traced, peers)) is not None:
@@ -64,17 +64,17 @@ class Explanation:
 
     @property
     def step_seconds(self) -> float:
-        """The predicted length of a step."""
+        """The predicted step time."""
         return self._step.timeline.seconds
 
     @property
     def peak_memory_bytes(self) -> int:
-        """The fullest rank's, as predicted."""
+        """The predicted peak of the fullest rank."""
         return self._step.timeline.fullest.peak
 
     @property
     def plan(self) -> Plan:
-        """With all that was left open as the planner chose it."""
+        """The plan, with the planner's choices filled in."""
         layout = self._step.layout
         encoders = tuple((name, layout.parts[name].grid) for name in layout.encoders)
         candidate = Candidate(layout.llm, encoders, layout.recompute)
@@ -82,8 +82,8 @@ class Explanation:
         return replace(plan, schedule=self._step.timeline.schedule)
 
     def export_timeline(self, path: str | os.PathLike[str]) -> None:
-        """The step before and after filling. A `path` that ends in .json gets a Perfetto trace;
-        .png, .svg or .pdf, a picture."""
+        """Writes the step before and after bubble filling, as a Perfetto trace (.json) or a picture
+        (.png, .svg or .pdf)."""
         export(before_and_after(self._step.timeline, self._step.plan.fill), Path(path))
 
     @functools.cached_property

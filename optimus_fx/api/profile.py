@@ -20,12 +20,12 @@ class Profile:
 
     @property
     def step_seconds(self) -> float:
-        """The slowest rank's, without tracing, scheduling and the optimizer."""
+        """The slowest rank's step time, without tracing, scheduling and the optimizer."""
         return self._measured.seconds
 
     @property
     def tokens_per_second(self) -> float:
-        """Of all replicas, padding included."""
+        """The throughput of all replicas, padding included."""
         return self._measured.tokens / self._measured.seconds
 
     @property
@@ -34,7 +34,7 @@ class Profile:
 
     @property
     def stragglers(self) -> list[Straggler]:
-        """Each has `ranks`, one or the two ends of a link, and a `reason`."""
+        """The slow ranks and links. Each has `ranks` (two for a link) and a `reason`."""
         return self._measured.stragglers
 
     def table(
@@ -49,7 +49,7 @@ class Profile:
         return table(self._measured.step, self._rank, rank, view, part, microbatch, self._measured)
 
     def export_timeline(self, path: str | os.PathLike[str]) -> None:
-        """This replica's step, as predicted and as measured, in the formats of `Explanation`."""
+        """Writes this replica's predicted and measured step, in the formats of `Explanation`."""
         predicted = chart_of(self._measured.step.timeline)
         export_charts(
             {"predicted": predicted, "measured": measured_chart(self._measured)}, Path(path)

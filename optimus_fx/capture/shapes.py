@@ -18,7 +18,6 @@ _NO_REDUCTION = 0
 
 
 def on_meta(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Returns the result of `op` on meta tensors."""
     rule = _rule(op)
     output = None if rule is None else rule(op, *args, **kwargs)
     return op(*args, **kwargs) if output is None else output

@@ -1,4 +1,4 @@
-"""A trace with the part of each of its nodes, and a microbatch as the compiler sees it."""
+"""Assigns a trace's nodes to the LLM or an encoder, and pairs a trace with real sizes."""
 
 import functools
 from dataclasses import dataclass
@@ -30,14 +30,14 @@ class Analysis:
 
 
 class TracedMicrobatch(NamedTuple):
-    """A microbatch: its record's analysis and sizes, and the encoders whose work is `cached`."""
+    """A microbatch's analysis and sizes. `cached` names the encoders that need not run."""
 
     analysis: Analysis
     sizes: Sizes
     cached: frozenset[str] = frozenset()
 
     def kernels(self) -> dict[Node, list[Node]]:
-        """What each node of the record runs on one device, with its real shapes."""
+        """Maps each node of the record to its unsharded kernels, with their real shapes."""
         kernels = {}
         for node, fixed in at_sizes(self.analysis.trace.graph, self.sizes).items():
             kernels[node] = [fixed]
@@ -45,9 +45,7 @@ class TracedMicrobatch(NamedTuple):
                 call, is_backward = layer_call(node), calls(node, layer_backward)
                 sizes = tuple(evaluate(size, self.sizes) for size in call.sizes)
                 inside = at_sizes(call.joint.graph, sizes).values()
-                kernels[node] = [
-                    kernel for kernel in inside if origin(kernel).backward == is_backward
-                ]
+                kernels[node] = [x for x in inside if origin(x).backward == is_backward]
         return kernels
 
 
@@ -58,7 +56,7 @@ def analyse(trace: Trace, plan: Plan) -> Analysis:
 
 @functools.lru_cache(maxsize=16)
 def at_sizes(graph: Graph, sizes: Sizes) -> dict[Node, Node]:
-    """A copy of each of the graph's kernels, with numbers for its sizes."""
+    """Maps each kernel to a copy whose sizes are numbers, and each layer call to itself."""
     nodes = operations(graph)
     kernels = (node for node in nodes if not is_layer(node))
     copies = with_sizes(kernels, lambda size: evaluate(size, sizes))

@@ -43,8 +43,6 @@ _MORE_RECOMPUTE = {"none": "selective", "selective": "full"}
 
 
 class Peers(Protocol):
-    """The ranks that compile together."""
-
     rank: int
     everyone: tuple[int, ...]
 
@@ -54,7 +52,7 @@ class Peers(Protocol):
 
 
 class SingleProcess:
-    """The peers of a process that stands for a whole world."""
+    """The `Peers` of `explain`, in which one process stands for all ranks."""
 
     rank = 0
     everyone: tuple[int, ...] = (0,)
@@ -114,7 +112,7 @@ class Compiler:
         self._costs.hardware = replace(self._costs.hardware, links=links)
 
     def use_timings(self, timings: Timings) -> None:
-        """Replaces the costs, so that each step is scheduled again when it is next met."""
+        """Replaces the costs, and drops the schedules that were made with the old costs."""
         self._costs.timings = timings
         self._costing.forget_times()
         self._orders.clear()
@@ -145,16 +143,13 @@ class Compiler:
     def choose_llm(
         self, microbatches: Sequence[TracedMicrobatch], sizes: Collection[int], peers: Peers
     ) -> str:
-        """Settles the LLM's degrees, for a replica of one of these `sizes`. The first rank
-        chooses. Returns the planner's table."""
+        """Has rank 0 set the LLM's degrees, with a replica size in `sizes`. Returns its ranking."""
 
         def choose() -> Any:
+            if peers.rank:
+                return None
             prefers_replicas = self.plan is NO_PLAN
-            return (
-                None
-                if peers.rank
-                else choose_llm(microbatches, self._target, sizes, prefers_replicas)
-            )
+            return choose_llm(microbatches, self._target, sizes, prefers_replicas)
 
         plan, self._ranking = peers.agree(choose)[0]
         self._target = self._target._replace(plan=plan)
@@ -163,13 +158,11 @@ class Compiler:
         return self._ranking
 
     def grown_layout(self, microbatches: Sequence[TracedMicrobatch], peers: Peers) -> Layout | None:
-        """The layout, extended to whatever a replica uses for the first time. None if nothing is
-        new. One rank plans for all, so noise in its measurements cannot make them disagree."""
+        """Returns the layout extended to what any replica uses for the first time, or None if
+        nothing is new. One rank plans for all, so timing noise cannot make them disagree."""
 
         def largest_uncovered() -> int:
-            new = {
-                traced.analysis for traced in microbatches if traced.analysis not in self._covered
-            }
+            new = {x.analysis for x in microbatches if x.analysis not in self._covered}
             self._covered.update(x for x in new if covers(self.layout, x.flow, x.part_of))
             return max((len(x.part_of) for x in new if x not in self._covered), default=0)
 
@@ -191,8 +184,8 @@ class Compiler:
         synced: Collection[int],
         is_timed: bool,
     ) -> CompiledStep | None:
-        """The step in an earlier step's order, if one serves. A step that `is_timed` is compared
-        with its predictions, so it takes only an order that was made for its own sizes."""
+        """Returns the step in an earlier step's order, or None. A step that `is_timed` is compared
+        with its predictions, so it needs an order made for its exact sizes."""
         self._note_synced(synced)
         if not all(traced.analysis in self._covered for traced in microbatches):
             return None
@@ -211,9 +204,8 @@ class Compiler:
         self._orders.note_seen(key, sizes)
         if order.sizes == sizes:
             return order.step
-        return replace(
-            order.step, microbatches=microbatches, actual_work=self._lazy_work(key, sizes)
-        )
+        work = self._lazy_work(key, sizes)
+        return replace(order.step, microbatches=microbatches, actual_work=work)
 
     def compile_step(
         self,
@@ -223,8 +215,8 @@ class Compiler:
         known: CompiledStep | None,
         peers: Peers,
     ) -> CompiledStep:
-        """Lowers, costs, schedules and verifies the step, unless all of the replica has a `known`
-        one. Its first rank decides the costs and the schedule; each rank writes its own graph."""
+        """Lowers, costs, schedules and verifies the step, unless it is `known` to the whole
+        replica. The replica's first rank decides costs and schedule; each writes its graph."""
         self._note_synced(synced)
         size = min(self.layout.llm.size, len(peers.everyone))
         replica = tuple(range(peers.rank // size * size, (peers.rank // size + 1) * size))
@@ -253,7 +245,7 @@ class Compiler:
         return known
 
     def _note_synced(self, synced: Collection[int]) -> None:
-        """`synced` are the buckets that an optimizer may change, so that a step syncs them."""
+        """Sets the buckets that an optimizer may change. A new set drops the cached orders."""
         if synced != self._synced:
             self._synced = synced
             self._orders.clear()
@@ -306,9 +298,8 @@ class Compiler:
     def _schedule(
         self, work: Any, like: Policy | None, replica: tuple[int, ...], peers: Peers
     ) -> tuple[Callable[[], Timeline], bool]:
-        """Returns a function that gives the first rank's timeline, and False if any replica needs
-        more recomputation to fit. With a policy to be `like`, the other ranks do not wait for the
-        first, but work out what it will most likely choose."""
+        """Returns a getter of the first rank's timeline, and False if any replica must recompute
+        more to fit. Given the policy `like`, other ranks predict its choice instead of waiting."""
         request = self._target.request
         may_recompute = (
             self.given_plan.recompute == "auto" and self.layout.recompute in _MORE_RECOMPUTE
@@ -333,16 +324,16 @@ class Compiler:
     def _write(
         self,
         key: Key,
-        microbatches: Sequence[TracedMicrobatch],
+        traced: Sequence[TracedMicrobatch],
         timeline: Timeline,
         was_searched: bool,
         rank: int,
     ) -> CompiledStep:
-        lowered, sizes = key[0], tuple(traced.sizes for traced in microbatches)
+        lowered, sizes = key[0], tuple(microbatch.sizes for microbatch in traced)
         signatures = list(map(functools.cache(self._costing.signatures), lowered))
         context = self.plan, self.layout, self._costs, self._device
         notes = self._ranking, self.host.library.history, self.host.inlined
-        step = CompiledStep(*context, microbatches, lowered, signatures, timeline, *notes)
+        step = CompiledStep(*context, traced, lowered, signatures, timeline, *notes)
         if self._is_live:  # `explain` writes a rank's graph only when it is asked for one
             step.graph(rank)
         summaries = list(map(functools.cache(self._costing.summary), lowered, sizes))

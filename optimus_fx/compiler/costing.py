@@ -33,15 +33,15 @@ _KERNELS_NAMED = 3
 
 
 class _BodyCosts(NamedTuple):
-    """Of a body at some sizes. `seconds` are by formula."""
+    """A body's times by formula, and its tensors' bytes, at given sizes."""
 
     seconds: dict[Segment, float]
-    nbytes: dict[Node, int]  # a kernel's several results count one by one, as they are taken
-    cuts: dict[Segment, tuple[int, int, int]]  # its rows, the most slices, and the bytes repeated
+    nbytes: dict[Node, int]  # a tuple of results is counted at its `getitem` nodes
+    cuts: dict[Segment, tuple[int, int, int]]  # rows, most slices, bytes repeated
 
 
 class CostSummary(NamedTuple):
-    """A microbatch in brief: the seconds of its record and templates, and each tensor's bytes."""
+    """The seconds of a microbatch's record and templates, and each tensor's bytes."""
 
     seconds: list[float]
     nbytes: list[int]
@@ -103,24 +103,22 @@ class Costing:
         return all(scope.body in self._seen for scope in lowered.scopes)
 
     def forget_times(self) -> None:
-        """Makes every segment new again, since the cost model's times have been replaced."""
+        """Marks every segment as untimed, after the cost model's times are replaced."""
         self._seen.clear()
 
     def new_segments(self, microbatches: Iterable[tuple[Lowered, Sizes]]) -> list[_Reference]:
-        """Notes the sizes at which new graphs are first met, and returns their segments."""
+        """Marks new bodies as seen, at these sizes, and returns their segments."""
         new_bodies: set[Body] = set()
         segments: list[_Reference] = []
         for lowered, sizes in microbatches:
             bound = lowered.bind(sizes)
-            for scope in lowered.scopes:
-                if scope.body not in self._references:
-                    self._references[scope.body] = self._references_of(
-                        scope.body, bound[scope.binding]
-                    )
-                if scope.body not in self._seen:
-                    new_bodies.add(scope.body)
-                    segments += self._references[scope.body].values()
-        self._seen.update(new_bodies)
+            for body, binding in ((scope.body, scope.binding) for scope in lowered.scopes):
+                if body not in self._references:
+                    self._references[body] = self._references_of(body, bound[binding])
+                if body not in self._seen:
+                    new_bodies.add(body)
+                    segments += self._references[body].values()
+        self._seen |= new_bodies
         return segments
 
     def _references_of(self, body: Body, sizes: Sizes) -> dict[Segment, _Reference]:
@@ -135,7 +133,7 @@ class Costing:
         return references
 
     def measure(self, segments: Sequence[_Reference]) -> dict[int, float]:
-        """Times what `new_segments` returned, and gives the seconds by signature."""
+        """Times the result of `new_segments`. Returns seconds by signature."""
         known = self.costs.timings.segments
         self.costs.calibrate(n for x in segments if x.signature not in known for n in x.kernels)
         return {x.signature: self.costs.segment_seconds(x.signature, x.kernels) for x in segments}
@@ -177,9 +175,7 @@ class Costing:
                     site.stage,
                     segment.phase,
                     seconds,
-                    inputs=tuple(
-                        [Input(producer, name, size(tensor)) for producer, name, tensor in inputs]
-                    ),
+                    inputs=tuple([Input(at, name, size(x)) for at, name, x in inputs]),
                     is_collective=segment.collective is not None,
                     weights=weights,
                     gradients=gradients,
@@ -214,7 +210,7 @@ class Costing:
 
 
 class _Outline(NamedTuple):
-    """What a call's operation has at every size."""
+    """The fields of a call's `Operation` that do not depend on sizes."""
 
     inputs: list[tuple[int, str, Value]]  # each one's producer, name and value
     weights: frozenset[str]
@@ -240,7 +236,7 @@ def _outlines(lowered: Lowered) -> list[_Outline]:
 
 
 def _label(nodes: Sequence[Node]) -> str:
-    """A segment's heaviest kernels, and a count of the others."""
+    """Names a segment's heaviest kernels, and counts the others."""
 
     def weight(node: Node) -> tuple[float, bool, int]:
         return flops(node), is_triton(node), traffic(node)

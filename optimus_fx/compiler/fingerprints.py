@@ -9,7 +9,7 @@ from optimus_fx.passes.calls import Body, Lowered
 
 
 def fingerprint(lowered: Lowered) -> int:
-    """Equal across processes for equal graphs."""
+    """Returns a checksum of the graphs that is the same in every process."""
     if fingerprint not in lowered.derived:
         scopes = [(_of_body(scope.body), scope.binding) for scope in lowered.scopes]
         lowered.derived[fingerprint] = zlib.crc32(repr(scopes).encode())

@@ -70,7 +70,7 @@ class Target(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """All that the passes take from a layer's place in the layout. It does not name a stage."""
+    """The layout settings that a layer's passes depend on. Its stage is not among them."""
 
     part: str
     tp: int
@@ -105,7 +105,7 @@ def lower(traced: TracedMicrobatch, layout: Layout, target: Target) -> Lowered:
 def _run_passes(
     graph: Graph, layout: Layout, streams: Mapping[Node, int], target: Target, sizes: Sizes
 ) -> Body:
-    """The `sizes` only say at what sizes a Triton kernel is tried."""
+    """`sizes` are used only for trials of Triton kernels."""
     shard(graph, layout, streams)
     accumulate_in_place(graph, target.device.type == "cuda")
     if target.plan.kernels == "triton" or target.choices:
@@ -121,7 +121,7 @@ def _run_passes(
 
 
 def multiples(traced: TracedMicrobatch, layout: Layout) -> Multiples:
-    """The varying sizes that sequence parallelism divides in this microbatch."""
+    """Returns the varying sizes that sequence parallelism divides, with their divisors."""
     divisor_of: dict[sympy.Symbol, int] = {}
     for node in traced.analysis.trace.layers if layout.sequence_parallel else ():
         tp, sizes = layout.parts[traced.analysis.part_of[node]].grid.tp, value(node)[0].shape
@@ -132,7 +132,7 @@ def multiples(traced: TracedMicrobatch, layout: Layout) -> Multiples:
 
 
 def _stream(layer: Node, layout: Layout, divided: Multiples) -> int | None:
-    """Along which dimension a layer's first input and result are scattered, if they are."""
+    """Returns the dimension along which a layer's first input and result are scattered."""
     call, tp = layer_call(layer), layout.parts[site(layer).part].grid.tp
     if not layout.sequence_parallel or tp == 1 or not call.template.results:
         return None
@@ -158,7 +158,7 @@ def _with_layers(
     target: Target,
     sizes: Sizes,
 ) -> Lowered:
-    """Puts the segments of each layer's template in the place of its two nodes."""
+    """Replaces each layer's forward and backward nodes with its template's segments."""
     record, scopes, segment_calls = Scope(body, 0), {}, []
     bindings: dict[tuple[Size, ...], int] = {}
     for segment in body.segments:
@@ -218,7 +218,7 @@ def _variant(forward: Node, layout: Layout, stream: int | None) -> _Variant:
 
 
 def _scattered(joint: Joint, variant: _Variant) -> Multiples:
-    """The size of the template's stream, if it is scattered and varies."""
+    """Returns the template's scattered size and its divisor, if that size varies."""
     size = None if variant.stream is None else joint.template.results[0].shape[variant.stream]
     return ((size, variant.tp),) if isinstance(size, sympy.Symbol) else ()
 

@@ -15,7 +15,7 @@ from optimus_fx.schedule.filling import Policy
 Key = tuple[tuple[Lowered, ...], bool]  # the microbatches, and whether the step has a backward
 StepSizes = tuple[Sizes, ...]  # of each microbatch
 MAX_ORDERS = 32
-_SEARCHES = 2  # so many steps get the whole search at first, and later any step that recurs
+_SEARCHES = 2  # steps that get a full search at first; later, only recurring steps do
 _TOLERANCE = 0.1  # the share by which a microbatch's costs may move before it needs a new order
 
 
@@ -28,7 +28,7 @@ class Order(NamedTuple):
 
 
 class Orders:
-    """Keeps each searched order by its sizes, but only the latest of a key's unsearched ones."""
+    """Caches searched orders by key and sizes, and the latest unsearched order of each key."""
 
     def __init__(self) -> None:
         self._kept: LRUCache[tuple[Key, StepSizes | None], Order] = LRUCache(MAX_ORDERS)
@@ -47,7 +47,7 @@ class Orders:
     def close_enough(
         self, key: Key, summaries: Sequence[CostSummary], has_bubbles: bool, memory_limit: int
     ) -> Order | None:
-        """An order that fits in memory at these summaries, and is about as quick as a new one."""
+        """Finds an order that fits in memory at these costs, and is about as quick as a new one."""
         for order in [self._kept[entry] for entry in list(self._kept) if entry[0] == key][::-1]:
             pairs = list(zip(summaries, order.summaries, strict=True))
             growth = max(1, *(_growth(*pair) for pair in pairs))
@@ -60,7 +60,7 @@ class Orders:
         return None
 
     def policy_to_follow(self, key: Key, sizes: StepSizes) -> Policy | None:
-        """What the latest search chose, or None if this step deserves a search of its own."""
+        """Returns the latest search's policy, or None if this step needs a full search."""
         deserves = self.has_seen(key, sizes) or self._searches < _SEARCHES
         return None if deserves else self._policies.get(key[1])
 

@@ -1,4 +1,4 @@
-"""Chooses a model's layout: all that the plan leaves open."""
+"""Chooses the parts of a model's layout that the plan leaves open."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -88,7 +88,7 @@ def choose_llm(
 
 
 def _trials(subject: ModelSubject) -> tuple[int, float]:
-    """How many finalists, and the effort for each. Every one is scheduled in full."""
+    """Returns how many finalists to schedule in full, and the search effort for each."""
     kernels = sum(map(len, subject.largest.kernels().values()))
     return (2, 0.0) if kernels > _LARGE_MODEL else (4, 0.3)
 

@@ -1,4 +1,4 @@
-"""A compiled step: what each rank of a replica runs, and all that the tables show of it."""
+"""A compiled step: what each rank of a replica runs, and what the tables report."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from optimus_fx.schedule.work import Work
 
 @dataclass(frozen=True, eq=False)
 class CompiledStep:
-    """One replica's. It runs in the `order` of a timeline, which may be an earlier step's."""
+    """One replica's step. Its `order` may be the timeline of an earlier step."""
 
     plan: Plan
     layout: Layout
@@ -41,25 +41,22 @@ class CompiledStep:
     ranking: str = ""  # the planner's table, if it chose the LLM's plan
     history: Sequence[Tracing] = ()
     inlined: Sequence[str] = ()
-    actual_work: Callable[[], Work] | None = None  # if the order was made for other sizes
-    _written: dict[object, Any] = field(default_factory=dict)  # what follows from the order
+    actual_work: Callable[[], Work] | None = None  # set if `order` was made for other sizes
+    _written: dict[object, Any] = field(default_factory=dict)  # caches what `order` determines
 
     def rescheduled(self, timeline: Timeline) -> "CompiledStep":
         return replace(self, order=timeline, actual_work=None, _written={})
 
     @functools.cached_property
     def timeline(self) -> Timeline:
-        """As predicted at this step's own sizes."""
-        return (
-            self.order
-            if self.actual_work is None
-            else retime(self.actual_work(), self.order.policy)
-        )
+        """The predicted timeline at this step's sizes."""
+        return retime(self.actual_work(), self.order.policy) if self.actual_work else self.order
 
     @functools.cached_property
     def sizes(self) -> list[list[Sizes]]:
-        """Of each microbatch, for each binding."""
-        return [own.bind(x.sizes) for own, x in zip(self.lowered, self.microbatches, strict=True)]
+        """The sizes of each microbatch, for each binding."""
+        pairs = zip(self.lowered, self.microbatches, strict=True)
+        return [lowered.bind(traced.sizes) for lowered, traced in pairs]
 
     @property
     def program(self) -> Program:
@@ -90,15 +87,10 @@ class CompiledStep:
         if (Task, rank) not in self._written:
             first = rank - rank % self.layout.llm.size
             in_all = functools.cache(self.layout.in_all_replicas)
+            tasks = (task for verb, task in self.actions(rank) if verb == "start")
             self._written[Task, rank] = [
-                (
-                    task,
-                    in_all(task.ranks)
-                    if task.phase is None
-                    else tuple(first + r for r in task.ranks),
-                )
-                for verb, task in self.actions(rank)
-                if verb == "start"
+                (t, in_all(t.ranks) if t.phase is None else tuple(first + r for r in t.ranks))
+                for t in tasks
             ]
         return self._written[Task, rank]
 

@@ -1,4 +1,4 @@
-"""A traced model as the planner's subject."""
+"""Presents a traced model to the planner."""
 
 import functools
 import itertools
@@ -76,7 +76,7 @@ class ModelSubject:
         return cautious_cost(timeline) * (1 + _CHUNK_WEIGHT) ** math.log2(timeline.work.llm.chunks)
 
     def layout_of(self, candidate: Candidate, analyses: Sequence[Analysis] = ()) -> Layout:
-        """Given `analyses`, it is a fresh layout that covers only those."""
+        """Returns the candidate's layout. Given `analyses`, it covers only those traces."""
         key = candidate.llm, candidate.encoders, candidate.recompute, *analyses
         if key not in self._layouts:
             layout = self._layout
@@ -200,8 +200,8 @@ def _load(
         reduced += count * master.itemsize * trains
         masters += count * master.itemsize * (master != dtype)
     forward = {index for index in indices if operations[index].phase == "F"}
-    later = (one for one in operations[max(forward, default=0) + 1 :] if one.phase == "F")
-    taken = (sum(item.nbytes for item in one.inputs if item.producer in forward) for one in later)
+    later = (op for op in operations[max(forward, default=0) + 1 :] if op.phase == "F")
+    taken = (sum(x.nbytes for x in op.inputs if x.producer in forward) for op in later)
     return Load.of(
         zip(indices, selected, strict=True),
         output=next(filter(None, taken), 0),

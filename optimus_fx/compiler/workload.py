@@ -36,7 +36,7 @@ def work_of(
 def _syncs(
     layout: Layout, costs: CostModel, synced: Collection[int], of_gradients: bool
 ) -> tuple[Sync, ...]:
-    """In the order in which forward first needs them."""
+    """Returns the buckets' all-gathers or reduce-scatters, in the order of forward."""
     syncs = []
     for index in sorted(synced):
         bucket = layout.buckets[index]
@@ -49,7 +49,7 @@ def _syncs(
 
 
 def _resident(layout: Layout, synced: Collection[int]) -> tuple[dict[str, int], ...]:
-    """Of each row's first rank. The others hold as much."""
+    """Returns the bytes of weights, gradients and optimizer state on each pipeline rank."""
     by_pp_rank: list[Counter[str]] = [Counter() for _ in range(layout.llm.pp)]
     for index, bucket in enumerate(layout.buckets):
         owner = "LLM" if bucket.part == LLM else "encoder"

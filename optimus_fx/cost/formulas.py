@@ -18,7 +18,7 @@ class Formula:
         )
 
     def __call__(self, **values: Any) -> Any:
-        """Given expressions in a graph's sizes, it gives one."""
+        """Returns a float, or an expression if the values are symbolic."""
         result = self._function(**values)
         return result if isinstance(result, sympy.Basic) else float(result)
 

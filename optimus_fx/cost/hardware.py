@@ -33,8 +33,6 @@ class Link:
 
 @dataclass(frozen=True)
 class Links:
-    """A link for each kind of traffic."""
-
     tensor: Link
     pipeline: Link
     data: Link
@@ -81,7 +79,7 @@ class Hardware:
         )
 
     def slicing(self, seconds: float, rows: int, repeated_bytes: float) -> Slicing:
-        """How finely to cut a kernel, each slice of which moves `repeated_bytes` again."""
+        """Decides how finely to cut a kernel whose every slice moves `repeated_bytes` again."""
         overhead = self.kernel_seconds(0, repeated_bytes)
         worthwhile = int(seconds / (_MIN_SLICE_OVERHEADS * overhead))
         return Slicing(max(min(rows // _MIN_SLICE_ROWS, worthwhile, _MAX_SLICES), 1), overhead)
@@ -100,7 +98,7 @@ class Cluster:
     attention_efficiency: float
     memory_bandwidth: float
     server_bandwidth: float
-    network_bandwidth: float  # a GPU
+    network_bandwidth: float  # per GPU
     gpus: int = 8
     gpus_per_server: int = 8
     launch_seconds: float = 5e-6
@@ -155,7 +153,7 @@ CPU = replace(
 
 
 def cluster_of(device: torch.device, world_size: int) -> Cluster:
-    """What is assumed of this machine before anything is timed. Any GPU has an H100's rates."""
+    """Returns the rates assumed before anything is timed. Any GPU gets an H100's."""
     rates = CPU if device.type == "cpu" else GPUS["h100-80gb"]
     return replace(rates, gpus=world_size, memory=capacity(device))
 

@@ -14,6 +14,7 @@ from optimus_fx.ir.graphs import (
     is_view,
     kernel_name,
     named,
+    opaque_call,
     shape,
     value,
 )
@@ -75,12 +76,12 @@ def _attention_flops(name: str, query: Node, key: Node, is_causal: bool | None, 
 
 
 def _opaque_flops(node: Node) -> Any:
-    """A guess: each of its first tensor's rows meets every weight once, and twice in backward."""
+    """Guesses that each row of the first input meets every weight once, and twice in backward."""
     if "backward" in kernel_name(node):
         makers = [own for own in node.all_input_nodes[0].all_input_nodes if is_opaque(own)]
         return 2 * sum(map(_opaque_flops, makers))
     tensors = [value(item) for item in arguments(node)[2:]]
-    count = node.target.opaque_call.weights  # type: ignore[union-attr]
+    count = opaque_call(node).weights
     weights = sum(item.numel() for item in tensors[len(tensors) - count :])
     return 2.0 * weights * math.prod(tensors[0].shape[:-1]) if weights else 0.0
 

@@ -13,14 +13,14 @@ from optimus_fx.torch_private import OpOverload
 
 
 def can_measure(node: Node, device: torch.device) -> bool:
-    """Not random kernels, which would disturb the generator, nor interpreted Triton."""
+    """Excludes views, interpreted Triton, and random kernels, which would advance the generator."""
     if isinstance(node.target, OpOverload):
         return not is_view(node) and not is_random(node.target, node.args, node.kwargs)
     return is_triton(node) and device.type == "cuda"
 
 
 def time_kernel(node: Node, device: torch.device) -> float | None:
-    """None if the kernel rejects made-up inputs."""
+    """Returns the kernel's seconds, or None if it rejects made-up inputs."""
 
     def make(arg: Node) -> torch.Tensor:
         like = value(arg)
@@ -38,7 +38,7 @@ def time_kernel(node: Node, device: torch.device) -> float | None:
 
 
 def is_bounds(node: Node, reader: Node) -> bool:
-    """Whether it gives attention its windows."""
+    """Whether `node` holds the window boundaries of the attention kernel `reader`."""
     is_integer = is_tensor(value(node)) and value(node).dtype in (torch.int32, torch.int64)
     return "attention" in kernel_name(reader) and is_integer and len(shape(node)) == 1
 
@@ -48,6 +48,6 @@ def even_bounds(tokens: int, count: int) -> torch.Tensor:
 
 
 def storage_like(like: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Flat, and large enough for `like`'s strides."""
+    """Allocates a flat tensor that is large enough for `like`'s strides."""
     spans = (max(size - 1, 0) * step for size, step in zip(like.shape, like.stride(), strict=True))
     return torch.empty(1 + sum(spans), dtype=like.dtype, device=device)

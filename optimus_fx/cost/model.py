@@ -100,7 +100,7 @@ class CostModel:
         return self._segments[signature]
 
     def learn_segments(self, seconds: Mapping[int, float]) -> None:
-        """Takes another rank's estimates, so that both schedule alike."""
+        """Adopts another rank's estimates, so that both schedule alike."""
         self._segments.update(seconds)
 
     def calibrate(self, nodes: Iterable[Node]) -> None:

@@ -1,4 +1,4 @@
-"""The words that all FX graphs here share: what a node's `meta` holds, and how to read it.
+"""Helpers for all FX graphs here: what a node's `meta` holds, and how to read it.
 
 `meta["val"]` is a meta-device tensor or a `SymbolicTensor`, or a tuple of them. A placeholder has a
 `Source`. Any other node has an `Origin`, and a `Site` once it is placed.
@@ -132,12 +132,12 @@ def has_tag(node: Node, tag: Any) -> bool:
 
 
 def is_backward(node: Node) -> bool:
-    """Needs sites."""
+    """Needs a node that has been placed."""
     return node.op == "call_function" and site(node).backward
 
 
 def is_view(node: Node) -> bool:
-    """Whether a node only describes its input anew, and moves no data."""
+    """Whether a node aliases its input, and moves no data."""
     is_alias = isinstance(node.target, OpOverload) and node.target.is_view
     return is_alias or node.target is operator.getitem
 
@@ -161,17 +161,16 @@ def is_layer(node: object) -> bool:
 
 
 def is_opaque(node: Node) -> bool:
-    """Whether it runs a module's own code, forward or backward."""
+    """Whether a node runs a module's untraced code, forward or backward."""
     return hasattr(node.target, "opaque_call")
 
 
 def opaque_call(node: Any) -> Any:
-    """The `OpaqueCall` of a node that `is_opaque`."""
     return node.target.opaque_call
 
 
 def is_module_call(node: Node) -> bool:
-    """Whether it stands for many kernels, of which a pass can see none."""
+    """Whether a node stands for many kernels that the passes cannot see."""
     return is_layer(node) or is_opaque(node)
 
 
@@ -222,7 +221,7 @@ def prefixes(path: str) -> list[str]:
 
 
 def add_source(graph: Graph, origin_of_value: Source, val: Any) -> Node:
-    """The placeholder for a source, which is added if the graph lacks it."""
+    """Returns a source's placeholder, and adds it if the graph lacks it."""
     key = f"{origin_of_value.kind}_{origin_of_value.name}"
     for node in graph.find_nodes(op="placeholder", sort=False):
         if node.target == key:
@@ -273,7 +272,7 @@ def symbolic_arguments(node: Node) -> list[Size]:
 
 
 def with_sizes(nodes: Iterable[Node], change: Callable[[Size], Size]) -> dict[Node, Node]:
-    """Copies in a new graph, with each symbolic size changed. Their inputs become placeholders."""
+    """Copies nodes to a new graph, changing each symbolic size. Inputs become placeholders."""
     graph = Graph()
     copies: dict[Node, Node] = {}
 

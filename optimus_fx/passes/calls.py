@@ -30,18 +30,18 @@ class Body:
 
     graph: Graph
     segments: Sequence[Segment]
-    derived: dict[object, Any] = field(default_factory=dict, repr=False)  # its cost formulas
+    derived: dict[object, Any] = field(default_factory=dict, repr=False)  # caches cost formulas
 
 
 class Value(NamedTuple):
-    """What a node gives in one scope."""
+    """A node's result in one scope."""
 
     scope: "Scope"
     node: Node
 
     @property
     def name(self) -> str:
-        """No other value of the microbatch has it."""
+        """A name that is unique within the microbatch."""
         return f"{self.node.name}@{self.scope.draw}"
 
 
@@ -55,7 +55,7 @@ class Scope:
 
     body: Body
     binding: int
-    draw: int = 0  # it also sets this scope's random numbers apart
+    draw: int = 0  # identifies the scope, and seeds its random numbers
     module: str = ""
     given: dict[Node, "Value | Source"] = field(default_factory=dict)
 
@@ -77,7 +77,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """Producers come first. `bind` turns the record's sizes into those of each scope's binding."""
+    """A microbatch's calls, producers first. `bind` maps the record's sizes to each binding's."""
 
     calls: Sequence[Call]
     loss: Value

@@ -21,13 +21,13 @@ class Transport(Protocol):
         """Sums in place."""
 
     def gather_shards(self, shard: Tensor, ranks: Ranks) -> Pending:
-        """Stacks those of all the tensor-parallel `ranks`."""
+        """Stacks the shards of the tensor-parallel `ranks`."""
 
     def scatter_sum(self, stacked: Tensor, ranks: Ranks) -> Pending:
-        """Gives each of the tensor-parallel `ranks` the sum of its item."""
+        """Gives the i-th of the tensor-parallel `ranks` the sum of `stacked[i]`."""
 
     def all_gather(self, flat: Tensor, ranks: Ranks) -> Pending:
-        """Each rank has its own equal piece of `flat`, and gets the others in place."""
+        """Fills `flat` in place, from the equal piece that each rank holds."""
 
     def reduce_scatter(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Gives each rank its piece of the sum."""

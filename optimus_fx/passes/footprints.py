@@ -24,7 +24,8 @@ class Footprint(NamedTuple):
 
 
 def footprints(microbatch: Sequence[Call]) -> list[Footprint]:
-    """A weight gradient may be put off, so what it reads is freed by it and by nothing earlier."""
+    """Returns what each call allocates and frees. A weight gradient may be deferred, so it is the
+    call that frees whatever it reads."""
     homes = {
         call.scope if call.scope.draw else node: call.site.home
         for call in microbatch
@@ -32,7 +33,7 @@ def footprints(microbatch: Sequence[Call]) -> list[Footprint]:
     }
 
     def storage_of(tensor: object, home: Home) -> Storage | None:
-        """None for weights, gradient totals and the batch. What is received is its own copy."""
+        """Returns None for weights, gradient totals and the batch. A received tensor is a copy."""
         while isinstance(tensor, Value):
             scope, node = tensor
             if homes.get(scope if scope.draw else node) != home or not _is_alias(node):
@@ -84,7 +85,7 @@ def _copies(reshape: Node) -> bool:
 
 
 def lifetimes(segment: Segment) -> list[tuple[Node, int, int]]:
-    """Each of the segment's own tensors, and the kernels at which it is made and last read."""
+    """Lists each tensor that the segment allocates, with the indices of its first and last use."""
     members, count = set(segment.nodes), len(segment.nodes)
     dies: dict[Node, int] = defaultdict(int)
     uses = [
@@ -100,7 +101,7 @@ def lifetimes(segment: Segment) -> list[tuple[Node, int, int]]:
 
 
 def peak(tensors: Sequence[tuple[Node, int, int]], nbytes: Mapping[Node, int]) -> int:
-    """Of a segment's `lifetimes`. Its inputs live until it returns."""
+    """Returns the peak bytes of a segment's `lifetimes`. Inputs live until it returns."""
     changes = [0] * (max((dies for *_, dies in tensors), default=0) + 2)
     for node, born, dies in tensors:
         changes[born] += nbytes[node]

@@ -17,7 +17,6 @@ from optimus_fx.cost.kernels import flops
 from optimus_fx.ir.graphs import (
     Site,
     Source,
-    SourceKind,
     add_source,
     aten,
     calls,
@@ -25,7 +24,6 @@ from optimus_fx.ir.graphs import (
     is_layer,
     is_module_call,
     is_random,
-    is_source,
     is_triton,
     is_view,
     operations,
@@ -72,12 +70,9 @@ class Segment:
     def has_heavy_triton(self) -> bool:
         return any(is_triton(node) and flops(node) for node in self.nodes)
 
-    def reads(self, kind: SourceKind) -> frozenset[str]:
-        return frozenset(source(node).name for node in self.inputs if is_source(node, kind))
-
     @functools.cached_property
     def code(self) -> str:
-        """Equal for segments that can share a module, as those of like layers do."""
+        """A text that is equal for segments that can share a module, as in identical layers."""
         index = {node: f"%{count}" for count, node in enumerate((*self.inputs, *self.nodes))}
         lines = [
             (node.target, map_arg((node.args, node.kwargs), index.__getitem__), _stream(node))
@@ -126,7 +121,7 @@ class Segment:
 
 
 def _compute_sizes(graph: Graph, sizes: Node) -> None:
-    """One call at the top gives every size that the kernels take."""
+    """Inserts one call, at the top, that computes every symbolic size of the kernels."""
     nodes = [node for node in operations(graph) if symbolic_arguments(node)]
     needed = list(dict.fromkeys(size for node in nodes for size in symbolic_arguments(node)))
     with graph.inserting_before(operations(graph)[0]):
@@ -140,8 +135,8 @@ def _compute_sizes(graph: Graph, sizes: Node) -> None:
 
 @has_side_effect
 def reseed(device: torch.device, *stream: int) -> None:
-    """Each draw has a seed of its own, so neither the schedule nor the rank changes a whole
-    tensor's dropout mask. Shards differ by their rank."""
+    """Seeds one random kernel, so that neither the schedule nor the rank changes an unsharded
+    tensor's dropout mask. A shard's seed includes its rank."""
     generator = torch.default_generator
     if device.type == "cuda":
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
@@ -176,7 +171,7 @@ def _order(at: Site) -> tuple[bool, bool, str, int]:
 
 
 def _weight_gradient_nodes(graph: Graph) -> set[Node]:
-    """Backward nodes that serve a single parameter's gradient, so that nothing waits for them."""
+    """Finds the backward nodes that feed only one parameter's gradient, and so can be deferred."""
     serves: dict[Node, Node] = {}
     for node in reversed(operations(graph)):
         if not site(node).backward or calls(node, *COLLECTIVES) or is_module_call(node):
@@ -190,7 +185,7 @@ def _weight_gradient_nodes(graph: Graph) -> set[Node]:
 
 
 def _runs(nodes: list[Node], deferrable: set[Node], by_layer: bool) -> Iterator[list[Node]]:
-    """Weight gradients go after the next all-reduce starts, and so overlap it, as in Megatron."""
+    """Groups nodes. Weight gradients follow the next all-reduce to overlap it, as in Megatron."""
     current: list[Node] = []
     deferred: list[Node] = []
     for node in nodes:
@@ -218,7 +213,7 @@ def _runs(nodes: list[Node], deferrable: set[Node], by_layer: bool) -> Iterator[
 
 
 def _kernels(nodes: list[Node]) -> list[list[Node]]:
-    """One heavy kernel a piece, with the light ones that lead up to it."""
+    """Splits the nodes into pieces of one heavy kernel and the light kernels before it."""
     pieces: list[list[Node]] = [[]]
     is_full = False
     for node in nodes:

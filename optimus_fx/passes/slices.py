@@ -57,7 +57,7 @@ class Sliced:
 
     @property
     def repeated_bytes(self) -> int:
-        """What every slice moves: the weight, or its gradient both ways."""
+        """The bytes that every slice moves again: the weight, or its gradient both ways."""
         if is_accumulation(self.kernel):
             return 2 * nbytes(value(self.kernel))
         return 0 if self.is_attention else nbytes(value(self._operands[1]))
@@ -67,7 +67,7 @@ class Sliced:
         return arguments(self.kernel)[LEFT_OPERAND[kernel_name(self.kernel)] :]
 
     def module(self) -> nn.Module:
-        """It takes a span, the results so far, and the kernel's arguments."""
+        """Returns a module that takes a span, the results so far, and the kernel's arguments."""
         if is_accumulation(self.kernel):
             return _GradientSlice(self.kernel.target)
         if is_triton(self.kernel):
@@ -76,9 +76,9 @@ class Sliced:
 
 
 def sliced(segment: Segment) -> Sliced | None:
-    """None unless the segment's one heavy kernel is a product of matrices or Triton's attention."""
+    """Splits a segment around its only heavy kernel, if that is a matmul or Triton's attention."""
     if _cut not in segment.derived:
-        segment.derived[_cut] = _cut(segment)  # kept with it, so that its pieces' modules are
+        segment.derived[_cut] = _cut(segment)  # cached, so that its modules are reused
     return segment.derived[_cut]
 
 
@@ -139,7 +139,7 @@ class _GradientSlice(nn.Module):
 
 
 def bounds(count: int, span: Span) -> slice:
-    """Cuts fall between whole tiles, if there are enough, so that slices add no partial ones."""
+    """Returns a span's rows. Given enough tiles, it cuts between them, to add no partial tile."""
     first, last, units = span
     size = _TILE if count >= _TILE * units else 1
     tiles = -(-count // size)

@@ -53,18 +53,18 @@ logger = logging.getLogger("optimus_fx")
 
 @dataclass
 class _PendingStep:
-    """What a rank has worked out of a step so far."""
+    """This rank's state while `Engine.prepare` runs."""
 
     backward: bool
     profile: bool
-    is_dry: bool  # whether it is only compiled or timed, and so is no step of the model's
+    is_dry: bool  # only compiled or timed, so it does not count as a step
     microbatches: list[Microbatch]
-    is_idle: bool  # whether they are only borrowed from another replica
+    is_idle: bool  # the microbatches are borrowed from another replica
     records: list[Record] = field(default_factory=list)
     traced: list[TracedMicrobatch] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
     step: CompiledStep | None = None
-    ready: float = 0.0  # when it had brought its batch
+    ready: float = 0.0  # when this rank finished its report
 
 
 class Engine:
@@ -100,17 +100,17 @@ class Engine:
         self.learner.forget()
 
     def promise_replica_size(self) -> int:
-        """Once the user has sharded data by it, the planner may not choose another."""
+        """Fixes and returns the replica size, since the user may shard data by it."""
         self._is_promised = True
         return self.layout.llm.size
 
     def can_take(self, layout: Layout) -> bool:
-        """After a step, an optimizer may have state in the shapes of this layout's pieces."""
+        """Whether `take` is safe. After a step, optimizer state may have the old shards' shapes."""
         is_free = not self._is_promised or layout.llm.size == self.layout.llm.size
         return bool(layout.parts) and (layout == self.layout or (is_free and not self._has_trained))
 
     def take(self, layout: Layout, weights: Mapping[str, Stored]) -> None:
-        """Collective. Goes on with an earlier run's layout. `weights` are read again if need be."""
+        """Collective. Switches to an earlier run's layout, reading `weights` again if needed."""
         if layout != self.layout:
             self.store.unplace(weights)
             self._adopt(layout)
@@ -139,8 +139,8 @@ class Engine:
         is_dry: bool = False,
         uncut: Callable[[], list[Microbatch]] | None = None,
     ) -> Prepared:
-        """Collective. `cut()` returns the microbatches; what it raises is raised on all ranks.
-        It takes those of `uncut()` where cutting a dict would change the result."""
+        """Collective. Compiles a step of the microbatches of `cut()`, whose errors all ranks raise.
+        It uses `uncut()` instead if cutting a dict would change the result."""
         world, arrived = self.world, time.perf_counter()
         microbatches, is_idle = begin_step(world, cut, self.store.take_changes())
         waited = time.perf_counter() - arrived  # for a rank whose loader is late
@@ -188,26 +188,17 @@ class Engine:
 
     def _records(self, microbatches: list[Microbatch], backward: bool, is_dry: bool) -> StepRecords:
         self.store.relink()
-        return StepRecords(
-            self.compiler.host,
-            microbatches,
-            backward,
-            is_dry,
-            self.steps_run,
-            self.world,
-            self.replica,
-        )
+        host, step = self.compiler.host, self.steps_run
+        return StepRecords(host, microbatches, backward, is_dry, step, self.world, self.replica)
 
     def _record(self, pending: _PendingStep) -> list[Report]:
-        """Collective. A replica of one rank has nothing to share, and so takes one exchange."""
+        """Collective. Records the microbatches, and returns every rank's report."""
         world, made = self.world, []
 
         def start() -> Start:
             made.append(self._records(pending.microbatches, pending.backward, pending.is_dry))
-            checksums = (
-                [x.checksums() for x in pending.microbatches] if len(self.replica) > 1 else []
-            )
-            return Start(checksums, made[0].unknown, torch.initial_seed())
+            shared = pending.microbatches if len(self.replica) > 1 else []
+            return Start([x.checksums() for x in shared], made[0].unknown, torch.initial_seed())
 
         def report() -> Report:
             if len(self.replica) == 1:
@@ -215,7 +206,7 @@ class Engine:
                 pending.records = made[0].gathered()
             return self._report(pending)
 
-        if len(self.replica) > 1:
+        if len(self.replica) > 1:  # a replica of one rank has nothing to share
             starts = world.agree(start)
             check_starts(starts, len(self.replica))
             if any(x.unknown for x in starts):
@@ -226,12 +217,12 @@ class Engine:
         return world.agree(report)
 
     def _choose_llm(self, microbatches: list[Microbatch]) -> None:
-        """Collective. Only ranks that were given the same batch can form a replica."""
+        """Collective. Plans the LLM. Only ranks with the same batch can form a replica."""
         world = self.world
         starts = world.agree(lambda: Start([x.checksums() for x in microbatches]))
         is_promised = any(world.exchange(self._is_promised, world.everyone))
-        # It plans for training, even if the first call is to evaluate. Every rank records, so that
-        # those which come to form a replica have traced the same.
+        # Plan for training, even in `evaluate`. Every rank records, so that the ranks of a
+        # future replica have the same traces.
         traced: list[TracedMicrobatch] = []
         world.agree(
             lambda: traced.extend(
@@ -247,8 +238,7 @@ class Engine:
 
     def _report(self, pending: _PendingStep) -> Report:
         parameters, traced = self.store.parameters, self.compiler.trace(pending.records)
-        pairs = list(zip(traced, pending.records, strict=True))
-        pending.lookups = [self._look_up(*pair) for pair in pairs]
+        pending.lookups = list(map(self._look_up, traced, pending.records))
         pending.traced = [
             s._replace(cached=x.hits) for s, x in zip(traced, pending.lookups, strict=True)
         ]
@@ -279,19 +269,17 @@ class Engine:
 
     def _compile(self, pending: _PendingStep) -> CompiledStep:
         """Collective."""
-        world, compiler, known = self.world, self.compiler, pending.step
+        world, compiler, traced, known = self.world, self.compiler, pending.traced, pending.step
         if not self._knows_links:
             if self.layout.llm.size > 1:
                 world.make_channels()
             compiler.use_links(measure_links(world, self.layout, compiler.links))
             self._knows_links = True
-        while (layout := compiler.grown_layout(pending.traced, world)) is not None:
+        while (layout := compiler.grown_layout(traced, world)) is not None:
             self._adopt(layout)
             known = None
-        self._note_frozen_weights()  # so that cutting the weights into pieces is no change
-        step = compiler.compile_step(
-            pending.traced, pending.backward, self.store.synced, known, world
-        )
+        self._note_frozen_weights()  # sharding the weights must not make features stale
+        step = compiler.compile_step(traced, pending.backward, self.store.synced, known, world)
         if step is not known:
             sends = (task for task in step.program.tasks if task.kind == "send")
             world.connect(
@@ -330,7 +318,7 @@ class Engine:
         return mean.to(reports[0].loss_dtype)
 
     def _reached(self, reports: Sequence[Report], results: Results) -> set[str]:
-        """Collective. The weights that get a gradient, of which an opaque module may skip some."""
+        """Collective. Names the weights that got a gradient. An opaque module may skip some."""
         items = self.store.parameters.items()
         names = {name for i, (name, _) in enumerate(items) if any(r.gradients[i] for r in reports)}
         if any(report.may_reach_more for report in reports):
@@ -344,7 +332,7 @@ class Engine:
             self.use_timings(replace(self.compiler.timings.corrected(lesson[0]), links=lesson[1]))
 
     def _cache_features(self, lookups: list[Lookup], kept: list[dict[str, torch.Tensor]]) -> None:
-        """Collective, in a replica."""
+        """Collective in a replica. Shares newly computed features, and caches them."""
         if self.features is None:
             return
         if any(lookup.hits != set(lookup.keys) for lookup in lookups):
@@ -354,21 +342,19 @@ class Engine:
         self.features.update(lookups, kept)
 
     def dry_run(self, prepared: Prepared, stopwatch: Stopwatch | None = None) -> None:
-        """Run the graph once with no communication, and keep nothing."""
+        """Runs the graph once with no communication, and discards the results."""
         self._executor.run(prepared, NullTransport(self.world.device), self.steps_run, stopwatch)
 
     def _launches(self, step: CompiledStep) -> list[tuple[set[object], object]]:
-        """The ranges of sizes at which each of this rank's segments has run, and this step's."""
+        """Returns, for each segment of this rank, the size ranges run so far and this step's."""
         if self.world.device.type != "cuda" or self.world.size == 1:
             return []
-        ranges = [[tuple(n.bit_length() for n in own) for own in bound] for bound in step.sizes]
+        ranges = [[tuple(n.bit_length() for n in sizes) for sizes in bound] for bound in step.sizes]
         runs = (task for verb, task in step.actions(self.world.rank) if verb == "run")
+        calls = ((ranges[task.microbatch or 0], step.call(task)) for task in runs)
         return [
-            (
-                self._launched.setdefault(call.segment, set()),
-                ranges[microbatch][call.scope.binding],
-            )
-            for microbatch, call in ((task.microbatch or 0, step.call(task)) for task in runs)
+            (self._launched.setdefault(call.segment, set()), by_binding[call.scope.binding])
+            for by_binding, call in calls
         ]
 
     def _has_new_kernels(self, step: CompiledStep) -> bool:
@@ -399,7 +385,7 @@ class Engine:
         self.use_timings(self.compiler.timings.corrected(correction))
 
     def _note_frozen_weights(self) -> bool:
-        """Returns whether cached features are stale."""
+        """Shows the cache the frozen weights. Returns whether its features are stale."""
         if self.features is None:
             return False
         frozen, others = self.store.frozen()

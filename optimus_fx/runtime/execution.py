@@ -33,15 +33,15 @@ class Prepared:
     records: list[Record]
     lookups: list[Lookup]
     reports: list[Report]  # one for each replica
-    pooled: list[list[float]]  # what each microbatch takes for its counts
-    is_idle: bool  # whether the replica has no data, and only goes through the motions
+    pooled: list[list[float]]  # each microbatch's counts, pooled over the step
+    is_idle: bool  # the replica has no data, and runs only to keep in step
     backward: bool
     is_profiled: bool
     waited: float  # seconds, for the last rank to bring its batch
 
     @property
     def microbatches(self) -> int:
-        """Of all replicas."""
+        """The number of microbatches in all replicas."""
         return sum(len(report.counts) for report in self.reports)
 
 
@@ -81,7 +81,7 @@ class Executor:
         return Results(losses, flats | reduced, kept, reached)
 
     def drain(self, prepared: Prepared, transport: Any) -> None:
-        """Makes all the step's communications, and nothing else."""
+        """Runs only the step's communications, so that no rank waits for a failed one."""
         state = {"bucket": self._store.flats, "bucket_gradient": _Zeros(self._store)}
         inputs = [{SIZES.kind: {SIZES.name: sizes}} for sizes in prepared.step.sizes]
         prepared.step.communications(self._world.rank)(transport, state, inputs)
@@ -99,17 +99,15 @@ class Executor:
         for index, record in enumerate(prepared.records):
             trace = prepared.step.microbatches[index].analysis.trace
             tensors = {**trace.inputs(record), **prepared.lookups[index].features}
-            scalars = {SIZES.name: prepared.step.sizes[index], KEPT.name: kept[index]}
+            counts = enumerate(prepared.pooled[index])
             yield {
                 "batch": {name: _on_device(tensor, device) for name, tensor in tensors.items()},
                 "constant": trace.constants,
                 "scalar": {
-                    **{
-                        pooled_count(at).name: scalar(x)
-                        for at, x in enumerate(prepared.pooled[index])
-                    },
+                    **{pooled_count(at).name: scalar(count) for at, count in counts},
                     LOSS_SCALE.name: scalar(1 / prepared.microbatches),
-                    **scalars,
+                    SIZES.name: prepared.step.sizes[index],
+                    KEPT.name: kept[index],
                     REACHED.name: reached,
                     SEED.name: hash((*stream, index)),
                 },
@@ -144,7 +142,7 @@ class _Modules:
 
 
 class _Zeros:
-    """Made one at a time, since the step may have failed for want of memory."""
+    """Allocates zero gradients one at a time, since the step may have run out of memory."""
 
     def __init__(self, store: ParameterStore) -> None:
         self._store = store

@@ -11,8 +11,8 @@ from optimus_fx.runtime.ranks.world import World
 
 
 class StepRecords:
-    """What `forward` draws on the host follows from the `step`, the replica, the microbatch, and
-    the seed of the rank whose share that is."""
+    """Random numbers that `forward` draws on the host are seeded by the `step`, the replica, the
+    microbatch, and the seed of the rank that records the microbatch."""
 
     def __init__(
         self,
@@ -24,16 +24,11 @@ class StepRecords:
         world: World,
         replica: tuple[int, ...],
     ) -> None:
-        """Records this rank's share. If it has others to share with, it traces nothing yet."""
-        self._host, self._microbatches, self._backward, self._step = (
-            host,
-            microbatches,
-            backward,
-            step,
-        )
-        self._world, self._replica, self._is_dry = world, replica, is_dry
+        """Records this rank's share. In a replica of several ranks, it traces nothing yet."""
+        self._host, self._microbatches, self._backward = host, microbatches, backward
+        self._world, self._replica, self._is_dry, self._step = world, replica, is_dry, step
         self._records: dict[int, Record] = {}
-        self.unknown: set[int] = set()  # what all of the replica must record, since it is new
+        self.unknown: set[int] = set()  # new microbatches, which the whole replica must trace
         share = range(replica.index(world.rank), len(microbatches), len(replica))
         if host.is_stateful and len(replica) > 1:
             self.unknown.update(range(len(microbatches)))
@@ -52,11 +47,11 @@ class StepRecords:
                     self._records[index] = recorded
 
     def trace(self, unknown: Sequence[int], seeds: Sequence[int]) -> None:
-        """All ranks of a replica trace the same, in one order, and so have the same templates."""
+        """Traces `unknown` in the same order on all ranks of a replica, so templates match."""
         self._record(unknown, seeds, may_trace=True)
 
     def gathered(self) -> list[Record]:
-        """Collective, in a replica. Each comes from one rank, so a set's order cannot matter."""
+        """Collective in a replica. Takes each record from one rank, so set order cannot matter."""
         replica, batches = self._replica, [own.tensors for own in self._microbatches]
         place = replica.index(self._world.rank)
         if len(replica) == 1:

@@ -35,7 +35,7 @@ def check_agreement(model: nn.Module, plan: Plan, world: World) -> None:
 def take_weights(
     model: nn.Module, store: ParameterStore, world: World, weights: Weights | None
 ) -> list[Source]:
-    """Collective. Those in files are read once they are placed. The others become rank 0's."""
+    """Collective. Broadcasts rank 0's weights. Weights in files are read once they are placed."""
     in_files: dict[str, Stored] = {}
     sources: list[Source] = []
     values = {}
@@ -55,7 +55,7 @@ def take_weights(
     for name, parameter in store.parameters.items():
         if name in in_files:
             store.read_later(name, in_files[name])
-        elif not isinstance(parameter, StandIn):  # as it is if another compiled model has it
+        elif not isinstance(parameter, StandIn):  # a StandIn belongs to another compiled model
             world.broadcast(parameter.detach())
     store.relink()
     return sources

@@ -1,4 +1,4 @@
-"""A job as the planner's subject."""
+"""Presents a job to the planner."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ _ENDS = 2  # a part's embedding and head take as much memory as layers do
 
 
 def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
-    """What the job's plan leaves open."""
+    """Returns the candidates that the job's plan allows."""
     asked = job.plan.encoder
     parallels = {n: asked.get(n) if isinstance(asked, Mapping) else asked for n in job.encoders}
     has_scores = any(part.attention == "unfused" for part in job.parts.values())
@@ -63,7 +63,7 @@ def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
 
 
 def open_space(job: Job, keep: Collection[str]) -> Space:
-    """All that `plan` searches, but for the fields to `keep`."""
+    """Returns the candidates that `plan` searches, with the fields in `keep` fixed."""
     opened = {name: value for name, value in SEARCHED.items() if name not in keep}
     if "chunks" in keep and job.plan.chunks is None:
         opened["chunks"] = 1  # type: ignore[assignment]
@@ -78,8 +78,8 @@ def open_space(job: Job, keep: Collection[str]) -> Space:
 
 
 def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) -> Ranking:
-    """The best `count`, and the job's own plan. Estimates are a few percent off, so several times
-    as many get a quick schedule first."""
+    """Ranks the best `count` candidates and the job's plan. Estimates are a few percent off, so
+    several times as many get a quick schedule first."""
     space, subject = open_space(job, keep), JobSubject(job, timelines=count + 1)
     ranker = Ranker(subject, request_of(space.plan, job.cluster.memory), shows_progress)
     given = []

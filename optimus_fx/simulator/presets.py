@@ -27,9 +27,9 @@ _CONFIG_NAMES = {
 
 
 def from_hugging_face(model: str, folder: Path, is_llm: bool) -> dict[str, Any]:
-    """Reads only the configuration. `model` is a hub name, or a path from `folder`.
+    """Reads a configuration's shape. `model` is a hub name, or a path from `folder`.
 
-    Raises ValueError with a complaint about it.
+    Raises ValueError if the configuration cannot be used.
     """
     try:
         import transformers

@@ -20,12 +20,12 @@ from optimus_fx.simulator.planning import JobSubject, settled, space_of, with_up
 SYSTEMS = ("optimus", "megatron", "megatron-balanced")
 _FINALISTS = 2
 _FEW_INSTRUCTIONS = 50_000
-_DRAWING = 10  # takes the memory of so many timelines
+_DRAWING = 10  # drawing takes as much memory as this many timelines
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """`job` has all that its plan left open as it was chosen."""
+    """A simulated step. `job` has the planner's choices filled in."""
 
     job: Job
     system: str
@@ -104,7 +104,7 @@ def _merit(job: Job, timeline: Timeline) -> tuple[int, float]:
 
 
 def _best(job: Job, subject: JobSubject) -> Candidate:
-    """Settles what the job's plan leaves open."""
+    """Returns the best candidate that the job's plan allows."""
     space = space_of(job)
     if len(candidates := list(space)) == 1:
         return candidates[0]

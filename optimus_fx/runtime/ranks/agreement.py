@@ -16,8 +16,8 @@ from optimus_fx.runtime.ranks.world import World
 
 @dataclass(frozen=True)
 class Start:
-    """What ranks that may share a batch say first. `unknown` are the microbatches to trace,
-    and `seed` is the one from which the rank draws on the host."""
+    """A rank's first message of a step. `unknown` are the microbatches to trace, and `seed` seeds
+    its random numbers on the host."""
 
     checksums: list[dict[str, int]]
     unknown: set[int] = field(default_factory=set)
@@ -26,13 +26,13 @@ class Start:
 
 @dataclass(frozen=True)
 class Report:
-    """The `bytes` hold one flag for each parameter, or for `training`, each module."""
+    """A rank's state. Each `bytes` has a flag per parameter, or for `training`, per module."""
 
     trainable: bytes
     training: bytes
     counts: list[tuple[Count, ...]]  # of each microbatch
     single_only: str | None
-    must_not_cut: bool  # though a dict has been cut
+    must_not_cut: bool  # a dict was cut, but that changes the loss
     gradients: bytes
     may_reach_more: bool  # through an opaque module
     loss_dtype: torch.dtype
@@ -82,7 +82,7 @@ def begin_step(
 
 
 def replica_counts(of_replicas: Sequence[Report], replica: int) -> list[list[float]]:
-    """What each of a replica's microbatches takes for its counts."""
+    """Returns the pooled counts of each of a replica's microbatches."""
     first = sum(len(report.counts) for report in of_replicas[:replica])
     pooled = pooled_values([counts for report in of_replicas for counts in report.counts])
     return pooled[first : first + len(of_replicas[replica].counts)]
@@ -115,7 +115,7 @@ def check_starts(starts: Sequence[Start], replica_size: int) -> None:
 
 
 def replica_sizes(starts: Sequence[Start]) -> list[int]:
-    """Those at which all ranks of each replica have the same batch."""
+    """Returns the sizes at which all ranks of each replica have the same batch."""
     return [
         size
         for size in divisors(len(starts))

@@ -1,8 +1,8 @@
-"""Ends a standoff: some ranks are in one of our calls, and others in a collective of the user's.
+"""Breaks a deadlock: some ranks are in one of our calls, and others in a collective of the user's.
 
 As after `if rank == 0: compiled.save(...)` and `dist.barrier()`, each side would wait for the other
-until the timeout. So a rank that waits in an exchange says so in the store. One that is stuck in
-torch.distributed, in a collective which that rank has not begun, joins the exchange from its
+until the timeout. So a rank that waits in an exchange says so in the store. A rank stuck in a
+torch.distributed collective that the waiter has not begun joins the exchange from its
 watchdog's thread. The calls then differ, and the ranks that wait raise an error that names both.
 """
 
@@ -31,14 +31,14 @@ class DeadlockBreaker:
     def __init__(self, store: dist.Store, join: Callable[[str], object]) -> None:
         self.our_groups: set[str] = set()  # whose counts may differ between ranks
         self._store, self._join = store, join
-        self._turn = threading.Lock()  # held during an exchange
+        self._lock = threading.Lock()  # held during an exchange
         self._exchanges, self._main = 0, threading.get_ident()
         self._state: object = None
         self._ticks = 0
 
     @contextlib.contextmanager
     def exchanging(self) -> Iterator[None]:
-        with self._turn:
+        with self._lock:
             self._main = threading.get_ident()
             try:
                 yield
@@ -47,7 +47,7 @@ class DeadlockBreaker:
 
     def tick(self, is_in_a_call: bool) -> None:
         stuck = None if is_in_a_call else self._stuck_in()
-        if not stuck and not self._turn.locked():
+        if not stuck and not self._lock.locked():
             self._state = None
             return
         launched = {k: n for k, n in launched_collectives().items() if k not in self.our_groups}
@@ -58,21 +58,21 @@ class DeadlockBreaker:
         if stuck and self._ticks >= _PATIENCE and self._store.check([_WAITER]):
             number, theirs = json.loads(self._store.get(_WAITER))
             is_ahead = any(count > theirs.get(name, count) for name, count in launched.items())
-            if is_ahead and self._turn.acquire(blocking=False):
+            if is_ahead and self._lock.acquire(blocking=False):
                 try:
                     if number == self._exchanges:
                         self._exchanges += 1
                         self._join(stuck)
                 finally:
-                    self._turn.release()
+                    self._lock.release()
 
     def _stuck_in(self) -> str | None:
         """The collective that the main thread is in, and where it was called."""
         if (frame := sys._current_frames().get(self._main)) is None:
             return None
         stack = traceback.extract_stack(frame)
-        inside = [one for one in stack if one.filename.startswith(_DISTRIBUTED)]
-        calls = [one.name for one in inside if one.name != "wrapper"]
+        inside = [f for f in stack if f.filename.startswith(_DISTRIBUTED)]
+        calls = [f.name for f in inside if f.name != "wrapper"]
         if not calls or not stack[-1].filename.startswith(_DISTRIBUTED):
             return None
         if calls[0].startswith(("send", "recv")):

@@ -50,8 +50,8 @@ def _start_process_group(timeout: float) -> None:
 
 
 def _name_of_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> str:
-    """torchrun's store outlives a restart, so a rank could read a dead one's address from it. Hosts
-    count restarts differently, so rank 0 makes up a name, and answers each rank's own greeting."""
+    """Agrees on a new key prefix, since torchrun's store keeps dead ranks' addresses after a
+    restart. Hosts count restarts differently, so rank 0 invents it and answers each rank."""
     token = uuid.uuid4().hex
     if rank:
         store.set(f"greeting {rank}", token)

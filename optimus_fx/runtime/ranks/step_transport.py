@@ -1,4 +1,4 @@
-"""A step's transport. It knows how far the step has come, so that one that fails can be ended.
+"""A step's transport. It tracks the step's progress, so that a failed step can be ended.
 
 A rank that fails cannot just stop: the others would wait for it, and aborting NCCL would end the
 run. So it makes the rest of its communications with zeros, and then all ranks discard the step.
@@ -25,7 +25,7 @@ class _Abandoned(Exception):
 
 
 class _WaitNode(NamedTuple):
-    """Its name is made only if needed."""
+    """Formats a wait node's name lazily."""
 
     task: Task
 
@@ -42,7 +42,7 @@ class StepTransport:
         self._repeats: list[int] | None = None  # while draining, the starts that were already made
 
     def __getattr__(self, name: str) -> Callable[..., Pending]:
-        """Each method of a `Transport`."""
+        """Wraps the world's `Transport` method of this name in `_start`."""
         vars(self)[name] = functools.partial(self._start, getattr(self._world, name))
         return vars(self)[name]
 
@@ -53,7 +53,7 @@ class StepTransport:
         )
 
     def run(self, step: Callable[[], Any], drain: Callable[[], object]) -> Any:
-        """Collective. What `step()` returns; or if any rank's raises, an error on all of them."""
+        """Collective. Returns `step()`. If that raises on any rank, all ranks raise."""
         failure, result = None, None
         try:
             result = step()

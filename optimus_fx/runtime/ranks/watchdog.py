@@ -76,7 +76,7 @@ class Watchdog:
             self._wait = None
 
     def wait_on_device(self, ranks: Sequence[int], node: object, event: Any) -> None:
-        """On a GPU the host goes on, and the stream waits until `event`."""
+        """Notes a wait that blocks the GPU's stream until `event`, while the host goes on."""
         self._on_device.append((Wait(node, ranks, time.monotonic()), event))
 
     def raise_alarm(self) -> None:
@@ -145,10 +145,10 @@ class Watchdog:
         for rank, (_, where) in answers.items():
             alike[where].append(rank)
         rarest = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_NAMED]
-        return text + "".join(f" {self._others(own).capitalize()}: {at}." for at, own in rarest)
+        return text + "".join(f" {self._others(who).capitalize()}: {at}." for at, who in rarest)
 
     def _roll_call(self, ranks: list[int], is_final: bool) -> dict[int, tuple[str | None, str]]:
-        """A final answer stands after this rank has gone."""
+        """Asks `ranks` where they are. If `is_final`, this rank's answer outlives it."""
         news = self._store.add(_NEWS, 1)
         self._answer(math.inf if is_final else news)
         if is_final:

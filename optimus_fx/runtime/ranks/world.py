@@ -44,7 +44,7 @@ class World:
 
     @contextlib.contextmanager
     def collective(self, call: str, timeout: float | None = None) -> Iterator[None]:
-        """Around each public call that all ranks must make. It must begin with an exchange."""
+        """Wraps a public call that all ranks must make. The call must begin with an exchange."""
         if timeout is not None and timedelta(seconds=timeout) != self._timeout:
             self._timeout = timedelta(seconds=timeout)
             for (_, ranks), group in self._groups.items():
@@ -57,7 +57,7 @@ class World:
             self.watchdog.call = outer
 
     def agree(self, compute: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. If any rank raises, all do, so none is left waiting."""
+        """Returns every rank's `compute()`. If any rank raises, all do, so none is left waiting."""
         failure = None
         try:
             outcome = None, compute()
@@ -91,7 +91,7 @@ class World:
         return items
 
     def make_groups(self, purpose: str, groups: Iterable[Ranks]) -> None:
-        """Collective. NCCL builds a communicator at its first use, which blocks, so use it now."""
+        """Collective. Creates groups and uses each once, since NCCL's first use blocks."""
         for ranks in groups:
             if len(ranks) > 1 and (purpose, ranks) not in self._groups:
                 backend = "gloo" if purpose == "host" or self.device.type == "cpu" else "nccl"
@@ -118,16 +118,16 @@ class World:
                 self._connected.add((sender, receiver, channel))
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From rank 0, in place."""
+        """Overwrites `tensor` with rank 0's."""
         if self.size > 1 and tensor.numel():
             moved = tensor.to(self.device).clone(memory_format=torch.contiguous_format)
             as_bytes = moved.view(-1).view(torch.uint8)  # the back ends lack some types
             dist.broadcast(as_bytes, 0, self._groups["data", self.everyone])
-            if not torch.equal(moved.to(tensor.device), tensor):  # an expanded one takes no copy
+            if not torch.equal(moved.to(tensor.device), tensor):  # expanded tensors refuse `copy_`
                 tensor.copy_(moved)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place."""
+        """Sums over all ranks, in place."""
         if self.size > 1:
             with self.watchdog.waiting(self.everyone):
                 dist.all_reduce(tensor, group=self._groups["data", self.everyone])
@@ -174,7 +174,7 @@ class World:
         return self._message(work, tensor)
 
     def _message(self, work: Any, tensor: Tensor) -> Pending:
-        """gloo's messages keep their group's first timeout. Given one, NCCL's block the host."""
+        """Times out gloo's messages, which keep their group's first timeout. NCCL's would block."""
         return _pending(work, tensor, timeout=self._timeout if self.device.type == "cpu" else None)
 
     def _channel(self, sender: int, receiver: int, channel: str) -> Any:
