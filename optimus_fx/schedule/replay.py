@@ -20,9 +20,9 @@ def replay(timeline: Timeline, work: Work | None = None, jitter: Jitter | None =
         return _Follower(timeline, passes, jitter or (lambda _: 1.0)).run()
 
 
-def seconds_with_noise(timeline: Timeline, noise: float, seed: int = 0) -> float:
+def seconds_with_noise(timeline: Timeline, noise: float) -> float:
     """Returns the step's time if each encoder kernel, on each rank, is off by up to `noise`."""
-    generator, grids = random.Random(seed), timeline.work.grids
+    generator, grids = random.Random(0), timeline.work.grids
 
     def jitter(event: Event) -> float:
         if event.cursor.is_llm:

@@ -125,7 +125,7 @@ def test_microbatches_with_unequal_labels_equal_one_batch(name):
     unequal = [{key: item[rows] for key, item in whole.items()} for rows in ROWS]
     assert_step_matches(compiled, model, whole, unequal, rtol=1e-4, atol=1e-5)
     assert_step_matches(compiled, model, whole, rtol=1e-4, atol=1e-5)
-    assert len(compiled._traced()[0].microbatches) == 4
+    assert len(compiled._traced().microbatches) == 4
 
 
 def test_evaluate_pools_a_loss_that_is_built_in_place():
@@ -213,7 +213,7 @@ def test_a_dict_is_not_cut_where_a_layer_takes_statistics_of_the_batch():
 def test_a_hugging_face_models_dict_is_cut():
     compiled = optimus_fx.compile(llava(layers=1), Plan(microbatches=2))
     compiled.step(microbatch(0, padded=True))
-    assert len(compiled._traced()[0].microbatches) == 2
+    assert len(compiled._traced().microbatches) == 2
 
 
 def test_a_frozen_transformer_encoder_gives_zeros_at_padding_as_in_eager():
