@@ -213,3 +213,10 @@ def test_a_plan_that_cannot_be_read_or_written_is_refused(tmp_path):
         Plan.load(tmp_path / "none.toml")
     with pytest.raises(PlanError, match="cannot be written"):
         Plan().save(tmp_path / "none" / "plan.toml")
+
+
+@given(st.text(st.characters(categories=["L", "N", "S"]), min_size=1, max_size=12))
+def test_a_name_in_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, name):
+    path, plan = tmp_path_factory.mktemp("plans") / "plan.toml", Plan(encoder_modules=[name])
+    plan.save(path)
+    assert Plan.load(path) == plan
