@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-import charset_normalizer
+import ftfy
 from pydantic import BaseModel, ValidationError, ValidationInfo, model_validator
 
 from optimus_fx.errors import OptimusError, PlanError
@@ -15,7 +15,6 @@ from optimus_fx.words import suggest
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # TOML wants `80GB` in quotes, and `True` in lower case.
 _BARE_VALUE = re.compile(
     r"^(\s*[\w-]+\s*=\s*)(\d[\d.]*[ ]?(?![eE][+-]?\d|[xob][\da-fA-F])[A-Za-zµ%][A-Za-z/]*"
@@ -69,11 +68,9 @@ def read_file(path: Path, kind: type[Contents], error: type[OptimusError]) -> Co
         raise error(f"{path} cannot be read: {cause.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise error(f"{path} is larger than the limit, {MAX_FILE_BYTES:,} bytes.")
-    decoded = charset_normalizer.from_bytes(data, threshold=1, cp_isolation=_ENCODINGS).best()
-    if decoded is None:
-        raise error(f"{path} is not text. Save it as UTF-8.")
-    text = re.sub(r"\r\n?", "\n", str(decoded)).replace("\N{NO-BREAK SPACE}", " ")
     try:
+        text = ftfy.guess_bytes(data)[0].removeprefix("\N{BYTE ORDER MARK}")
+        text = re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
         content = tomllib.loads(_BARE_VALUE.sub(r'\1"\2"', text))
     except (ValueError, RecursionError) as cause:
         raise error(f"{path} is not valid TOML: {cause}.") from None
