@@ -82,6 +82,7 @@ bench-memory: $(READY)
 	done
 
 bench-host: $(READY)
+	$(ONE_THREAD) -m benchmarks.runtime.scale
 	$(ONE_THREAD) -m benchmarks.capture.host_pass
 	$(TWO_RANKS) -m benchmarks.runtime.host_overhead
 	$(TWO_RANKS) -m benchmarks.compiler.startup smolvlm --microbatches 2

@@ -268,6 +268,11 @@ def has_aliases(tensor: torch.Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
 
 
+def abort_process_groups() -> None:
+    """Ends them all without waiting for any other rank."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
 def launched_collectives() -> dict[str, int]:
     """Maps the name of each of this process's groups to how many collectives it has begun."""
     groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)

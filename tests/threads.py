@@ -65,6 +65,10 @@ class ThreadWorld(World):
 
     def make_groups(self, purpose, groups):
         self._groups.update({(purpose, ranks): None for ranks in groups})
+        return []
+
+    def _sum_on_host(self, tensor):
+        return sum(self._meet("host", self.everyone, tensor)())
 
     def _gather_objects(self, item, ranks):
         return [pickle.loads(post) for post in self._meet("host", ranks, pickle.dumps(item))()]

@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import habits
 import pytest
@@ -19,6 +20,9 @@ from parity import assert_same_training, sgd, train_compiled, train_eager
 import optimus_fx
 from benchmarks.harness.peak_memory import peak_bytes
 from optimus_fx import BatchError, CaptureError, Parallel, Plan, PlanError, RankError
+from optimus_fx.runtime.ranks import exchanges
+from optimus_fx.runtime.ranks import world as transport
+from optimus_fx.runtime.ranks.launch import join
 from optimus_fx.runtime.ranks.world import World
 
 RANK = int(os.environ.get("RANK", 0))
@@ -253,6 +257,28 @@ def reports_a_call_that_the_others_never_make():
         compiled.save(Path(sys.argv[1]) / "alone")
 
 
+def makes_the_calls_that_nccl_needs():
+    """gloo stands in. No collective takes a list, and the channels run none."""
+    world, groups = join(), set()
+    scatter = getattr(dist, transport._REDUCE_SCATTER)
+
+    def noting(*args, group, **options):
+        groups.add(group)
+        return scatter(*args, group=group, **options)
+
+    with (
+        mock.patch.multiple(world, is_nccl=True, _groups=dict(world._groups)),
+        mock.patch.multiple(dist, all_gather=None, reduce_scatter=None, all_to_all_single=None),
+        mock.patch.object(dist, transport._REDUCE_SCATTER, noting),
+        mock.patch.object(transport, "_WARM_UP_BYTES", (1024,)),
+    ):
+        world._groups.pop(("tensor", world.everyone), None)
+        world.connect_groups("tensor", [world.everyone])
+        assert groups == {world._groups["tensor", world.everyone]}
+        matches_eager(Plan(llm=Parallel(tp=2), sequence_parallel=True))
+        assert {key[0] for key, x in world._groups.items() if x in groups} == {"tensor", "data"}
+
+
 CASES = {
     2: {
         "pipeline": lambda: matches_eager(Plan(llm=Parallel(pp=2)), tied_llava),
@@ -266,6 +292,7 @@ CASES = {
         "bounded memory": holds_only_a_window_of_80_microbatches,
         "data": lambda: matches_eager(Plan()),
         "triton": lambda: plain_matches_eager(Plan(llm=Parallel(pp=2), kernels="triton")),
+        "as on NCCL": makes_the_calls_that_nccl_needs,
         "no encoder": trains_with_no_encoder,
         "broadcast": takes_rank_zeros_weights,
         "resume": resumes_under_another_plan,
@@ -304,6 +331,8 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    if os.environ["WORLD_SIZE"] == "8":  # so that the hosts form a grid, as in a large world
+        exchanges._LONGEST_AXIS = 4
     for name, case in CASES[int(os.environ["WORLD_SIZE"])].items():
         if sys.argv[2:] and name not in sys.argv[2:]:
             continue

@@ -25,10 +25,12 @@ from optimus_fx.plan import NO_PLAN, Plan
 from optimus_fx.report.table import table
 from optimus_fx.runtime.engine import Engine
 from optimus_fx.runtime.execution import Prepared
+from optimus_fx.runtime.ranks.exchanges import TIMEOUT_SECONDS
 from optimus_fx.runtime.ranks.launch import join
-from optimus_fx.runtime.ranks.world import TIMEOUT_SECONDS, World
+from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.start import check_agreement, take_weights
 from optimus_fx.runtime.weights.optimizers import watch_optimizers
+from optimus_fx.runtime.weights.sharded import Sharded
 from optimus_fx.runtime.weights.state_dicts import watch_state_dicts
 from optimus_fx.storage.pretrained import Weights
 
@@ -169,8 +171,9 @@ class CompiledModel:
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
         """Collective. Clips by the whole model's 2-norm, and returns that norm."""
         world = self._engine.world
-        world.exchange(None, world.everyone)  # raises if a rank is in another call
         gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        if not any(type(gradient) is Sharded for gradient in gradients):  # their norm does this
+            world.exchange(None, world.everyone)  # raises if a rank is in another call
         # Unlike PyTorch's own clipping, it does not round each norm to a narrow type.
         types = (gradient.dtype for gradient in gradients)
         wide = functools.reduce(torch.promote_types, types, torch.float32)

@@ -111,6 +111,10 @@ class Compiler:
     def use_links(self, links: Links) -> None:
         self._costs.hardware = replace(self._costs.hardware, links=links)
 
+    def use_memory(self, nbytes: int) -> None:
+        """Later steps are scheduled within `nbytes`, unless the plan has a limit of its own."""
+        self._target = self._target._replace(cluster=replace(self._target.cluster, memory=nbytes))
+
     def use_timings(self, timings: Timings) -> None:
         """Replaces the costs, and drops the schedules that were made with the old costs."""
         self._costs.timings = timings
@@ -331,7 +335,7 @@ class Compiler:
     ) -> CompiledStep:
         lowered, sizes = key[0], tuple(microbatch.sizes for microbatch in traced)
         signatures = list(map(functools.cache(self._costing.signatures), lowered))
-        context = self.plan, self.layout, self._costs, self._device
+        context = self.plan, self._target.request, self.layout, self._costs, self._device
         notes = self._ranking, self.host.library.history, self.host.inlined
         step = CompiledStep(*context, traced, lowered, signatures, timeline, *notes)
         if self._is_live:  # `explain` writes a rank's graph only when it is asked for one

@@ -20,7 +20,7 @@ from optimus_fx.passes.interleave import Context, communications_only, interleav
 from optimus_fx.passes.rank_graph import RankGraph
 from optimus_fx.plan import Plan
 from optimus_fx.schedule.project import project
-from optimus_fx.schedule.search import retime
+from optimus_fx.schedule.search import Request, retime
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.verify import verify
 from optimus_fx.schedule.work import Work
@@ -31,6 +31,7 @@ class CompiledStep:
     """One replica's step. Its `order` may be the timeline of an earlier step."""
 
     plan: Plan
+    request: Request
     layout: Layout
     costs: CostModel
     device: torch.device

@@ -16,19 +16,25 @@ def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Buck
     alike = defaultdict(list)
     for name, (_, dtype, master, trains) in weights.items():
         placement = layout.parameters[name]
-        alike[placement.homes, placement.summed, dtype, master, trains].append(name)
-    for (homes, summed, dtype, master, _), names in alike.items():
+        kind = placement.shard is not None, placement.summed, dtype, master, trains
+        alike[placement.homes, *kind].append(name)
+    for (homes, is_sharded, summed, dtype, master, _), names in alike.items():
         part, stage = min(homes, key=lambda home: (home[0] == LLM, home))
         groups = (layout.parts[name].grid.groups(layout.llm, at) for name, at in homes)
         ranks = sorted({rank for copies in groups for group in copies for rank in group})
-        tp = 1 if summed else layout.parts[part].grid.tp
+        tp = layout.parts[part].grid.tp if is_sharded else 1
+        # TP ranks average a whole weight's gradient and share its update. If each made its own,
+        # kernels that are not deterministic would let their copies drift apart.
+        repeats = 1 if is_sharded or summed else layout.parts[part].grid.tp
         sizes = {n: math.prod(layout.parameters[n].local_shape) * dtype.itemsize for n in names}
         for members in _cut(sizes):
             nbytes = sum(sizes[name] for name in members)
             master_bytes = nbytes // dtype.itemsize * master.itemsize
             for tp_rank in range(tp):
                 holders = tuple(rank for rank in ranks if rank % tp == tp_rank)
-                yield Bucket(part, stage, holders, tp_rank, tuple(members), nbytes, master_bytes)
+                yield Bucket(
+                    part, stage, holders, tp_rank, tuple(members), nbytes, master_bytes, repeats
+                )
 
 
 def _cut(sizes: Mapping[str, int]) -> list[list[str]]:

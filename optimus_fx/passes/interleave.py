@@ -203,6 +203,8 @@ class _Writer:
             return self._tp_rank(task)
         if source.kind in _MODEL_STATE:
             return self._item(self._state, source.kind, source.name)
+        if source.kind == "batch":
+            self._graph.batch_inputs[task.microbatch].add(source.name)
         item = self._item(self._microbatches, task.microbatch, source.kind, source.name)
         if source == SEED:  # layers share their segments, but not their random numbers
             return self._graph.call(operator.add, item, scope.draw)

@@ -6,6 +6,7 @@ a step that may never recur. `graph_module` shows the same calls to the user as 
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,7 @@ class RankGraph:
         self.inputs = tuple(map(Register, range(len(_INPUTS))))
         self.nodes: list[Node] = []
         self.module_names: dict[Any, str] = {}
+        self.batch_inputs: dict[int | None, set[str]] = defaultdict(set)  # by microbatch
         self._constants: list[Any] = [None] * len(_INPUTS)  # the registers before a step
         self._last_users: dict[int, Node] = {}
         self._outputs: Any = None

@@ -1,18 +1,17 @@
 """Runs steps on live ranks: agrees on what to run, has it compiled if new, and calls the graph."""
 
+import functools
+import itertools
 import logging
 import sys
-import time
-import weakref
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from optimus_fx.capture.batch import LIST_ADVICE, Microbatch
-from optimus_fx.capture.record import Record
 from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.compiler import Compiler
@@ -21,50 +20,32 @@ from optimus_fx.cost.hardware import Links
 from optimus_fx.cost.model import Correction, Timings
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.interleave import channel
-from optimus_fx.passes.segment import Segment
 from optimus_fx.plan import Plan
 from optimus_fx.runtime.execution import Executor, Prepared, Results
 from optimus_fx.runtime.features import FeatureCache, Lookup
+from optimus_fx.runtime.memory import foreign_bytes, usable_memory
+from optimus_fx.runtime.preparation import Context, Mode, Preparation
 from optimus_fx.runtime.ranks.agreement import (
-    Report,
+    Agreement,
     Start,
     begin_step,
-    check_reports,
-    check_starts,
-    replica_counts,
     replica_sizes,
 )
 from optimus_fx.runtime.ranks.null_transport import NullTransport
 from optimus_fx.runtime.ranks.step_transport import StepTransport
 from optimus_fx.runtime.ranks.world import World
-from optimus_fx.runtime.records import StepRecords
 from optimus_fx.runtime.timing import learning
 from optimus_fx.runtime.timing.links import measure_links
 from optimus_fx.runtime.timing.probes import LinkProbe
 from optimus_fx.runtime.timing.profiling import Measured, gather_measurements
 from optimus_fx.runtime.timing.stopwatch import Stopwatch, Totals, summed, totals_of
+from optimus_fx.runtime.warm_up import LaunchedKernels
 from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.schedule.search import retime
 from optimus_fx.storage.chunks import Stored
 from optimus_fx.torch_private import is_profiler_running, tree_map_only
 
 logger = logging.getLogger("optimus_fx")
-
-
-@dataclass
-class _PendingStep:
-    """This rank's state while `Engine.prepare` runs."""
-
-    backward: bool
-    profile: bool
-    is_dry: bool  # only compiled or timed, so it does not count as a step
-    microbatches: list[Microbatch]
-    is_idle: bool  # the microbatches are borrowed from another replica
-    records: list[Record] = field(default_factory=list)
-    traced: list[TracedMicrobatch] = field(default_factory=list)
-    lookups: list[Lookup] = field(default_factory=list)
-    step: CompiledStep | None = None
-    ready: float = 0.0  # when this rank finished its report
 
 
 class Engine:
@@ -79,9 +60,8 @@ class Engine:
         self._executor, self._probe = Executor(model, self.store, world), LinkProbe(world)
         self._has_trained = self._is_promised = self._has_warned = False
         self._knows_links = is_reproducible()
-        self._launched: weakref.WeakKeyDictionary[Segment, set[object]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._launched = LaunchedKernels(world)
+        self._foreign_bytes = foreign_bytes(model, world.device)
         self._form_replicas()
 
     @property
@@ -120,16 +100,29 @@ class Engine:
         world, size = self.world, self.layout.llm.size
         replicas = [tuple(range(first, first + size)) for first in range(0, world.size, size)]
         self.replica = replicas[world.rank // size]
-        world.make_groups("host", replicas)
+        world.make_groups("host", replicas if size < world.size else [])
 
     def _adopt(self, layout: Layout) -> None:
-        """Collective."""
+        """Collective. Connects the layout's groups, and shards the parameters that it places."""
+        world = self.world
         if layout.llm.size > 1:
-            self.world.make_channels()
-        self.world.make_groups("tensor", layout.tensor_groups())
-        self.world.make_groups("data", map(layout.holders, layout.buckets))
+            world.make_channels()
+        world.connect_groups("tensor", layout.tensor_groups())
+        world.connect_groups("data", map(layout.holders, layout.buckets))
         self.compiler.use_layout(layout)
-        self.world.agree(lambda: self.store.adopt(layout))
+        world.agree(lambda: self.store.adopt(layout))
+        self._note_free_memory()
+
+    def _note_free_memory(self) -> None:
+        """Collective. Later plans fit what contexts, NCCL and other tensors have left of a GPU."""
+        world = self.world
+        if world.device.type == "cuda" and not is_reproducible():
+            free = world.agree(lambda: usable_memory(world.device, self._foreign_bytes))
+            self.compiler.use_memory(min(free))
+
+    def _context(self) -> Context:
+        state = self.compiler, self.store, self.features, self._launched, self.steps_run
+        return Context(self.model, self.world, self.replica, *state)
 
     def prepare(
         self,
@@ -141,40 +134,24 @@ class Engine:
     ) -> Prepared:
         """Collective. Compiles a step of the microbatches of `cut()`, whose errors all ranks raise.
         It uses `uncut()` instead if cutting a dict would change the result."""
-        world, arrived = self.world, time.perf_counter()
-        microbatches, is_idle = begin_step(world, cut, self.store.take_changes())
-        waited = time.perf_counter() - arrived  # for a rank whose loader is late
-        pending = _PendingStep(backward, profile, is_dry, microbatches, is_idle)
+        world, polled = self.world, self.world.polled_seconds
         if self.compiler.plan.llm is None:
-            self._choose_llm(pending.microbatches)
-        reports = self._record(pending)
-        if uncut is not None and any(report.must_not_cut for report in reports):
+            self._choose_llm(begin_step(world, cut, {})[0])
+        is_timed = profile or (backward and self.learner.is_due(self.steps_run))
+        pending = Preparation(self._context(), cut, Mode(backward, profile, is_dry, is_timed))
+        if (agreed := pending.agree()) is None:
+            assert uncut is not None
             self._warn_of_uncut_dict()
             return self.prepare(uncut, backward, profile, is_dry)
-        waited += time.perf_counter() - pending.ready
-        if self.features and any(report.has_stale_features for report in reports):
-            self.features.clear()
-            reports = world.agree(lambda: self._report(pending))
-        check_reports(reports, self.layout.llm.size)
-        of_replicas = reports[:: len(self.replica)]
-        pooled = replica_counts(of_replicas, world.rank // len(self.replica))
-        is_new = not all(report.is_compiled for report in reports)
-        step = self._compile(pending) if is_new else pending.step
+        waited = world.polled_seconds - polled if agreed.is_compiled else 0.0
+        step = pending.step if agreed.is_compiled else self._compile(pending, backward)
         assert step is not None
         self.store.refresh()
-        prepared = Prepared(
-            step,
-            records=pending.records,
-            lookups=pending.lookups,
-            reports=of_replicas,
-            pooled=pooled or [[1.0] * len(pending.records[0].pooling.counts)],
-            is_idle=pending.is_idle,
-            backward=backward,
-            is_profiled=any(report.is_profiled for report in reports),
-            waited=0.0 if is_new else waited,
-        )
-        if is_new and world.device.type == "cuda" and world.size > 1:
-            world.agree(lambda: self._dry_run_new_kernels(prepared))
+        records, lookups = pending.records, pending.lookups
+        prepared = Prepared(step, records, lookups, agreed, pending.is_idle, backward, waited)
+        if self._launched.matters and not agreed.is_compiled:
+            world.agree(lambda: None if self._launched.are_all_in(step) else self.dry_run(prepared))
+            self._launched.add(step)
         return prepared
 
     def _warn_of_uncut_dict(self) -> None:
@@ -186,36 +163,6 @@ class Engine:
             )
         self._has_warned = True
 
-    def _records(self, microbatches: list[Microbatch], backward: bool, is_dry: bool) -> StepRecords:
-        self.store.relink()
-        host, step = self.compiler.host, self.steps_run
-        return StepRecords(host, microbatches, backward, is_dry, step, self.world, self.replica)
-
-    def _record(self, pending: _PendingStep) -> list[Report]:
-        """Collective. Records the microbatches, and returns every rank's report."""
-        world, made = self.world, []
-
-        def start() -> Start:
-            made.append(self._records(pending.microbatches, pending.backward, pending.is_dry))
-            shared = pending.microbatches if len(self.replica) > 1 else []
-            return Start([x.checksums() for x in shared], made[0].unknown, torch.initial_seed())
-
-        def report() -> Report:
-            if len(self.replica) == 1:
-                start()
-                pending.records = made[0].gathered()
-            return self._report(pending)
-
-        if len(self.replica) > 1:  # a replica of one rank has nothing to share
-            starts = world.agree(start)
-            check_starts(starts, len(self.replica))
-            if any(x.unknown for x in starts):
-                unknown = sorted(set().union(*(starts[rank].unknown for rank in self.replica)))
-                seeds = [starts[rank].seed for rank in self.replica]
-                world.agree(lambda: made[0].trace(unknown, seeds))
-            pending.records = made[0].gathered()
-        return world.agree(report)
-
     def _choose_llm(self, microbatches: list[Microbatch]) -> None:
         """Collective. Plans the LLM. Only ranks with the same batch can form a replica."""
         world = self.world
@@ -224,11 +171,9 @@ class Engine:
         # Plan for training, even in `evaluate`. Every rank records, so that the ranks of a
         # future replica have the same traces.
         traced: list[TracedMicrobatch] = []
-        world.agree(
-            lambda: traced.extend(
-                self.compiler.trace(self._records(microbatches, True, True).gathered())
-            )
-        )
+        record = functools.partial(self._context().record, microbatches, True, True)
+        world.agree(lambda: traced.extend(self.compiler.trace(record().gathered())))
+        self._note_free_memory()
         ranking = self.compiler.choose_llm(
             traced, [1] if is_promised else replica_sizes(starts), world
         )
@@ -236,50 +181,21 @@ class Engine:
             print(ranking, file=sys.stderr)
         self._form_replicas()
 
-    def _report(self, pending: _PendingStep) -> Report:
-        parameters, traced = self.store.parameters, self.compiler.trace(pending.records)
-        pending.lookups = list(map(self._look_up, traced, pending.records))
-        pending.traced = [
-            s._replace(cached=x.hits) for s, x in zip(traced, pending.lookups, strict=True)
-        ]
-        self.store.update_synced(self.layout)
-        is_timed = pending.profile or (pending.backward and self.learner.is_due(self.steps_run))
-        pending.step = self.compiler.known_step(
-            pending.traced, pending.backward, self.store.synced, is_timed
-        )
-        traces = [microbatch.analysis.trace for microbatch in traced]
-        reached = frozenset().union(*(trace.certain_gradients for trace in traces))
-        poolings = [record.pooling for record in pending.records]
-        report = Report(
-            trainable=bytes(parameter.requires_grad for parameter in parameters.values()),
-            training=bytes(module.training for module in self.model.modules()),
-            counts=[] if pending.is_idle else [x.counts for x in poolings],
-            single_only=next(filter(None, (x.obstacle for x in poolings)), None),
-            must_not_cut=pending.microbatches[0].is_cut and not all(x.may_cut for x in poolings),
-            gradients=bytes(name in reached for name in parameters),
-            may_reach_more=any(not reached >= trace.gradients for trace in traces),
-            loss_dtype=traces[0].loss_dtype,
-            seed=torch.initial_seed(),
-            is_compiled=pending.step is not None and not self._has_new_kernels(pending.step),
-            has_stale_features=self._note_frozen_weights(),
-            is_profiled=pending.profile,
-        )
-        pending.ready = time.perf_counter()
-        return report
-
-    def _compile(self, pending: _PendingStep) -> CompiledStep:
+    def _compile(self, pending: Preparation, backward: bool) -> CompiledStep:
         """Collective."""
-        world, compiler, traced, known = self.world, self.compiler, pending.traced, pending.step
+        world, compiler, known = self.world, self.compiler, pending.step
         if not self._knows_links:
             if self.layout.llm.size > 1:
                 world.make_channels()
             compiler.use_links(measure_links(world, self.layout, compiler.links))
             self._knows_links = True
-        while (layout := compiler.grown_layout(traced, world)) is not None:
+        if not self.layout.parts:
+            self._note_free_memory()
+        while (layout := compiler.grown_layout(pending.traced, world)) is not None:
             self._adopt(layout)
             known = None
-        self._note_frozen_weights()  # sharding the weights must not make features stale
-        step = compiler.compile_step(traced, pending.backward, self.store.synced, known, world)
+        self._context().note_frozen_weights()  # sharding the weights must not make features stale
+        step = compiler.compile_step(pending.traced, backward, self.store.synced, known, world)
         if step is not known:
             sends = (task for task in step.program.tasks if task.kind == "send")
             world.connect(
@@ -287,18 +203,12 @@ class Engine:
             )
         return step
 
-    def _look_up(self, traced: TracedMicrobatch, record: Record) -> Lookup:
-        if self.features is None:
-            return Lookup()
-        inputs = traced.analysis.trace.inputs(record)
-        return self.features.look_up(traced.analysis.frozen, inputs, record.sizes)
-
     def run(self, prepared: Prepared) -> torch.Tensor:
         """Collective. Returns the loss of all replicas' microbatches."""
-        world, reports = self.world, prepared.reports
+        world, agreed = self.world, prepared.agreed
         transport = StepTransport(world, prepared.step, prepared.is_idle)
         learns = prepared.backward and self.learner.is_due(self.steps_run)
-        is_timed = learns or prepared.is_profiled or is_profiler_running()
+        is_timed = learns or agreed.is_profiled or is_profiler_running()
         stopwatch = Stopwatch(world.device) if is_timed else None
         results = transport.run(
             lambda: self._executor.run(prepared, transport, self.steps_run, stopwatch),
@@ -307,22 +217,22 @@ class Engine:
         self._cache_features(prepared.lookups, results.kept)
         losses = [] if prepared.is_idle else results.losses
         total = sum(losses, torch.zeros((), dtype=torch.float64, device=world.device))
-        mean = world.sum(total) / prepared.microbatches
-        if stopwatch and prepared.is_profiled:
+        mean = world.sum(total) / agreed.microbatches
+        if stopwatch and agreed.is_profiled:
             self.measured = gather_measurements(world, prepared, stopwatch.times(), self._probe)
         if stopwatch and learns:
             self._learn(prepared.step, stopwatch.times())
         if prepared.backward:
-            self.store.add_gradients(results.gradients, self._reached(reports, results))
+            self.store.add_gradients(results.gradients, self._reached(agreed, results))
             self.steps_run, self._has_trained = self.steps_run + 1, True
-        return mean.to(reports[0].loss_dtype)
+        return mean.to(agreed.loss_dtype)
 
-    def _reached(self, reports: Sequence[Report], results: Results) -> set[str]:
+    def _reached(self, agreed: Agreement, results: Results) -> set[str]:
         """Collective. Names the weights that got a gradient. An opaque module may skip some."""
         items = self.store.parameters.items()
-        names = {name for i, (name, _) in enumerate(items) if any(r.gradients[i] for r in reports)}
-        if any(report.may_reach_more for report in reports):
-            reached = {name for name, parameter in items if id(parameter) in results.reached}
+        names = set(itertools.compress(self.store.parameters, agreed.gradients))
+        if agreed.may_reach_more:
+            reached = [name for name, parameter in items if id(parameter) in results.reached]
             names.update(*self.world.exchange(reached, self.world.everyone))
         return names
 
@@ -345,28 +255,6 @@ class Engine:
         """Runs the graph once with no communication, and discards the results."""
         self._executor.run(prepared, NullTransport(self.world.device), self.steps_run, stopwatch)
 
-    def _launches(self, step: CompiledStep) -> list[tuple[set[object], object]]:
-        """Returns, for each segment of this rank, the size ranges run so far and this step's."""
-        if self.world.device.type != "cuda" or self.world.size == 1:
-            return []
-        ranges = [[tuple(n.bit_length() for n in sizes) for sizes in bound] for bound in step.sizes]
-        runs = (task for verb, task in step.actions(self.world.rank) if verb == "run")
-        calls = ((ranges[task.microbatch or 0], step.call(task)) for task in runs)
-        return [
-            (self._launched.setdefault(call.segment, set()), by_binding[call.scope.binding])
-            for by_binding, call in calls
-        ]
-
-    def _has_new_kernels(self, step: CompiledStep) -> bool:
-        return any(sizes not in known for known, sizes in self._launches(step))
-
-    def _dry_run_new_kernels(self, prepared: Prepared) -> None:
-        """A kernel's first load can block behind a receive that is waiting."""
-        if self._has_new_kernels(prepared.step):
-            self.dry_run(prepared)
-        for known, sizes in self._launches(prepared.step):
-            known.add(sizes)
-
     def calibrate(self, prepared: Prepared) -> None:
         """Collective. Times a dry run, whose kernels are whole and meet no communication."""
         world, timeline = self.world, prepared.step.timeline
@@ -383,10 +271,3 @@ class Engine:
         totals = world.agree(measure)
         correction = Correction.of(summed(totals[rank] for rank in self.replica))
         self.use_timings(self.compiler.timings.corrected(correction))
-
-    def _note_frozen_weights(self) -> bool:
-        """Shows the cache the frozen weights. Returns whether its features are stale."""
-        if self.features is None:
-            return False
-        frozen, others = self.store.frozen()
-        return self.features.note_weights([*frozen, *self.model.buffers()], others)

@@ -16,9 +16,10 @@ from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.passes.features import KEPT
 from optimus_fx.passes.segment import SEED, SIZES
 from optimus_fx.runtime.features import Lookup
-from optimus_fx.runtime.ranks.agreement import Report
+from optimus_fx.runtime.ranks.agreement import Agreement
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.stopwatch import Stopwatch
+from optimus_fx.runtime.uploads import Uploader
 from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.torch_private import autograd_bookkeeping
 
@@ -32,17 +33,10 @@ class Prepared:
     step: CompiledStep
     records: list[Record]
     lookups: list[Lookup]
-    reports: list[Report]  # one for each replica
-    pooled: list[list[float]]  # each microbatch's counts, pooled over the step
+    agreed: Agreement
     is_idle: bool  # the replica has no data, and runs only to keep in step
     backward: bool
-    is_profiled: bool
     waited: float  # seconds, for the last rank to bring its batch
-
-    @property
-    def microbatches(self) -> int:
-        """The number of microbatches in all replicas."""
-        return sum(len(report.counts) for report in self.reports)
 
 
 class Results(NamedTuple):
@@ -55,6 +49,7 @@ class Results(NamedTuple):
 class Executor:
     def __init__(self, model: nn.Module, store: ParameterStore, world: World) -> None:
         self._model, self._store, self._world = model, store, world
+        self._uploader = Uploader(world.device)
 
     def run(
         self, prepared: Prepared, transport: Any, steps_run: int, stopwatch: Stopwatch | None
@@ -89,23 +84,26 @@ class Executor:
     def _inputs(
         self, prepared: Prepared, steps_run: int, kept: list[dict[str, Tensor]], reached: set[int]
     ) -> Iterator[dict[str, Any]]:
-        device, reports = self._world.device, prepared.reports
+        device, agreed = self._world.device, prepared.agreed
+        read = prepared.step.graph(self._world.rank).batch_inputs
 
         @functools.cache
         def scalar(number: float) -> Tensor:
             return torch.full((), number, dtype=torch.float64, device=device)
 
-        stream = reports[0].seed, steps_run, self._world.rank // prepared.step.layout.llm.size
+        stream = agreed.seed, steps_run, self._world.rank // prepared.step.layout.llm.size
         for index, record in enumerate(prepared.records):
             trace = prepared.step.microbatches[index].analysis.trace
             tensors = {**trace.inputs(record), **prepared.lookups[index].features}
-            counts = enumerate(prepared.pooled[index])
+            counts = (
+                [1.0] * len(record.pooling.counts) if prepared.is_idle else agreed.pooled[index]
+            )
             yield {
-                "batch": {name: _on_device(tensor, device) for name, tensor in tensors.items()},
+                "batch": self._uploader.start({name: tensors[name] for name in read[index]}),
                 "constant": trace.constants,
                 "scalar": {
-                    **{pooled_count(at).name: scalar(count) for at, count in counts},
-                    LOSS_SCALE.name: scalar(1 / prepared.microbatches),
+                    **{pooled_count(at).name: scalar(count) for at, count in enumerate(counts)},
+                    LOSS_SCALE.name: scalar(1 / agreed.microbatches),
                     SIZES.name: prepared.step.sizes[index],
                     KEPT.name: kept[index],
                     REACHED.name: reached,
@@ -124,13 +122,6 @@ class Executor:
             torch.random.fork_rng(gpus),
         ):
             yield
-
-
-def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    moved = tensor.to(device, non_blocking=True)
-    if moved is not tensor and tensor.dim() == 1 and not tensor.is_floating_point():
-        moved.on_host = tensor  # type: ignore[attr-defined]  # attention reads its windows there
-    return moved
 
 
 class _Modules:

@@ -58,7 +58,7 @@ class StepRecords:
             return [self._records[index] for index in range(len(batches))]
         share = range(place, len(batches), len(replica))
         packed = {index: self._records[index].packed(batches[index]) for index in share}
-        of_ranks = self._world.exchange(packed, replica)
+        of_ranks = self._world.gather(packed, replica)
         return [
             self._records[index]
             if index in share

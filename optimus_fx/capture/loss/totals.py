@@ -8,13 +8,16 @@ from optimus_fx.capture.record import Count, CountName
 from optimus_fx.errors import CaptureError
 
 
-def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
-    """Returns, for each microbatch, the values that its graph takes in place of its counts."""
+def count_totals(microbatches: Sequence[Sequence[Count]]) -> list[float]:
+    """Returns the sum of each group of counts, in the order of the groups' names."""
+    return [sum(count.value for count in counts) for counts in _groups(microbatches).values()]
+
+
+def _groups(microbatches: Sequence[Sequence[Count]]) -> dict[CountName, list[Count]]:
     groups: dict[CountName, list[Count]] = defaultdict(list)
     shared = _shared_names(microbatches)
     for count in (count for counts in microbatches for count in counts):
         groups[shared[count.name]].append(count)
-    totals = {name: sum(count.value for count in counts) for name, counts in groups.items()}
     for counts in groups.values():
         if len(given := {count.value for count in counts if count.use == "given"}) > 1:
             raise CaptureError(
@@ -22,12 +25,22 @@ def pooled_values(microbatches: Sequence[Sequence[Count]]) -> list[list[float]]:
                 f"which is {min(given):g} in one microbatch and {max(given):g} in another. Give "
                 "each the count of the whole step, over all replicas, or leave it out."
             )
+    return {name: groups[name] for name in sorted(groups)}
+
+
+def pooled_values(
+    microbatches: Sequence[Sequence[Count]], sums: Sequence[float], in_step: int
+) -> list[list[float]]:
+    """Returns, for each microbatch, the values that its graph takes in place of its counts.
+    `sums` are the `count_totals` of all the microbatches `in_step`, which have the same groups."""
+    shared = _shared_names(microbatches)
+    totals = dict(zip(sorted(set(shared.values())), sums, strict=False))
 
     def pooled(count: Count) -> float:
         total = totals[shared[count.name]] or 1.0  # with nothing to count, the sum is 0 too
         return {
-            "sum": len(microbatches),
-            "mean": len(microbatches) * count.value / total,
+            "sum": in_step,
+            "mean": in_step * count.value / total,
             "count": total + count.offset,
             "reciprocal": 1 / total,
             "given": count.value,

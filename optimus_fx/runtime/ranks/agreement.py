@@ -1,16 +1,19 @@
 """What ranks tell each other before a step, so that a difference is an error and not a hang."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from optimus_fx.capture.batch import Microbatch
-from optimus_fx.capture.loss.totals import pooled_values
+from optimus_fx.capture.loss.totals import count_totals, pooled_values
 from optimus_fx.capture.record import Count
 from optimus_fx.errors import BatchError, CaptureError, PlanError
 from optimus_fx.plan import divisors
+from optimus_fx.runtime.ranks.exchanges import MAX_POLLED
 from optimus_fx.runtime.ranks.world import World
 
 
@@ -39,6 +42,19 @@ class Report:
     seed: int
     is_compiled: bool
     has_stale_features: bool
+    is_profiled: bool
+
+
+class Agreement(NamedTuple):
+    """What the ranks' reports add up to."""
+
+    microbatches: int  # in all replicas
+    pooled: list[list[float]]  # the counts that each of this replica's microbatches takes
+    gradients: bytes
+    may_reach_more: bool
+    loss_dtype: torch.dtype
+    seed: int  # rank 0's
+    is_compiled: bool
     is_profiled: bool
 
 
@@ -81,14 +97,56 @@ def begin_step(
     return (microbatches, False) if microbatches else ([Microbatch.of(lent[lender])], True)
 
 
-def replica_counts(of_replicas: Sequence[Report], replica: int) -> list[list[float]]:
-    """Returns the pooled counts of each of a replica's microbatches."""
-    first = sum(len(report.counts) for report in of_replicas[:replica])
-    pooled = pooled_values([counts for report in of_replicas for counts in report.counts])
-    return pooled[first : first + len(of_replicas[replica].counts)]
+def by_poll(
+    world: World, report: Report | None, changes: Mapping[str, int], leads_replica: bool
+) -> Agreement | None:
+    """Collective. Agrees in one small all-reduce, or returns None if any rank's step is unusual."""
+    same, numbers = b"", [1.0]
+    if report and not (report.must_not_cut or report.has_stale_features or report.single_only):
+        with contextlib.suppress(CaptureError):  # `of_reports` raises it on every rank
+            if len(totals := count_totals(report.counts)) <= MAX_POLLED - 7:
+                names = {tuple(count.name for count in counts) for counts in report.counts}
+                given = {x for counts in report.counts for x in counts if x.use == "given"}
+                flags = report.trainable, report.training, report.gradients, report.loss_dtype
+                same = repr((sorted(names), sorted(given), changes, flags)).encode()
+                numbers = [0, not report.is_compiled, report.is_profiled, report.may_reach_more]
+                numbers += divmod(report.seed if world.rank == 0 else 0, 2**32)
+                numbers += [len(report.counts), *totals] if leads_replica else []
+    sums = world.poll(same, numbers)
+    if sums is None or sums[0] or report is None:
+        return None
+    is_new, is_profiled, may_reach_more, seed_high, seed_low, count = map(int, sums[1:7])
+    return Agreement(
+        microbatches=count,
+        pooled=pooled_values(report.counts, sums[7:], count),
+        gradients=report.gradients,
+        may_reach_more=bool(may_reach_more),
+        loss_dtype=report.loss_dtype,
+        seed=seed_high * 2**32 + seed_low,
+        is_compiled=not is_new,
+        is_profiled=bool(is_profiled),
+    )
 
 
-def check_reports(reports: Sequence[Report], replica_size: int) -> None:
+def of_reports(reports: Sequence[Report], replica: tuple[int, ...]) -> Agreement:
+    """Adds up every rank's report, or raises what is wrong with them."""
+    _check_reports(reports, len(replica))
+    counts = [counts for report in reports[:: len(replica)] for counts in report.counts]
+    first = sum(len(report.counts) for report in reports[: replica[0] : len(replica)])
+    pooled = pooled_values(counts, count_totals(counts), len(counts))
+    return Agreement(
+        microbatches=len(counts),
+        pooled=pooled[first : first + len(reports[replica[0]].counts)],
+        gradients=bytes(map(any, zip(*{report.gradients for report in reports}, strict=True))),
+        may_reach_more=any(report.may_reach_more for report in reports),
+        loss_dtype=reports[0].loss_dtype,
+        seed=reports[0].seed,
+        is_compiled=all(report.is_compiled for report in reports),
+        is_profiled=any(report.is_profiled for report in reports),
+    )
+
+
+def _check_reports(reports: Sequence[Report], replica_size: int) -> None:
     for rank, report in enumerate(reports):
         if len(report.counts) != len(reports[first := rank - rank % replica_size].counts):
             raise BatchError(

@@ -28,8 +28,10 @@ _PATIENCE = 2  # ticks of the watchdog
 class DeadlockBreaker:
     """`join` enters the next exchange of all ranks, under the name of a call."""
 
-    def __init__(self, store: dist.Store, join: Callable[[str], object]) -> None:
-        self.our_groups: set[str] = set()  # whose counts may differ between ranks
+    def __init__(
+        self, store: dist.Store, our_groups: set[str], join: Callable[[str], object]
+    ) -> None:
+        self._our_groups = our_groups  # whose counts may differ between ranks
         self._store, self._join = store, join
         self._lock = threading.Lock()  # held during an exchange
         self._exchanges, self._main = 0, threading.get_ident()
@@ -50,7 +52,7 @@ class DeadlockBreaker:
         if not stuck and not self._lock.locked():
             self._state = None
             return
-        launched = {k: n for k, n in launched_collectives().items() if k not in self.our_groups}
+        launched = {k: n for k, n in launched_collectives().items() if k not in self._our_groups}
         state = self._exchanges, stuck, launched
         self._state, self._ticks = state, self._ticks + 1 if state == self._state else 1
         if not stuck and self._ticks == _PATIENCE:

@@ -46,6 +46,7 @@ class Watchdog:
         self.call = ""  # the collective call that this rank is in
         self.failures = 0  # how many mid-step failures it has heard of
         self._rank, self._store = rank, store
+        self.gpu: torch.device | None = None  # whose events it queries
         self.on_tick: Callable[[], None] = lambda: None
         self._wait: Wait | None = None
         self._on_device: deque[tuple[Wait, Any]] = deque()
@@ -85,6 +86,8 @@ class Watchdog:
             self._store.add(_NEWS, 1)
 
     def _watch(self) -> None:
+        if self.gpu is not None:  # a new thread's first CUDA call would make a context on GPU 0
+            torch.cuda.set_device(self.gpu)
         heard, warned = 0, None
         while not self._stopped.wait(_TICK_SECONDS):
             try:

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.step import CompiledStep
-from optimus_fx.cost.hardware import Links, capacity
+from optimus_fx.cost.hardware import Links
 from optimus_fx.cost.model import Correction
-from optimus_fx.planner.ranking import request_of
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.links import measure_links
 from optimus_fx.runtime.timing.stopwatch import Totals, summed
@@ -103,7 +102,7 @@ def _judge(
     """Returns the seconds of a step now, of a step after a switch, and of the switch itself."""
     fitted, held_out = (Correction.of(summed(totals[first::2])) for first in (0, 1))
     start = time.perf_counter()
-    other = schedule(_corrected(step, fitted, links), request_of(step.plan, capacity(step.device)))
+    other = schedule(_corrected(step, fitted, links), step.request)
     price = 2 * (time.perf_counter() - start)  # it searches again, and writes the graphs
     work = _corrected(step, held_out, links)
     return replay(step.timeline, work).seconds, replay(other, work).seconds, price

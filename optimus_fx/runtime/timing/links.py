@@ -30,7 +30,7 @@ def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
         links = replace(links, data=_fit_collective(world, reduce, share))
     if tp > 1:
         groups = [tuple(range(first, first + tp)) for first in range(0, world.size, tp)]
-        world.make_groups("tensor", groups)
+        world.connect_groups("tensor", groups)
         group, volume = groups[world.rank // tp], 2 * (tp - 1) / tp
         tensor = _fit_collective(world, lambda flat: world.all_reduce(flat, group), volume)
         links = replace(links, tensor=tensor, pipeline=tensor)

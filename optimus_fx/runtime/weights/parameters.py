@@ -40,6 +40,7 @@ class ParameterStore:
         self._shards: dict[str, Tensor] = {}  # views of `flats`, which `weights` normally holds
         self._masters: dict[int, tuple[Tensor, Tensor]] = {}  # a bucket's piece, and its copy
         self._holders: dict[int, tuple[int, ...]] = {}
+        self._repeats: dict[int, int] = {}
         self.flats: dict[int, Tensor] = {}
         self.weights: dict[str, Tensor] = {}
         self.synced: frozenset[int] = frozenset()  # the buckets that each step gathers
@@ -100,6 +101,7 @@ class ParameterStore:
         dtype = weight_of(first, self._dtype).dtype
         flat = torch.zeros(piece * len(holders), dtype=dtype, device=self._world.device)
         self.flats[index], self._holders[index] = flat, holders
+        self._repeats[index] = bucket.repeats
         self._masters[index] = (copy := flat[start : start + piece]).to(first.dtype), copy
         offset = 0
         for name, size in zip(bucket.names, sizes, strict=True):
@@ -228,6 +230,9 @@ class ParameterStore:
     def add_gradients(self, pieces: Mapping[int, Tensor], names: Collection[str]) -> None:
         """Adds this rank's `pieces` of the summed buckets to `.grad`. Each parameter's hooks are
         called once, as in one backward pass over the whole step."""
+        for index, piece in pieces.items():
+            if self._repeats[index] > 1:
+                piece /= self._repeats[index]
         for name, parameter in self.parameters.items():
             if name not in names:
                 continue
@@ -261,8 +266,7 @@ class ParameterStore:
     def own_chunks(self, name: str, data: Tensor | Stored) -> list[Chunk]:
         """Returns this rank's chunks of a parameter or its state. One rank has each element."""
         if type(data) is Sharded:
-            place = data.cell.place
-            return place.chunks(data.cell.piece) if place.is_counted else []
+            return data.cell.place.chunks(data.cell.piece)
         if sum(name.encode()) % self._world.size != self._world.rank:
             return []
         is_stored = isinstance(data, Stored)

@@ -25,11 +25,6 @@ class Place:
     slot: Slot | None
     world: World
 
-    @property
-    def is_counted(self) -> bool:
-        """Whether sums and saves count this rank's piece, of which other ranks may hold copies."""
-        return self.slot is not None and not self.slot.is_repeat
-
     def chunks(self, piece: Tensor) -> list[Chunk]:
         return [] if self.slot is None else self.slot.chunks_of_piece(piece)
 
@@ -53,7 +48,7 @@ class Place:
 
         def allocate() -> None:
             local = piece.to(world.device)
-            made.append(self.padded(local) if self.is_counted else local.new_zeros(self.shape))
+            made.append(self.padded(local) if self.slot else local.new_zeros(self.shape))
 
         with world.collective(f"{call} on the whole of {self.name}"):
             world.agree(allocate)
@@ -62,25 +57,30 @@ class Place:
 
 
 class Reduction(NamedTuple):
-    """Reduces each piece to a number, and then the ranks' numbers along their first dimension."""
+    """Reduces each piece to a number, and combines the ranks' numbers. A `power` means summing
+    those powers and taking the root; otherwise `pick` chooses among the ranks."""
 
-    of_piece: Callable[[Tensor], Tensor]
-    of_ranks: Callable[[Tensor], Tensor]
-    neutral: float
+    of_pieces: Callable[[list[Tensor]], Sequence[Tensor]]
+    power: float = 1.0
+    pick: Callable[..., Tensor] | None = None
+    neutral: float = 0.0
 
     def __call__(self, pieces: Sequence[tuple[Place, Tensor]], call: str) -> Tensor:
         """Collective. Returns one float64 for each of the `pieces`, from a single all-reduce."""
         first = pieces[0][0]
         world = first.world
-        table = torch.zeros(world.size, len(pieces), dtype=torch.float64, device=world.device)
-        table[world.rank] = self.neutral
-        held = [i for i, (place, piece) in enumerate(pieces) if place.is_counted and piece.numel()]
-        if held:
-            numbers = [self.of_piece(pieces[i][1]).to(world.device) for i in held]
-            table[world.rank, held] = torch.stack(numbers).double()
-        with world.collective(f"{call} on the whole of {first.name}"):
+        held = [piece for _, piece in pieces if piece.numel()]
+        numbers = iter(self.of_pieces(held) if held else ())
+        neutral = torch.full((), self.neutral, dtype=torch.float64, device=world.device)
+        row = torch.stack([next(numbers).to(neutral) if x.numel() else neutral for _, x in pieces])
+        with world.collective(world.watchdog.call or f"{call} on the whole of {first.name}"):
             world.exchange(None, world.everyone)
-            return self.of_ranks(world.sum(table))
+            if self.pick is None:
+                return world.sum(row**self.power) ** (1 / self.power)
+            # The back ends' own maximum and minimum may drop a NaN.
+            table = row.new_zeros(world.size, len(row))
+            table[world.rank] = row
+            return self.pick(world.sum(table), dim=0)
 
 
 def _wide(piece: Tensor) -> torch.dtype:
@@ -89,18 +89,24 @@ def _wide(piece: Tensor) -> torch.dtype:
 
 
 def norm_of_order(order: Any) -> Reduction:
-    return Reduction(
-        lambda piece: torch.linalg.vector_norm(piece, order, dtype=_wide(piece)),
-        functools.partial(torch.linalg.vector_norm, ord=order or 1, dim=0),
-        math.inf if order < 0 else 0.0,
-    )
+    def norms(pieces: list[Tensor]) -> Sequence[Tensor]:
+        dtype = functools.reduce(torch.promote_types, map(_wide, pieces))
+        return torch.ops.aten._foreach_norm.Scalar(pieces, order, dtype=dtype)
+
+    neutral = math.inf if order < 0 else 0.0
+    if math.isinf(order):
+        return Reduction(norms, pick=torch.amax if order > 0 else torch.amin, neutral=neutral)
+    return Reduction(norms, power=order or 1, neutral=neutral)
 
 
-_LARGEST, _LEAST = (functools.partial(op, dim=0) for op in (torch.amax, torch.amin))
+def _each(reduce: Callable[[Tensor], Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    return lambda pieces: list(map(reduce, pieces))
+
+
 REDUCTIONS = {
-    "sum": Reduction(lambda piece: piece.sum(dtype=_wide(piece)), lambda rows: rows.sum(0), 0.0),
-    "max": Reduction(torch.max, _LARGEST, -math.inf),
-    "min": Reduction(torch.min, _LEAST, math.inf),
-    "any": Reduction(torch.any, _LARGEST, 0.0),
-    "all": Reduction(torch.all, _LEAST, 1.0),
+    "sum": Reduction(_each(lambda piece: piece.sum(dtype=_wide(piece)))),
+    "max": Reduction(_each(torch.max), pick=torch.amax, neutral=-math.inf),
+    "min": Reduction(_each(torch.min), pick=torch.amin, neutral=math.inf),
+    "any": Reduction(_each(torch.any), pick=torch.amax),
+    "all": Reduction(_each(torch.all), pick=torch.amin, neutral=1.0),
 }

@@ -28,11 +28,6 @@ class Slot:
     piece_offset: int
 
     @property
-    def is_repeat(self) -> bool:
-        """Whether the first tensor-parallel rank optimizes these same elements."""
-        return self.tp_rank > 0 and self.placement.shard is None
-
-    @property
     def piece_shape(self) -> list[int]:
         return self.placement.local_shape if self.owned is None else [len(self.owned)]
 

@@ -1,0 +1,21 @@
+"""How much of a GPU's memory a compiled model can really use."""
+
+import torch
+from torch import nn
+
+_USABLE = 0.95  # the rest is for fragmentation, and for the channels that are connected later
+
+
+def foreign_bytes(model: nn.Module, device: torch.device) -> int:
+    """The bytes of this process's tensors on a GPU that are not the model's, as a teacher's are."""
+    if device.type != "cuda":
+        return 0
+    tensors = (*model.parameters(), *model.buffers())
+    own = sum(x.nbytes for x in tensors if x.is_cuda and type(x) in (torch.Tensor, nn.Parameter))
+    return max(torch.cuda.memory_allocated(device) - own, 0)
+
+
+def usable_memory(device: torch.device, foreign: int) -> int:
+    """Contexts, NCCL's buffers and other processes lie outside PyTorch's allocator."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return max(int(_USABLE * (free + torch.cuda.memory_reserved(device) - foreign)), 1)

@@ -1,0 +1,175 @@
+"""Records a step's microbatches, and has all ranks agree on what to run.
+
+A steady step needs only polls. If any rank meets something unusual, all go through the same stages
+again, exchanging full reports. No stage computes twice: each keeps its result or its error.
+"""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from optimus_fx.capture.batch import Microbatch
+from optimus_fx.capture.record import Record
+from optimus_fx.compiler.analysis import TracedMicrobatch
+from optimus_fx.compiler.compiler import Compiler
+from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.runtime.features import FeatureCache, Lookup
+from optimus_fx.runtime.ranks import agreement
+from optimus_fx.runtime.ranks.agreement import Agreement, Report, Start
+from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.records import StepRecords
+from optimus_fx.runtime.warm_up import LaunchedKernels
+from optimus_fx.runtime.weights.parameters import ParameterStore
+
+
+class Context(NamedTuple):
+    """The parts of an engine that a step reads."""
+
+    model: nn.Module
+    world: World
+    replica: tuple[int, ...]
+    compiler: Compiler
+    store: ParameterStore
+    features: FeatureCache | None
+    launched: LaunchedKernels
+    steps_run: int
+
+    def record(self, microbatches: list[Microbatch], backward: bool, is_dry: bool) -> StepRecords:
+        self.store.relink()
+        host, ranks = self.compiler.host, (self.world, self.replica)
+        return StepRecords(host, microbatches, backward, is_dry, self.steps_run, *ranks)
+
+    def note_frozen_weights(self) -> bool:
+        """Shows the cache the frozen weights. Returns whether its features are stale."""
+        if self.features is None:
+            return False
+        frozen, others = self.store.frozen()
+        return self.features.note_weights([*frozen, *self.model.buffers()], others)
+
+
+class Mode(NamedTuple):
+    backward: bool
+    profile: bool
+    is_dry: bool  # only compiled or timed, so it does not count as a step
+    is_timed: bool
+
+
+def once(compute: Callable[[], Any]) -> Callable[[], Any]:
+    """Later calls return the first one's result, or raise its error."""
+
+    @functools.cache
+    def outcome() -> tuple[Any, Exception | None]:
+        try:
+            return compute(), None
+        except Exception as error:
+            return None, error
+
+    def replayed() -> Any:
+        result, error = outcome()
+        if error is not None:
+            raise error
+        return result
+
+    return replayed
+
+
+class Preparation:
+    def __init__(self, context: Context, cut: Callable[[], list[Microbatch]], mode: Mode) -> None:
+        self._context, self._mode, self._changes = context, mode, context.store.take_changes()
+        self._cut, self._start, self._report = map(once, (cut, self._new_start, self._new_report))
+        self._microbatches: list[Microbatch] = []
+        self.is_idle = False  # whether the microbatches are borrowed from another replica
+        self.records: list[Record] = []
+        self.traced: list[TracedMicrobatch] = []
+        self.lookups: list[Lookup] = []
+        self.step: CompiledStep | None = None  # if an earlier step's order serves
+
+    def agree(self) -> Agreement | None:
+        """Collective. Returns None if a dict has been cut, and that would change the loss."""
+        try:
+            return self._agree_by_polls() or self._agree_in_full()
+        finally:
+            del self._start, self._report  # they refer back here, and would keep the batch alive
+
+    def _agree_by_polls(self) -> Agreement | None:
+        world, replica = self._context.world, self._context.replica
+        start = report = None
+        with contextlib.suppress(Exception):  # `_agree_in_full` raises it on every rank
+            self._microbatches = self._cut()
+            start = self._start() if self._microbatches else None
+        if len(replica) > 1:
+            # Each replica's checksums add up to zero if all its ranks have the same batch.
+            checksum = zlib.crc32(repr((replica[0], start and start.checksums)).encode())
+            checksum *= len(replica) - 1 if world.rank == replica[0] else -1
+            if any(world.poll(b"", [start is None or bool(start.unknown), checksum]) or [True]):
+                return None
+        if start is not None:
+            self.records = self._shares.gathered()
+            with contextlib.suppress(Exception):
+                report = self._report()
+        return agreement.by_poll(world, report, self._changes, world.rank == replica[0])
+
+    def _agree_in_full(self) -> Agreement | None:
+        world, replica, features = (
+            self._context.world,
+            self._context.replica,
+            self._context.features,
+        )
+        self._microbatches, self.is_idle = agreement.begin_step(world, self._cut, self._changes)
+        starts = world.agree(self._start)
+        agreement.check_starts(starts, len(replica))
+        if any(start.unknown for start in starts):
+            unknown = sorted(set().union(*(starts[rank].unknown for rank in replica)))
+            world.agree(lambda: self._shares.trace(unknown, [starts[r].seed for r in replica]))
+        self.records = self.records or self._shares.gathered()
+        reports = world.agree(self._report)
+        if any(report.must_not_cut for report in reports):
+            return None
+        if features and any(report.has_stale_features for report in reports):
+            features.clear()
+            reports = world.agree(self._new_report)
+        return agreement.of_reports(reports, replica)
+
+    def _new_start(self) -> Start:
+        context, mode = self._context, self._mode
+        self._shares = context.record(self._microbatches, mode.backward, mode.is_dry)
+        if len(context.replica) == 1:
+            return Start([])
+        checksums = [microbatch.checksums() for microbatch in self._microbatches]
+        return Start(checksums, self._shares.unknown, torch.initial_seed())
+
+    def _new_report(self) -> Report:
+        model, _, _, compiler, store, _, launched, _ = self._context
+        traced, mode = compiler.trace(self.records), self._mode
+        self.lookups = list(map(self._look_up, traced, self.records))
+        self.traced = [x._replace(cached=y.hits) for x, y in zip(traced, self.lookups, strict=True)]
+        store.update_synced(compiler.layout)
+        self.step = compiler.known_step(self.traced, mode.backward, store.synced, mode.is_timed)
+        traces = [microbatch.analysis.trace for microbatch in traced]
+        reached = frozenset().union(*(trace.certain_gradients for trace in traces))
+        poolings = [record.pooling for record in self.records]
+        return Report(
+            trainable=bytes(parameter.requires_grad for parameter in store.parameters.values()),
+            training=bytes(module.training for module in model.modules()),
+            counts=[] if self.is_idle else [pooling.counts for pooling in poolings],
+            single_only=next(filter(None, (pooling.obstacle for pooling in poolings)), None),
+            must_not_cut=self._microbatches[0].is_cut and not all(x.may_cut for x in poolings),
+            gradients=bytes(name in reached for name in store.parameters),
+            may_reach_more=any(not reached >= trace.gradients for trace in traces),
+            loss_dtype=traces[0].loss_dtype,
+            seed=torch.initial_seed(),
+            is_compiled=self.step is not None and launched.are_all_in(self.step),
+            has_stale_features=self._context.note_frozen_weights(),
+            is_profiled=mode.profile,
+        )
+
+    def _look_up(self, traced: TracedMicrobatch, record: Record) -> Lookup:
+        if (features := self._context.features) is None:
+            return Lookup()
+        inputs = traced.analysis.trace.inputs(record)
+        return features.look_up(traced.analysis.frozen, inputs, record.sizes)
