@@ -7,6 +7,7 @@ from optimus_fx.compiler.lowering import check_triton
 from optimus_fx.errors import PlanError
 from optimus_fx.plan import Plan, check_fit
 from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.weights.downloads import download_on_each_host
 from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.runtime.weights.standins import StandIn
 from optimus_fx.storage.chunks import Stored
@@ -39,10 +40,11 @@ def take_weights(
     in_files: dict[str, Stored] = {}
     sources: list[Source] = []
     values = {}
+    downloads = download_on_each_host(weights, world)
 
     def find() -> dict[str, object]:
         if weights is not None:
-            stored, sources[:] = find_weights(model, weights, world.rank == 0)
+            stored, sources[:] = find_weights(model, weights, world.rank == 0, downloads)
             in_files.update(stored)
         values.update(values_of_buffers(model, in_files))
         return dict.fromkeys(in_files, "in `weights`")

@@ -18,13 +18,14 @@ def is_pretrained_model(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
-def download(name: str, patterns: list[str]) -> Path:
+def download(name: str, patterns: list[str], commit: str | None = None) -> Path:
+    """Returns a folder of the cache, named after its commit, with the files that match."""
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
         raise FileNotFoundError("it is no folder, and a hub name needs huggingface_hub") from None
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
     except Exception as error:
         message = f"{Path(name).absolute()} does not exist, and as a hub name it fails: {error}"
         raise CheckpointError(f"Cannot read weights: {message}") from error

@@ -1,5 +1,6 @@
 """Finds a model's weights in safetensors files, without reading them."""
 
+import glob
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -51,23 +52,24 @@ class Source(NamedTuple):
 
 
 def find_weights(
-    model: nn.Module, weights: Weights, checks_ties: bool
+    model: nn.Module, weights: Weights, checks_ties: bool, downloads: Mapping[str, Path]
 ) -> tuple[dict[str, Pretrained], list[Source]]:
     """Maps the model's parameter and buffer names to their values in files, which may lack some.
 
-    An inner module's files outrank those of a module around it.
+    An inner module's files outrank those of a module around it. `downloads` has the folder of each
+    hub name.
     """
     names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
     modules = dict(model.named_modules())
     by_name: dict[str, Pretrained] = {}
     sources = []
-    locations = weights if isinstance(weights, Mapping) else {"": weights}
-    for path, location in sorted(locations.items(), key=lambda pair: len(pair[0])):
+    for path, location in sorted(_by_module(weights).items(), key=lambda pair: len(pair[0])):
         if path not in modules:
             raise PlanError(f"weights names {path!r}, which is no module.{suggest(path, modules)}")
         state = modules[path].state_dict(keep_vars=True)
         with failing_as(f"Cannot read weights from {location}"):
-            listed, unused = _listed(files := _files(location), state, modules[path])
+            files = _files(Path(downloads.get(str(location), location)))
+            listed, unused = _listed(files, state, modules[path])
         if not listed:
             raise CheckpointError(f"{location} has none of the weights of {path or 'the model'}.")
         here: dict[str, Pretrained] = {}
@@ -113,13 +115,33 @@ def indexed_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def _files(location: Location) -> list[Path]:
-    path = Path(location)
+def _by_module(weights: Weights) -> Mapping[str, Location]:
+    return weights if isinstance(weights, Mapping) else {"": weights}
+
+
+def hub_names(weights: Weights) -> list[str]:
+    """Returns the locations that look like a hub name and are no local path."""
+    texts = {location for location in _by_module(weights).values() if isinstance(location, str)}
+    names = (text for text in texts if text.count("/") < 2 and text[:1].isalnum())
+    return sorted(name for name in names if not Path(name).exists())
+
+
+def download(name: str) -> Path:
+    """Brings a hub model's weights into the cache, and returns their folder."""
+    with failing_as(f"Cannot read weights from {name}"):
+        folder = hugging_face.download(name, [INDEX, SINGLE])
+        if (folder / SINGLE).exists():
+            return folder
+        patterns = ["model*.safetensors"]
+        if (folder / INDEX).exists():  # shards may have any name
+            files = (file.relative_to(folder).as_posix() for file in indexed_files(folder))
+            patterns = list(map(glob.escape, files))
+        return hugging_face.download(name, patterns, commit=folder.name)
+
+
+def _files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    is_name = isinstance(location, str) and location.count("/") < 2 and location[:1].isalnum()
-    if is_name and not path.exists():
-        path = hugging_face.download(str(location), [INDEX, SINGLE, "model-*.safetensors"])
     if (path / SINGLE).exists():
         return [path / SINGLE]
     if (path / INDEX).exists():
