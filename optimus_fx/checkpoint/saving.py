@@ -70,7 +70,7 @@ class Save:
 
         arguments = world.agree(begin)[0], entries.pop()
         if background:
-            self._thread = threading.Thread(target=self._write, args=arguments)
+            self._thread = threading.Thread(target=self._write_in_background, args=arguments)
             self._thread.start()
         else:
             self._write(*arguments)  # type: ignore[arg-type]
@@ -96,6 +96,11 @@ class Save:
             self._hold.release()
             with contextlib.suppress(OSError, CheckpointError):
                 pointer.remove_unused(self._hold.folder.parent)
+
+    def _write_in_background(self, folder: Path, entries: Iterable[Entry]) -> None:
+        # A new thread starts on GPU 0, where any CUDA call would make a context for this rank.
+        torch.get_device_module(self._world.device).set_device(self._world.device)
+        self._write(folder, entries)
 
     def _write(self, folder: Path, entries: Iterable[Entry]) -> None:
         world, written = self._world, None
