@@ -1,5 +1,6 @@
 """An optimizer's state by parameter name, as a checkpoint holds it."""
 
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from optimus_fx.storage.chunks import Stored
 
 logger = logging.getLogger("optimus_fx")
 
+_Key = tuple[str, str]  # a parameter's name, and a key of its state
+
 
 def _has_own_format(optimizer: Optimizer) -> bool:
     """Whether it overrides `state_dict`, as a wrapper does. Its state is then saved whole."""
@@ -32,29 +35,52 @@ def per_element_state(
 
 
 def describe_optimizer(optimizer: Optimizer, store: ParameterStore, world: World) -> dict[str, Any]:
-    """Collective. Returns all of the optimizer's state but the per-element tensors' values."""
-
-    def of_this_rank() -> tuple[dict[Any, Any], set[tuple[str, str]]]:
-        counters = {
-            (name, key): value.cpu() if torch.is_tensor(value) else value
-            for name, key, value in _state(optimizer, store)
-            if not is_per_element(store.parameters[name], key, value)
-        }
-        return counters, {entry[:2] for entry in per_element_state(optimizer, store)}
-
+    """Collective. Returns all of the optimizer's state but the per-element tensors' values. Only
+    rank 0's result is complete."""
     if _has_own_format(optimizer):
         return {"type": type(optimizer).__name__, "state_dict": with_wholes(optimizer.state_dict())}
     shard_state(optimizer)
     members = enumerate(parameters_of(optimizer))
     outside = {at: optimizer.state.get(p) for at, p in members if not hasattr(p, IS_COMPILED)}
-    counters, per_element = zip(*world.agree(of_this_rank), strict=True)
+    counters, per_element = _counters_and_keys(optimizer, store, world)
     return {
         "type": type(optimizer).__name__,
         "groups": _groups(optimizer, store),
-        "counters": {key: value for of_rank in counters for key, value in of_rank.items()},
+        "counters": counters,
         "outside": with_wholes({at: state for at, state in outside.items() if state}),
-        "per_element": sorted(set().union(*per_element)),
+        "per_element": sorted(per_element),
     }
+
+
+def _counters_and_keys(
+    optimizer: Optimizer, store: ParameterStore, world: World
+) -> tuple[dict[_Key, Any], set[_Key]]:
+    """Collective. Returns, on rank 0, the state that is not per element, and the keys of the rest.
+
+    All ranks count every parameter's steps, so they send nothing unless their keys differ.
+    """
+    counters: dict[_Key, Any] = {}
+    per_element: set[_Key] = set()
+
+    def digest_of_keys() -> bytes:
+        for name, key, value in _state(optimizer, store):
+            if is_per_element(store.parameters[name], key, value):
+                per_element.add((name, key))
+            else:
+                counters[name, key] = value
+        keys = sorted(map(repr, counters)), sorted(map(repr, per_element))
+        return hashlib.sha256(repr(keys).encode()).digest()
+
+    def on_host() -> tuple[dict[_Key, Any], set[_Key]] | None:
+        if digests.index(digests[world.rank]) != world.rank:
+            return None
+        return {key: v.cpu() if torch.is_tensor(v) else v for key, v in wholes.items()}, per_element
+
+    digests = world.agree(digest_of_keys)
+    wholes = with_wholes(counters)
+    shares = list(filter(None, world.agree(on_host) if len(set(digests)) > 1 else [on_host()]))
+    merged = {key: value for values, _ in reversed(shares) for key, value in values.items()}
+    return merged, {key for _, keys in shares for key in keys}
 
 
 def check_optimizer(path: Path, optimizer: Optimizer, saved: Mapping[str, Any] | None) -> None:
