@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from optimus_fx.checkpoint.gathering import gather_wholes
 from optimus_fx.errors import CheckpointError, PlanError
 from optimus_fx.runtime.engine import Engine
-from optimus_fx.runtime.weights.standins import whole
 from optimus_fx.storage import adapters
 from optimus_fx.storage.folders import failing_as
 from optimus_fx.storage.hugging_face import write_configs
@@ -29,18 +29,8 @@ def full_state_dict(engine: Engine) -> dict[str, Any]:
     """Collective. Returns the whole state dict on rank 0, and an empty one elsewhere."""
     engine.world.agree(engine.store.relink)
     state = engine.model.state_dict(keep_vars=True)
-    wholes = _gathered(engine, {id(t): t for t in state.values() if torch.is_tensor(t)})
+    wholes = gather_wholes(engine.world, {id(t): t for t in state.values() if torch.is_tensor(t)})
     return {} if engine.world.rank else {key: wholes.get(id(t), t) for key, t in state.items()}
-
-
-def _gathered(engine: Engine, tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-    """Collective. Returns whole copies in host memory on rank 0, and nothing elsewhere."""
-    wholes = {}
-    for key, tensor in tensors.items():
-        values = whole(tensor)
-        if not engine.world.rank:
-            wholes[key] = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return wholes
 
 
 def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequence[Source]) -> None:
@@ -57,12 +47,13 @@ def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequen
 
         world.agree(act)
 
-    def check() -> None:
+    def check() -> tuple[str, bool]:
         engine.store.relink()
         if path not in modules:
             raise PlanError(f"The model has no module {path!r}.{suggest(path, modules)}")
         if merge and not adapters.is_peft_model(modules[path]):
             raise PlanError(f"merge=True needs a PeftModel, and {path or 'the model'} is none.")
+        return path, merge
 
     def begin() -> None:
         if merge or not adapters.has_adapters(modules[path]):
@@ -70,19 +61,20 @@ def export(engine: Engine, folder: Path, path: str, merge: bool, sources: Sequen
         folder.mkdir(parents=True, exist_ok=True)
         staging.append(Path(tempfile.mkdtemp(prefix=".export-", dir=folder)))
 
-    world.agree(check)
+    if len(set(world.agree(check))) > 1:
+        raise PlanError("Pass export the same `module` and `merge` on every rank.")
     module = modules[path]
     try:
         on_first_rank(begin)
         if adapters.has_adapters(module):
             saved = adapters.saved_ids(module, merge)
             wanted = {id(p): p for p in module.parameters() if p.requires_grad or id(p) in saved}
-            wholes = _gathered(engine, wanted)
+            wholes = gather_wholes(world, wanted)
             on_first_rank(lambda: adapters.write(module, wholes, saved, merge, staging[0]))
         else:
             files = _files(module, world.size)
             for file, tensors in files.items():
-                on_first_rank(_write, staging, file, _gathered(engine, tensors))
+                on_first_rank(_write, staging, file, gather_wholes(world, tensors))
             on_first_rank(lambda: _write_metadata(module, files, staging[0]))
         on_first_rank(lambda: _move_in(staging.pop()))  # from here on, it is the only whole export
     finally:
