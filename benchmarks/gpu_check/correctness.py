@@ -3,7 +3,6 @@ time, so the checks share the host's cores."""
 
 import copy
 import logging
-import multiprocessing
 import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +15,8 @@ from kernel_cases import CASES
 from triton.runtime.errors import OutOfResources
 
 import optimus_fx
+from benchmarks.gpu_check.processes import context_for
+from benchmarks.gpu_check.training import cast, check_accuracy, gradients
 from optimus_fx import Plan
 from optimus_fx.api.backend.dynamo import optimus
 from optimus_fx.ir.graphs import is_attention, kernel_name, named
@@ -52,18 +53,12 @@ def training(device: torch.device, model: str, dtype: torch.dtype, choice: str) 
     """The gradients may be three times as far from eager's in float32 as eager's own are."""
     build, make = MODELS[model]
     torch.backends.cudnn.allow_tf32 = False
-    batch = {k: v.to(dtype) if v.is_floating_point() else v for k, v in make(0).items()}
+    batch = cast(make(0), dtype)
     subject = build().to(dtype)
-
-    def gradients(own: torch.nn.Module) -> torch.Tensor:
-        """`torch.compile` gives zeros to an unused layer, where eager gives None."""
-        found = [torch.zeros_like(p) if p.grad is None else p.grad for p in own.parameters()]
-        return torch.cat([item.flatten() for item in found]).float()
 
     def differentiated(own_dtype: torch.dtype, wrap=lambda own: own) -> torch.Tensor:
         own = copy.deepcopy(subject).to(device, own_dtype)
-        types = {k: own_dtype if v.is_floating_point() else v.dtype for k, v in batch.items()}
-        wrap(own)(**{k: v.to(device, types[k]) for k, v in batch.items()}).loss.backward()
+        wrap(own)(**cast(batch, own_dtype, device)).loss.backward()
         return gradients(own)
 
     exact, eager = differentiated(FLOAT32), differentiated(dtype)
@@ -76,8 +71,7 @@ def training(device: torch.device, model: str, dtype: torch.dtype, choice: str) 
         assert "MISMATCH" not in table, table
         if model == "LLaVA" and (dtype != FLOAT32 or device.type == "cpu"):
             _check_flash(compiled.graph_module)
-    error, allowed = (actual - exact).norm(), 3 * (eager - exact).norm() + 1e-4 * exact.norm()
-    assert error <= allowed, f"the gradients are off by {error / exact.norm():.2g}"
+    check_accuracy("The gradients", actual, eager, exact)
 
 
 def _check_flash(module: torch.fx.GraphModule) -> None:
@@ -119,11 +113,10 @@ def _run(device: torch.device, check: tuple) -> str:
     return ""
 
 
-def check_all(device: torch.device) -> list[str]:
-    """The names of those that failed."""
+def check_all(device: torch.device) -> None:
     checks, failures = _checks(device), []
     workers = min(os.cpu_count() or 1, _MOST_WORKERS)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(workers, context_for(device)) as pool:
         for check, fault in zip(
             checks, pool.map(_run, [device] * len(checks), checks), strict=True
         ):
@@ -131,4 +124,4 @@ def check_all(device: torch.device) -> list[str]:
                 failures.append(f"{check[0].__name__}{check[1:]}")
                 print(f"\nFAILED: {failures[-1]}\n{fault}")
     print(f"{len(checks) - len(failures)} of {len(checks)} checks of kernels and steps passed.")
-    return failures
+    assert not failures, failures

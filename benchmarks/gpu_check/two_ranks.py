@@ -1,7 +1,6 @@
-"""Under torchrun: training equals eager over NCCL. It adds the link's rates to the profile."""
+"""On two ranks, training equals eager over NCCL. It adds the link's rates to the profile."""
 
 import contextlib
-import sys
 import tempfile
 from pathlib import Path
 
@@ -52,11 +51,10 @@ def check_a_long_run(rank: int, steps: list, checkpoint: Path) -> None:
         print(compiled.profile)
 
 
-def main() -> None:
+def check_training(profile: Path, device: torch.device) -> None:
     world, steps = join(), steps_of(microbatch, 4)
-    torch.backends.cudnn.allow_tf32 = False
     history, weights = train_eager(llava(), steps)
-    for plan in PLANS if world.device.type == "cuda" else PLANS[:1]:
+    for plan in PLANS if device.type == "cuda" else PLANS[:1]:
         actual = train_compiled(optimus_fx.compile(llava(), plan), steps)
         torch.testing.assert_close(actual[0], history, rtol=1e-4, atol=0, check_device=False)
         if world.rank == 0:
@@ -70,8 +68,4 @@ def main() -> None:
     link = measure_links(world, empty_layout(PLANS[0], world.size), guess).tensor
     if world.rank == 0:
         own = {"server_bandwidth": link.bandwidth, "server_latency": link.latency}
-        rates.append(Path(sys.argv[1]), own | {"tensor_slowdown": link.slowdown})
-
-
-if __name__ == "__main__":
-    main()
+        rates.append(profile, own | {"tensor_slowdown": link.slowdown})
