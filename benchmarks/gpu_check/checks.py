@@ -24,7 +24,6 @@ from benchmarks.gpu_check.crash import crash
 from benchmarks.gpu_check.processes import Check, run_checks
 from benchmarks.gpu_check.timings import report
 from benchmarks.gpu_check.training import llava, microbatch
-from benchmarks.runtime import compare
 from optimus_fx import explain
 
 BUDGET_SECONDS = 8 * 60  # on one GPU
@@ -54,6 +53,8 @@ def _timings(profile: Path, deadline: float, device: torch.device) -> None:
 
 
 def _benchmark(case: str, device: torch.device) -> None:
+    from benchmarks.runtime import compare  # a peer that cannot be imported fails only this
+
     brief = ["--rounds=1", "--fills=full", "--splits=1", "--tuning-rounds=1"]
     sys.argv[1:] = [case, *(brief if device.type == "cpu" else [])]
     compare.main()
@@ -95,6 +96,8 @@ def run(names: Sequence[str], smoke: bool, profile: Path, start: float) -> list[
     hardware = "a CPU, so the times mean nothing" if smoke else torch.cuda.get_device_name()
     print(f"torch {torch.__version__} and triton {triton.__version__}, on {hardware}.")
     ends = {part: start + end * (_SMOKE_PATIENCE if smoke else 1) for part, end in _ENDS.items()}
+    if len(names) == 1:
+        ends = dict.fromkeys(ends, max(ends.values()))
     if smoke:
         _prepare_to_fork()
 

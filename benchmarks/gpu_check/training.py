@@ -9,6 +9,7 @@ from parity import eager_step
 from torch import nn
 
 from optimus_fx import CompiledModel
+from optimus_fx.runtime.weights.standins import whole
 
 Tensor = torch.Tensor
 Batch = dict[str, Tensor]
@@ -40,7 +41,7 @@ def train(compiled: CompiledModel, optimizer: torch.optim.Optimizer, batch: obje
 
 def joined(tensors: Iterable[Tensor]) -> Tensor:
     """Returns all their elements in float32 on the CPU. Collective if they are sharded."""
-    return torch.cat([tensor.detach().flatten() for tensor in tensors]).float().cpu()
+    return torch.cat([whole(tensor).flatten().float().cpu() for tensor in tensors])
 
 
 def gradients(model: nn.Module | CompiledModel) -> Tensor:
