@@ -24,16 +24,16 @@ class Layers(nn.Sequential):
         return super().forward(x).mean()
 
 
-class CountedBoard:
-    def __init__(self, board, sizes):
-        self._board, self._sizes = board, sizes
+class CountedStore:
+    def __init__(self, store, sizes):
+        self._store, self._sizes = store, sizes
 
     def __getattr__(self, name):
-        return getattr(self._board, name)
+        return getattr(self._store, name)
 
     def set(self, key, data):
         self._sizes.append(len(data))
-        self._board.set(key, data)
+        self._store.set(key, data)
 
 
 def traffic(monkeypatch, path, layers, ranks):
@@ -50,7 +50,7 @@ def traffic(monkeypatch, path, layers, ranks):
         world, optimizer = compiled._engine.world, adamw(compiled.parameters())
         compiled.step(BATCH)
         optimizer.step()
-        world.board = CountedBoard(world.board, posted)
+        world.store = CountedStore(world.store, posted)
         calls = {
             "save": lambda: compiled.save(path / "run", optimizer),
             "load": lambda: compiled.load(path / "run", optimizer),
