@@ -11,7 +11,7 @@ ONE_THREAD := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python
 
 .PHONY: demo test test-oldest test-newest test-install test-two-hosts test-pretrained lint
 .PHONY: bench bench-data bench-fine-tuning bench-predictions bench-learning bench-memory
-.PHONY: bench-host bench-planner paper gpu-check
+.PHONY: bench-host bench-planner paper offline gpu-check
 
 demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
@@ -98,9 +98,18 @@ bench-planner: $(READY)
 paper: $(READY)
 	$(BIN)/python -m benchmarks.simulator.paper
 
-# It installs nothing, so that it works with no network: PYTHON must have the dependencies.
+# GPU images seldom have these. Copy the folder along to a Linux machine that has no network.
+OFFLINE_PYTHON ?= 3.12
+offline: $(READY)
+	$(BIN)/pip install --upgrade --target .offline --only-binary :all: --no-compile \
+		--python-version $(OFFLINE_PYTHON) --platform manylinux2014_x86_64 \
+		--platform manylinux_2_28_x86_64 cachetools ftfy pydantic tomli_w
+
+OFFLINE_PATH = $(shell $(PYTHON) -c 'import cachetools, ftfy, pydantic, tomli_w' 2>/dev/null || echo :.offline)
+
+# It installs nothing, so that it works with no network: PYTHON must have the other dependencies.
 gpu-check:
-	PYTHONPATH=.:tests:$$PYTHONPATH $(PYTHON) -u -m benchmarks.gpu_check $(ARGS)
+	PYTHONPATH=.:tests:$$PYTHONPATH$(OFFLINE_PATH) $(PYTHON) -u -m benchmarks.gpu_check $(ARGS)
 
 # Each environment has the constraints file with the same suffix.
 $(READY) .venv-oldest/ready .venv-newest/ready: .venv%/ready: constraints%.txt pyproject.toml

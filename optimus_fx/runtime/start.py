@@ -66,7 +66,7 @@ def take_weights(
 def _check_same(of_ranks: list[dict[str, object]]) -> None:
     first, *others = of_ranks
     for rank, other in enumerate(others, start=1):
-        for key in first | other:
+        for key in () if other is first else first | other:
             if first.get(key) != other.get(key):
                 raise PlanError(
                     f"{key} is {first.get(key, 'missing')} on rank 0 and "
