@@ -42,7 +42,7 @@ def _join_pieces(world: World, tensor: Sharded, buffer: Tensor) -> Tensor:
     """Collective. Returns the whole tensor, as a view of `buffer`."""
     place, as_bytes = tensor.cell.place, buffer[: tensor.nbytes].zero_()
     joined = as_bytes.view(tensor.dtype).view(tensor.shape)
-    for chunk in place.chunks(tensor.cell.piece) if place.is_counted else ():
+    for chunk in place.chunks(tensor.cell.piece):
         joined[chunk.slices] = chunk.values
     world.sum(as_bytes)  # adding zero bytes is exact for any type
     return joined

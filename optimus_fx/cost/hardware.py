@@ -155,7 +155,7 @@ CPU = replace(
 def cluster_of(device: torch.device, world_size: int) -> Cluster:
     """Returns the rates assumed before anything is timed. Any GPU gets an H100's."""
     rates = CPU if device.type == "cpu" else GPUS["h100-80gb"]
-    return replace(rates, gpus=world_size, memory=_capacity(device))
+    return replace(rates, gpus=world_size, memory=capacity(device))
 
 
 def cluster_named(gpu: str, world_size: int) -> Cluster:
@@ -165,7 +165,7 @@ def cluster_named(gpu: str, world_size: int) -> Cluster:
     return replace(cluster, gpus=world_size, memory=int(_USABLE * cluster.memory))
 
 
-def _capacity(device: torch.device) -> int:
+def capacity(device: torch.device) -> int:
     """The bytes that a rank can count on. CPU ranks share their host's memory."""
     if device.type == "cuda":
         return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)

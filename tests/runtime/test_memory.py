@@ -10,7 +10,7 @@ from parity import check_plan, eager_step, on_ranks, train_compiled
 import optimus_fx
 from benchmarks.harness.peak_memory import peak_bytes
 from optimus_fx import Parallel, Plan, PlanError, explain
-from optimus_fx.compiler import planning as layouts
+from optimus_fx.cost import hardware
 
 
 def long_microbatch(seed):
@@ -85,7 +85,7 @@ def test_with_no_plan_every_rank_is_a_replica_while_that_fits():
 @pytest.mark.parametrize("shards_by_rank", [False, True])
 def test_with_no_plan_and_little_memory_the_planner_searches(monkeypatch, capsys, shards_by_rank):
     whole = explain(llava(), Plan(recompute="full"), long_microbatch(0), 2).peak_memory_bytes
-    monkeypatch.setattr(layouts, "capacity", lambda device: int(0.9 * whole))
+    monkeypatch.setattr(hardware, "capacity", lambda device: int(0.9 * whole))
     batches = steps_of(long_microbatch, 2, steps=1)[0]
 
     def train(compiled):
