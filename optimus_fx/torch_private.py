@@ -164,14 +164,19 @@ def running_autograd_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def written_values(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
+    """What a call passes for each argument that `op` changes in place."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
 def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
     """The tensors that a call of `op` changes in place."""
-    written = []
-    for position, argument in enumerate(op._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            written += [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-    return written
+    leaves = tree_leaves(written_values(op, args, kwargs))
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def operator_named(name: str) -> OpOverload:

@@ -14,10 +14,10 @@ from optimus_fx.capture.interception import Stub
 from optimus_fx.capture.layer_trace import LayerTrace, NoTemplate
 from optimus_fx.capture.opaque import OpaqueCall
 from optimus_fx.capture.reads import Reads, Snapshot
-from optimus_fx.capture.record import refs_in
+from optimus_fx.capture.record import Line, Ref, refs_in
 from optimus_fx.capture.state import SavedAttributes
 from optimus_fx.ir.graphs import aten
-from optimus_fx.torch_private import is_mutating, tree_leaves
+from optimus_fx.torch_private import is_mutating, tree_leaves, written_values
 
 # Partitioning and the pooling of the loss must see these in the record, and their indices are
 # checked on the host.
@@ -42,6 +42,10 @@ class Unit(NamedTuple):
     trace: Callable[[LayerTrace, Any, Any], Any]
     is_layer: bool
     through_hooks: bool = False
+
+
+def _written(line: Line) -> list[Ref]:
+    return refs_in(written_values(line.op, line.args, line.kwargs))
 
 
 class DryRun:
@@ -73,22 +77,22 @@ class DryRun:
         for line in self._recorder.lines[self._first_line :]:
             if line.op in _IN_THE_RECORD:
                 raise NoTemplate(_IN_THE_RECORD[line.op])
-            if is_mutating(line.op) and not self._is_own(refs_in(line.args)[0].key):
+            if is_mutating(line.op) and not all(map(self._is_own, _written(line))):
                 raise NoTemplate("it changes one of its arguments in place")
         tensors = (list(map(id, call.tensors)) for call in (given, after))
         if after.structure != given.structure or next(tensors) != next(tensors):
             raise NoTemplate("it changes one of its arguments")
         for tensor in filter(torch.is_tensor, tree_leaves(output)):
-            is_result = type(tensor) is Deferred and tensor.ref.kind == "value"
             is_given = any(tensor is original for original in given.originals)
-            if not is_given and not (is_result and self._is_own(tensor.ref.key)):
+            if not is_given and not (type(tensor) is Deferred and self._is_own(tensor.ref)):
                 raise NoTemplate("it returns a view of an input, or a tensor that needs no weight")
         if collected_outputs() != self._collected:
             raise NoTemplate("transformers collects outputs from inside it")
 
-    def _is_own(self, value: int) -> bool:
-        """Whether the layer itself allocated the record's value with this number."""
-        return self._recorder.values[value].memory.first >= self._first_value
+    def _is_own(self, ref: Ref) -> bool:
+        """Whether the layer itself allocated this tensor's memory."""
+        values = self._recorder.values
+        return ref.kind == "value" and values[ref.key].memory.first >= self._first_value
 
     @contextlib.contextmanager
     def checking_for_effects(self) -> Iterator[None]:

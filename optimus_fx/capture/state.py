@@ -55,12 +55,13 @@ class SavedAttributes:
                     yield *self._lists[index - len(self._dicts)], before
 
     def changes(self) -> dict[str, Any]:
-        """Maps the path of each changed attribute to its new value."""
-        changed = {}
+        """Maps the path of each changed attribute to its new value, or to None if it is gone."""
+        changed: dict[str, Any] = {}
         for path, holder, before in self._saved():
             if isinstance(holder, list):
                 changed[path.lstrip(".")] = holder
                 continue
+            changed |= {f"{path}.{name}".lstrip("."): None for name in before if name not in holder}
             for name, value in holder.items():
                 if name not in before and _is_setup_note(name, value):
                     continue

@@ -175,7 +175,8 @@ class Tracer(TorchDispatchMode):
         if isinstance(real, FakeTensor):
             return real
         with outside_tracing():
-            name = hashlib.sha256(repr((real.dtype, real.tolist())).encode()).hexdigest()[:16]
+            described = real.dtype, real.shape, real.device.type, real.tolist()
+            name = hashlib.sha256(repr(described).encode()).hexdigest()[:16]
             self.constants[name] = real.clone()
         for node in self.graph.find_nodes(op="placeholder"):
             if node.meta["source"] == Source("constant", name):

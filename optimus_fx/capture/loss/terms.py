@@ -245,7 +245,8 @@ def _order(line: Line) -> Any:
     if name_of(line) not in _NORMS:
         return None
     given = named_arguments(line.op, line.args, line.kwargs)
-    return given.get("ord", given.get("p")) or 2
+    order = given.get("ord", given.get("p"))
+    return 2 if order is None else order
 
 
 def _as_sum(line: Line, given: dict[str, Any]) -> tuple[Any, list[Any]]:
