@@ -5,6 +5,7 @@
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -183,12 +184,19 @@ def is_matmul(node: Node) -> bool:
 
 
 def is_random(op: object, args: Any, kwargs: Any) -> bool:
-    """Whether a call may draw random numbers. Attention does so only with dropout."""
+    """Whether a call may draw random numbers. Attention does so only with dropout. Its backward is
+    tagged as random too, but only repeats the forward's draws from the seed that it is given."""
     if hasattr(op, "opaque_call"):
         return True
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    return named_arguments(op, args, kwargs).get("dropout_p") != 0
+    given = named_arguments(op, args, kwargs)
+    return given.get("dropout_p") != 0 and "philox_seed" not in given
+
+
+def portable_repr(described: object) -> str:
+    """Returns a `repr` without the index of any device, in which the ranks of a host differ."""
+    return re.sub(r"(device\(type='\w+'), index=\d+\)", r"\1)", repr(described))
 
 
 def is_accumulation(node: Node) -> bool:
