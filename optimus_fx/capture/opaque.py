@@ -17,7 +17,7 @@ from optimus_fx.capture.interception import listening
 from optimus_fx.capture.state import swapping
 from optimus_fx.capture.tracer import Call, Tracer
 from optimus_fx.errors import CaptureError
-from optimus_fx.ir.graphs import Source
+from optimus_fx.ir.graphs import Source, portable_repr
 from optimus_fx.torch_private import (
     MODULE_MEMBERS,
     autograd_bookkeeping,
@@ -54,7 +54,7 @@ class OpaqueCall:
     @property
     def digest(self) -> str:
         described = self.function, self.through_hooks, self.structure, self.results, self.autocast
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+        return hashlib.sha256(portable_repr(described).encode()).hexdigest()[:16]
 
     def run(self, module: Any, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Any:
         given, remaining = iter(tensors), iter(sizes)

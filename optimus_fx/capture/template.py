@@ -21,6 +21,7 @@ from optimus_fx.ir.graphs import (
     opaque_call,
     operations,
     origin,
+    portable_repr,
     remove_dead_nodes,
     result,
     shape,
@@ -159,7 +160,7 @@ def _digest(graph: Graph, weights: dict[int, Weight]) -> str:
         args = map_arg((node.args, node.kwargs), places.__getitem__)
         return name, node.meta.get("source"), args, kind, origin(node).checkpoint
 
-    text = repr((list(map(described, graph.nodes)), sorted(weights.items())))
+    text = portable_repr((list(map(described, graph.nodes)), sorted(weights.items())))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

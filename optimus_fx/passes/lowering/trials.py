@@ -8,9 +8,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument, map_arg
 
+from optimus_fx.capture.strides import restore_layouts
 from optimus_fx.clock import time_call
 from optimus_fx.cost.measure import even_bounds, is_bounds, storage_like
-from optimus_fx.ir.graphs import is_triton, kernel_name, shape, value, with_sizes
+from optimus_fx.ir.graphs import is_triton, kernel_name, portable_repr, shape, value, with_sizes
 from optimus_fx.ir.sizes import Sizes, evaluate, memory_order
 from optimus_fx.passes.lowering.rewrite import Rewrite
 
@@ -37,7 +38,8 @@ def describe(rewrite: Rewrite) -> str:
 
     nodes = (*rewrite.nodes, *rewrite.old_nodes)
     code = [(kernel_name(n), map_arg((n, n.args, n.kwargs), name)) for n in nodes]
-    return repr((code, [(shape(n), memory_order(value(n)), value(n).dtype) for n in inputs]))
+    kinds = [(shape(node), memory_order(value(node)), value(node).dtype) for node in inputs]
+    return portable_repr((code, kinds))
 
 
 class Trial:
