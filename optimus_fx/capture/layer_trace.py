@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx import Graph
 from torch.overrides import TorchFunctionMode
 
-from optimus_fx.capture import masks, overrides
+from optimus_fx.capture import attention, masks, overrides
 from optimus_fx.capture.arguments import Arguments, rebuild
 from optimus_fx.capture.interception import Listener, Stub, call_module, listening
 from optimus_fx.capture.opaque import OpaqueCall, parameters_of, trace_opaque
@@ -167,7 +167,8 @@ class LayerTrace(TorchFunctionMode, Listener):
             args, kwargs = (), masks.attention_arguments(args, kwargs)
             masks.check_sizes(kwargs)
             if id(kwargs["attn_mask"]) in self._masks and not kwargs["is_causal"]:
-                return masks.attend(kwargs, *self._masks[id(kwargs["attn_mask"])][1:])
+                return attention.attend_to_keys(kwargs, *self._masks[id(kwargs["attn_mask"])][1:])
+            return attention.attend(kwargs)
         args, kwargs = overrides.with_wide_norms(func, args, kwargs)
         with overrides.plain_kernels(func):
             return func(*args, **kwargs)

@@ -3,12 +3,10 @@
 Such a mask travels as one row of keys, and lets attention use its quicker kernels.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 Tensor = torch.Tensor
 
@@ -44,7 +42,8 @@ def whole_mask(keys: Tensor, queries: Any, form: Form) -> Tensor:
     if not form.is_causal:
         return keys.expand(-1, -1, queries, -1)
     count = keys.shape[-1]
-    return torch.ones(count, count, dtype=torch.bool, device=keys.device).tril() & keys
+    # In a host pass `new_ones` is deferred as `keys` is, where `ones` would run on the device.
+    return keys.new_ones(count, count).tril() & keys
 
 
 def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
@@ -64,22 +63,3 @@ def with_least_mask(given: dict[str, Any], keys: Tensor, form: Form) -> dict[str
     if not form.is_padded:
         return {**given, "attn_mask": None, "is_causal": form.is_causal}
     return {**given, "attn_mask": whole_mask(keys, None, form) if form.is_causal else keys}
-
-
-def attend(given: dict[str, Any], keys: Tensor, form: Form) -> Tensor:
-    """Runs SDPA with a mask of this form. The CPU kernel can take padding and `is_causal` at once,
-    and then skips the future's half of the scores."""
-    tensors = [given[name] for name in ("query", "key", "value")]
-    query, key, value = tensors
-    is_plain = not given.get("dropout_p") and not torch.is_autocast_enabled("cpu")
-    is_plain &= query.is_cpu and torch.backends.cuda.flash_sdp_enabled()
-    is_plain &= all(x.dim() == 4 and x.dtype == query.dtype for x in tensors)
-    if not (is_plain and form.is_causal and form.is_padded) or not (
-        query.shape == key.shape == value.shape and query.shape[2] == keys.shape[3]
-    ):
-        return F.scaled_dot_product_attention(**with_least_mask(given, keys, form))
-    shown, hidden = (torch.scalar_tensor(fill, dtype=query.dtype) for fill in (0, -math.inf))
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-    dense = (x if x.stride(3) == 1 else x.contiguous() for x in tensors)
-    mask = torch.where(keys, shown, hidden)
-    return kernel(*dense, 0.0, True, attn_mask=mask, scale=given.get("scale"))[0]

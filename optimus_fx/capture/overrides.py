@@ -27,14 +27,33 @@ def with_wide_norms(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return args, kwargs
 
 
+def plain_kernels(func: Any) -> contextlib.AbstractContextManager[None]:
+    """Disables, for one call, the kernels that a graph for all sizes is better without."""
+    if "lstm" in func.__name__:
+        return _without_fused_lstm()
+    return _without_cudnn_attention() if "attention" in func.__name__ else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def plain_kernels(func: Any) -> Iterator[None]:
-    """Disables the fused LSTM kernels, which save state for backward only under autograd."""
-    if "lstm" not in func.__name__:
-        yield
-        return
+def _without_fused_lstm() -> Iterator[None]:
+    """Those kernels save state for backward only under autograd."""
     with torch.backends.mkldnn.flags(False, None, None, None), torch.backends.cudnn.flags():
         yield
+
+
+@contextlib.contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new length. It stays if it is the only fused kernel allowed."""
+    flags = torch.backends.cuda
+    has_others = flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled()
+    if not (has_others and flags.cudnn_sdp_enabled()):
+        yield
+        return
+    flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(True)
 
 
 def holds_tensors(func: Any, args: Any) -> bool:

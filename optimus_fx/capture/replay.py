@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from optimus_fx.capture import overrides
+from optimus_fx.capture import attention, masks, overrides
 from optimus_fx.capture.gradients import accumulate, total_of
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.interception import listening
@@ -233,6 +233,8 @@ class _Replay:
         args = self._argument(args)
         if op not in _TAKE_TENSORS:
             args, kwargs = with_plain_scalars(op, args, kwargs)
+        if op is aten.scaled_dot_product_attention.default:
+            return attention.attend(masks.attention_arguments(args, kwargs))
         with overrides.plain_kernels(op):
             return op(*args, **kwargs)
 

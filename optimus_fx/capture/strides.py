@@ -14,11 +14,13 @@ import torch
 from torch.fx import Graph, Node
 
 from optimus_fx.ir.graphs import (
+    aten,
     emit,
     has_tag,
     is_attention,
     is_view,
     kernel_name,
+    named,
     operations,
     shape,
     value,
@@ -28,6 +30,11 @@ from optimus_fx.torch_private import OpOverload, is_mutating, tree_leaves, tree_
 
 Tensor = torch.Tensor
 
+ALIGNED_BYTES = 16  # CUDA's memory-efficient attention reads rows that start at such multiples
+_BIAS_POSITIONS: dict[Any, int] = {
+    aten._scaled_dot_product_efficient_attention.default: 3,
+    aten._scaled_dot_product_efficient_attention_backward.default: 4,
+}
 _TRACED = "traced_layouts"
 _REINTERPRETING_VIEWS = torch.ops.aten.view_as_complex.default, torch.ops.aten.view.dtype
 _TAKE_ANY_LAYOUT = {
@@ -58,6 +65,8 @@ def restore_layouts(graph: Graph) -> None:
     for node in operations(graph):
         if any(calls := restorers(node)):
             _restore(node, calls)
+        if node.target in _BIAS_POSITIONS and named(node)["attn_bias"] is not None:
+            _align_bias(node)
 
 
 def restorers(node: Node) -> list[tuple[Any, ...] | None]:
@@ -93,6 +102,27 @@ def _dense_strides(sizes: torch.Size, order: tuple[int, ...]) -> tuple[int, ...]
 
 def with_dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def aligned_bias(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """Returns `bias` in the scores' shape, with dense rows that start at aligned addresses.
+    It copies only a bias that is not aligned, and of that only the rows that differ."""
+    scores = *query.shape[:3], key.shape[2]
+    bias, step = bias.expand(scores), ALIGNED_BYTES // bias.element_size()
+    *outer, inner = bias.stride()
+    if inner == 1 and not any(start % step for start in (*outer, bias.storage_offset())):
+        return bias
+    distinct = [size if stride else 1 for size, stride in zip(scores, outer, strict=False)]
+    rows = bias.as_strided((*distinct, scores[3]), bias.stride())
+    padded = bias.new_empty((*distinct, scores[3] + -scores[3] % step))
+    return padded[..., : scores[3]].copy_(rows).expand(scores)
+
+
+def _align_bias(node: Node) -> None:
+    bias, query, key = (named(node)[name] for name in ("attn_bias", "query", "key"))
+    with node.graph.inserting_before(node):
+        aligned = emit(node.graph, node, aligned_bias, bias, query, key, val=value(bias))
+    node.update_arg(_BIAS_POSITIONS[node.target], aligned)
 
 
 def _may_need_layout(node: Node) -> bool:

@@ -90,7 +90,7 @@ def _without_causal(mask: Node, reader: Node) -> tuple[Node, bool]:
     matched = match(mask, ("bitwise_and", "causal", "keys"))
     queries, keys = (shape(arg)[_TOKENS] for arg in reader.args[:2])
     is_square = queries == keys and matched and isinstance(matched["keys"], Node)
-    if matched and is_square and match(matched["causal"], ("tril", ("ones", "sizes"))):
+    if matched and is_square and match(matched["causal"], ("tril", ("new_ones", "like"))):
         causal = matched["causal"]
         if causal.args[1:] in ((), (0,)) and shape(causal) == (queries, keys):
             return matched["keys"], True

@@ -12,7 +12,7 @@ from optimus_fx.ir.graphs import kernel_name
 Pattern = Any
 Bindings = dict[str, Any]
 
-_CONSTANTS = "ones", "scalar_tensor"  # their keywords are a type and a device
+_CONSTANTS = "new_ones", "scalar_tensor"  # their keywords are a type and a device
 
 
 def match(node: Node, pattern: Pattern, **known: Any) -> Bindings | None:

@@ -115,7 +115,10 @@ def _module(
 ) -> GraphModule:
     graph = Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
+    for node, placeholder in copies.items():
+        placeholder.meta["val"] = value(node)
     for node in map(fixed, nodes):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[fixed(node)] for node in results])
+    restore_layouts(graph)
     return GraphModule(torch.nn.Module(), graph)
