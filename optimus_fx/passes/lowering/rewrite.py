@@ -1,9 +1,11 @@
 """A proposal to compute some nodes in another way. The graph's meaning changes only if applied."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -43,6 +45,8 @@ class Rewrite:
     def reshaped(self, like: Node, node: Node, sizes: tuple[int, ...]) -> Node:
         if shape(node) == sizes:
             return node
+        if sympy.expand(math.prod(shape(node)) - math.prod(sizes)) != 0:
+            raise Declined("its sizes are not known to agree")
         return self.call(like, aten.reshape.default, node, list(sizes))
 
     def permuted(self, like: Node, node: Node, order: list[int]) -> Node:
