@@ -288,6 +288,17 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def watch_for_writes(tensor: torch.Tensor) -> None:
+    """Marks the memory as copy-on-write. The clone is dropped, so a write will copy nothing."""
+    with contextlib.suppress(RuntimeError):  # memory that PyTorch does not own takes no mark
+        torch._lazy_clone(tensor)
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    """Whether nothing has asked to write to the tensor's memory since `watch_for_writes`."""
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
 @contextlib.contextmanager
 def autograd_bookkeeping(enabled: bool) -> Iterator[None]:
     """Switches autograd's tracking of views and versions, which doubles a view's cost even under

@@ -106,7 +106,7 @@ class HostMode(TorchFunctionMode):
         tensors = {}
         tags: dict[Any, frozenset[str]] = {}
         for name, given in microbatch.tensors.items():
-            tensor = tensors[name] = self._model.on_host(given).detach()
+            tensor = tensors[name] = self._model.on_host(given, is_batch=True).detach()
             storage = tensor.untyped_storage()
             tags[storage] = tags.get(storage, _NOTHING) | {name}
             self._batch.setdefault(storage, []).append(tensor)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from optimus_fx.capture.deferred import Deferred, Memory, Refusal, defer
+from optimus_fx.capture.host_copies import download, lasting_copy
 from optimus_fx.capture.record import Ref
 from optimus_fx.ir.graphs import Weight
 
@@ -54,11 +55,15 @@ class ModelTensors:
                 self.stand_ins[ref].host = self.on_host(tensor)
         return self.stand_ins[ref]
 
-    def on_host(self, tensor: Tensor) -> Tensor:
-        """Returns a CPU copy. A meta tensor becomes ones, as `explain` runs nothing on it."""
+    def on_host(self, tensor: Tensor, is_batch: bool = False) -> Tensor:
+        """Returns a CPU copy, which outlasts the step unless it is of the batch. A meta tensor
+        becomes ones, as `explain` runs nothing on it."""
         if tensor.is_cpu:
             return tensor
         if id(tensor) not in self._on_host:
-            copy = torch.ones_like(tensor, device="cpu") if tensor.is_meta else tensor.cpu()
+            if tensor.is_meta:
+                copy = torch.ones_like(tensor, device="cpu")
+            else:
+                copy = download(tensor) if is_batch else lasting_copy(tensor)
             self._on_host[id(tensor)] = tensor, copy
         return self._on_host[id(tensor)][1]

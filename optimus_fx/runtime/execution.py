@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from optimus_fx.capture.host_copies import only_reading
 from optimus_fx.capture.opaque import REACHED
 from optimus_fx.capture.record import Record
 from optimus_fx.capture.trace import LOSS_SCALE, pooled_count
@@ -73,7 +74,7 @@ class Executor:
         kept: list[dict[str, Tensor]] = [{} for _ in prepared.records]
         reached: set[int] = set()
         inputs = transport, state, list(self._inputs(prepared, steps_run, kept, reached))
-        with self._isolated():
+        with self._isolated(), only_reading(state["buffer"].values()):  # type: ignore[attr-defined]
             graph = prepared.step.graph(self._world.rank)
             if stopwatch:
                 stopwatch.mark()

@@ -167,8 +167,10 @@ class Draft:
         return True
 
     def on_host(self, ref: Ref) -> Tensor:
+        if ref.kind == "input":
+            return self.meta(ref)
         if ref.kind != "value":
-            return self.meta(ref) if ref.kind == "input" else self.model.buffers[ref.key].cpu()
+            return self.model.on_host(self.model.buffers[ref.key])
         at, place = self.places[ref]
         args, kwargs = map_refs(self.lines[at][1:3], self.on_host)
         cpu = torch.device("cpu")
