@@ -41,6 +41,8 @@ _LIBRARY = torch.library.Library("optimus_fx", "FRAGMENT")
 # An operator, so that it passes through functionalization. The tracer alone implements it.
 _LIBRARY.define("call(Tensor[] inputs, int index) -> Tensor[]")
 _CALL = torch.ops.optimus_fx.call.default
+# These take CPU operands for a GPU's tensor, and wait until they have copied them.
+_UPLOADING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_, aten.copy_
 
 
 class Call(NamedTuple):
@@ -146,6 +148,8 @@ class Tracer(TorchDispatchMode):
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is aten.lift_fresh.default:
             op, args = aten.lift_fresh_copy.default, (self._constant(args[0]),)
+        if self.device.type == "cuda":
+            args, kwargs = self._with_early_uploads(op, args, kwargs)
         output = self._calls[args[1]].results() if op is _CALL else op(*args, **kwargs)
         if not any(map(torch.is_tensor, tree_leaves(output))):
             return output
@@ -165,6 +169,21 @@ class Tracer(TorchDispatchMode):
                 getter.meta.update(val=result, origin=origin(node))
                 self._nodes[id(result)] = getter
         return output
+
+    def _with_early_uploads(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Keeps a layer's own CPU tensors from making the host wait for the GPU's whole queue."""
+
+        def upload(tensor: Tensor) -> Tensor:
+            if not tensor.is_cpu:
+                return tensor
+            return self._dispatch(aten._to_copy.default, (tensor,), {"device": self.device})
+
+        if op is aten._to_copy.default and args[0].is_cpu:
+            is_upload = (kwargs.get("device") or args[0].device).type == "cuda"
+            return args, {**kwargs, "non_blocking": True} if is_upload else kwargs
+        if op.overloadpacket in _UPLOADING and args[0].is_cuda:
+            return tree_map_only(Tensor, upload, args), kwargs
+        return args, kwargs
 
     def _argument(self, arg: Any) -> Any:
         if isinstance(arg, SYMBOLIC_NUMBERS):

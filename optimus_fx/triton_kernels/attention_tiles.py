@@ -215,4 +215,4 @@ def _with_dense_rows(tensor: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _on_device(bounds: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(bounds, dtype=torch.int32, device=device)
+    return torch.tensor(bounds, dtype=torch.int32).to(device, non_blocking=True)
