@@ -164,14 +164,19 @@ def running_autograd_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def written_values(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
+    """What a call passes for each argument that `op` changes in place."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
 def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
     """The tensors that a call of `op` changes in place."""
-    written = []
-    for position, argument in enumerate(op._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            written += [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-    return written
+    leaves = tree_leaves(written_values(op, args, kwargs))
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def operator_named(name: str) -> OpOverload:
@@ -286,6 +291,17 @@ def launched_collectives() -> dict[str, int]:
 def version_of(tensor: torch.Tensor) -> int:
     """Returns a counter that grows when the tensor is changed in place."""
     return tensor._version
+
+
+def watch_for_writes(tensor: torch.Tensor) -> None:
+    """Marks the memory as copy-on-write. The clone is dropped, so a write will copy nothing."""
+    with contextlib.suppress(RuntimeError):  # memory that PyTorch does not own takes no mark
+        torch._lazy_clone(tensor)
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    """Whether nothing has asked to write to the tensor's memory since `watch_for_writes`."""
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
