@@ -99,10 +99,8 @@ class FeatureCache:
                     rows = (features[name].view(len(keys), -1)[index].clone() for name in names)
                     used[key] = used.pop(key, ()) or self._entries.get(key) or tuple(rows)
         for key, entry in used.items():
-            try:
+            if nbytes(entry) <= self._entries.maxsize:
                 self._entries[key] = entry
-            except ValueError:  # it is larger than the cache, and pushes out all older entries
-                self.clear()
 
 
 def _keys(frozen: Frozen, inputs: Mapping[str, Tensor], sizes: Sizes) -> list[bytes]:
