@@ -278,6 +278,17 @@ def abort_process_groups() -> None:
     torch.distributed.distributed_c10d._abort_process_group()
 
 
+@contextlib.contextmanager
+def lazy_connections() -> Iterator[None]:
+    """New groups connect at first use, even after `init_process_group(device_id=...)`."""
+    default: Any = torch.distributed.group.WORLD
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = bound
+
+
 def launched_collectives() -> dict[str, int]:
     """Maps the name of each of this process's groups to how many collectives it has begun."""
     groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)

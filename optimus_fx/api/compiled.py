@@ -30,6 +30,7 @@ from optimus_fx.runtime.ranks.launch import join
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.start import check_agreement, take_weights
 from optimus_fx.runtime.weights.optimizers import watch_optimizers
+from optimus_fx.runtime.weights.places import check_same_tensors
 from optimus_fx.runtime.weights.sharded import Sharded
 from optimus_fx.runtime.weights.state_dicts import watch_state_dicts
 from optimus_fx.storage.pretrained import Weights
@@ -173,7 +174,7 @@ class CompiledModel:
         world = self._engine.world
         gradients = [p.grad for p in self.parameters() if p.grad is not None]
         if not any(type(gradient) is Sharded for gradient in gradients):  # their norm does this
-            world.exchange(None, world.everyone)  # raises if a rank is in another call
+            check_same_tensors(world, [])
         # Unlike PyTorch's own clipping, it does not round each norm to a narrow type.
         types = (gradient.dtype for gradient in gradients)
         wide = functools.reduce(torch.promote_types, types, torch.float32)

@@ -4,6 +4,7 @@ They fix the order of every sum, so a resumed run that takes them over goes on b
 only a hint: a checkpoint loads without them, as it must if the plan or their form has changed.
 """
 
+import hashlib
 from collections.abc import Callable, Mapping
 
 from pydantic import ConfigDict, TypeAdapter
@@ -51,4 +52,7 @@ def follow_decisions(
 
 def _premises(engine: Engine) -> str:
     kinds = [(p.dtype, p.requires_grad) for p in engine.store.parameters.values()]
-    return repr((engine.compiler.given_plan, engine.world.size, engine.world.device.type, kinds))
+    # A field that another release lacked would be read as its default, so the schema must match.
+    world, schema = engine.world, _JSON.json_schema()
+    premises = engine.compiler.given_plan, world.size, world.device.type, kinds, schema
+    return hashlib.sha256(repr(premises).encode()).hexdigest()

@@ -49,7 +49,7 @@ class Bucket:
     names: tuple[str, ...]
     nbytes: int  # in the dtype that kernels compute with
     master_bytes: int  # in the dtype that the optimizer updates and gradients are summed in
-    repeats: int = 1  # how many of a replica's ranks compute the same whole gradient
+    repeats: int  # how many of a replica's ranks compute the same whole gradient
 
 
 @dataclass(frozen=True)

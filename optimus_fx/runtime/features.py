@@ -39,6 +39,7 @@ class FeatureCache:
         self.items_asked = self.items_served = 0
         self._entries: LRUCache[bytes, Entry] = LRUCache(capacity, getsizeof=nbytes)
         self._weights: object = None
+        self._is_stale = False  # until it is cleared, since the step that notices may be refused
 
     @property
     def hit_rate(self) -> float:
@@ -64,11 +65,13 @@ class FeatureCache:
             sums[tensor.device].append(bit_sums(tensor.detach()).view(torch.uint8))
         digests = [content_digest(torch.cat(of_device)) for of_device in sums.values()]
         weights = others, [(tensor.data_ptr(), version_of(tensor)) for tensor in frozen], digests
-        has_changed, self._weights = weights != self._weights, weights
-        return has_changed and bool(self._entries)
+        self._is_stale |= weights != self._weights and bool(self._entries)
+        self._weights = weights
+        return self._is_stale
 
     def clear(self) -> None:
         self._entries.clear()
+        self._is_stale = False
 
     def look_up(
         self, frozen: Mapping[str, Frozen], inputs: Mapping[str, Tensor], sizes: Sizes

@@ -161,6 +161,23 @@ def test_a_change_to_a_frozen_weight_empties_it(change, tmp_path):
     assert compiled.encoder_cache_hit_rate == 0
 
 
+def test_a_change_empties_it_though_the_batch_is_prepared_twice():
+    class Comparing(Plain):  # its samples meet, so a dict is cut and then taken whole
+        def loss(self, logits, labels):
+            means = logits.mean(1)
+            return (means @ means.T).logsumexp(1).mean()
+
+    eager, model, batch = Comparing(), Comparing(), plain_microbatch(0)
+    model.senses.requires_grad_(False)
+    eager.senses.requires_grad_(False)
+    compiled = optimus_fx.compile(model, replace(CACHING, microbatches=2))
+    compiled.step(batch)
+    model.zero_grad()
+    for one in (eager, model):
+        one.senses["sight"][0].weight.mul_(3)
+    assert_step_matches(compiled, eager, batch)
+
+
 def test_dropout_and_trained_weights_are_never_cached():
     compiled = optimus_fx.compile(Plain(), CACHING)
     compiled.step(plain_microbatch(0))

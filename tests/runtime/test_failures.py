@@ -66,6 +66,18 @@ def test_a_call_on_rank_0_alone_says_so(call, tmp_path):
     on_ranks(Plain(), Plan(), run, size=3)
 
 
+@pytest.mark.parametrize("cleared", ["", "head"])
+def test_clipping_other_gradients_than_the_other_ranks_says_so(cleared):
+    def run(compiled):
+        compiled.step(STEPS[0])
+        if compiled.dp_rank:
+            compiled._engine.model.get_submodule(cleared).zero_grad()
+        with pytest.raises(RankError, match=f"clip_grad_norm_: only some have .* for {cleared}"):
+            compiled.clip_grad_norm_(1.0)
+
+    on_ranks(Plain(), Plan(), run, size=2)
+
+
 def test_replicas_that_built_different_models_are_told_how():
     def run(world):
         with pytest.raises(PlanError, match=r"mlp.2 is Dropout\(p=0.0.* and Dropout\(p=0.5"):

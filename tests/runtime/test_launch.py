@@ -89,17 +89,31 @@ def test_only_ranks_that_really_share_a_gpu_are_refused():
         launch.check_gpus([("a", "x"), ("a", "y"), ("a", "x")])
 
 
-@pytest.mark.parametrize("has_failed", [False, True])
-def test_a_rank_that_leaves_nccl_alone_makes_no_collective(has_failed, monkeypatch):
-    calls, store = mock.Mock(), dist.HashStore()
+@pytest.mark.parametrize("how", ["at the end", "in mid-step", "by an exception"])
+def test_a_rank_that_leaves_nccl_alone_makes_no_collective(how, monkeypatch):
+    calls, has_failed = mock.Mock(), how == "by an exception"
+    calls.query.return_value = how == "at the end"
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "destroy_process_group", calls.destroy)
-    monkeypatch.setattr(torch.cuda, "synchronize", calls.synchronize)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: calls)
     monkeypatch.setattr(launch, "abort_process_groups", calls.abort)
     monkeypatch.setattr(launch, "_PARTING_SECONDS", 0.01)
+    monkeypatch.setattr(launch, "_DRAINING_SECONDS", 0.01)
     monkeypatch.setattr(sys, "last_value", ValueError() if has_failed else None, raising=False)
-    launch._leave("nccl", store, 2)
-    assert [name for name, *_ in calls.mock_calls] == ["synchronize"] * (not has_failed) + ["abort"]
+    launch._leave("nccl", dist.HashStore(), 2)
+    names = list(dict.fromkeys(name for name, *_ in calls.mock_calls))
+    assert names == ["query"] * (not has_failed) + ["abort"]
+
+
+def test_groups_connect_lazily_though_the_user_bound_a_device(monkeypatch):
+    default, gpu = dist.ProcessGroup(dist.HashStore(), 0, 2), torch.device("cuda", 0)
+    default.bound_device_id = gpu
+    monkeypatch.setattr(dist, "group", mock.Mock(WORLD=default))
+    monkeypatch.setattr(dist, "new_group", lambda *_: mock.Mock(bound=default.bound_device_id))
+    world = World(0, 2, gpu, dist.HashStore())
+    world.make_channels()
+    assert [group.bound for group in world._groups.values()] == [None] * 4
+    assert default.bound_device_id == gpu
 
 
 def test_the_watchdogs_thread_takes_its_ranks_gpu(monkeypatch):

@@ -22,6 +22,7 @@ from optimus_fx.errors import OptimusError, RankError
 from optimus_fx.passes.communication import Ranks
 from optimus_fx.runtime.ranks.deadlock import DeadlockBreaker
 from optimus_fx.runtime.ranks.watchdog import Watchdog
+from optimus_fx.torch_private import lazy_connections
 from optimus_fx.words import named_ranks
 
 Result = TypeVar("Result")
@@ -74,7 +75,10 @@ class Exchanges:
         for ranks in groups:
             if len(ranks) > 1 and (purpose, ranks) not in self._groups:
                 backend = "gloo" if purpose == "host" or self.device.type == "cpu" else "nccl"
-                group = self._groups[purpose, ranks] = dist.new_group(ranks, self._timeout, backend)
+                # An NCCL group that connects at once queues all its messages on one communicator.
+                with lazy_connections():
+                    group = dist.new_group(ranks, self._timeout, backend)
+                self._groups[purpose, ranks] = group
                 if self.rank in ranks:
                     self._group_names.add(group.group_name)
                     joined.append(ranks)

@@ -27,6 +27,7 @@ logger = logging.getLogger("optimus_fx")
 
 _POLL_SECONDS = 0.05
 _PARTING_SECONDS = 5.0
+_DRAINING_SECONDS = 30.0
 # The variables in which other launchers give the world size, the rank and the local rank.
 _LAUNCHERS = {
     "mpirun": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -156,7 +157,10 @@ def _leave(backend: str, store: dist.Store, size: int) -> None:
         return dist.destroy_process_group()
     if getattr(sys, "last_value", None) is None:  # Python sets it for an uncaught exception
         with contextlib.suppress(RuntimeError):  # the store's process has left, or a rank is late
-            torch.cuda.synchronize()
+            # After `sys.exit` in mid-step, the GPU may be waiting for a message that never comes.
+            deadline = time.monotonic() + _DRAINING_SECONDS
+            while not torch.cuda.current_stream().query() and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
             if store.add("leaving", 1) == size:
                 store.set("all are leaving", "")
             store.wait(["all are leaving"], timedelta(seconds=_PARTING_SECONDS))

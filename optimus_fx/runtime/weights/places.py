@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from optimus_fx.errors import RankError
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.weights.slots import Slot
 from optimus_fx.storage.chunks import Chunk, Stored
@@ -74,13 +75,25 @@ class Reduction(NamedTuple):
         neutral = torch.full((), self.neutral, dtype=torch.float64, device=world.device)
         row = torch.stack([next(numbers).to(neutral) if x.numel() else neutral for _, x in pieces])
         with world.collective(world.watchdog.call or f"{call} on the whole of {first.name}"):
-            world.exchange(None, world.everyone)
+            check_same_tensors(world, [place.name for place, _ in pieces])
             if self.pick is None:
                 return world.sum(row**self.power) ** (1 / self.power)
             # The back ends' own maximum and minimum may drop a NaN.
             table = row.new_zeros(world.size, len(row))
             table[world.rank] = row
             return self.pick(world.sum(table), dim=0)
+
+
+def check_same_tensors(world: World, names: Sequence[str]) -> None:
+    """Collective. Raises on every rank unless all are about to reduce the same sharded tensors."""
+    if world.size > 1 and world.poll(repr(names).encode()) is None:
+        each = [set(of_rank) for of_rank in world.gather(names, world.everyone)]
+        odd = set.union(*each) - set.intersection(*each)
+        raise RankError(
+            f"Ranks disagree in {world.watchdog.call}: "
+            + (f"only some have a tensor for {min(odd)}" if odd else "their tensors' order differs")
+            + ". Call zero_grad, and choose parameters, alike on every rank."
+        )
 
 
 def _wide(piece: Tensor) -> torch.dtype:
