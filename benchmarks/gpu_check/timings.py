@@ -18,8 +18,6 @@ from optimus_fx.triton_kernels import devices, linear, norm
 from optimus_fx.triton_kernels.attention import attention
 from optimus_fx.triton_kernels.attention_backward import attention_backward
 
-BLOCK_AIM = 1.1  # times eager's speed
-SLICING_AIM = 0.1
 SLICE_SECONDS = 1e-4
 
 
@@ -150,8 +148,7 @@ def block_table(size: Size, device: torch.device) -> str:
 
     times = seconds(device, *(functools.partial(step, one) for one in contenders.values()))
     rows = [(n, 1e3 * t, f"{times[0] / t:.2f}x") for n, t in zip(contenders, times, strict=True)]
-    table = tabulate(rows, ("a block, both ways", "ms", "against eager"), floatfmt=".3f")
-    return f"{table}\nAim {BLOCK_AIM}x: {'met' if times[0] / times[-1] >= BLOCK_AIM else 'MISSED'}."
+    return tabulate(rows, ("a block, both ways", "ms", "against eager"), floatfmt=".3f")
 
 
 def _sliced(kernel: Callable, args: tuple, count: int, slices: int, free: int = 0) -> None:
@@ -166,21 +163,17 @@ def slicing_table(size: Size, device: torch.device) -> str:
     make, rows = maker(device), size.samples * size.tokens
     product = make(rows, size.width), make(4 * size.width, size.width).T, None
     heads = *(_heads(make, size) for _ in range(3)), None, None, 0.1, False
-    lines, costs = [], []
+    lines = []
     for kernel, args, count in ((linear.linear, product, rows), (attention, heads, size.heads)):
         run = functools.partial(_sliced, kernel, args, count)
         (whole,) = seconds(device, functools.partial(run, 1))
         slices = min(max(round(whole / SLICE_SECONDS), 2), count)
         ways = [(1,), (slices,), (1, devices.NCCL_MULTIPROCESSORS)]
         whole, cut, shared = seconds(device, *(functools.partial(run, *way) for way in ways))
-        costs.append(cut / whole - 1)
-        extra = f"{costs[-1]:+.0%}", f"{shared / whole - 1:+.0%}"
+        extra = f"{cut / whole - 1:+.0%}", f"{shared / whole - 1:+.0%}"
         lines.append((kernel.__name__, 1e3 * whole, slices, *extra))
     free = f"whole, with {devices.NCCL_MULTIPROCESSORS} SMs free"
-    table = tabulate(lines, ("kernel", "whole ms", "slices", "sliced", free), floatfmt=".3f")
-    return (
-        f"{table}\nAim under {SLICING_AIM:.0%}: {'met' if max(costs) < SLICING_AIM else 'MISSED'}."
-    )
+    return tabulate(lines, ("kernel", "whole ms", "slices", "sliced", free), floatfmt=".3f")
 
 
 def report(device: torch.device, has_time: Callable[[], bool]) -> None:

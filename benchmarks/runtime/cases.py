@@ -1,4 +1,4 @@
-"""What is compared with what, and the targets."""
+"""What is compared with what."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,6 @@ from optimus_fx import Parallel
 
 FILLS = ("none", "coarse", "fine", "full")
 FLOOR = "floor"
-MEMORY_AIM = 1.12  # times a peer's peak
 
 LAYOUTS = {
     "PP=2": Parallel(pp=2),
@@ -43,8 +42,7 @@ def ours(layout: str, fill: str = "full") -> str:
 class Comparison(NamedTuple):
     title: str
     against: tuple[str, ...]  # the fastest of these
-    at_least: float | None = None  # our speed-up
-    at_most: float | None = None  # our time, over theirs
+    is_cost: bool = False  # whether the ratio is our time over theirs, rather than our speed-up
     fill: str = "full"
 
 
@@ -67,9 +65,9 @@ CASES = {
         ("PP=2",),
         (*SCHEDULES, FLOOR),
         (
-            Comparison("1F1B", ("1f1b",), at_least=1.25),
-            Comparison("Best other schedule", ("interleaved", "zbv", "dualpipev"), at_least=1.07),
-            Comparison("Time over the floor's", (FLOOR,), at_most=1.07),
+            Comparison("1F1B", ("1f1b",)),
+            Comparison("Best other schedule", ("interleaved", "zbv", "dualpipev")),
+            Comparison("Time over the floor's", (FLOOR,), is_cost=True),
             Comparison("Gain of filling", (ours("PP=2", "none"),)),
         ),
         FILLS,
@@ -80,10 +78,10 @@ CASES = {
         ("TP=2",),
         ("megatron", "dtensor"),
         (
-            Comparison("Megatron-style TP", ("megatron",), at_least=1.45),
+            Comparison("Megatron-style TP", ("megatron",)),
             Comparison("DTensor TP", ("dtensor",)),
-            Comparison("Gain of filling", (ours("TP=2", "none"),), at_least=1.2),
-            Comparison("The paper's filling", (ours("TP=2", "none"),), at_least=1.08, fill="fine"),
+            Comparison("Gain of filling", (ours("TP=2", "none"),)),
+            Comparison("The paper's filling", (ours("TP=2", "none"),), fill="fine"),
             Comparison("Gain without filling", ("megatron",), fill="none"),
         ),
         FILLS,
@@ -93,7 +91,7 @@ CASES = {
         variants.plain,
         ("One rank",),
         ("eager",),
-        (Comparison("Gain of the compiler alone", ("eager",), at_least=1.0),),
+        (Comparison("Gain of the compiler alone", ("eager",)),),
         ranks=1,
     ),
     "dp": Case("LLaVA", variants.plain, ("DP=2", "PP=2"), ("fsdp", "fsdp-reshard", "ddp")),

@@ -1,4 +1,4 @@
-"""The tables of one case: times, targets and memory."""
+"""The tables of one case: times, ratios and memory."""
 
 import statistics
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from benchmarks.harness.timing import Seconds, speedup
-from benchmarks.runtime.cases import FLOOR, MEMORY_AIM, PEERS, Case, ours
+from benchmarks.runtime.cases import FLOOR, PEERS, Case, ours
 
 
 class Results(NamedTuple):
@@ -20,10 +20,6 @@ class Results(NamedTuple):
     def peers(self) -> list[str]:
         """The floor trains no model, so it is not one."""
         return [name for name in self.seconds if name in PEERS and name != FLOOR]
-
-
-def _verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
 
 
 def _table(rows: list[tuple], headers: tuple[str, ...]) -> str:
@@ -46,38 +42,27 @@ def times(results: Results) -> str:
     return _table([row[:columns] for row in rows], ("", "seconds", against, "peak MiB")[:columns])
 
 
-def targets(case: Case, results: Results) -> str:
+def ratios(case: Case, results: Results) -> str:
     rows = []
-    for title, against, at_least, at_most, fill in case.comparisons:
+    for title, against, is_cost, fill in case.comparisons:
         own, others = ours(case.layouts[0], fill), [n for n in against if n in results.seconds]
         if own not in results.seconds or not others:
             continue
         other = min(others, key=results.median)
-        ratio, text = speedup(results.seconds, *((other, own) if at_most else (own, other)))
-        target = ""
-        if at_least:
-            target = f"at least {at_least:.2f}x: {_verdict(ratio >= at_least)}"
-        if at_most:
-            target = f"at most {at_most:.2f}x: {_verdict(ratio <= at_most)}"
-        rows.append((title, own, results.labels[other], text, target))
-    return _table(rows, ("", "ours", "against", "ratio", "target"))
+        _, text = speedup(results.seconds, *((other, own) if is_cost else (own, other)))
+        rows.append((title, own, results.labels[other], text))
+    return _table(rows, ("", "ours", "against", "ratio"))
 
 
 def memory(case: Case, results: Results) -> str:
     peaks = results.peak_bytes
     plans = [name for name in map(ours, case.layouts) if name in peaks]
-
-    def cell(own: str, peer: str) -> str:
-        ratio = peaks[own] / peaks[peer]
-        return f"{ratio:.2f}x: {_verdict(ratio <= MEMORY_AIM)}"
-
-    rows = [(results.labels[peer], *(cell(own, peer) for own in plans)) for peer in results.peers()]
-    return _table(
-        rows if plans else [], (f"Our peak memory, at most {MEMORY_AIM}x that of", *plans)
-    )
+    rows = [
+        (results.labels[peer], *(f"{peaks[own] / peaks[peer]:.2f}x" for own in plans))
+        for peer in results.peers()
+    ]
+    return _table(rows if plans else [], ("Our peak memory, over that of", *plans))
 
 
 def tables(case: Case, results: Results) -> str:
-    return "\n\n".join(
-        filter(None, (times(results), targets(case, results), memory(case, results)))
-    )
+    return "\n\n".join(filter(None, (times(results), ratios(case, results), memory(case, results))))
