@@ -311,9 +311,11 @@ def _check_indices(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:
     called, count = "an index of the embedding", table.shape[0]
     if op is not aten.embedding.default:
         called, count = "a label", table.shape[min(1, table.dim() - 1)]
-        indices = indices[indices != named_arguments(op, args, kwargs)["ignore_index"]]
     if indices.numel() and not 0 <= indices.min() <= indices.max() < count:
-        raise Refusal(f"{called} is not from 0 to {count - 1}.")
+        ignored = named_arguments(op, args, kwargs).get("ignore_index")
+        outside = indices[(indices < 0) | (indices >= count)]
+        if ignored is None or (outside != ignored).any():
+            raise Refusal(f"{called} is not from 0 to {count - 1}.")
 
 
 def _needs_values(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> None:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -19,6 +20,7 @@ from optimus_fx.plan import Plan
 from optimus_fx.simulator.job import Transformer
 
 Tensor = torch.Tensor
+TRACED_SAMPLES = 2, 3
 _Linear = functools.partial(nn.Linear, bias=False)
 
 
@@ -131,15 +133,19 @@ class TracedJob:
 
     def _new_trace(self, is_brief: bool) -> tuple[Analysis, Sizes, Sizes]:
         with self._host.recording(backward=True, is_dry=True) as record, collector_paused():
-            records: Any = [record(self._inputs(samples, is_brief), 0, True) for samples in (2, 3)]
+            records: Any = [
+                record(self._inputs(samples, is_brief), 0, True) for samples in TRACED_SAMPLES
+            ]
         names = {f"encoders.{index}": name for index, name in enumerate(self._encoders)}
         analysis = analyse(self._traces.find(records)[0], Plan(encoder_modules=list(names)))
         parts = {node: names.get(part, part) for node, part in analysis.part_of.items()}
         return Analysis(analysis.flow, parts), records[0].sizes, records[1].sizes
 
     def _inputs(self, samples: int, is_brief: bool) -> Microbatch:
-        media = [torch.zeros(shape.tokens, samples, 1) for shape in self._encoders.values()]
-        tokens = torch.zeros(self._llm.tokens, samples, dtype=torch.long)
+        # NumPy's zeros take no memory until they are written, however long the sequences are.
+        encoders = self._encoders.values()
+        media = [torch.from_numpy(np.zeros((x.tokens, samples, 1), np.float32)) for x in encoders]
+        tokens = torch.from_numpy(np.zeros((self._llm.tokens, samples), np.int64))
         return Microbatch.of({"tokens": tokens, "media": media, "is_brief": is_brief})
 
 

@@ -14,16 +14,12 @@ from optimus_fx.compiler.subject import ModelSubject
 from optimus_fx.cost.hardware import Cluster
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
-from optimus_fx.ir.grid import LLM, Grid
-from optimus_fx.partitioner.balance import check_layers
+from optimus_fx.ir.grid import Grid
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.plan import divisors
 from optimus_fx.planner.candidates import Candidate, Space, grid_of
 from optimus_fx.planner.loads import Sketch
 from optimus_fx.planner.ranking import (
-    TOO_MANY_STAGES,
-    UNEVEN_HEADS,
-    Infeasible,
     Ranker,
     Ranking,
     request_of,
@@ -31,19 +27,16 @@ from optimus_fx.planner.ranking import (
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Work
 from optimus_fx.simulator.job import Job
+from optimus_fx.simulator.limits import check_candidate, check_space
 from optimus_fx.simulator.model import traced_job
 
 # What `plan` searches, with the value that leaves each field of a plan open.
 SEARCHED = {"llm": None, "encoder": None, "chunks": None, "schedule": "auto", "recompute": "auto"}
 _LARGEST_MICROBATCH = 16
 _TRIED_PER_FINALIST = 3
-# So many passes of a microbatch through a layer, over all the timelines that are held, fit in 4 GB.
-_MOST_LAYER_PASSES = 700_000
-_SEARCHED_TIMELINES = 4  # one for each fill level
 _AS_JOBS_RUN: dict[str, Any] = {"kernels": "aten", "encoder_cache": None}
 # A rank zeroes all its gradients, and moves 38 bytes for each float32 weight that it optimizes.
 _UPDATE_PASSES = 38 / 4
-_ENDS = 2  # a part's embedding and head take as much memory as layers do
 
 
 def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
@@ -80,7 +73,8 @@ def open_space(job: Job, keep: Collection[str]) -> Space:
 def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) -> Ranking:
     """Ranks the best `count` candidates and the job's plan. Estimates are a few percent off, so
     several times as many get a quick schedule first."""
-    space, subject = open_space(job, keep), JobSubject(job, timelines=count + 1)
+    check_space(job, space := open_space(job, keep), timelines=count + 1)
+    subject = JobSubject(job, timelines=count + 1)
     ranker = Ranker(subject, request_of(space.plan, job.cluster.memory), shows_progress)
     given = []
     with contextlib.suppress(PlanError):  # the search may yet find one that runs
@@ -144,38 +138,3 @@ def with_update(work: Work, cluster: Cluster) -> Work:
     passes = {name: 1 + _UPDATE_PASSES * size / cluster.gpus for name, size in shares.items()}
     moved = (sum(held.get(name, 0) * n for name, n in passes.items()) for held in work.resident)
     return replace(work, update_seconds=cluster.hardware(1, 1).kernel_seconds(0, max(moved)))
-
-
-def check_candidate(job: Job, candidate: Candidate, timelines: int) -> int:
-    """Refuses a candidate that cannot run. Returns the number of a replica's microbatches."""
-    for name, grid in candidate.grids.items():
-        shape, key = job.parts[name], "plan.llm" if name == LLM else "plan.encoder"
-        if not shape.splits_by(grid.tp):
-            fitting = [tp for tp in divisors(shape.heads) if shape.splits_by(tp)]
-            raise Infeasible(
-                f"{key} has tp={grid.tp}, but {name!r} has {shape.heads} heads and "
-                f"{shape.kv_heads} key-value heads. Use tp in {fitting}.",
-                UNEVEN_HEADS,
-            )
-        try:
-            check_layers(key, name, grid, shape.layers)
-        except PlanError as error:
-            raise Infeasible(str(error), TOO_MANY_STAGES) from None
-    replicas = job.cluster.gpus // candidate.llm.size
-    count, rest = divmod(job.batch, replicas * candidate.microbatch)
-    if rest:
-        raise Infeasible(
-            f"batch.global is {job.batch}, which is not a multiple of {replicas} replicas "
-            f"times batch.microbatch = {candidate.microbatch}. Change one of the three.",
-            "cannot share the batch evenly",
-        )
-    passes = count * sum(part.layers + _ENDS for part in job.parts.values())
-    if passes > (limit := _MOST_LAYER_PASSES // (_SEARCHED_TIMELINES + timelines)):
-        other = ", or do without --timeline or with a smaller --top" * (timelines > 1)
-        raise Infeasible(
-            f"A replica's {count:,} microbatches times its layers make {passes:,}, and the "
-            f"limit is {limit:,}. Use a smaller batch.global or a larger "
-            f"batch.microbatch{other}.",
-            "are too large to simulate",
-        )
-    return count

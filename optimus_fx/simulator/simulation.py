@@ -15,6 +15,7 @@ from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Operation, Work
 from optimus_fx.simulator.baselines import MegatronSubject
 from optimus_fx.simulator.job import Job
+from optimus_fx.simulator.limits import check_space
 from optimus_fx.simulator.planning import JobSubject, settled, space_of, with_update
 
 SYSTEMS = ("optimus", "megatron", "megatron-balanced")
@@ -87,6 +88,7 @@ def simulate(job: Job, system: str = "optimus", is_drawn: bool = False) -> Simul
 
 
 def _as_optimus(job: Job, timelines: int) -> tuple[Candidate, Timeline]:
+    check_space(job, space_of(job), timelines)
     subject = JobSubject(job, timelines)
     ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
     finalists = ranker.schedule_each([_best(job, subject)], effort=1.0)
@@ -118,10 +120,12 @@ def _as_megatron(job: Job, system: str, timelines: int) -> tuple[Candidate, Time
     """A baseline takes the job's LLM layout, and its own best chunks if those are open. Its
     encoders share the LLM's TP, and it has no zero-bubble schedule."""
     if job.plan.llm is None or job.plan.recompute == "auto":
+        check_space(job, space_of(job), timelines)
         chosen = settled(job, _best(job, JobSubject(job, timelines))).plan
         job = job.with_plan(llm=chosen.llm, recompute=chosen.recompute)
     assert job.plan.llm is not None
     job = job.with_plan(encoder=replace(job.plan.llm, dp=None, pp=1))
+    check_space(job, space_of(job), timelines)
     subject = MegatronSubject(job, system == "megatron-balanced", timelines)
     options = ((x, schedule(subject.work(x), Request("none"))) for x in space_of(job))
     return min(options, key=lambda option: _merit(job, option[1]))

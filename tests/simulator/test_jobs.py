@@ -23,7 +23,7 @@ from optimus_fx.schedule.search import Request, schedule
 from optimus_fx.schedule.verify import verify
 from optimus_fx.simulator.baselines import MegatronSubject
 from optimus_fx.simulator.job import Job, Transformer
-from optimus_fx.simulator.model import JobModel
+from optimus_fx.simulator.model import JobModel, TracedJob
 from optimus_fx.simulator.planning import JobSubject, open_space, plan_job, space_of
 from optimus_fx.simulator.simulation import SYSTEMS, simulate
 
@@ -269,3 +269,21 @@ def test_a_sharded_head_takes_no_stage_of_its_own():
     job = replace(SMALL, encoders={}).with_plan(llm=Parallel(pp=2, tp=8), chunks=4)
     stages = JobSubject(job).layout_of(*space_of(job)).parts["llm"].layers
     assert list(stages.values()) == list(range(8))
+
+
+@pytest.mark.parametrize("system", [*SYSTEMS, "plan"])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"encoders": dict.fromkeys("abc", replace(TOWER, layers=2048))}, "6,152 layers in all"),
+        ({"llm": replace(SMALL.llm, tokens=1 << 25, heads=4096, attention="unfused")}, "PyTorch"),
+        ({"llm": replace(SMALL.llm, heads=2, kv_heads=2)}, r"Use tp in \[1, 2\]"),
+    ],
+)
+def test_a_job_that_cannot_run_is_refused_before_it_is_traced(
+    changes, message, system, monkeypatch
+):
+    monkeypatch.setattr(TracedJob, "microbatch", lambda *_: pytest.fail("It was traced."))
+    job = replace(SMALL, **changes)
+    with pytest.raises(PlanError, match=message):
+        plan_job(job, ["llm"], 1, False) if system == "plan" else simulate(job, system)
