@@ -69,6 +69,10 @@ class ModelSubject:
         """The microbatch that stands for all in the estimate."""
         return self.largest
 
+    def widths_with(self, part: str, candidate: Candidate) -> dict[str, int]:
+        """The TP degree at which each part is lowered when the estimate needs `part`."""
+        return {name: grid.tp for name, grid in candidate.grids.items()}
+
     def batches(self, candidate: Candidate) -> int:
         return self._layout.world_size // candidate.llm.size
 
@@ -138,11 +142,11 @@ class ModelSubject:
         )
 
     def _layer_totals(self, part: str, candidate: Candidate) -> Layers:
-        """One lowering serves all parts at a TP degree, unless some part has too few heads."""
+        """One lowering serves all parts, unless some part has too few heads."""
         tp, traced = candidate.grids[part].tp, self.typical_of(candidate)
         key = part, tp, candidate.recompute, traced.sizes
         if key not in self._totals:
-            for widths in (dict.fromkeys(self.layers, tp), {part: tp}):
+            for widths in (self.widths_with(part, candidate), {part: tp}):
                 try:
                     self._sum_layers(widths, candidate, traced)
                     break

@@ -116,6 +116,10 @@ class JobSubject(ModelSubject):
     def typical_of(self, candidate: Candidate) -> TracedMicrobatch:
         return self._microbatch(candidate.microbatch, True)
 
+    def widths_with(self, part: str, candidate: Candidate) -> dict[str, int]:
+        """A job's search comes to every degree of every part, so this takes fewest lowerings."""
+        return dict.fromkeys(candidate.grids, candidate.grids[part].tp)
+
     def batches(self, candidate: Candidate) -> int:
         return 1  # every candidate takes the job's batch
 
