@@ -13,7 +13,6 @@ import optimus_fx
 from benchmarks.gpu_check.training import llava, microbatch, train
 from benchmarks.harness import ranks
 from optimus_fx import CompiledModel, Parallel, Plan
-from optimus_fx.runtime.weights.sharded import Sharded
 
 _TP = Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2))
 _DP, _PP = Plan(llm=Parallel(dp=2)), Plan(llm=Parallel(pp=2))
@@ -40,12 +39,15 @@ def same_kernels(device: torch.device) -> None:
 
 
 def replicated_weights(device: torch.device) -> None:
-    """Both TP ranks update their own copy, which a kernel that adds atomically could part."""
+    """Both TP ranks compute a whole weight's gradient, and atomic adds could make them differ."""
     compiled, steps = _after_a_step(_TP)
     steps(8 if device.type == "cuda" else 1)
-    # Reading a parameter gives the first rank's copy, so this looks beneath it.
-    sharded = {name: p for name, p in compiled.named_parameters() if isinstance(p, Sharded)}
-    copies = {name: p.cell.piece for name, p in sharded.items() if p.cell.piece.shape == p.shape}
+    compiled.step([microbatch(0, length=32), microbatch(9, length=32)])  # gathers the last update
+    # Reading a parameter gives the same values on all ranks, so this takes what the kernels read.
+    store = compiled._engine.store
+    copies = {
+        name: x for name, x in store.weights.items() if x.shape == store.parameters[name].shape
+    }
     first, second = ranks.gather({name: copy.cpu().clone() for name, copy in copies.items()})
     shared = sorted(first.keys() & second.keys())
     different = [name for name in shared if not torch.equal(first[name], second[name])]
