@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 import time
 
 import pytest
@@ -15,6 +16,7 @@ from threads import run_ranks
 
 from optimus_fx import CompiledModel, Parallel, Plan, PlanError, RankError
 from optimus_fx.runtime.ranks import watchdog
+from optimus_fx.runtime.ranks.stacks import stack_of
 
 STEPS = steps_of(plain_microbatch, 4)
 
@@ -126,3 +128,18 @@ def test_only_a_few_ranks_of_a_large_job_ask_all_the_others(monkeypatch):
             raise RuntimeError("timed out")
         reports.append(str(caught.value))
     assert sum("no answer" in report for report in reports) == 16
+
+
+def test_a_threads_stack_is_read_with_its_paths_as_they_are():
+    arrived, released, scope = threading.Event(), threading.Event(), {}
+    source = "def pause(arrived, released):\n    arrived.set(); released.wait()"
+    exec(compile(source, "/données/学習 1.py", "exec"), scope)
+    thread = threading.Thread(target=scope["pause"], args=(arrived, released))
+    thread.start()
+    arrived.wait()
+    stack = stack_of(thread.ident)
+    released.set()
+    thread.join()
+    assert [frame.name for frame in stack[:4]] == ["_bootstrap", "_bootstrap_inner", "run", "pause"]
+    assert str(stack[3]) == "/données/学習 1.py:2"
+    assert stack_of(thread.ident) == []

@@ -8,15 +8,14 @@ watchdog's thread. The calls then differ, and the ranks that wait raise an error
 
 import contextlib
 import json
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from optimus_fx.runtime.ranks.stacks import stack_of
 from optimus_fx.torch_private import launched_collectives
 
 _WAITER = "waiter"  # a key in the store
@@ -70,9 +69,7 @@ class DeadlockBreaker:
 
     def _stuck_in(self) -> str | None:
         """The collective that the main thread is in, and where it was called."""
-        if (frame := sys._current_frames().get(self._main)) is None:
-            return None
-        stack = traceback.extract_stack(frame)
+        stack = stack_of(self._main)
         inside = [f for f in stack if f.filename.startswith(_DISTRIBUTED)]
         calls = [f.name for f in inside if f.name != "wrapper"]
         if not calls or not stack[-1].filename.startswith(_DISTRIBUTED):
@@ -80,4 +77,4 @@ class DeadlockBreaker:
         if calls[0].startswith(("send", "recv")):
             return None
         caller = next((x for x in reversed(stack) if not x.filename.startswith(_TORCH)), stack[0])
-        return f"torch.distributed.{calls[0]} at {caller.filename}:{caller.lineno}"
+        return f"torch.distributed.{calls[0]} at {caller}"

@@ -8,10 +8,8 @@ import contextlib
 import json
 import logging
 import math
-import sys
 import threading
 import time
-import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from optimus_fx.errors import RankError
+from optimus_fx.runtime.ranks.stacks import stack_of
 from optimus_fx.words import named_ranks
 
 logger = logging.getLogger("optimus_fx")
@@ -116,15 +115,15 @@ class Watchdog:
         return wait._replace(since=max(wait.since, self._device_moved))
 
     def _answer(self, news: float) -> None:
-        wait, frame = self._oldest_wait(), sys._current_frames().get(self._main)
+        wait = self._oldest_wait()
         if wait and wait.node:
             where = f"waits in {wait.node} for {self._others(wait.ranks)}"
         elif wait:
             where = f"waits in {self.call}"
         else:
-            stack = traceback.extract_stack(frame)
+            stack = stack_of(self._main)
             frames = [f for f in stack if not f.filename.startswith((*_LIBRARIES, "<"))] or stack
-            place = f"{frames[-1].filename}:{frames[-1].lineno}"
+            place = frames[-1] if frames else "an unknown place"
             where = f"busy in {self.call} at {place}" if self.call else f"not in a call, at {place}"
         self._store.set(f"where {self._rank}", json.dumps([news, self.call, where]))
 
