@@ -22,7 +22,7 @@ from benchmarks.workloads.varied_images import (
     IMAGE,
     MERGE,
     PADDING,
-    VIDEO,
+    TOKEN_IDS,
     VISION_END,
     VISION_START,
     random_grid,
@@ -66,10 +66,7 @@ def qwen3_vl_8b() -> hf.Qwen3VLForConditionalGeneration:
             },
             "pad_token_id": PADDING,
         },
-        image_token_id=IMAGE,
-        video_token_id=VIDEO,
-        vision_start_token_id=VISION_START,
-        vision_end_token_id=VISION_END,
+        **TOKEN_IDS,
     )
     with torch.device("meta"):
         return hf.Qwen3VLForConditionalGeneration(config).bfloat16().train()

@@ -12,6 +12,12 @@ from benchmarks.peers.chain import IGNORED
 from benchmarks.workloads.llava import DEVICE, DTYPE, Batch
 
 PADDING, IMAGE, VIDEO, VISION_START, VISION_END, FIRST_WORD = range(6)
+TOKEN_IDS = {
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+    "vision_start_token_id": VISION_START,
+    "vision_end_token_id": VISION_END,
+}
 SAMPLES = 2
 HEADS = 4
 MERGE = 2  # a token stands for this many patches along each side
@@ -64,10 +70,7 @@ def qwen3_vl(sizes: Sizes) -> hf.Qwen3VLForConditionalGeneration:
             },
             "pad_token_id": PADDING,
         },
-        image_token_id=IMAGE,
-        video_token_id=VIDEO,
-        vision_start_token_id=VISION_START,
-        vision_end_token_id=VISION_END,
+        **TOKEN_IDS,
     )
     return hf.Qwen3VLForConditionalGeneration(config).to(DEVICE, DTYPE).train()
 
