@@ -132,6 +132,10 @@ def without_storage(
     return tensor
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     everywhere = torch.nn.modules.module
     local = module._backward_hooks or module._backward_pre_hooks

@@ -73,6 +73,9 @@ class ThreadWorld(World):
     def _gather_objects(self, item, ranks):
         return [pickle.loads(post) for post in self._meet("host", ranks, pickle.dumps(item))()]
 
+    def all_to_all(self, items, ranks):
+        return [posted[ranks.index(self.rank)] for posted in self._gather_objects(items, ranks)]
+
     def broadcast(self, tensor):
         tensor.copy_(self._meet("data", self.everyone, tensor.clone())()[0])
 

@@ -27,8 +27,10 @@ from benchmarks.workloads.varied_images import (
     VISION_START,
     random_grid,
 )
+from optimus_fx import Plan
 from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.host_pass import HostPass
+from optimus_fx.compiler.lowering import packing_of
 
 MICROBATCHES = 8  # of a step
 TOKENS = 2500  # of a microbatch, on average
@@ -117,7 +119,10 @@ def traces_made(host: HostPass) -> int:
 
 
 def measure(case: str, options: argparse.Namespace) -> tuple[str, ...]:
-    host, rng = HostPass(qwen3_vl_8b(), torch.device("cpu"), None), random.Random(0)
+    host, rng = (
+        HostPass(qwen3_vl_8b(), torch.device("cpu"), None, packing_of(Plan(), torch.device("cpu"))),
+        random.Random(0),
+    )
 
     def step(may_trace: bool) -> tuple[list[float], float]:
         batch = [microbatch(*CASES[case], rng) for _ in range(MICROBATCHES)]

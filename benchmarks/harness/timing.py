@@ -1,9 +1,10 @@
 """Times training steps in turn, so that a machine's drift falls on all of them alike."""
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from benchmarks.harness import ranks
@@ -63,10 +64,19 @@ def _checked_difference(losses: dict[str, float], index: int) -> float:
 
 
 def speedup(seconds: Seconds, fast: str, slow: str) -> tuple[float, str]:
-    """The median of the rounds' ratios, and that with their range as text."""
+    """The median of the rounds' ratios, and that with its confidence interval as text."""
     ratios = [theirs / own for own, theirs in zip(seconds[fast], seconds[slow], strict=True)]
-    median = statistics.median(ratios)
-    return median, f"{median:.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+    median, (low, high) = statistics.median(ratios), interval(ratios)
+    return median, f"{median:.2f}x ({low:.2f}-{high:.2f})"
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    """The sign test's 95% interval of the median, which assumes nothing of the noise. With fewer
+    than six values it is their range, which is less sure."""
+    ordered, count = sorted(values), len(values)
+    tails = itertools.accumulate(math.comb(count, k) / 2**count for k in range(count))
+    dropped = max(sum(tail <= 0.025 for tail in tails) - 1, 0)
+    return ordered[dropped], ordered[-1 - dropped]
 
 
 def fastest(build: Callable[[Setting], Contender], settings: list[Setting], rounds: int) -> Setting:

@@ -8,6 +8,7 @@ gloo reduces on threads that share the cores with the main one, which NCCL does 
 also timed with PyTorch's fake backend for the tensor-parallel group, which takes the same calls.
 """
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -51,21 +52,28 @@ def rows(name: str, llm: Parallel) -> Iterator[list[object]]:
     torch.manual_seed(0)
     deep = optimus_fx.compile(narrow_llava(JOB.llm.layers, JOB.encoders["clip"].layers), plan)
     shallow = optimus_fx.compile(narrow_llava(2, 2, SIDE), plan)
-    tiny = [narrow_microbatch()] * count
-    real = [narrow_microbatch(JOB.llm.tokens, SIDE) for _ in range(count)]
+    rng = random.Random(0)
+
+    def varied(least: int, most: int, side: int = 2) -> list[dict[str, torch.Tensor]]:
+        return [narrow_microbatch(rng.randint(least, most), side) for _ in range(count)]
+
+    # The real-size batches are made beforehand, as by a data loader.
+    real = iter(
+        [varied(JOB.llm.tokens // 2, JOB.llm.tokens * 3 // 2, SIDE) for _ in range(2 + ROUNDS)]
+    )
     world, learner = deep._engine.world, deep._engine.learner
     learner.learn = lambda *_: None
-    deep.step(tiny)  # it makes the groups, which a patch would undo
+    deep.step(varied(8, 24))  # it makes the groups, which a patch would undo
 
     def step(is_timed: bool = False, groups: dict | None = None) -> None:
         learner.is_due = lambda _: is_timed
         with mock.patch.dict(world._groups, groups or {}):
-            deep.step(tiny)
+            deep.step(varied(8, 24))
 
     calls = {
         name: step,
         "timed": lambda: step(is_timed=True),
-        "batch": lambda: shallow._engine.prepare(lambda: split(real, 1), True),
+        "batch": lambda: shallow._engine.prepare(lambda: split(next(real), 1), True),
     }
     if llm.tp > 1:
         fake = {("tensor", world.everyone): dist.new_group(backend="fake")}

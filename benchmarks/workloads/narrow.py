@@ -24,5 +24,5 @@ def narrow_microbatch(tokens: int = 8, side: int = 2) -> dict[str, torch.Tensor]
     text = torch.randint(1, VOCABULARY, (1, tokens))
     text[:, : side**2] = 0
     pixels = torch.randn(1, 3, 14 * side, 14 * side)
-    mask = torch.ones_like(text)
-    return {"input_ids": text, "labels": text, "attention_mask": mask, "pixel_values": pixels}
+    mask, labels = torch.ones_like(text), text.masked_fill(text == 0, -100)
+    return {"input_ids": text, "labels": labels, "attention_mask": mask, "pixel_values": pixels}

@@ -116,3 +116,16 @@ def microbatch(sizes: Sizes, rng: random.Random) -> Batch:
         "pixel_values": pixels.to(DTYPE),
         "image_grid_thw": torch.tensor(grids),
     }
+
+
+def samples_of(batch: Batch) -> list[Batch]:
+    """Takes a microbatch apart, into samples without padding."""
+    counts = (batch["input_ids"] == VISION_START).sum(1).tolist()
+    grids = batch["image_grid_thw"].split(counts)
+    pixels = batch["pixel_values"].split([int(own.prod(1).sum()) for own in grids])
+    texts = "input_ids", "mm_token_type_ids", "labels"
+    return [
+        {name: batch[name][row : row + 1, :length] for name in texts}
+        | {"pixel_values": pixels[row], "image_grid_thw": grids[row]}
+        for row, length in enumerate(batch["attention_mask"].sum(1).tolist())
+    ]

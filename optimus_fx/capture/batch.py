@@ -4,7 +4,7 @@ import enum
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,14 +18,23 @@ _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torc
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+class Home(NamedTuple):
+    """The replica that was given a microbatch, its place there, and the seed of its host pass."""
+
+    replica: int
+    place: int
+    seed: int
+
+
 @dataclass(frozen=True, eq=False)
 class Microbatch:
     """The keyword arguments of one forward pass, flattened by name. `is_cut` means that `step`
-    split a dict into several microbatches."""
+    split a dict into several microbatches. Once replicas have traded some, each has a `home`."""
 
     leaves: dict[str, Any]
     structure: Any
     is_cut: bool = False
+    home: Home | None = None
 
     @staticmethod
     def of(arguments: object, is_cut: bool = False) -> "Microbatch":
@@ -51,6 +60,10 @@ class Microbatch:
         """Rebuilds the keyword arguments, substituting `tensors` by name."""
         leaves = [tensors.get(name, leaf) for name, leaf in self.leaves.items()]
         return tree_unflatten(leaves, self.structure)
+
+    def portable(self) -> dict[str, Any]:
+        """Returns the arguments as copies, since a view would be pickled with its whole storage."""
+        return self.arguments({name: x.to("cpu", copy=True) for name, x in self.tensors.items()})
 
     def doubled(self) -> "Microbatch":
         """Returns this microbatch concatenated with itself."""

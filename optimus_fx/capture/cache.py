@@ -21,6 +21,7 @@ class _Entry(NamedTuple):
     structure: Structure
     state: object  # the model's weights and buffers
     spec: TraceSpec
+    packed: frozenset[int]  # the places of the sizes that were open from the start
 
 
 class TraceCache:
@@ -42,7 +43,7 @@ class TraceCache:
                 trace = self._trace(record, others, alike, state)
             self._traces[trace] = self._traces.pop(trace)
             traces.append(trace)
-        while len(self._traces) > max(MAX_TRACES, len(records)):
+        while len(self._traces) > max(MAX_TRACES, len(set(traces))):
             del self._traces[next(iter(self._traces))]
         return traces
 
@@ -63,7 +64,7 @@ class TraceCache:
             trace = trace_record(record, spec, host, self._device)
         seconds = time.perf_counter() - start
         host.library.note(seconds, "the record", self._cause(record, spec, earlier, state))
-        self._traces[trace] = _Entry(record.structure, state, spec)
+        self._traces[trace] = _Entry(record.structure, state, spec, record.varying)
         return trace
 
     def _guess(self, record: Record) -> list[TraceSpec]:
@@ -71,7 +72,9 @@ class TraceCache:
         varied = [
             entry.spec.sizes
             for entry in self._traces.values()
-            if any(map(is_symbolic, entry.spec.sizes))
+            if any(
+                is_symbolic(x) and at not in entry.packed for at, x in enumerate(entry.spec.sizes)
+            )
         ]
         if not varied:
             return []
@@ -106,12 +109,16 @@ class TraceCache:
 
 def _generalise(records: Sequence[Record], earlier: Sequence[TraceSpec]) -> TraceSpec:
     """Returns a spec that covers all examples. Sizes that were always equal share a symbol."""
-    firsts: dict[tuple[Size, ...], int] = {}
+    firsts: dict[object, int] = {}
     seen: list[Any] = [*records, *earlier]
-    sizes = [
-        column[0] if len(set(column)) == 1 else symbol(firsts.setdefault(column, index))
-        for index, column in enumerate(zip(*(example.sizes for example in seen), strict=True))
-    ]
+    sizes: list[Size] = []
+    for index, column in enumerate(zip(*(example.sizes for example in seen), strict=True)):
+        # A packed length has no relation to the batch's sizes, even where it equals one.
+        is_packed = index in records[0].varying
+        is_fixed = len(set(column)) == 1 and not is_packed
+        sizes.append(
+            column[0] if is_fixed else symbol(firsts.setdefault((column, is_packed), index))
+        )
     columns = zip(*(example.numbers for example in seen), strict=True)
     numbers = [column[0] if len(set(map(repr, column))) == 1 else None for column in columns]
     return TraceSpec(tuple(sizes), tuple(numbers))

@@ -12,7 +12,8 @@ import torch
 
 from optimus_fx.capture.deferred import Deferred, Recorder
 from optimus_fx.capture.loss.draft import name_of
-from optimus_fx.capture.record import Line, Ref, refs_in, results_of
+from optimus_fx.capture.record import Line, Ref, map_refs, refs_in, results_of
+from optimus_fx.capture.shapes import on_meta
 from optimus_fx.ir.graphs import aten
 
 Tensor = torch.Tensor
@@ -110,10 +111,14 @@ class _Folder:
         return sum(count for _, count in self._sources.values())
 
     def _emit(self, join: Line, index: Tensor, meta: Tensor) -> list[Line]:
-        recorder, lines = self._recorder, []
+        recorder, lines, index_meta = self._recorder, [], index.to("meta")
+        joined = self._tensor(Ref("value", join.results[0]))
 
         def call(op: Any, *args: Any) -> Ref:
-            made = recorder.result(meta, False).ref  # only its number matters
+            metas = map_refs(
+                args, lambda ref: index_meta if ref.kind == "input" else self._tensor(ref).meta
+            )
+            made = recorder.result(on_meta(op, metas, {}), joined.trains).ref
             lines.append(Line(op, args, {}, (made.key,), join.context))
             return made
 
@@ -124,7 +129,7 @@ class _Folder:
         table = call(aten.cat.default, rows) if len(rows) > 1 else rows[0]
         if not torch.equal(index, torch.arange(self._row_count())):
             table = call(aten.index_select.default, table, 0, recorder.input(index).ref)
-        elif self._tensor(Ref("value", join.results[0])).memory.is_written:
+        elif joined.memory.is_written:
             table = call(aten.clone.default, table)
         sizes = [-1, *meta.shape[1:]]
         return [*lines, Line(aten.reshape.default, (table, sizes), {}, join.results, join.context)]

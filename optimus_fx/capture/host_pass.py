@@ -6,6 +6,7 @@ smallest one around the failure becomes opaque, and the pass begins again.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,9 +22,11 @@ from optimus_fx.capture.loss.doubling import SampleAnalysis, compare
 from optimus_fx.capture.loss.draft import Draft
 from optimus_fx.capture.loss.terms import Terms, is_plain
 from optimus_fx.capture.modules import outline
+from optimus_fx.capture.packing.rewrite import pack
+from optimus_fx.capture.packing.rows import Packing
 from optimus_fx.capture.precision import computing_in, weight_of
 from optimus_fx.capture.probing import NotSeparable, RaisedInEager
-from optimus_fx.capture.record import Record, Ref, make_record
+from optimus_fx.capture.record import Record, Ref, Skipped, make_record
 from optimus_fx.capture.recovery import failure_message, work_around
 from optimus_fx.capture.state import SavedAttributes
 from optimus_fx.capture.weights import ModelTensors
@@ -41,7 +44,15 @@ _OTHER_STATE = "draws from `random` or `numpy.random`, changes a global, or read
 class HostPass:
     """Records one model's microbatches, and keeps its templates and decisions between steps."""
 
-    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        packing: Packing | None,
+    ) -> None:
+        """Without `packing`, records keep all rows, so their sizes follow from the batch's."""
+        self.packing = packing
         self.outline = outline(model)
         paths, blocks = dict(model.named_modules()), self.outline.blocks
         self.inside_layers = {path for path in paths if not blocks.isdisjoint(prefixes(path)[:-1])}
@@ -210,10 +221,13 @@ class _Step:
         self._context.library.opaque_reads.end()
         batch, recorder = run.microbatch.tensors.items(), draft.recorder
         media = sorted(name for name, x in batch if x.is_floating_point() or x.dtype == torch.uint8)
-        details = tuple(media), self._context.backward, terms.pooling
-        record = make_record(terms.lines, recorder.inputs, terms.loss, *details)
+        lines, skipped = terms.lines, Skipped()
+        if how := self._host.packing:
+            lines, skipped = pack(draft, lines, terms.loss, self._host.library, how, run.may_trace)
+        details = tuple(media), self._context.backward, terms.pooling, skipped
+        record = make_record(lines, recorder.inputs, terms.loss, *details)
         recorder.close()
-        return record
+        return replace(record, seed=seed)
 
     def _terms(self, draft: Draft, run: ForwardRun) -> Terms:
         """Pools the loss. A mean cross-entropy needs no doubled pass, unless `step` cut it."""

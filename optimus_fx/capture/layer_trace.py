@@ -63,7 +63,7 @@ class LayerTrace(TorchFunctionMode, Listener):
         self._tracer = Tracer(device)
         self._paths, self._path, self._describe, self._opaque = paths, path, describe, opaque
         self._may_be_opaque = may_be_opaque
-        self._stack = [""]
+        self._stack, self._has_custom_backward = [""], False
         self._sizes: list[Any] = []
         self._inputs: list[Tensor] = []
         self._weights: dict[int, Weight] = {}
@@ -117,6 +117,7 @@ class LayerTrace(TorchFunctionMode, Listener):
             trace_backward=_lazy_backward(tracer, results, trace_backward)
             if sum(trains) > 1
             else None,
+            has_custom_backward=self._has_custom_backward,
         )
 
     def _range(self, *bounds: Any) -> range:
@@ -159,6 +160,7 @@ class LayerTrace(TorchFunctionMode, Listener):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs or {}))
+        self._has_custom_backward |= func.__name__ == "register_hook"
         if func == overrides.SET_DATA:
             raise NoTemplate(overrides.SET_DATA_ADVICE)
         if overrides.holds_tensors(func, args):
@@ -192,6 +194,7 @@ class LayerTrace(TorchFunctionMode, Listener):
     def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function in self._opaque:
             return self.on_opaque(function, args, kwargs)
+        self._has_custom_backward = True
         args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs))
         return apply_function(function, *args, **kwargs)
 

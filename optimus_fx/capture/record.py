@@ -52,6 +52,7 @@ class Provenance(NamedTuple):
     fields: tuple[str, ...] = ()
     carries: tuple[str, ...] = ()
     role: Role = ""
+    is_packed: bool = False  # whether it has a row for each live token, or the like
 
 
 class Structure(NamedTuple):
@@ -71,6 +72,10 @@ class Slot(NamedTuple):
 
 
 SIZE, NEGATIVE, NUMBER = Slot("size"), Slot("negative"), Slot("number")
+
+
+class Varying(int):
+    """A size that follows the batch's values, so that no trace takes it for fixed."""
 
 
 class Flag(NamedTuple):
@@ -106,6 +111,15 @@ class Pooling(NamedTuple):
     may_cut: bool
 
 
+class Skipped(NamedTuple):
+    """What packing saved, for the tables. `layers` has each packed layer's sizes from before, and
+    `products` the FLOPs by module. An obstacle is a reason, its first module and their number."""
+
+    layers: tuple[Sizes, ...] = ()
+    products: tuple[tuple[str, int], ...] = ()
+    obstacles: tuple[tuple[str, str, int], ...] = ()
+
+
 class BatchView(NamedTuple):
     """An input that every rank can take from its own copy of the batch."""
 
@@ -123,6 +137,9 @@ class Record:
     numbers: tuple[float, ...]
     inputs: tuple[Any, ...]
     pooling: Pooling
+    varying: frozenset[int]  # the places of the sizes that were `Varying`
+    skipped: Skipped
+    seed: int = 0  # of what `forward` drew on the host
 
     def equals(self, other: "Record") -> bool:
         if (self.structure, self.sizes) != (other.structure, other.sizes):
@@ -187,9 +204,11 @@ def make_record(
     media: tuple[str, ...],
     backward: bool,
     pooling: Pooling,
+    skipped: Skipped,
 ) -> Record:
     """Drops what the loss does not need, and numbers the rest in the order of first use."""
     sizes: list[int] = []
+    varying: list[int] = []
     numbers: list[float] = []
     values: dict[int | None, int | None] = {None: None}
     used: dict[int, int] = {}
@@ -200,9 +219,12 @@ def make_record(
             if arg.kind == "input":
                 return Ref("input", used.setdefault(arg.key, len(used)))
             return Ref("value", values[arg.key]) if arg.kind == "value" else arg
-        if kind is int and abs(arg) > 1:
+        if (kind is int or kind is Varying) and abs(arg) > 1:
+            varying.extend([len(sizes)] * (kind is Varying))
             sizes.append(abs(arg))
             return SIZE if arg > 0 else NEGATIVE
+        if kind is Varying:
+            return int(arg)
         if kind is float:
             numbers.append(arg)
             return NUMBER
@@ -221,10 +243,13 @@ def make_record(
         encoded_lines.append(Line(name, args, kwargs, tuple(map(values.get, results)), context))
     loss = encoded(loss)
     taken = [inputs[index] for index in used]
-    described = tuple((tensor.dtype, encoded(tensor.shape), origin) for tensor, origin in taken)
+    shapes = (list(map(Varying, x.shape)) if origin.is_packed else x.shape for x, origin in taken)
+    described = tuple((x.dtype, encoded(next(shapes)), origin) for x, origin in taken)
     structure = Structure(described, tuple(encoded_lines), loss, media, backward)
     tensors = tuple(tensor.detach().contiguous() for tensor, _ in taken)
-    return Record(structure, tuple(sizes), tuple(numbers), tensors, pooling)
+    return Record(
+        structure, tuple(sizes), tuple(numbers), tensors, pooling, frozenset(varying), skipped
+    )
 
 
 def needed_lines(lines: Sequence[Line], loss: Ref) -> list[Line]:

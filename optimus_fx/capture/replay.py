@@ -1,6 +1,7 @@
 """Makes the `Trace` of a record, by replaying its lines on fake tensors under autograd."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -239,10 +240,11 @@ class _Replay:
             return op(*args, **kwargs)
 
     def _layer(self, line: Line) -> Any:
-        tracer, template, (refs, fixed, sizes) = self._tracer, self._templates[line.op], line.args
+        tracer, template = self._tracer, self._templates[line.op]
+        refs, fixed, sizes, *added = line.args  # a packed template takes more inputs
         inputs = [
             self._tensor(ref, is_layer_weight=place in template.weights)
-            for place, ref in enumerate((*refs, *fixed))
+            for place, ref in enumerate((*refs, *fixed, *itertools.chain(*added)))
         ]
         call = LayerCall(template, (False,) * len(template.results), sizes=tuple(sizes))
         pairs = zip(inputs, template.differentiated, strict=True)

@@ -1,5 +1,6 @@
 """A kind of layer, traced once: ATen graphs of its forward and backward, with symbolic sizes."""
 
+import copy
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -26,9 +27,10 @@ from optimus_fx.ir.graphs import (
     result,
     shape,
     source,
+    symbolic_arguments,
     value,
 )
-from optimus_fx.ir.sizes import Size, evaluator, is_tensor, memory_order
+from optimus_fx.ir.sizes import Size, evaluator, index_of, is_symbolic, is_tensor, memory_order
 
 
 class Result(NamedTuple):
@@ -100,15 +102,39 @@ class Template:
     trains: tuple[bool, ...]
     constants: dict[str, torch.Tensor]
     trace_backward: Callable[[tuple[bool, ...]], Graph] | None
+    has_custom_backward: bool  # from an autograd.Function or a tensor's hook
+    base: "Template | None" = None  # the one that it is rewritten from
+    _rewrite: Any = None
 
     def __post_init__(self) -> None:
+        self._describe_results()
+        self.digest = _digest(self.graph, self.weights)
+        self._joints = {self.trains: self._with_sums(self.graph)}
+
+    def _describe_results(self) -> None:
         self.results = [
             Result(value(node).dtype, shape(node), memory_order(value(node)), trains)
             for node, trains in zip(result(self.graph)[0], self.trains, strict=True)
         ]
         self.shapes = [evaluator(output.shape) for output in self.results]
-        self.digest = _digest(self.graph, self.weights)
-        self._joints = {self.trains: self._with_sums(self.graph)}
+
+    def rewritten(self, rewrite: Callable[[Graph], Graph], name: str) -> "Template":
+        """Returns a template whose graphs are rewritten copies. They may take further inputs."""
+        new = copy.copy(self)
+        new.base, new.digest, new._rewrite = self, f"{self.digest}/{name}", rewrite
+        new.graph = rewrite(self.graph)
+        new._joints = {self.trains: Joint(new, new.graph)}
+        added = len(result(new.graph)[1]) - len(self.differentiated)
+        new.differentiated = [*self.differentiated, *[False] * added]
+        new._describe_results()
+        return new
+
+    @functools.cached_property
+    def sizes_read(self) -> frozenset[int]:
+        """The places of the sizes that its graph uses."""
+        sizes = [size for node in self.graph.nodes for size in symbolic_arguments(node)]
+        sizes += [s for n in self.graph.nodes if is_tensor(n.meta.get("val")) for s in shape(n)]
+        return frozenset(index_of(s) for x in sizes if is_symbolic(x) for s in x.free_symbols)
 
     @functools.cached_property
     def opaque_calls(self) -> list[Any]:
@@ -118,7 +144,9 @@ class Template:
     def joint(self, graded: tuple[bool, ...]) -> Joint:
         """Returns the graph for when only the results marked in `graded` get a gradient."""
         if graded not in self._joints:
-            if any(graded):
+            if self.base is not None:
+                self._joints[graded] = Joint(self, self._rewrite(self.base.joint(graded).graph))
+            elif any(graded):
                 assert self.trace_backward is not None
                 self._joints[graded] = self._with_sums(self.trace_backward(graded))
             else:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
+from optimus_fx.capture.record import Skipped
 from optimus_fx.capture.trace import Trace, layer_call
 from optimus_fx.ir.graphs import calls, is_layer, layer_backward, operations, origin, with_sizes
 from optimus_fx.ir.sizes import Sizes, evaluate
@@ -34,6 +35,7 @@ class TracedMicrobatch(NamedTuple):
 
     analysis: Analysis
     sizes: Sizes
+    skipped: Skipped = Skipped()
     cached: frozenset[str] = frozenset()
 
     def kernels(self) -> dict[Node, list[Node]]:

@@ -19,8 +19,9 @@ from optimus_fx.capture.record import Record
 from optimus_fx.clock import collector_paused, is_reproducible
 from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch, analyse
 from optimus_fx.compiler.costing import Costing
+from optimus_fx.compiler.estimates import estimated_seconds
 from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
-from optimus_fx.compiler.lowering import Target, lower, lowering_key, tries_kernels
+from optimus_fx.compiler.lowering import Target, lower, lowering_key, packing_of, tries_kernels
 from optimus_fx.compiler.orders import Key, Order, Orders, StepSizes
 from optimus_fx.compiler.planning import choose_llm, empty_layout, plan_layout
 from optimus_fx.compiler.step import CompiledStep
@@ -78,11 +79,12 @@ class Compiler:
         cluster: Cluster | None = None,
     ) -> None:
         self.given_plan, self._device, self._is_live = plan, device, is_live
-        self.host = HostPass(model, device, plan.dtype)
+        target = torch.device("cuda") if cluster else device
+        self.host = HostPass(model, device, plan.dtype, packing_of(plan, target))
         self.layout = empty_layout(plan, world_size)
         self._target = Target(
             plan,
-            torch.device("cuda") if cluster else device,
+            target,
             cluster or cluster_of(device, world_size),
             KernelChoices(device) if is_live and tries_kernels(plan, device) else None,
         )
@@ -141,8 +143,14 @@ class Compiler:
         for record, trace in zip(records, self._traces.find(records), strict=True):
             if Analysis not in trace.derived:
                 trace.derived[Analysis] = analyse(trace, self.given_plan)
-            microbatches.append(TracedMicrobatch(trace.derived[Analysis], record.sizes))
+            microbatches.append(
+                TracedMicrobatch(trace.derived[Analysis], record.sizes, record.skipped)
+            )
         return microbatches
+
+    def seconds(self, traced: TracedMicrobatch) -> float:
+        """Estimates a microbatch's time on one rank, by formulas that all ranks share."""
+        return estimated_seconds(traced, self._costs.hardware)
 
     def choose_llm(
         self, microbatches: Sequence[TracedMicrobatch], sizes: Collection[int], peers: Peers
@@ -207,7 +215,8 @@ class Compiler:
             return None
         self._orders.note_seen(key, sizes)
         if order.sizes == sizes:
-            return order.step
+            is_same = list(order.step.microbatches) == list(microbatches)
+            return order.step if is_same else replace(order.step, microbatches=microbatches)
         work = self._lazy_work(key, sizes)
         return replace(order.step, microbatches=microbatches, actual_work=work)
 

@@ -26,7 +26,7 @@ from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.calls import Body, Call, Lowered, Value
 from optimus_fx.passes.footprints import Footprint, footprints, lifetimes, peak
 from optimus_fx.passes.segment import Segment
-from optimus_fx.passes.slices import sliced
+from optimus_fx.passes.slices import Sliced, pieces
 from optimus_fx.schedule.work import Input, Operation
 
 _KERNELS_NAMED = 3
@@ -58,11 +58,23 @@ class _Formulas:
         self._nbytes = evaluator(
             [0 if isinstance(value(n), tuple | list) else nbytes(value(n)) for n in self._nodes]
         )
-        cuts = {s: sliced(s) for s in self.segments if s.site.part != LLM or s.phase == "W"}
+        # The LLM's own passes fill only the bubbles of collectives, which are short.
+        has_collectives = any(segment.collective for segment in self.segments)
+        cuts = {
+            segment: [x.work for x in pieces(segment) if isinstance(x.work, Sliced)]
+            for segment in self.segments
+            if has_collectives or segment.site.part != LLM or segment.phase == "W"
+        }
         self._cuts = {
-            segment: evaluator((cut.rows, cut.most_slices, cut.repeated_bytes))
-            for segment, cut in cuts.items()
-            if cut
+            segment: evaluator(
+                [
+                    sum(cut.rows for cut in own),
+                    sum(cut.most_slices for cut in own),
+                    sum(cut.repeated_bytes for cut in own) / len(own),
+                ]
+            )
+            for segment, own in cuts.items()
+            if own
         }
 
     def at(self, sizes: Sizes, hardware: Hardware) -> _BodyCosts:
@@ -204,7 +216,9 @@ class Costing:
         if segment in costs.cuts:
             rows, most, repeated = costs.cuts[segment]
             slicing = hardware.slicing(seconds, rows, repeated)
-            slicing = replace(slicing, units=max(min(slicing.units, most), 1))
+            units = max(min(slicing.units, most), 1)
+            uncut = (x.units(units) for x in pieces(segment) if not isinstance(x.work, Sliced))
+            slicing = replace(slicing, units=units, uncut=tuple(uncut))
         scratch = peak(_formulas(call.scope.body).lifetimes[segment], costs.nbytes)
         return seconds, scratch, slicing, reference.label
 

@@ -5,15 +5,16 @@ import importlib.util
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from cachetools import LRUCache
 from torch.fx import Graph, Node
 
+from optimus_fx.capture.packing.rows import Packing
 from optimus_fx.capture.template import Joint
-from optimus_fx.capture.trace import layer_call
+from optimus_fx.capture.trace import LayerCall, layer_call
 from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.cost.hardware import Cluster
@@ -32,7 +33,6 @@ from optimus_fx.ir.graphs import (
     shape,
     site,
     source,
-    value,
 )
 from optimus_fx.ir.grid import LLM, Grid
 from optimus_fx.ir.sizes import Size, Sizes, evaluate, evaluator, index_of
@@ -40,9 +40,11 @@ from optimus_fx.partitioner.layout import Layout, Part, Placement
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.passes.accumulate import accumulate_in_place
 from optimus_fx.passes.calls import Body, Call, Lowered, Scope, Value, connect
+from optimus_fx.passes.chunks import finish_chunks
 from optimus_fx.passes.features import keep_features, take_features
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.passes.multiples import Multiples, graph_in_shares, in_shares, shares
+from optimus_fx.passes.patches import multiply_patches
 from optimus_fx.passes.place import place
 from optimus_fx.passes.recompute import recompute
 from optimus_fx.passes.segment import cut_segments
@@ -54,6 +56,9 @@ from optimus_fx.schedule.search import Request
 
 _ENCODER = "encoder"  # a template's graph is the same in any of them
 _MOST_BODIES = 32  # of one template
+_USUAL_TP = 8
+# Each chunk of a head reads the weight and writes its gradient, which these many rows make up for.
+_CPU_CHUNK_ROWS, _GPU_CHUNK_ROWS = 64, 512
 
 
 class Target(NamedTuple):
@@ -106,6 +111,7 @@ def _run_passes(
     graph: Graph, layout: Layout, streams: Mapping[Node, int], target: Target, sizes: Sizes
 ) -> Body:
     """`sizes` are used only for trials of Triton kernels."""
+    finish_chunks(graph)
     shard(graph, layout, streams)
     accumulate_in_place(graph, target.device.type == "cuda")
     if target.plan.kernels == "triton" or target.choices:
@@ -115,6 +121,7 @@ def _run_passes(
         choices = target.choices
         objection = functools.partial(choices.objection, sizes=sizes) if choices else None
         lower_to_triton(graph, target.device, objection)
+    multiply_patches(graph)
     simplify(graph)
     recompute(graph, layout.recompute)
     return Body(graph, cut_segments(graph, layout))
@@ -124,10 +131,12 @@ def multiples(traced: TracedMicrobatch, layout: Layout) -> Multiples:
     """Returns the varying sizes that sequence parallelism divides, with their divisors."""
     divisor_of: dict[sympy.Symbol, int] = {}
     for node in traced.analysis.trace.layers if layout.sequence_parallel else ():
-        tp, sizes = layout.parts[traced.analysis.part_of[node]].grid.tp, value(node)[0].shape
-        dim = token_dimension([evaluate(size, traced.sizes) for size in sizes], tp)
-        if tp > 1 and dim is not None and isinstance(sizes[dim], sympy.Symbol):
-            divisor_of[sizes[dim]] = math.lcm(tp, divisor_of.get(sizes[dim], 1))
+        call, tp = layer_call(node), layout.parts[traced.analysis.part_of[node]].grid.tp
+        shapes = _stream_shapes(call.joint) if call.template.results and tp > 1 else ()
+        for sizes in ([_in_record(call, size) for size in own] for own in shapes if own):
+            dim = token_dimension([evaluate(size, traced.sizes) for size in sizes], tp)
+            if dim is not None and isinstance(sizes[dim], sympy.Symbol):
+                divisor_of[sizes[dim]] = math.lcm(tp, divisor_of.get(sizes[dim], 1))
     return tuple(divisor_of.items())
 
 
@@ -136,18 +145,29 @@ def _stream(layer: Node, layout: Layout, divided: Multiples) -> int | None:
     call, tp = layer_call(layer), layout.parts[site(layer).part].grid.tp
     if not layout.sequence_parallel or tp == 1 or not call.template.results:
         return None
-    inputs = call.joint.graph.find_nodes(op="placeholder")
-    first = next((node for node in inputs if source(node) == Source("activation", "0")), None)
-    if first is None or shape(first) != call.template.results[0].shape:
+    first, last = _stream_shapes(call.joint)
+    if first is None or (first != last and call.template.base is None):
         return None
 
-    def in_record(size: Size) -> Size:
-        """A template can divide only a number or a plain symbol."""
-        if isinstance(size, sympy.Symbol):
-            return in_shares(call.sizes[index_of(size)], divided)
-        return size if type(size) is int else 1
+    dims = {
+        token_dimension([in_shares(_in_record(call, x), divided) for x in sizes], tp)
+        for sizes in (first, last)
+    }
+    return dims.pop() if len(dims) == 1 and len(first) == len(last) else None
 
-    return token_dimension(list(map(in_record, shape(first))), tp)
+
+def _in_record(call: LayerCall, size: Size) -> Size:
+    """A template can divide only a number or a plain symbol, so any other size counts as 1."""
+    if isinstance(size, sympy.Symbol):
+        return call.sizes[index_of(size)]
+    return size if type(size) is int else 1
+
+
+def _stream_shapes(joint: Joint) -> tuple[Any, tuple[Size, ...]]:
+    """Returns the shapes of the first input and result. A packed layer may give fewer tokens."""
+    inputs = joint.graph.find_nodes(op="placeholder")
+    first = next((shape(x) for x in inputs if source(x) == Source("activation", "0")), None)
+    return first, joint.template.results[0].shape
 
 
 def _with_layers(
@@ -218,9 +238,9 @@ def _variant(forward: Node, layout: Layout, stream: int | None) -> _Variant:
 
 
 def _scattered(joint: Joint, variant: _Variant) -> Multiples:
-    """Returns the template's scattered size and its divisor, if that size varies."""
-    size = None if variant.stream is None else joint.template.results[0].shape[variant.stream]
-    return ((size, variant.tp),) if isinstance(size, sympy.Symbol) else ()
+    """Returns the template's scattered sizes that vary, with their divisor."""
+    sizes = [] if variant.stream is None else [x[variant.stream] for x in _stream_shapes(joint)]
+    return tuple({size: variant.tp for size in sizes if isinstance(size, sympy.Symbol)}.items())
 
 
 def _lower_template(joint: Joint, variant: _Variant, target: Target, sizes: Sizes) -> Body:
@@ -250,6 +270,13 @@ def _placed(joint: Joint, part: str) -> Graph:
     graph = place(joint.graph, sites)
     graph.output_node().meta["site"] = Site(part, 0, False, "layer")
     return graph
+
+
+def packing_of(plan: Plan, device: torch.device) -> Packing:
+    """Sequence parallelism needs lengths that TP divides, perhaps before its degree is chosen."""
+    multiple = (plan.llm.tp if plan.llm else _USUAL_TP) if plan.sequence_parallel else 1
+    chunk_rows = _GPU_CHUNK_ROWS if device.type == "cuda" else _CPU_CHUNK_ROWS
+    return Packing(multiple, chunk_rows, spares_encoders=plan.encoder_cache is not None)
 
 
 def check_triton(plan: Plan) -> None:

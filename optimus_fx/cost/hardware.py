@@ -40,10 +40,12 @@ class Links:
 
 @dataclass(frozen=True)
 class Slicing:
-    """A kernel can be cut into `units` along its tokens. Each further launch costs `overhead`."""
+    """A kernel can be cut into `units` along its tokens. Each further launch costs `overhead`.
+    No cut may lie within a range of units that is `uncut`."""
 
     units: int = 1
     overhead: float = 0.0
+    uncut: tuple[tuple[int, int], ...] = ()
 
 
 # A slice is a whole tile of rows at least, and spends most of its time on useful work.

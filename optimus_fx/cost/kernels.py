@@ -49,6 +49,10 @@ def flops(node: Node) -> Any:
         return _attention_flops(name, query, key, is_causal, bounds)
     if is_attention(node):
         given = named(node)
+        if "scores" in given:
+            _, heads, _, width = shape(given["query"])
+            sizes = {"heads": heads, "queries": given["scores"], "width": width}
+            return _attention_formula(name)(**sizes, keys=1, visible=1)
         rest = given.get("is_causal"), given.get("bounds")
         return _attention_flops(name, given["query"], given["key"], *rest)
     if is_opaque(node):
@@ -63,9 +67,13 @@ def flops(node: Node) -> Any:
     )
 
 
+def _attention_formula(name: str) -> formulas.Formula:
+    return formulas.ATTENTION_BACKWARD_FLOPS if "backward" in name else formulas.ATTENTION_FLOPS
+
+
 def _attention_flops(name: str, query: Node, key: Node, is_causal: bool | None, bounds: Any) -> Any:
     *heads, queries, width = shape(query)
-    formula = formulas.ATTENTION_BACKWARD_FLOPS if "backward" in name else formulas.ATTENTION_FLOPS
+    formula = _attention_formula(name)
     rest = {"heads": math.prod(heads), "width": width, "visible": 0.5 if is_causal else 1}
     if isinstance(bounds, Node):  # only their number is a size, so the windows are taken as equal
         return formula(queries=queries, keys=queries, **rest) / (shape(bounds)[0] - 1)

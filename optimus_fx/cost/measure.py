@@ -48,7 +48,7 @@ def can_measure(node: Node, device: torch.device) -> bool:
     if is_view(node) or is_random(node.target, node.args, node.kwargs):
         return False
     if is_attention(node):  # with dropout, its backward reads a seed that must be on the host
-        return not named(node).get("dropout_p")
+        return not named(node).get("dropout_p") and "windows" not in named(node)
     if node.target.namespace != "aten":
         return False
     if kernel_name(node) in _TAKE_INDICES:

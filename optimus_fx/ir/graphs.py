@@ -144,7 +144,9 @@ def is_view(node: Node) -> bool:
 
 
 def is_attention(node: Node) -> bool:
-    return kernel_name(node).startswith(("_scaled_dot_product", "varlen_attention"))
+    return kernel_name(node).startswith(
+        ("_scaled_dot_product", "varlen_attention", "ranged_attention")
+    )
 
 
 def layer_forward(call: object, *inputs: object) -> None:

@@ -18,6 +18,7 @@ from torch.fx import Node
 from optimus_fx.capture.template import Joint
 from optimus_fx.capture.trace import layer_call
 from optimus_fx.errors import PlanError
+from optimus_fx.ir.dimensions import dimensions, tensor_arguments
 from optimus_fx.ir.graphs import (
     ancestors,
     arguments,
@@ -35,7 +36,6 @@ from optimus_fx.ir.graphs import (
     shape,
     source,
 )
-from optimus_fx.partitioner.dimensions import dimensions, tensor_arguments
 from optimus_fx.partitioner.parts import Anchors
 from optimus_fx.partitioner.sharding import UNDECIDED, RepeatingShard, Shard, Unshardable, reshaped
 

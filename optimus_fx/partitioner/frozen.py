@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 
 from optimus_fx.capture.trace import layer_call
 from optimus_fx.cost.kernels import flops
+from optimus_fx.ir.dimensions import Dimensions, dimensions, tensor_arguments
 from optimus_fx.ir.graphs import (
     ancestors,
     arguments,
@@ -44,7 +45,6 @@ from optimus_fx.ir.sizes import (
     substitute,
     symbol,
 )
-from optimus_fx.partitioner.dimensions import Dimensions, dimensions, tensor_arguments
 from optimus_fx.partitioner.parts import Dataflow
 
 _KEEP_ORDER = aten.reshape.default, aten.clone.default, aten.contiguous.default

@@ -13,12 +13,12 @@ from optimus_fx.ir.graphs import Source, kernel_name, shape, value
 from optimus_fx.ir.program import Action, Program, Task
 from optimus_fx.ir.sizes import evaluator_of_shape, is_symbolic
 from optimus_fx.partitioner.layout import Layout
-from optimus_fx.passes import communication
+from optimus_fx.passes import communication, rank_graph
 from optimus_fx.passes.calls import Call, Lowered, Scope, Value
 from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.rank_graph import RankGraph, Register
 from optimus_fx.passes.segment import SEED, SIZES, Segment
-from optimus_fx.passes.slices import sliced
+from optimus_fx.passes.slices import Sliced, Span, pieces
 from optimus_fx.triton_kernels import devices
 
 _MODEL_STATE = ("parameter", "gradient", "buffer", "module")
@@ -93,8 +93,8 @@ class _Writer:
             self._free_multiprocessors = multiprocessors
             self._graph.call(devices.leave_free, multiprocessors)
 
-    def _act(self, action: Action, function: Any, *args: Any, suffix: str = "") -> Register:
-        result = self._graph.call(function, *args, name=node_name(*action) + suffix)
+    def _act(self, action: Action, function: Any, *args: Any) -> Register:
+        result = self._graph.call(function, *args, name=node_name(*action))
         self._graph.nodes[-1].action = action
         return result
 
@@ -106,9 +106,25 @@ class _Writer:
         self._graph.nodes[-1].action = action
 
     def _run_slice(self, action: Action) -> None:
-        task = action.task
-        cut, (first, last, units) = sliced(self._segment(task)), task.span
-        assert cut is not None
+        """The action goes on the slice's last heavy kernel."""
+        task, main = action.task, None
+        for place, piece in enumerate(pieces(self._segment(task))):
+            if (span := piece.part_of(task.span)) is None:
+                continue
+            if isinstance(piece.work, Segment):
+                self._call_segment(task, piece.work, f"kernel_{place}_of_")
+                main = self._graph.nodes[-1]
+            else:
+                main = self._call_slice(task, piece.work, span)
+        (main or self._add_nothing(task)).action = action
+
+    def _add_nothing(self, task: Task) -> rank_graph.Node:
+        """A slice may lie within a kernel that cannot be cut, and that has already run."""
+        self._graph.call(tuple, name=f"{node_name('run', task)}_slice_{task.span[0]}")
+        return self._graph.nodes[-1]
+
+    def _call_slice(self, task: Task, cut: Sliced, span: Span) -> rank_graph.Node:
+        first, last, units = span
         if cut.before and not first:
             self._call_segment(task, cut.before, "before_")
         name = f"slice_of_{kernel_name(cut.kernel).replace('.', '_')}"
@@ -118,10 +134,12 @@ class _Writer:
         key = task.microbatch, Value(self._call(task).scope, cut.kernel)
         so_far = self._values[key] if first else None
         args = map_arg(cut.kernel.args, lambda node: self._input(node, task))
-        call = self._slicers[name], task.span, so_far, *args
-        self._values[key] = self._act(action, *call, suffix=f"_slice_{first}")
+        label = f"{node_name('run', task)}_slice_{task.span[0]}"
+        self._values[key] = self._graph.call(self._slicers[name], span, so_far, *args, name=label)
+        node = self._graph.nodes[-1]
         if cut.after and last == units:
             self._call_segment(task, cut.after, "after_")
+        return node
 
     def _call_segment(self, task: Task, segment: Segment, prefix: str = "") -> None:
         module, name = segment.module(self._device, self._inductor), node_name("run", task)

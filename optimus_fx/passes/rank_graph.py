@@ -15,7 +15,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule
 
 from optimus_fx.ir.program import Action
-from optimus_fx.torch_private import tree_leaves, tree_map_only
+from optimus_fx.torch_private import has_forward_hooks, tree_leaves, tree_map_only
 
 Around = Callable[[Action, Callable[..., Any], list[Any]], Any]
 _INPUTS = "transport", "state", "microbatches"
@@ -30,6 +30,7 @@ class Node:
     """A call that writes its result to one register, or its tuple of results to a slice of them."""
 
     function: Callable[..., Any]
+    forward: Callable[..., Any]  # a module's `__call__` costs the host more than a kernel does
     reads: list[int]
     writes: Any
     name: str | None
@@ -73,19 +74,28 @@ class RankGraph:
 
     def _add(self, function: Any, args: Any, writes: Any, name: str | None) -> Node:
         reads = [arg if type(arg) is Register else self._allocate(arg) for arg in args]
-        self.nodes.append(node := Node(function, list(map(int, reads)), writes, name))
+        self.nodes.append(
+            node := Node(
+                function,
+                getattr(function, "forward", function),
+                list(map(int, reads)),
+                writes,
+                name,
+            )
+        )
         self._last_users.update(dict.fromkeys(reads, node))
         return node
 
     def __call__(self, *inputs: Any, around: Around | None = None) -> Any:
         """Runs the step. If there is an `around`, it makes each call that has an action."""
         values = [*inputs, *self._constants[len(inputs) :]]
-        read = values.__getitem__
+        read, is_hooked = values.__getitem__, any(map(has_forward_hooks, self.module_names))
         for node in self.nodes:
+            run = node.function if is_hooked else node.forward
             if around and node.action:
-                result = around(node.action, node.function, list(map(read, node.reads)))
+                result = around(node.action, run, list(map(read, node.reads)))
             else:
-                result = node.function(*map(read, node.reads))
+                result = run(*map(read, node.reads))
             values[node.writes], result = result, None
             for register in node.frees:
                 values[register] = None

@@ -1,4 +1,4 @@
-"""Has an elementwise kernel write over an operand that nothing will read again.
+"""Has a kernel write over an operand that nothing will read again.
 
 That spares an allocation, and writes to memory that is already in the cache.
 """
@@ -18,12 +18,13 @@ _IN_PLACE: dict[Any, Any] = {
     aten.sub.Tensor: aten.sub_.Tensor,
     aten.div.Tensor: aten.div_.Tensor,
     aten.addcmul.default: aten.addcmul_.default,
+    aten.addmm.default: aten.addmm_.default,
 }
 _COMMUTATIVE = aten.add.Tensor, aten.mul.Tensor
 # Their results are dense, and share memory with nothing.
 _ALLOCATING = (
     *_IN_PLACE,
-    *(aten.mm.default, aten.addmm.default, aten.cat.default),
+    *(aten.mm.default, aten.cat.default),
     *(aten.silu.default, aten.silu_backward.default, aten.gelu_backward.default),
 )
 _WHOLE_VIEWS = aten.reshape.default, aten.permute.default
@@ -50,6 +51,8 @@ def _is_spent(operand: Any, reader: Node, earlier: Collection[Node]) -> bool:
         return False
     if (shape(operand), value(operand).dtype) != (shape(reader), value(reader).dtype):
         return False
+    if calls(reader, aten.addmm.default) and operand in reader.args[1:]:
+        return False  # a product reads each of its factors' elements many times
     root = operand
     while calls(root, *_WHOLE_VIEWS):
         root = root.all_input_nodes[0]

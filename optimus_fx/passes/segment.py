@@ -36,6 +36,7 @@ from optimus_fx.ir.grid import LLM, Collective, Phase
 from optimus_fx.ir.sizes import blank, evaluator, is_symbolic
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.bindings import bind
+from optimus_fx.passes.chunks import AT_ONCE
 from optimus_fx.passes.communication import COLLECTIVES
 from optimus_fx.passes.conversions import TP_RANK
 from optimus_fx.passes.fuse import fuse
@@ -160,7 +161,9 @@ def cut_segments(graph: Graph, layout: Layout) -> tuple[Segment, ...]:
         for run in _runs(nodes, deferrable, by_layer):
             phase: Phase = "W" if run[0] in deferrable else "B" if site(run[0]).backward else "F"
             fills = phase == "W" or site(run[0]).part != LLM
-            segments += [segment_of(phase, piece) for piece in (_kernels(run) if fills else [run])]
+            segments += [
+                segment_of(phase, piece) for piece in (kernel_runs(run) if fills else [run])
+            ]
     return tuple(segments)
 
 
@@ -175,6 +178,8 @@ def _weight_gradient_nodes(graph: Graph) -> set[Node]:
     serves: dict[Node, Node] = {}
     for node in reversed(operations(graph)):
         if not site(node).backward or calls(node, *COLLECTIVES) or is_module_call(node):
+            continue
+        if AT_ONCE in node.meta:
             continue
         if is_accumulation(node):
             serves[node] = node.all_input_nodes[0]
@@ -212,7 +217,7 @@ def _runs(nodes: list[Node], deferrable: set[Node], by_layer: bool) -> Iterator[
     yield from filter(None, (current, deferred))
 
 
-def _kernels(nodes: list[Node]) -> list[list[Node]]:
+def kernel_runs(nodes: list[Node]) -> list[list[Node]]:
     """Splits the nodes into pieces of one heavy kernel and the light kernels before it."""
     pieces: list[list[Node]] = [[]]
     is_full = False

@@ -13,6 +13,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from optimus_fx.ir.dimensions import Labels, dimensions, tensor_arguments
 from optimus_fx.ir.graphs import (
     arguments,
     aten,
@@ -30,16 +31,19 @@ from optimus_fx.ir.graphs import (
     value,
 )
 from optimus_fx.ir.sizes import Size, blank, is_symbolic, is_tensor, memory_order, quotient
-from optimus_fx.partitioner.dimensions import Labels, dimensions, tensor_arguments
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.sharding import Shard, Unshardable, reshaped
 from optimus_fx.passes.conversions import Conversions, State
 from optimus_fx.passes.vocabulary import on_vocabulary_shards
 
-_LINEAR = (aten.reshape.default, aten.permute.default, aten.sum.dim_IntList, aten.clone.default)
+_LINEAR = (
+    *(aten.reshape.default, aten.permute.default, aten.sum.dim_IntList, aten.clone.default),
+    aten.index_select_backward.default,
+)
 _TAKES_SIZES = (
     *(aten.reshape.default, aten.expand.default),
     *(aten.slice_backward.default, aten.select_backward.default),
+    aten.index_select_backward.default,
 )
 
 
@@ -158,7 +162,8 @@ class _Sharder(Conversions):
         if is_accumulation(node):
             return self._visit_accumulation(node)
         if self._stays_partial(node):
-            node.args = map_arg(node.args, lambda arg: self.partial(arg, node))
+            is_index = calls(node, aten.index_select_backward.default)
+            node.args = map_arg(node.args, lambda arg: arg if is_index else self.partial(arg, node))
             return "partial"
         for arg in node.all_input_nodes:
             node.replace_input_with(arg, self._summed(arg, node))
@@ -222,6 +227,8 @@ class _Sharder(Conversions):
             return False
         if calls(node, aten._to_copy.default):
             return site(node).backward and value(node).is_floating_point()
+        if calls(node, aten.cat.default):  # the chunks of a head share one
+            return len(partial) == len(inputs)
         if not calls(node, aten.add.Tensor) or len(inputs) != 2:
             return calls(node, *_LINEAR)
         # A residual's gradient may join the sum early, as it does in a post-norm layer.

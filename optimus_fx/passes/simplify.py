@@ -5,6 +5,7 @@ fuse those, but it does not run on a CPU by default.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeGuard
 
 from torch.fx import Graph, Node
@@ -21,20 +22,32 @@ from optimus_fx.ir.graphs import (
     value,
 )
 from optimus_fx.ir.sizes import is_symbolic
+from optimus_fx.passes.lowering.patterns import RMS_CORRECTIONS, match
+from optimus_fx.passes.views import drop_views
 
-_ADD, _MUL = aten.add.Tensor, aten.mul.Tensor
+_ADD, _MUL, _ADDMM = aten.add.Tensor, aten.mul.Tensor, aten.addmm.default
+_SLOPES = {
+    aten.silu.default: aten.silu_backward.default,
+    aten.gelu.default: aten.gelu_backward.default,
+}
 _SCALINGS = _MUL, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
 
 
 def simplify(graph: Graph) -> None:
     """Needs sites. A rule reads only what its pattern read, and never merges two sites."""
     for rule in _RULES:
-        for node in operations(graph):
-            if node.users and not node.kwargs and _is_float(node):
-                with graph.inserting_before(node):
-                    if (replacement := rule(node)) is not None:
-                        node.replace_all_uses_with(replacement)
-        remove_dead_nodes(graph)
+        _apply(rule, graph)
+    drop_views(graph)
+    _apply(_add_to_product, graph)
+
+
+def _apply(rule: Callable[[Node], Node | None], graph: Graph) -> None:
+    for node in operations(graph):
+        if node.users and not node.kwargs and _is_float(node):
+            with graph.inserting_before(node):
+                if (replacement := rule(node)) is not None:
+                    node.replace_all_uses_with(replacement)
+    remove_dead_nodes(graph)
 
 
 def _is_float(node: Node) -> bool:
@@ -116,6 +129,54 @@ def _gate_backward(product: Node, x: Node, gate: Node, k: float) -> list[tuple[N
     return [(total, gradient)] if is_match else None
 
 
+def _rms_backward(node: Node) -> Node | None:
+    """With `n = x * rstd`, the gradient is `rstd * (g - n * mean(g * n))`. That is half the kernels,
+    and the forward need not keep `x` beside `n`."""
+    matches = (match(node, ("add", "rest", correction)) for correction in RMS_CORRECTIONS)
+    if not (bound := next(filter(None, matches), None)) or type(bound["width"]) is not int:
+        return None
+    x, rstd, gradient, direct = bound["x"], bound["rstd"], bound["grad"], ("mul", "grad", "rstd")
+    rest = match(bound["rest"], ("add", "carried", direct), **bound)
+    normed = next((n for n in rstd.users if match(n, ("mul", "x", "rstd"), **bound)), None)
+    if not normed or not (rest or match(bound["rest"], direct, **bound)):
+        return None
+    is_rowwise = list(bound["dims"]) == [len(shape(x)) - 1] and shape(rstd) == (*shape(x)[:-1], 1)
+    is_alike = all(shape(n) == shape(x) and _is_float(n) for n in (node, bound["rest"], normed))
+    if not is_rowwise or not is_alike or shape(gradient) != shape(x) or normed > node:
+        return None
+    if any(site(n).home != site(node).home for n in (normed, bound["rest"])):
+        return None
+    along = _call(node, _MUL, gradient, normed), bound["dims"], True
+    slope = emit(node.graph, node, aten.sum.dim_IntList, *along, val=value(rstd))
+    inner = _call(node, aten.addcmul.default, gradient, normed, slope, value=-1 / bound["width"])
+    if rest:
+        return _call(node, aten.addcmul.default, rest["carried"], inner, rstd)
+    return _call(node, _MUL, inner, rstd)
+
+
+def _activate_again(node: Node) -> Node | None:
+    """A gate's backward reads the activation's input anyway, so its result need not be kept."""
+    for gate, gradient in _both_ways(node) if calls(node, _MUL) and site(node).backward else ():
+        if not calls(gate, *_SLOPES) or site(gate) != replace(site(node), backward=False):
+            continue
+        is_read = any(calls(user, _SLOPES[gate.target]) for user in gate.args[0].users)
+        if is_read and [
+            user for user in gate.users if user.op == "output" or site(user).backward
+        ] == [node]:
+            again = emit(node.graph, node, gate.target, *gate.args, val=value(gate), **gate.kwargs)
+            return _call(node, _MUL, again, gradient)
+    return None
+
+
+def _add_to_product(node: Node) -> Node | None:
+    """Turns `a + b @ c` into `addmm`, as where the gradients of q, k and v meet."""
+    for addend, product in _both_ways(node) if calls(node, _ADD) else ():
+        is_alike = isinstance(addend, Node) and shape(addend) == shape(node)
+        if is_alike and _is_inner(product, node, aten.mm.default) and shape(product) == shape(node):
+            return None if addend is product else _call(node, _ADDMM, addend, *product.args)
+    return None
+
+
 def _halves(node: Node) -> Node | None:
     """Joins the gradients of two slices that make a whole, instead of padding and adding them."""
     halves = arguments(node) if calls(node, _ADD) else ()
@@ -156,6 +217,8 @@ def _multiply_add(node: Node) -> Node | None:
 
 _RULES: tuple[Callable[[Node], Node | None], ...] = (
     _sigmoid_gate,
+    _rms_backward,
+    _activate_again,
     _halves,
     _scale_before_expanding,
     _multiply_add,

@@ -1,8 +1,9 @@
-"""Runs a segment's heavy kernel in slices of its tokens or heads, with other work in between."""
+"""Runs a segment's heavy kernels in slices of their tokens or heads, with other work in between."""
 
+import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,7 +20,8 @@ from optimus_fx.ir.graphs import (
     symbolic_arguments,
     value,
 )
-from optimus_fx.passes.segment import Segment, segment_of
+from optimus_fx.ir.sizes import is_symbolic
+from optimus_fx.passes.segment import Segment, kernel_runs, segment_of
 from optimus_fx.torch_private import mark_impure
 
 Tensor = torch.Tensor
@@ -27,6 +29,7 @@ Span = tuple[int, int, int]
 
 _WITH_OUT = {aten.mm.default: aten.mm.out, aten.addmm.default: aten.addmm.out}
 _TILE = 128  # rows
+_USUAL_SIZE = 1024  # stands for a size that varies, in sharing a segment's units among its kernels
 
 
 @dataclass(frozen=True)
@@ -75,20 +78,57 @@ class Sliced:
         return _ProductSlice(self.kernel.target)
 
 
-def sliced(segment: Segment) -> Sliced | None:
-    """Splits a segment around its only heavy kernel, if that is a matmul or Triton's attention."""
-    if _cut not in segment.derived:
-        segment.derived[_cut] = _cut(segment)  # cached, so that its modules are reused
-    return segment.derived[_cut]
+class Piece(NamedTuple):
+    """One heavy kernel with the light ones around it, and the share of the segment that it is."""
+
+    work: Sliced | Segment  # a segment, if it cannot be cut
+    start: float
+    end: float
+
+    def units(self, count: int) -> tuple[int, int]:
+        return round(self.start * count), round(self.end * count)
+
+    def part_of(self, span: Span) -> Span | None:
+        """Returns the piece's own span within its segment's, or None if it has no work there."""
+        first, last, count = span
+        start, end = self.units(count)
+        if start == end or isinstance(self.work, Segment):
+            return (0, 1, 1) if first <= start < last or start == last == count else None
+        first, last = max(first, start), min(last, end)
+        return (first - start, last - start, end - start) if first < last else None
 
 
-def _cut(segment: Segment) -> Sliced | None:
-    heavy = [index for index, node in enumerate(segment.nodes) if flops(node)]
-    if len(heavy) != 1 or not _can_slice(kernel := segment.nodes[heavy[0]]):
-        return None
-    pieces = segment.nodes[: heavy[0]], segment.nodes[heavy[0] + 1 :]
-    before, after = (segment_of(segment.phase, own) if own else None for own in pieces)
-    return Sliced(before, kernel, after)
+def pieces(segment: Segment) -> list[Piece]:
+    """Splits a segment by its heavy kernels. Returns [] unless one of them can be sliced."""
+    if Piece not in segment.derived:  # cached, so that its modules are reused
+        segment.derived[Piece] = _pieces(segment)
+    return segment.derived[Piece]
+
+
+def _pieces(segment: Segment) -> list[Piece]:
+    heavy = [node for node in segment.nodes if flops(node)]
+    if not any(map(_can_slice, heavy)):
+        return []
+    runs = kernel_runs(list(segment.nodes))
+    runs[len(heavy) - 1 :] = [list(itertools.chain(*runs[len(heavy) - 1 :]))]
+    works: list[Sliced | Segment] = []
+    for kernel, run in zip(heavy, runs, strict=True):
+        around = run[: run.index(kernel)], run[run.index(kernel) + 1 :]
+        if _can_slice(kernel):
+            before, after = (segment_of(segment.phase, own) if own else None for own in around)
+            works.append(Sliced(before, kernel, after))
+        else:
+            works.append(segment_of(segment.phase, run))
+    edges = [0.0, *itertools.accumulate(map(_usual_flops, heavy))]
+    shares = itertools.pairwise(edge / edges[-1] for edge in edges)
+    return [Piece(work, *share) for work, share in zip(works, shares, strict=True)]
+
+
+def _usual_flops(kernel: Node) -> float:
+    work = flops(kernel)
+    if is_symbolic(work):
+        work = work.xreplace(dict.fromkeys(work.free_symbols, _USUAL_SIZE))
+    return max(float(work), 1.0)
 
 
 def _can_slice(kernel: Node) -> bool:
@@ -96,8 +136,7 @@ def _can_slice(kernel: Node) -> bool:
         return False
     if is_triton(kernel) or is_accumulation(kernel):
         return True
-    has_row_bias = kernel_name(kernel) == "addmm" and len(shape(kernel.args[0])) > 1
-    return kernel.target in _WITH_OUT and not kernel.kwargs and not has_row_bias
+    return kernel.target in _WITH_OUT and not kernel.kwargs
 
 
 class _ProductSlice(nn.Module):
@@ -110,6 +149,7 @@ class _ProductSlice(nn.Module):
     def forward(self, span: Span, result: Tensor | None, *operands: Tensor) -> Tensor:
         *bias, left, right = operands
         rows = bounds(len(left), span)
+        bias = [x.expand(len(left), -1)[rows] if x.dim() > 1 else x for x in bias]
         result = left.new_empty(len(left), right.shape[1]) if result is None else result
         _WITH_OUT[self._kernel](*bias, left[rows], right, out=result[rows])
         return result

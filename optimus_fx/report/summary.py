@@ -10,6 +10,7 @@ from optimus_fx.ir.graphs import joined, origin
 from optimus_fx.ir.grid import LLM
 from optimus_fx.report.bubbles import bubble_table, schedule_name
 from optimus_fx.report.kernels import lowered_share, nodes_of
+from optimus_fx.report.skipped import obstacles, skipped_table
 from optimus_fx.schedule.bound import lower_bound
 from optimus_fx.words import in_bytes, shortened, spans_of
 
@@ -27,7 +28,8 @@ def summary(step: CompiledStep, rank: int | None) -> str:
         f"{lower_bound(timeline.passes) * 1e3:,.1f} ms). Peak memory a rank: {in_bytes(peak)}.\n"
         f"Times are simulated, from {step.costs.basis}."
     )
-    tables = _parts(step), _stages(step, rank), bubble_table(timeline, pp_ranks, rank)
+    bubbles = bubble_table(timeline, pp_ranks, rank)
+    tables = _parts(step), _stages(step, rank), skipped_table(step), bubbles
     return "\n\n".join(filter(None, [heading, *tables, _notes(step), step.ranking]))
 
 
@@ -86,6 +88,7 @@ def _notes(step: CompiledStep) -> str:
     for reason, (first, *others) in opaque.items():
         who = f"{first} and {len(others)} more are" if others else f"{first} is"
         notes.append(f"{who} opaque, and so not sharded or sliced: {reason}.")
+    notes += obstacles(step)
     for module in step.inlined:
         notes.append(f"No template, so it is recorded operator by operator, for {module}.")
     if step.actual_work is not None:

@@ -147,8 +147,8 @@ class Engine:
         step = pending.step if agreed.is_compiled else self._compile(pending, backward)
         assert step is not None
         self.store.refresh()
-        records, lookups = pending.records, pending.lookups
-        prepared = Prepared(step, records, lookups, agreed, pending.is_idle, backward, waited)
+        microbatches = pending.records, pending.lookups, pending.places
+        prepared = Prepared(step, *microbatches, agreed, pending.is_idle, backward, waited)
         if self._launched.matters and not agreed.is_compiled:
             world.agree(lambda: None if self._launched.are_all_in(step) else self.dry_run(prepared))
             self._launched.add(step)
@@ -259,7 +259,10 @@ class Engine:
         """Collective. Times a dry run, whose kernels are whole and meet no communication."""
         world, timeline = self.world, prepared.step.timeline
         links = Links(*(replace(link, slowdown=0.0) for link in vars(timeline.work.links).values()))
-        whole = retime(replace(timeline.work, links=links), replace(timeline.policy, slices=False))
+        whole = retime(
+            replace(timeline.work, links=links),
+            replace(timeline.policy, slices=False, slices_passes=False),
+        )
         step = prepared.step.rescheduled(whole)
 
         def measure() -> Totals:

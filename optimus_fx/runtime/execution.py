@@ -34,6 +34,7 @@ class Prepared:
     step: CompiledStep
     records: list[Record]
     lookups: list[Lookup]
+    places: list[tuple[int, int]]  # each microbatch's replica and index, from before any move
     agreed: Agreement
     is_idle: bool  # the replica has no data, and runs only to keep in step
     backward: bool
@@ -92,7 +93,6 @@ class Executor:
         def scalar(number: float) -> Tensor:
             return torch.full((), number, dtype=torch.float64, device=device)
 
-        stream = agreed.seed, steps_run, self._world.rank // prepared.step.layout.llm.size
         for index, record in enumerate(prepared.records):
             trace = prepared.step.microbatches[index].analysis.trace
             tensors = {**trace.inputs(record), **prepared.lookups[index].features}
@@ -108,7 +108,7 @@ class Executor:
                     SIZES.name: prepared.step.sizes[index],
                     KEPT.name: kept[index],
                     REACHED.name: reached,
-                    SEED.name: hash((*stream, index)),
+                    SEED.name: hash((agreed.seed, steps_run, *prepared.places[index])),
                 },
             }
 

@@ -7,17 +7,19 @@ again, exchanging full reports. No stage computes twice: each keeps its result o
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from optimus_fx.capture.batch import Microbatch
+from optimus_fx.capture.batch import Home, Microbatch
 from optimus_fx.capture.record import Record
 from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.compiler import Compiler
 from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.runtime.balance import Load, load_of, trade
 from optimus_fx.runtime.features import FeatureCache, Lookup
 from optimus_fx.runtime.ranks import agreement
 from optimus_fx.runtime.ranks.agreement import Agreement, Report, Start
@@ -39,10 +41,16 @@ class Context(NamedTuple):
     launched: LaunchedKernels
     steps_run: int
 
-    def record(self, microbatches: list[Microbatch], backward: bool, is_dry: bool) -> StepRecords:
+    def record(
+        self,
+        microbatches: list[Microbatch],
+        backward: bool,
+        is_dry: bool,
+        known: Sequence[Record] = (),
+    ) -> StepRecords:
         self.store.relink()
         host, ranks = self.compiler.host, (self.world, self.replica)
-        return StepRecords(host, microbatches, backward, is_dry, self.steps_run, *ranks)
+        return StepRecords(host, microbatches, backward, is_dry, self.steps_run, *ranks, known)
 
     def note_frozen_weights(self) -> bool:
         """Shows the cache the frozen weights. Returns whether its features are stale."""
@@ -83,6 +91,8 @@ class Preparation:
         self._context, self._mode, self._changes = context, mode, context.store.take_changes()
         self._cut, self._start, self._report = map(once, (cut, self._new_start, self._new_report))
         self._microbatches: list[Microbatch] = []
+        self._kept: list[Record] = []  # from before microbatches were traded
+        self._loads: list[Load] = []
         self.is_idle = False  # whether the microbatches are borrowed from another replica
         self.records: list[Record] = []
         self.traced: list[TracedMicrobatch] = []
@@ -92,9 +102,31 @@ class Preparation:
     def agree(self) -> Agreement | None:
         """Collective. Returns None if a dict has been cut, and that would change the loss."""
         try:
-            return self._agree_by_polls() or self._agree_in_full()
+            agreed = self._agree_by_polls() or self._agree_in_full()
+            if agreed and agreed.is_uneven:
+                self._balance()
+                agreed = self._agree_by_polls() or self._agree_in_full()
+            return agreed
         finally:
             del self._start, self._report  # they refer back here, and would keep the batch alive
+
+    def _balance(self) -> None:
+        """Collective. Trades microbatches with other replicas. The rest keep their records."""
+        world, size, given = self._context.world, len(self._context.replica), self._microbatches
+        seeds = [record.seed for record in self.records]
+        stay, arrived = trade(world, size, given, self._loads, seeds)
+        if arrived or len(stay) < len(given):
+            homes = [Home(world.rank // size, index, seeds[index]) for index in stay]
+            kept = [replace(given[home.place], home=home) for home in homes]
+            self._cut, self._kept = lambda: kept + arrived, [self.records[index] for index in stay]
+            self._start, self._report = map(once, (self._new_start, self._new_report))
+            self.records = []
+
+    @property
+    def places(self) -> list[tuple[int, int]]:
+        """The replica that was given each microbatch, and its place there, which seed it."""
+        own = self._context.world.rank // len(self._context.replica)
+        return [x.home[:2] if x.home else (own, at) for at, x in enumerate(self._microbatches)]
 
     def _agree_by_polls(self) -> Agreement | None:
         world, replica = self._context.world, self._context.replica
@@ -112,7 +144,7 @@ class Preparation:
             self.records = self._shares.gathered()
             with contextlib.suppress(Exception):
                 report = self._report()
-        return agreement.by_poll(world, report, self._changes, world.rank == replica[0])
+        return agreement.by_poll(world, report, self._changes, replica)
 
     def _agree_in_full(self) -> Agreement | None:
         world, replica, features = (
@@ -137,7 +169,7 @@ class Preparation:
 
     def _new_start(self) -> Start:
         context, mode = self._context, self._mode
-        self._shares = context.record(self._microbatches, mode.backward, mode.is_dry)
+        self._shares = context.record(self._microbatches, mode.backward, mode.is_dry, self._kept)
         if len(context.replica) == 1:
             return Start([])
         checksums = [microbatch.checksums() for microbatch in self._microbatches]
@@ -158,7 +190,10 @@ class Preparation:
             training=bytes(module.training for module in model.modules()),
             counts=[] if self.is_idle else [pooling.counts for pooling in poolings],
             single_only=next(filter(None, (pooling.obstacle for pooling in poolings)), None),
-            must_not_cut=self._microbatches[0].is_cut and not all(x.may_cut for x in poolings),
+            must_not_cut=any(
+                x.is_cut and not y.may_cut
+                for x, y in zip(self._microbatches, poolings, strict=True)
+            ),
             gradients=bytes(name in reached for name in store.parameters),
             may_reach_more=any(not reached >= trace.gradients for trace in traces),
             loss_dtype=traces[0].loss_dtype,
@@ -166,7 +201,19 @@ class Preparation:
             is_compiled=self.step is not None and launched.are_all_in(self.step),
             has_stale_features=self._context.note_frozen_weights(),
             is_profiled=mode.profile,
+            milliseconds=self._weigh(),
         )
+
+    def _weigh(self) -> int | None:
+        """Notes each microbatch's load. Returns their sum, or None if they must stay here: a cache
+        or a counter in `forward` belongs to its replica."""
+        _, world, replica, compiler, _, features, _, _ = self._context
+        must_stay = self.is_idle or self._mode.is_dry or compiler.host.is_stateful
+        if must_stay or features is not None or len(replica) == world.size:
+            return None
+        seconds = (compiler.seconds(traced) / len(replica) for traced in self.traced)
+        self._loads = list(map(load_of, self._microbatches, seconds))
+        return round(1e3 * sum(load.seconds for load in self._loads))
 
     def _look_up(self, traced: TracedMicrobatch, record: Record) -> Lookup:
         if (features := self._context.features) is None:

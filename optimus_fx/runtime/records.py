@@ -23,13 +23,17 @@ class StepRecords:
         step: int,
         world: World,
         replica: tuple[int, ...],
+        known: Sequence[Record] = (),
     ) -> None:
-        """Records this rank's share. In a replica of several ranks, it traces nothing yet."""
+        """Records this rank's share of those after the `known` ones. In a replica of several ranks,
+        it traces nothing yet."""
         self._host, self._microbatches, self._backward = host, microbatches, backward
         self._world, self._replica, self._is_dry, self._step = world, replica, is_dry, step
-        self._records: dict[int, Record] = {}
+        self._records = dict(enumerate(known))
         self.unknown: set[int] = set()  # new microbatches, which the whole replica must trace
-        share = range(replica.index(world.rank), len(microbatches), len(replica))
+        self._share = share = range(len(known), len(microbatches))[
+            replica.index(world.rank) :: len(replica)
+        ]
         if host.is_stateful and len(replica) > 1:
             self.unknown.update(range(len(microbatches)))
         elif share:
@@ -39,7 +43,8 @@ class StepRecords:
         with self._host.recording(self._backward, self._is_dry) as record:
             for index in indices:
                 stream = seeds[index % len(seeds)], self._step, self._replica[0], index
-                seed = hash(stream) % 2**63
+                home = self._microbatches[index].home
+                seed = home.seed if home else hash(stream) % 2**63
                 recorded = record(self._microbatches[index], seed, may_trace)
                 if recorded is None:
                     self.unknown.add(index)
@@ -53,15 +58,9 @@ class StepRecords:
     def gathered(self) -> list[Record]:
         """Collective in a replica. Takes each record from one rank, so set order cannot matter."""
         replica, batches = self._replica, [own.tensors for own in self._microbatches]
-        place = replica.index(self._world.rank)
-        if len(replica) == 1:
-            return [self._records[index] for index in range(len(batches))]
-        share = range(place, len(batches), len(replica))
-        packed = {index: self._records[index].packed(batches[index]) for index in share}
-        of_ranks = self._world.gather(packed, replica)
-        return [
-            self._records[index]
-            if index in share
-            else of_ranks[index % len(replica)][index].unpacked(batch)
-            for index, batch in enumerate(batches)
-        ]
+        if len(replica) > 1:
+            packed = {index: self._records[index].packed(batches[index]) for index in self._share}
+            for sent in self._world.gather(packed, replica):
+                others = sent.keys() - packed.keys()
+                self._records |= {at: sent[at].unpacked(batches[at]) for at in others}
+        return [self._records[index] for index in range(len(batches))]

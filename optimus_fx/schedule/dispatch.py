@@ -127,9 +127,9 @@ class Dispatcher:
         for cursor in rank.llm_passes[:_OPEN_PASSES] if self._policy.llm_runs_ahead else ():
             if cursor.ready > now:
                 wake = min(wake, cursor.ready)
-            elif rank.may_run_ahead(cursor) and self._fitting_units(cursor, gap):
+            elif rank.may_run_ahead(cursor) and (units := self._fitting_units(cursor, gap)):
                 rank.run_ahead(cursor)
-                return self._compute(rank, cursor, now)
+                return self._compute(rank, cursor, now, units)
         # Weight gradients come last, since they can be saved for a wait that nothing else fills.
         if wgrad and (units := self._fitting_units(wgrad, gap)):
             return self._compute(rank, wgrad, now, units)
@@ -144,8 +144,12 @@ class Dispatcher:
         kernel = cursor.instructions[cursor.position]
         units = kernel.slicing.units - cursor.units_done
         unit = kernel.seconds / kernel.slicing.units
-        if self._policy.slices and unit:
+        is_pass = cursor.is_llm and not cursor.is_deferred
+        if unit and (self._policy.slices_passes if is_pass else self._policy.slices):
             units = max(round(min((gap - kernel.slicing.overhead) / unit, units)), 1)
+            for start, end in kernel.slicing.uncut:
+                if start < cursor.units_done + units < end:
+                    units = end - cursor.units_done
         return units if units * unit <= gap * self._policy.max_overrun else 0
 
     def _start_reductions(self, now: float) -> None:

@@ -37,7 +37,8 @@ class Policy:
         this many times what the fullest rank needs anyway. With None they are never deferred.
     llm_runs_ahead: whether later passes of the LLM may fill a bubble too, within the same budget.
     max_overrun: a kernel goes into a bubble of known length if at most this many times as long.
-    slices: whether a longer kernel is cut to fit.
+    slices: whether a longer kernel of an encoder or a weight gradient is cut to fit.
+    slices_passes: whether those of an LLM pass that runs ahead are cut too.
     is_zero_bubble: whether the warm-up and the budget are those of the zero-bubble schedule.
     """
 
@@ -50,6 +51,7 @@ class Policy:
     llm_runs_ahead: bool = False
     max_overrun: float = 2.0
     slices: bool = False
+    slices_passes: bool = False
     is_zero_bubble: bool = False
 
     @property

@@ -128,7 +128,13 @@ class _Search:
             if fill == "fine" and not is_zero_bubble:
                 usual = replace(usual, extra_warm_up=self._least_warm_up)
         if fill == "full":
-            usual = replace(usual, llm_runs_ahead=True, max_overrun=math.inf, slices=True)
+            usual = replace(
+                usual,
+                llm_runs_ahead=True,
+                max_overrun=math.inf,
+                slices=True,
+                slices_passes=llm.tp > 1,
+            )
         usual = replace(usual, is_zero_bubble=is_zero_bubble)
 
         tried = [replace(self._like, shares=shares) if self._like else usual]
@@ -179,7 +185,7 @@ class _Search:
         if fill == "full" and len(self._work.microbatches) < 2 * llm.pp:
             yield {"max_overrun": 2.0}  # the chain of passes decides, so fillers must not delay it
         if fill == "full":
-            yield {"slices": False}
+            yield from ({"slices": False}, {"slices_passes": False})
             yield from (*_each("activation_budget", 1.5, 1.0), {"llm_runs_ahead": False})
         if policy.is_bounded:
             yield from _each("max_overrun", math.inf, 2.0, 1.0)

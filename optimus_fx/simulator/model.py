@@ -120,7 +120,7 @@ class TracedJob:
         self._llm, self._encoders, cpu = llm, dict(encoders), torch.device("cpu")
         with torch.device("meta"):
             model = JobModel(llm, list(self._encoders.values()), checkpoints_scores).bfloat16()
-        self._host = HostPass(model, cpu, torch.bfloat16)
+        self._host = HostPass(model, cpu, torch.bfloat16, packing=None)
         self._traces = TraceCache(self._host, cpu)
         self._trace = functools.cache(self._new_trace)
 
@@ -129,7 +129,9 @@ class TracedJob:
         analysis, of_two, of_three = self._trace(is_brief)
         # Each size is fixed or grows with the samples, so two records give it for any number.
         pairs = zip(of_two, of_three, strict=True)
-        return TracedMicrobatch(analysis, tuple(a + (b - a) * (samples - 2) for a, b in pairs))
+        return TracedMicrobatch(
+            analysis, tuple(a + (b - a) * (samples - TRACED_SAMPLES[0]) for a, b in pairs)
+        )
 
     def _new_trace(self, is_brief: bool) -> tuple[Analysis, Sizes, Sizes]:
         with self._host.recording(backward=True, is_dry=True) as record, collector_paused():

@@ -72,7 +72,7 @@ def test_sliced_kernels_match_eager(kernels, monkeypatch):
     compiled = check_plan(Plain(), plan, steps_of(plain_microbatch, 6, steps=1))[0]
     actions = (node.meta.get("action") for node in compiled.graph_module.graph.nodes)
     sliced = {(a.task.is_llm, a.task.phase) for a in actions if a and a.task.is_slice}
-    assert sliced == {(False, "F"), (False, "B"), (False, "W"), (True, "W")}
+    assert sliced == {(is_llm, phase) for is_llm in (False, True) for phase in "FBW"}
     assert "(1/4)" in compiled.table(part="encoder")
     cut = {name for name, _ in compiled.graph_module.named_children()}
     by_heads = {"slice_of_triton_attention", "slice_of_triton_attention_backward"}

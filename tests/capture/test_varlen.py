@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from optimus_fx.capture import varlen
+from optimus_fx.capture import varlen, window_kernels
 from optimus_fx.capture.varlen import VARLEN_ATTENTION, VARLEN_ATTENTION_BACKWARD, window_bounds
 from optimus_fx.torch_private import autograd_bookkeeping
 
@@ -124,10 +124,11 @@ def test_tensors_that_do_not_fit_are_refused():
             VARLEN_ATTENTION(*inputs, SCALE, False)
 
 
-def test_the_cuda_path_fits_the_shapes_of_its_kernels():
+@pytest.mark.parametrize("kernels", [window_kernels.CUDA, window_kernels.FLASH])
+def test_the_cuda_path_fits_the_shapes_of_its_kernels(kernels):
     query, key, value, gradient, _ = (x.to("meta") for x in problem([37], key_heads=2))
-    out, logs = varlen._cuda(query, key, value, SCALE, True)
-    gradients = varlen._cuda_backward(gradient, query, key, value, out, logs, SCALE, True)
+    out, logs = kernels.forward(query, key, value, SCALE, True, None)
+    gradients = kernels.backward(gradient, query, key, value, out, logs, SCALE, True, None)
     assert logs.shape == (1, 4, 37)
     assert [x.shape for x in (out, *gradients)] == [x.shape for x in (query, query, key, value)]
 
@@ -170,12 +171,13 @@ def test_one_trace_serves_all_windows():
 
 
 def test_a_call_imports_neither_dynamo_nor_triton():
-    code = f"""
-import runpy, sys, torch
-attention = runpy.run_path({varlen.__file__!r})
+    code = """
+import sys, torch
+from optimus_fx.capture.varlen import VARLEN_ATTENTION
+loaded = set(sys.modules)
 x = torch.ones(1, 1, 2, 8, requires_grad=True)
-attention["VARLEN_ATTENTION"](x, x, x, torch.tensor([0, 2]), 1.0, False)[0].sum().backward()
-assert "torch._dynamo" not in sys.modules and "triton" not in sys.modules
+VARLEN_ATTENTION(x, x, x, torch.tensor([0, 2]), 1.0, False)[0].sum().backward()
+assert not {"torch._dynamo", "triton"} & (set(sys.modules) - loaded)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -1,11 +1,14 @@
 """The cases that need the fake device. Each is a function of the shim that asserts."""
 
+import contextlib
 import functools
 import json
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
+import decoders
 import torch
 import torch.nn.functional as F
 import varied
@@ -41,6 +44,11 @@ FLASH, EFFICIENT, CUDNN = (
 SEEDS = {"right": 0, "left": 1, "none": 2}  # that give `varied`'s batches this padding
 
 
+def all_tokens():
+    """Layers keep their dead tokens, as those do that cannot be packed."""
+    return mock.patch("optimus_fx.compiler.compiler.packing_of", return_value=None)
+
+
 def case(function):
     CASES[function.__name__] = function
     return function
@@ -70,7 +78,8 @@ def checked(model, batches, tp=1, pp=1, index=0, dtype=BF16, kernels="aten", **o
         run_checked(body, sizes, constants, device)
     for node in filter(is_attention, compiled.nodes):
         # Attention reads its windows from the host's copy, which only an input has.
-        assert "varlen" not in kernel_name(node) or is_source(named(node)["bounds"], "batch")
+        windows = named(node).get("bounds") or named(node).get("windows")
+        assert windows is None or is_source(windows, "batch")
     if exceptions := untraced(compiled.compiler):
         on_cpu = Compiler(model, compiled.step.plan, torch.device("cpu"), pp * tp, False)
         record(on_cpu, batches)
@@ -176,7 +185,7 @@ def small_llava(**options):
 @case
 def padding_is_one_row_of_keys_in_one_template_for_all_lengths(shim):
     batches = [microbatch(0, length=length, images=False, padded=True) for length in (13, 16, 21)]
-    with pretending(shim, "h100"):
+    with pretending(shim, "h100"), all_tokens():
         compiled = checked(small_llava(), batches, tp=2)
     assert len(compiled.compiler.host.library.templates) == 1
     assert len(set(compiled.step.lowered)) == 1
@@ -185,6 +194,16 @@ def padding_is_one_row_of_keys_in_one_template_for_all_lengths(shim):
     for given in map(named, (forward, backward)):
         assert given["is_causal"] and shape(given["attn_bias"])[1:3] == (1, 1)
         assert shape(given["query"])[1] == 2
+
+
+@case
+def packed_layers_take_no_mask_and_a_wide_head_runs_in_chunks(shim):
+    batch = decoders.microbatch(0, "sliding", samples=4, length=1200, labelled=0.9, words=200)
+    with pretending(shim, "h100"):
+        compiled = checked(decoders.Decoder(vocabulary=200).float(), [batch], tp=2)
+    names = [kernel_name(node) for node in compiled.nodes]
+    assert "ranged_attention_backward" in names and not attention_of(compiled)
+    assert names.count("nll_loss_backward") == 4
 
 
 class Biased(Block):
@@ -217,7 +236,7 @@ class Inlined(Biased):
 
 
 def masked(block, kind, shim):
-    with pretending(shim, "h100"):
+    with pretending(shim, "h100"), all_tokens():
         model = Plain(senses=(), block=block, kind=kind)
         if block is Inlined:
             model.words = nn.Sequential(model.words, nn.Linear(16, 16))
@@ -292,17 +311,20 @@ def compared_by_ranks(build, batches, index):
     }
 
 
-def ranks_agree(build, make, shim):
-    with pretending(shim, "a100"):
+def ranks_agree(build, make, shim, is_packed=False):
+    with pretending(shim, "a100"), contextlib.nullcontext() if is_packed else all_tokens():
         first, second = (compared_by_ranks(build, [make(0)] * 2, index) for index in (0, 1))
     assert first["trials"]
-    assert build is not small_llava or any("device(" in key for key in first["trials"])
+    assert is_packed or build is not small_llava or any("device(" in x for x in first["trials"])
     differing = [name for name in first if first[name] != second[name]]
     assert not differing, differing
 
 
 CASES["ranks agree on LLaVA"] = functools.partial(
     ranks_agree, small_llava, functools.partial(microbatch, padded=True)
+)
+CASES["ranks agree on packed tokens"] = functools.partial(
+    CASES["ranks agree on LLaVA"], is_packed=True
 )
 CASES["ranks agree on an opaque module"] = functools.partial(
     ranks_agree, functools.partial(Plain, block=WithHostTensors), plain_microbatch

@@ -60,7 +60,7 @@ def test_a_familys_encoder_is_wholly_lowered_and_matches_eager(family):
     assert not (HEAVY | LIGHT) & set(kernels(compiled))
     assert not any(name.startswith("triton") for name in kernels(compiled, of_llm=True))
     masks = [node.args[3] for node in calls_of(compiled, "attention")]
-    assert len(masks) == 2 and all(masks) == (family in ("SmolVLM", "Qwen2-Audio"))
+    assert len(masks) == 2 and all(masks) == (family == "SmolVLM")  # it reads its padded patches
 
 
 def test_llavas_kernels_are_fused():
@@ -189,13 +189,13 @@ def test_cudas_attention_operators_are_lowered(operator):
     assert not any(kernel_name(node) == "where" for node in nodes(compiled))
 
 
-def test_causal_attention_takes_the_flash_path_with_no_mask():
+def test_causal_attention_takes_the_flash_path_with_no_mask(all_tokens):
     explained = explain(llava(), Plan(), microbatch(0))
     found = [named(node) for node in nodes(explained, of_llm=True) if is_attention(node)]
     assert len(found) == 8 and all(own["is_causal"] and not own["attn_mask"] for own in found)
 
 
-def test_a_padded_llm_builds_no_dense_mask_and_matches_eager():
+def test_a_padded_llm_builds_no_dense_mask_and_matches_eager(all_tokens):
     def make(seed):
         batch = microbatch(seed, length=11, padded=True)
         batch["attention_mask"][1, 0] = 1 - seed  # on the left, so that a query sees no key

@@ -40,7 +40,7 @@ def in_bfloat16(model, microbatches):
     return sums
 
 
-def test_gradients_are_computed_in_bfloat16_and_summed_in_float32(monkeypatch):
+def test_gradients_are_computed_in_bfloat16_and_summed_in_float32(monkeypatch, all_tokens):
     monkeypatch.setattr(lowering, "simplify", lambda graph: None)  # it rounds less often
     monkeypatch.setattr(template, "_kept", {})  # so that no layer is lowered already
     microbatches = [plain_microbatch(3 * seed) for seed in range(32)]  # equal label counts

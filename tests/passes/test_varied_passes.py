@@ -53,7 +53,7 @@ def test_the_passes_run_once_for_a_template_whatever_the_depth(passes):
     )
     for length in (10, 14):
         explain(model, plan, microbatch(0, length=length))
-        assert passes["template"] == 2
+        assert passes["template"] == 3  # the last layer, on labelled tokens, has its own
 
 
 def test_qwens_windows_run_in_triton_under_tensor_parallelism(passes):
@@ -64,7 +64,7 @@ def test_qwens_windows_run_in_triton_under_tensor_parallelism(passes):
     assert "Triton, 100.0% of FLOPs" in compiled.table()
     heads = [node.args[0].meta["val"].shape[1] for node in calls_of(compiled, "attention")]
     assert heads == [1, 1] and kernels(compiled)["triton.attention_backward"] == 2
-    assert passes["template"] == 2
+    assert passes["template"] == 3
 
 
 def test_slices_follow_the_lengths(monkeypatch):
@@ -75,7 +75,7 @@ def test_slices_follow_the_lengths(monkeypatch):
     compiled = check_plan(Plain(), Plan(llm=Parallel(tp=2), encoder=Parallel()), steps)[0]
     tasks = (task for _, task in compiled.explanation._step.actions(0))
     sliced = {(task.is_llm, task.phase) for task in tasks if task.is_slice}
-    assert sliced == {(False, "F"), (False, "B"), (False, "W"), (True, "W")}
+    assert sliced == {(is_llm, phase) for is_llm in (False, True) for phase in "FBW"}
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
@@ -85,7 +85,7 @@ def test_sequence_parallelism_divides_each_length_that_it_can(recompute, passes)
     plan = Plan(llm=Parallel(tp=2), sequence_parallel=True, recompute=recompute)
     compiled = check_plan(causal_lm(hf.LlamaConfig), plan, steps)[0]
     assert not all_reduces(compiled) and all_reduces(compiled, "tp-reduce-scatter")[True, "F"] == 4
-    assert passes["template"] == 2  # for even lengths, and for odd ones
+    assert passes["template"] == 3  # for even lengths and for odd ones, and the last layer
 
 
 @pytest.mark.parametrize(("recompute", "products"), [("selective", False), ("full", True)])

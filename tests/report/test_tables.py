@@ -52,15 +52,16 @@ def test_the_graph_module_is_what_runs():
     module, calls = compiled.graph_module, []
     for segment in module.children():
         segment.register_forward_hook(lambda *_: calls.append(None))
-    compiled.step([plain_microbatch(1), plain_microbatch(2)])
+    compiled.step([plain_microbatch(3), plain_microbatch(6)])
     assert compiled.graph_module is module
     assert len(calls) == len(module.graph.find_nodes(op="call_module"))
 
 
 def test_the_summary_fits_a_screen(explanation):
     lines = str(explanation).splitlines()
-    assert len(lines) <= 32 and max(map(len, lines)) <= 100
-    _, parts, stages, bubbles, _ = explanation.table().split("\n\n")
+    assert len(lines) <= 38 and max(map(len, lines)) <= 100
+    _, parts, stages, skipped, bubbles, _ = explanation.table().split("\n\n")
+    assert [row["part"] for row in rows(skipped)] == ["model.vision_tower", "llm", "all"]
     assert [(row["part"], row["dp"], row["pp"], row["tp"]) for row in rows(parts)] == [
         ("model.vision_tower", "8", "1", "1"),
         ("llm", "2", "2", "2"),

@@ -49,7 +49,7 @@ def test_a_profile_shows_measured_beside_predicted_and_changes_no_result(tmp_pat
     assert rows >= {"predicted, ranks 0-1", "measured, rank 3"}
 
 
-def test_mfu_counts_the_flops_that_pytorch_counts():
+def test_mfu_counts_the_flops_that_pytorch_counts(all_tokens):
     model, batch = Plain(style="softmax"), plain_microbatch(0)
     with FlopCounterMode(display=False) as counter:
         model(**batch).backward()

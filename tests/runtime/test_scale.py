@@ -55,6 +55,7 @@ def test_a_steady_clipped_step_gathers_no_object_over_the_world(llm, polls, monk
     def train(world):
         compiled = CompiledModel(small(), Plan(llm=llm), world, None)
         trained = train_compiled(compiled, steps)
+        compiled.step(steps[0][compiled.dp_rank :: compiled.dp_size])  # it recurs, so is searched
         before = sent.copy()
         compiled.step(steps[0][compiled.dp_rank :: compiled.dp_size])
         compiled.clip_grad_norm_(1.0)

@@ -44,6 +44,8 @@ def _read(node: Node) -> _Call:
     given = named(node)
     query, key, values = inputs = given["query"], given["key"], given["value"]
     mask = given.get("attn_mask") or given.get("attn_bias")
+    if "ranges" in given:
+        raise Declined("each query sees its own range of keys")
     if given.get("dropout_p"):
         raise Declined("it has dropout")
     sizes = shape(query)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from optimus_fx.ir.graphs import aten, calls, kernel_name, named, shape, site, value
-from optimus_fx.passes.lowering.patterns import match
+from optimus_fx.passes.lowering.patterns import RMS_CORRECTIONS, match
 from optimus_fx.passes.lowering.products import sums_columns
 from optimus_fx.passes.lowering.rewrite import (
     DTYPES,
@@ -29,10 +29,6 @@ from optimus_fx.triton_kernels.norm import (
 Fuses = Callable[[Node, Node], bool]  # whether an add may join this norm
 
 _INVERSE_RMS = ("rsqrt", ("add", ("mean", ("pow", "x", 2), "dims", True), "eps"))
-_RMS_SLOPE = ("mul", ("mul", ("sum", ("mul", "grad", "x"), "dims", True), -0.5), ("pow", "rstd", 3))
-# The backward of a mean expands and then divides, or in newer PyTorch divides and then expands.
-_MEAN_BACKWARDS = ("div", ("expand", _RMS_SLOPE), "width"), ("expand", ("div", _RMS_SLOPE, "width"))
-_RMS_CORRECTIONS = [("mul", spread, ("mul", "x", 2.0)) for spread in _MEAN_BACKWARDS]
 
 
 def _addends(x: Node, norm: Node, fuses: Fuses) -> tuple[Node, Node | None]:
@@ -143,7 +139,7 @@ def _written_out(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
 
 def _written_out_backward(fuses: Fuses, rewrite: Rewrite, node: Node) -> None:
     """Autograd adds two terms to x's gradient: `grad * rstd`, and a correction through the mean."""
-    matches = (match(node, ("add", "rest", correction)) for correction in _RMS_CORRECTIONS)
+    matches = (match(node, ("add", "rest", correction)) for correction in RMS_CORRECTIONS)
     bound = next(filter(None, matches), None)
     if not bound or not _is_rowwise(bound) or not are_alike(node, bound["x"], bound["grad"]):
         return

@@ -14,6 +14,12 @@ Bindings = dict[str, Any]
 
 _CONSTANTS = "new_ones", "scalar_tensor"  # their keywords are a type and a device
 
+# What autograd adds to the gradient of a written-out RMSNorm's input, beside `grad * rstd`.
+_RMS_SLOPE = ("mul", ("mul", ("sum", ("mul", "grad", "x"), "dims", True), -0.5), ("pow", "rstd", 3))
+# The backward of a mean expands and then divides, or in newer PyTorch divides and then expands.
+_MEAN_BACKWARDS = ("div", ("expand", _RMS_SLOPE), "width"), ("expand", ("div", _RMS_SLOPE, "width"))
+RMS_CORRECTIONS = [("mul", spread, ("mul", "x", 2.0)) for spread in _MEAN_BACKWARDS]
+
 
 def match(node: Node, pattern: Pattern, **known: Any) -> Bindings | None:
     return next(_matches(node, pattern, known), None)

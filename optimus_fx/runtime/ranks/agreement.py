@@ -4,7 +4,7 @@ import contextlib
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from optimus_fx.capture.loss.totals import count_totals, pooled_values
 from optimus_fx.capture.record import Count
 from optimus_fx.errors import BatchError, CaptureError, PlanError
 from optimus_fx.plan import divisors
+from optimus_fx.runtime.balance import is_uneven
 from optimus_fx.runtime.ranks.exchanges import MAX_POLLED
 from optimus_fx.runtime.ranks.world import World
 
@@ -43,6 +44,7 @@ class Report:
     is_compiled: bool
     has_stale_features: bool
     is_profiled: bool
+    milliseconds: int | None  # of its microbatches, if they may move to other replicas
 
 
 class Agreement(NamedTuple):
@@ -56,8 +58,10 @@ class Agreement(NamedTuple):
     seed: int  # rank 0's
     is_compiled: bool
     is_profiled: bool
+    is_uneven: bool  # whether moving microbatches between replicas may pay
 
 
+_FLAGS = 10  # how many of a poll's numbers come before the counts
 _MUST_AGREE = {
     "trainable": "they have different parameters frozen",
     "training": "they have different modules in training mode",
@@ -89,42 +93,45 @@ def begin_step(
         return microbatches, False
     if not any(sizes):
         raise BatchError("The batch is an empty list on every rank. Pass at least one microbatch.")
-    lender, offered = sizes.index(max(sizes)), None
-    if world.rank == lender:  # a view would be pickled with its whole storage
-        tensors = microbatches[0].tensors.items()
-        offered = microbatches[0].arguments({name: x.to("cpu", copy=True) for name, x in tensors})
+    lender = sizes.index(max(sizes))
+    offered = microbatches[0].portable() if world.rank == lender else None
     lent = world.exchange(offered, world.everyone)
     return (microbatches, False) if microbatches else ([Microbatch.of(lent[lender])], True)
 
 
 def by_poll(
-    world: World, report: Report | None, changes: Mapping[str, int], leads_replica: bool
+    world: World, report: Report | None, changes: Mapping[str, int], replica: tuple[int, ...]
 ) -> Agreement | None:
     """Collective. Agrees in one small all-reduce, or returns None if any rank's step is unusual."""
     same, numbers = b"", [1.0]
     if report and not (report.must_not_cut or report.has_stale_features or report.single_only):
         with contextlib.suppress(CaptureError):  # `of_reports` raises it on every rank
-            if len(totals := count_totals(report.counts)) <= MAX_POLLED - 7:
+            if len(totals := count_totals(report.counts)) <= MAX_POLLED - _FLAGS:
                 names = {tuple(count.name for count in counts) for counts in report.counts}
                 given = {x for counts in report.counts for x in counts if x.use == "given"}
                 flags = report.trainable, report.training, report.gradients, report.loss_dtype
                 same = repr((sorted(names), sorted(given), changes, flags)).encode()
                 numbers = [0, not report.is_compiled, report.is_profiled, report.may_reach_more]
                 numbers += divmod(report.seed if world.rank == 0 else 0, 2**32)
-                numbers += [len(report.counts), *totals] if leads_replica else []
+                load = report.milliseconds or 0
+                own = [report.milliseconds is None, load, load**2, len(report.counts), *totals]
+                numbers += own if world.rank == replica[0] else []
     sums = world.poll(same, numbers)
     if sums is None or sums[0] or report is None:
         return None
-    is_new, is_profiled, may_reach_more, seed_high, seed_low, count = map(int, sums[1:7])
+    is_new, is_profiled, may_reach_more, seed_high, seed_low = map(int, sums[1:6])
+    must_stay, *loads, count = map(int, sums[6:_FLAGS])
     return Agreement(
         microbatches=count,
-        pooled=pooled_values(report.counts, sums[7:], count),
+        pooled=pooled_values(report.counts, sums[_FLAGS:], count),
         gradients=report.gradients,
         may_reach_more=bool(may_reach_more),
         loss_dtype=report.loss_dtype,
         seed=seed_high * 2**32 + seed_low,
         is_compiled=not is_new,
         is_profiled=bool(is_profiled),
+        is_uneven=not must_stay
+        and is_uneven(world.size // len(replica), loads[0], loads[1], count),
     )
 
 
@@ -134,6 +141,7 @@ def of_reports(reports: Sequence[Report], replica: tuple[int, ...]) -> Agreement
     counts = [counts for report in reports[:: len(replica)] for counts in report.counts]
     first = sum(len(report.counts) for report in reports[: replica[0] : len(replica)])
     pooled = pooled_values(counts, count_totals(counts), len(counts))
+    loads: Any = [report.milliseconds for report in reports[:: len(replica)]]
     return Agreement(
         microbatches=len(counts),
         pooled=pooled[first : first + len(reports[replica[0]].counts)],
@@ -143,6 +151,8 @@ def of_reports(reports: Sequence[Report], replica: tuple[int, ...]) -> Agreement
         seed=reports[0].seed,
         is_compiled=all(report.is_compiled for report in reports),
         is_profiled=any(report.is_profiled for report in reports),
+        is_uneven=None not in loads
+        and is_uneven(len(loads), sum(loads), sum(x**2 for x in loads), len(counts)),
     )
 
 

@@ -128,6 +128,17 @@ class Exchanges:
         with self.watchdog.waiting(ranks):
             return self._gather_objects(item, ranks)
 
+    def all_to_all(self, items: Sequence[Any], ranks: Ranks) -> list[Any]:
+        """Sends each of the `ranks` its item, and returns those that they have for this one."""
+        group, parcels = self._groups["host", ranks], list(map(pickle.dumps, items))
+        sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8)
+        lengths = torch.tensor(list(map(len, parcels)), device="cpu")
+        with self.watchdog.waiting(ranks):
+            dist.all_to_all_single(expected := torch.empty_like(lengths), lengths, group=group)
+            received = sent.new_empty(int(expected.sum()))
+            dist.all_to_all_single(received, sent, expected.tolist(), lengths.tolist(), group)
+        return [pickle.loads(parcel.numpy().data) for parcel in received.split(expected.tolist())]
+
     def poll(self, same: bytes, numbers: Sequence[float] = ()) -> list[float] | None:
         """One small all-reduce. Returns the sums of all ranks' `numbers`, padded with zeros, or
         None if their `same` differ. Raises on every rank if they are in different calls."""

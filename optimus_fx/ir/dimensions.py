@@ -74,6 +74,11 @@ def _along_one(node: Node) -> Dimensions:
     return Dimensions([labels] * len(tensor_arguments(node)), [labels])
 
 
+def _rows(node: Node) -> Dimensions:
+    labels = _all_but(len(shape(node)), named(node)["dim"])
+    return Dimensions([labels, (None,) * len(shape(named(node)["index"]))], [labels])
+
+
 def _select(node: Node) -> Dimensions:
     labels = _all_but(len(shape(node)) + 1, arguments(node)[1])
     return Dimensions([labels], [tuple(label for label in labels if label is not None)])
@@ -136,6 +141,7 @@ _RULES: dict[str, Callable[[Node], Dimensions]] = {
         (_elementwise, "gelu gelu_backward silu silu_backward mish mish_backward"),
         (_elementwise, "leaky_relu leaky_relu_backward elu elu_backward softplus_backward"),
         (_along_one, "slice slice_backward cat _softmax _safe_softmax _softmax_backward_data"),
+        (_rows, "index_select index_select_backward"),
         (_select, "select"),
         (_select_backward, "select_backward"),
         (_permute, "permute"),

@@ -1,0 +1,222 @@
+"""Runs each line on the rows that are live, where that pays, and a wide head in chunks of them.
+
+A gather packs the rows before the first such line, and they stay packed from line to line. A line
+that has no rule gets them back in their places.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from optimus_fx.capture.decisions import Library
+from optimus_fx.capture.deferred import trains
+from optimus_fx.capture.loss.draft import Draft
+from optimus_fx.capture.packing.layers import Layers, PackedCall
+from optimus_fx.capture.packing.liveness import Demand, Liveness
+from optimus_fx.capture.packing.rows import (
+    FILLER,
+    Array,
+    Packing,
+    filled,
+    never_empty,
+    positions,
+    through,
+)
+from optimus_fx.capture.packing.rules import SUM, Read, Rule, rule_of
+from optimus_fx.capture.packing.values import Packed, Values
+from optimus_fx.capture.record import Line, Ref, Skipped, map_refs, needed_lines, refs_in
+from optimus_fx.ir.graphs import aten
+
+_WIDE = 4  # a head is chunked if its logits are more than this many times as wide as its input
+_CHUNKS = 64, 16, 4  # each number has a graph of its own, so there are few
+_REDUCTION, _IGNORED = 3, 4  # the places of a loss function's arguments
+
+
+def pack(
+    draft: Draft, lines: Sequence[Line], loss: Ref, library: Library, how: Packing, may_trace: bool
+) -> tuple[list[Line], Skipped]:
+    """Returns lines that give the same loss and gradients. Their new inputs join the draft's."""
+    lines = needed_lines(lines, loss)
+    layers = Layers(draft, library, how.multiple, may_trace)
+    spared = _without_text(draft, lines) if how.spares_encoders else set()
+    liveness, rewriter = Liveness(draft, lines, loss, layers, spared), _Rewriter(draft, how)
+    for at, line in enumerate(lines):
+        rewriter.add(line, liveness.demands.get(at))
+    rewriter.values.make_whole(loss)
+    obstacles = tuple((why, paths[-1], len(paths)) for why, paths in liveness.obstacles.items())
+    skipped = Skipped(tuple(rewriter.layers), tuple(rewriter.products.items()), obstacles)
+    return rewriter.values.lines, skipped
+
+
+def _without_text(draft: Draft, lines: Sequence[Line]) -> set[Ref]:
+    values: set[Ref] = set()
+    for line in lines:
+        refs = refs_in(line[1:3])
+        if all(x in values if x.kind == "value" else not draft.provenance(x).carries for x in refs):
+            values.update(Ref("value", key) for key in line.results)
+    return values
+
+
+class _Rewriter:
+    def __init__(self, draft: Draft, how: Packing) -> None:
+        self.values = Values(draft)
+        self.layers: list[tuple[int, ...]] = []
+        self.products: Counter[str] = Counter()
+        self._draft, self._how, self._chunks = draft, how, 0
+
+    def add(self, line: Line, demand: Demand | PackedCall | None) -> None:
+        if isinstance(demand, PackedCall):
+            return self._layer(line, demand)
+        kind = demand and demand.rule.kind
+        handlers = {"move": self._move, "loss": self._loss, "product": self._product}
+        if demand and kind != "dense" and handlers.get(str(kind), self._compute)(line, demand):
+            return None
+        values, operands = self.values, refs_in(line[1:3])
+        for ref in operands:
+            values.make_whole(ref)
+        values.lines.append(line)
+        if any(map(values.is_partial, operands)) and not (demand and demand.live.all()):
+            values.holes.update(Ref("value", key) for key in line.results)
+
+    def _layer(self, line: Line, call: PackedCall) -> None:
+        values, (refs, fixed, sizes) = self.values, line.args
+        read, given = call.template.joint(call.template.trains).inputs, []
+        for place, ref in enumerate(refs):
+            if place in call.proof.inputs:
+                ref = values.take(ref, *call.input_rows(place, self._draft.meta(ref).shape))
+            elif call.extras and place not in read and not self._trains(ref):
+                ref = call.extras[0]  # the mask is not to be sent or uploaded
+            else:
+                values.make_whole(ref)
+            given.append(ref)
+        results = [values.new() for _ in line.results]
+        keys, args = tuple(ref.key for ref in results), (given, fixed, call.sizes, call.extras)
+        values.lines.append(Line(call.template.digest, args, {}, keys, line.context))
+        self.layers.append(tuple(sizes))
+        for key, result, shape in zip(line.results, results, call.shapes, strict=True):
+            packed = Packed((result,), shape, call.results, len(call.needed))
+            values.define(Ref("value", key), packed)
+
+    def _trains(self, ref: Ref) -> bool:
+        return ref.kind != "input" and trains(self._draft.tensor(ref))
+
+    def _move(self, line: Line, demand: Demand) -> bool:
+        """Renumbers the rows of a packed operand, which stay where they are."""
+        result, base = Ref("value", line.results[0]), line.args[0]
+        packed = self.values.packed.get(base)
+        if packed is None or self._trains(result) != self._trains(base):
+            return False
+        if demand.rule.reads[0].rows is None:
+            self.values.define(result, packed)
+            return True
+        width = self._draft.meta(base).numel() // packed.length
+        rule = rule_of(self._draft, line, max(self._draft.meta(result).numel() // width, 1))
+        if rule is None or rule.kind != "move" or rule.reads[0].length != packed.length:
+            return False
+        rows = rule.reads[0].rows
+        assert rows is not None
+        places = positions(rows, packed.length)
+        if np.count_nonzero(places != FILLER) < len(rows):  # it repeats rows
+            return False
+        moved = packed._replace(ids=through(packed.ids, places), length=rule.length)
+        self.values.define(result, moved)
+        return True
+
+    def _compute(self, line: Line, demand: Demand) -> bool:
+        """Runs on the rows of a packed operand. Otherwise it gathers only to stay out of holes."""
+        values, rule = self.values, demand.rule
+        partial = [read.ref for read in rule.reads if values.is_partial(read.ref)]
+        first = values.packed.get(partial[0]) if partial else None
+        if first and (own := rule_of(self._draft, line, first.length)) and own.kind == rule.kind:
+            reads = [read for read in own.reads if values.is_partial(read.ref)]
+            if own.length == first.length and all(self._has(read, first) for read in reads):
+                self._run(line, own, first.ids, len(first.chunks), first.first_chunk)
+                return True
+        if not partial or demand.live.all():
+            return False
+        self._run(line, rule, filled(np.flatnonzero(demand.live), self._how.multiple), 1, 0)
+        return True
+
+    def _has(self, read: Read, like: Packed) -> bool:
+        packed = self.values.packed.get(read.ref)
+        is_direct = packed is not None and read.rows is None and packed.length == like.length
+        return is_direct and np.array_equal(packed.ids, like.ids)  # type: ignore[union-attr]
+
+    def _product(self, line: Line, demand: Demand) -> bool:
+        draft, rule, ids = self._draft, demand.rule, np.flatnonzero(demand.live)
+        inputs, outputs = (
+            rule.reads[0].features[0],
+            draft.meta(Ref("value", line.results[0])).shape[-1],
+        )
+        is_head = demand.is_reduced and outputs > _WIDE * inputs
+        fitting = (chunks for chunks in _CHUNKS if len(ids) >= chunks * self._how.chunk_rows)
+        chunks = next(fitting, 1) if is_head else 1
+        if chunks == 1 and len(ids) == rule.length:
+            return self._compute(line, demand)
+        passes = 1 + line.context.has_gradient * sum(map(self._trains, line.args[:2]))
+        self.products[line.context.module] += (
+            2 * passes * inputs * outputs * (rule.length - len(ids))
+        )
+        ids = filled(ids, chunks if chunks > 1 else self._how.multiple)
+        self._run(line, rule, ids, chunks, -1 - self._chunks)
+        self._chunks += chunks
+        return True
+
+    def _run(self, line: Line, rule: Rule, ids: Array, chunks: int, first_chunk: int) -> None:
+        values, result = self.values, Ref("value", line.results[0])
+        taken = {
+            ref: values.take_chunks(ref, through(ids, rows), count, features, chunks)
+            for ref, count, rows, features in rule.reads
+        }
+        made = self._in_chunks(line, rule, taken, chunks, first_chunk)
+        # No shape is equal to this one, so the first reader reshapes it.
+        values.define(result, Packed(made, [0], ids, rule.length, first_chunk))
+
+    def _in_chunks(
+        self, line: Line, rule: Rule, taken: dict[Ref, list[Ref]], chunks: int, first_chunk: int
+    ) -> tuple[Ref, ...]:
+        for ref in set(refs_in([rule.args, line.kwargs])) - taken.keys():
+            self.values.make_whole(ref)
+        results = tuple(self.values.new() for _ in range(chunks))
+        for at, result in enumerate(results):
+            args = map_refs(list(rule.args), lambda x, at=at: taken[x][at] if x in taken else x)  # type: ignore[misc]
+            context = line.context._replace(checkpoint=first_chunk - at)
+            context = context if chunks > 1 else line.context
+            self.values.lines.append(Line(line.op, args, line.kwargs, (result.key,), context))
+        return results
+
+    def _loss(self, line: Line, demand: Demand) -> bool:
+        values, rule, result = self.values, demand.rule, Ref("value", line.results[0])
+        (logits, count, counted, features), labels = rule.reads[0], rule.args[1]
+        packed = values.packed.get(logits)
+        if not values.is_partial(logits):
+            return False
+        assert counted is not None
+        if packed is None or packed.length != count:
+            ids = np.flatnonzero(never_empty(demand.live & (counted != FILLER)))
+            packed = Packed((logits,), (), filled(ids, self._how.multiple), count)
+        ids, chunks = packed.ids, len(packed.chunks)
+        given = self._draft.meta(labels).numpy().ravel()
+        own = np.split(np.where(ids == FILLER, rule.args[_IGNORED], given[ids]), chunks)
+        taken = {
+            logits: values.take_chunks(logits, ids, count, features, chunks),
+            labels: [values.input(chunk, labels) for chunk in own],
+        }
+        losses = self._in_chunks(line, rule, taken, chunks, packed.first_chunk)
+        if rule.args[_REDUCTION] == SUM:
+            values.call(
+                aten.sum.default, values.call(aten.stack.default, list(losses)), result=result
+            )
+            return True
+        # A row that was not computed takes the zero after the last one that was.
+        joined = values.call(aten.cat.default, list(losses)) if chunks > 1 else losses[0]
+        joined = values.call(aten.constant_pad_nd.default, joined, [0, 1])
+        index = values.input(positions(ids, count) % (len(ids) + 1))
+        spread, sizes = (
+            values.call(aten.index_select.default, joined, 0, index),
+            self._draft.meta(result).shape,
+        )
+        values.call(aten.reshape.default, spread, list(sizes), result=result)
+        values.holes.update(() if demand.live.all() else [result])
+        return True
