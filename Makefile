@@ -10,7 +10,7 @@ TWO_RANKS := $(TORCHRUN) --nproc-per-node 2
 ONE_THREAD := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python
 
 .PHONY: demo test test-oldest test-newest test-install test-two-hosts test-pretrained lint
-.PHONY: bench bench-data bench-fine-tuning bench-predictions bench-learning bench-memory
+.PHONY: bench bench-quick bench-data bench-fine-tuning bench-predictions bench-learning bench-memory
 .PHONY: bench-host bench-planner paper offline gpu-check
 
 demo: $(READY)
@@ -37,11 +37,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# glibc keeps freed memory, as a GPU's allocator does, so no contender is timed on page faults.
-KEEP_MEMORY := MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_MMAP_MAX_=0
-bench bench-predictions bench-learning: TWO_RANKS := env $(KEEP_MEMORY) $(TWO_RANKS)
-bench: ONE_THREAD := env $(KEEP_MEMORY) $(ONE_THREAD)
-bench: $(READY)
+FINE_TUNING := $(TWO_RANKS) -m benchmarks.runtime.fine_tuning
+bench-quick: $(READY)
+	$(FINE_TUNING) --peers ddp tuned --steps 10 --no-memory
+	$(TWO_RANKS) -m benchmarks.runtime.compare pp --peers 1f1b $(QUICKLY)
+	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.compare tp --peers megatron $(QUICKLY)
+bench-quick: QUICKLY := --fills full --rounds 6 --splits 1 --tuning-rounds 1 --no-memory
+
+bench: $(READY) bench-fine-tuning
 	$(TWO_RANKS) -m benchmarks.runtime.compare pp --rounds 13 $(ARGS)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.compare tp --rounds 13 $(ARGS)
 	$(ONE_THREAD) -m benchmarks.runtime.compare one-rank $(ARGS)
@@ -55,16 +58,17 @@ bench: $(READY)
 		$(TWO_RANKS) -m benchmarks.runtime.compare smolvlm --peers $$peer --rounds 5 $(ARGS) || exit; \
 	done
 
-# Batches that never repeat are measured with glibc's defaults, as a user would run them.
 bench-fine-tuning: $(READY)
-	$(TWO_RANKS) -m benchmarks.runtime.fine_tuning $(ARGS)
+	$(FINE_TUNING) --peers ddp tuned --steps 24
+	$(FINE_TUNING) --sources --steps 12 --no-memory
+	benchmarks/slow_loopback.sh $(FINE_TUNING) --peers tp --layouts TP=2 --steps 12
+	$(FINE_TUNING) --job smolvlm --samples 8 --steps 12 --no-memory
 
-bench-data: bench-fine-tuning
-	$(TWO_RANKS) -m benchmarks.runtime.mixed_images --tile 128
+bench-data: $(READY)
 	$(TWO_RANKS) -m benchmarks.runtime.varied_memory
 	$(ONE_THREAD) -m benchmarks.capture.varlen
-	$(KEEP_MEMORY) $(TWO_RANKS) -m benchmarks.runtime.batch_aware skew
-	$(KEEP_MEMORY) $(TWO_RANKS) -m benchmarks.runtime.batch_aware second-epoch
+	$(TWO_RANKS) -m benchmarks.runtime.batch_aware skew
+	$(TWO_RANKS) -m benchmarks.runtime.batch_aware second-epoch
 
 bench-predictions: $(READY)
 	$(TWO_RANKS) -m benchmarks.simulator.predictions pp

@@ -48,6 +48,7 @@ def explain(
     with compiler.host.recording(backward=True, is_dry=True) as record:
         records = {id(x): record(x, 0, True) for x in dict.fromkeys(microbatches)}
     traced = compiler.trace([records[id(x)] for x in microbatches])  # type: ignore[misc]
+    traced = [traced[index] for index in compiler.running_order(traced)]
     if plan.llm is None:
         compiler.choose_llm(traced, divisors(world_size), peers)
     while (layout := compiler.grown_layout(traced, peers)) is not None:

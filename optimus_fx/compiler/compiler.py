@@ -22,7 +22,7 @@ from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.estimates import estimated_seconds
 from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
 from optimus_fx.compiler.lowering import Target, lower, lowering_key, packing_of, tries_kernels
-from optimus_fx.compiler.orders import Key, Order, Orders, StepSizes
+from optimus_fx.compiler.orders import Key, Order, Orders, StepSizes, is_large
 from optimus_fx.compiler.planning import choose_llm, empty_layout, plan_layout
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.compiler.workload import work_of
@@ -151,6 +151,17 @@ class Compiler:
     def seconds(self, traced: TracedMicrobatch) -> float:
         """Estimates a microbatch's time on one rank, by formulas that all ranks share."""
         return estimated_seconds(traced, self._costs.hardware)
+
+    def running_order(self, microbatches: Sequence[TracedMicrobatch]) -> list[int]:
+        """Returns their indices. A large step is sorted by kind and cost, so that it is like the
+        steps before, and can reuse their order of work."""
+
+        def kind_and_cost(index: int) -> tuple[object, ...]:
+            traced = microbatches[index]
+            return len(traced.analysis.part_of), sorted(traced.cached), self.seconds(traced)
+
+        indices = list(range(len(microbatches)))
+        return sorted(indices, key=kind_and_cost) if is_large(microbatches) else indices
 
     def choose_llm(
         self, microbatches: Sequence[TracedMicrobatch], sizes: Collection[int], peers: Peers

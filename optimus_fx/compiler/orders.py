@@ -1,11 +1,13 @@
 """Keeps the orders of earlier steps for reuse. An order of work is correct at any sizes."""
 
+import math
+import operator
 from collections.abc import Sequence
-from itertools import starmap
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.costing import CostSummary
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.ir.sizes import Sizes
@@ -17,6 +19,9 @@ StepSizes = tuple[Sizes, ...]  # of each microbatch
 MAX_ORDERS = 32
 _SEARCHES = 2  # steps that get a full search at first; later, only recurring steps do
 _TOLERANCE = 0.1  # the share by which a microbatch's costs may move before it needs a new order
+# Scheduling so many layer calls takes the host about a second, and an old order loses less.
+_LARGE_STEP = 256
+_LARGE_TOLERANCE = 0.3  # the share by which the costs of all its microbatches together may move
 
 
 class Order(NamedTuple):
@@ -55,7 +60,7 @@ class Orders:
             grown = (
                 size * growth if "activations" in name else size for name, size in peak.items()
             )
-            if sum(grown) <= memory_limit and (not has_bubbles or all(starmap(_is_close, pairs))):
+            if sum(grown) <= memory_limit and (not has_bubbles or _are_close(pairs, order)):
                 return order
         return None
 
@@ -83,6 +88,13 @@ def _growth(new: CostSummary, old: CostSummary) -> float:
     return max(now / then for now, then in zip(new.nbytes, old.nbytes, strict=True) if then)
 
 
-def _is_close(new: CostSummary, old: CostSummary) -> bool:
-    moved = sum(abs(now - then) for now, then in zip(new.seconds, old.seconds, strict=True))
-    return moved <= _TOLERANCE * sum(old.seconds)
+def _are_close(pairs: list[tuple[CostSummary, CostSummary]], order: Order) -> bool:
+    moved = [math.fsum(map(abs, map(operator.sub, new.seconds, old.seconds))) for new, old in pairs]
+    totals = [sum(old.seconds) for _, old in pairs]
+    if is_large(order.step.microbatches):
+        return sum(moved) <= _LARGE_TOLERANCE * sum(totals)
+    return all(change <= _TOLERANCE * total for change, total in zip(moved, totals, strict=True))
+
+
+def is_large(microbatches: Sequence[TracedMicrobatch]) -> bool:
+    return sum(len(traced.analysis.trace.layers) for traced in microbatches) >= _LARGE_STEP

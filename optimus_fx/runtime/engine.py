@@ -147,8 +147,7 @@ class Engine:
         step = pending.step if agreed.is_compiled else self._compile(pending, backward)
         assert step is not None
         self.store.refresh()
-        microbatches = pending.records, pending.lookups, pending.places
-        prepared = Prepared(step, *microbatches, agreed, pending.is_idle, backward, waited)
+        prepared = pending.prepared(step, agreed, waited)
         if self._launched.matters and not agreed.is_compiled:
             world.agree(lambda: None if self._launched.are_all_in(step) else self.dry_run(prepared))
             self._launched.add(step)

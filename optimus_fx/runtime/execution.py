@@ -17,6 +17,7 @@ from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.passes.features import KEPT
 from optimus_fx.passes.segment import SEED, SIZES
 from optimus_fx.runtime.features import Lookup
+from optimus_fx.runtime.heap import Heap
 from optimus_fx.runtime.ranks.agreement import Agreement
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.stopwatch import Stopwatch
@@ -25,6 +26,7 @@ from optimus_fx.runtime.weights.parameters import ParameterStore
 from optimus_fx.torch_private import autograd_bookkeeping
 
 Tensor = torch.Tensor
+_OF_A_STEP = "activations", "gradients"
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,16 @@ class Results(NamedTuple):
 class Executor:
     def __init__(self, model: nn.Module, store: ParameterStore, world: World) -> None:
         self._model, self._store, self._world = model, store, world
-        self._uploader = Uploader(world.device)
+        self._uploader, self._heap = Uploader(world.device), Heap()
 
     def run(
         self, prepared: Prepared, transport: Any, steps_run: int, stopwatch: Stopwatch | None
     ) -> Results:
         store = self._store
         store.publish_masters()
+        if self._world.device.type == "cpu":
+            peak = prepared.step.order.fullest.at_peak.items()
+            self._heap.keep(sum(size for name, size in peak if name.endswith(_OF_A_STEP)))
         flats, gradients = store.zero_gradients() if prepared.backward else ({}, {})
         state = {
             "parameter": store.weights,

@@ -20,6 +20,7 @@ from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.compiler import Compiler
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.runtime.balance import Load, load_of, trade
+from optimus_fx.runtime.execution import Prepared
 from optimus_fx.runtime.features import FeatureCache, Lookup
 from optimus_fx.runtime.ranks import agreement
 from optimus_fx.runtime.ranks.agreement import Agreement, Report, Start
@@ -95,7 +96,8 @@ class Preparation:
         self._loads: list[Load] = []
         self.is_idle = False  # whether the microbatches are borrowed from another replica
         self.records: list[Record] = []
-        self.traced: list[TracedMicrobatch] = []
+        self._order: list[int] = []  # in which the microbatches run
+        self.traced: list[TracedMicrobatch] = []  # in that order
         self.lookups: list[Lookup] = []
         self.step: CompiledStep | None = None  # if an earlier step's order serves
 
@@ -122,11 +124,17 @@ class Preparation:
             self._start, self._report = map(once, (self._new_start, self._new_report))
             self.records = []
 
-    @property
-    def places(self) -> list[tuple[int, int]]:
-        """The replica that was given each microbatch, and its place there, which seed it."""
+    def prepared(self, step: CompiledStep, agreed: Agreement, waited: float) -> Prepared:
+        """Returns what the step needs of each microbatch, in the order in which they run."""
         own = self._context.world.rank // len(self._context.replica)
-        return [x.home[:2] if x.home else (own, at) for at, x in enumerate(self._microbatches)]
+        places = [x.home[:2] if x.home else (own, at) for at, x in enumerate(self._microbatches)]
+
+        def ordered(items: list[Any]) -> list[Any]:
+            return [items[index] for index in self._order if items]
+
+        given = ordered(self.records), ordered(self.lookups), ordered(places)
+        agreed = agreed._replace(pooled=ordered(agreed.pooled))  # none, if the replica is idle
+        return Prepared(step, *given, agreed, self.is_idle, self._mode.backward, waited)
 
     def _agree_by_polls(self) -> Agreement | None:
         world, replica = self._context.world, self._context.replica
@@ -179,7 +187,9 @@ class Preparation:
         model, _, _, compiler, store, _, launched, _ = self._context
         traced, mode = compiler.trace(self.records), self._mode
         self.lookups = list(map(self._look_up, traced, self.records))
-        self.traced = [x._replace(cached=y.hits) for x, y in zip(traced, self.lookups, strict=True)]
+        traced = [x._replace(cached=y.hits) for x, y in zip(traced, self.lookups, strict=True)]
+        self._order = compiler.running_order(traced)
+        self.traced = [traced[index] for index in self._order]
         store.update_synced(compiler.layout)
         self.step = compiler.known_step(self.traced, mode.backward, store.synced, mode.is_timed)
         traces = [microbatch.analysis.trace for microbatch in traced]
@@ -201,17 +211,17 @@ class Preparation:
             is_compiled=self.step is not None and launched.are_all_in(self.step),
             has_stale_features=self._context.note_frozen_weights(),
             is_profiled=mode.profile,
-            milliseconds=self._weigh(),
+            milliseconds=self._weigh(traced),
         )
 
-    def _weigh(self) -> int | None:
+    def _weigh(self, microbatches: list[TracedMicrobatch]) -> int | None:
         """Notes each microbatch's load. Returns their sum, or None if they must stay here: a cache
         or a counter in `forward` belongs to its replica."""
         _, world, replica, compiler, _, features, _, _ = self._context
         must_stay = self.is_idle or self._mode.is_dry or compiler.host.is_stateful
         if must_stay or features is not None or len(replica) == world.size:
             return None
-        seconds = (compiler.seconds(traced) / len(replica) for traced in self.traced)
+        seconds = (compiler.seconds(traced) / len(replica) for traced in microbatches)
         self._loads = list(map(load_of, self._microbatches, seconds))
         return round(1e3 * sum(load.seconds for load in self._loads))
 

@@ -31,7 +31,7 @@ USUAL_BUDGET = 2.0  # see `Policy.activation_budget`
 # So of two nearly equal schedules, the one whose busiest pipeline rank has less work wins.
 _SLACK_WEIGHT = 0.15
 # Twice the peak memory has to buy this share of the step's time.
-_MEMORY_WEIGHT = 0.02
+_MEMORY_WEIGHT = 0.06
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,10 @@ class _Search:
         if fill == "fine" and self._is_large and self._work.llm.tp > 1 and self._work.encoders:
             return best  # lower fills leave thousands of bubbles empty, so are not worth simulating
         lower = self.best(FILLS[FILLS.index(fill) - 1])
-        return min(best, lower, key=lambda p: (self._score(p).excess, self._score(p).seconds))
+        own, other = self._score(best), self._score(lower)
+        is_faster = (own.excess, own.seconds) <= (other.excess, other.seconds)
+        is_worthwhile = fill != "full" or own <= other  # its memory must buy time
+        return best if is_faster and is_worthwhile else lower
 
     def _start(self, fill: str) -> Policy:
         """Returns the usual policy. Under a memory limit, filling is given up until it fits."""
@@ -187,6 +190,8 @@ class _Search:
         if fill == "full":
             yield from ({"slices": False}, {"slices_passes": False})
             yield from (*_each("activation_budget", 1.5, 1.0), {"llm_runs_ahead": False})
+        if policy.is_bounded and self._work.encoders:
+            yield from _each("window", 0, self._window // 2)
         if policy.is_bounded:
             yield from _each("max_overrun", math.inf, 2.0, 1.0)
             if llm.chunks > 1 and not policy.is_zero_bubble:
@@ -196,7 +201,7 @@ class _Search:
         if fill == "none" or not self._work.encoders:
             return
         if policy.is_bounded:
-            yield from (*_each("encoder_lead", 2.0, 0.0, 8.0), {"window": 0})
+            yield from _each("encoder_lead", 2.0, 0.0, 8.0)
         llm_only = self._builder.llm_only(policy.extra_warm_up)
         yield from _each("shares", even(self._passes), by_llm_span(self._passes, llm_only))
         yield from ({"shares": shares} for shares in nearby(self._passes, policy.shares))

@@ -246,3 +246,14 @@ def test_encoder_work_is_shared_by_its_cost_in_this_step():
     timeline = explain(model, Plan(llm=Parallel(pp=2), encoder=Parallel()), step)._step.timeline
     owners = timeline.policy.shares["senses.sight"]
     assert owners.count(owners[3]) <= 2
+
+
+def test_a_large_step_is_sorted_so_that_it_reuses_an_order(monkeypatch):
+    monkeypatch.setattr(orders, "_LARGE_STEP", 8)
+    monkeypatch.setattr(learning.Learner, "is_due", lambda *_: False)
+    lengths = (90, 200, 40), (210, 44, 80), (50, 95, 190)
+    steps = [[plain_microbatch(n, length=n) for n in own] for own in lengths]
+    compiled = check_plan(Plain(), Plan(llm=Parallel(pp=2), encoder=Parallel()), steps)[0]
+    step = compiled.explanation._step
+    seconds = list(map(compiled._engine.compiler.seconds, step.microbatches))
+    assert seconds == sorted(seconds) and step.actual_work is not None

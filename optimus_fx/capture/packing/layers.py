@@ -19,9 +19,8 @@ from optimus_fx.capture.template import Template
 from optimus_fx.ir.graphs import named, result, shape
 from optimus_fx.ir.sizes import index_of
 
-# Below these shares, the gathers and the further graphs cost more than they save.
-WORTH_PACKING = 1 / 8  # of dead rows, where no mask is saved too
-_WORTH_SELECTING = 1 / 4  # of rows that are needed only as keys
+# Below this share of dead rows, or of rows that are only keys, gathers cost more than they save.
+WORTH_PACKING = 1 / 8
 
 
 @dataclass(eq=False)
@@ -95,7 +94,7 @@ class Layers:
             is_worthwhile = seen.is_dense or not (seen.is_key | needed).all()
         is_worthwhile |= needed.mean() <= 1 - WORTH_PACKING
         needed = needed if is_worthwhile else np.ones_like(live)
-        selects = seen is not None and live.sum() <= (1 - _WORTH_SELECTING) * needed.sum()
+        selects = seen is not None and live.sum() <= (1 - WORTH_PACKING) * needed.sum()
         if selects:
             try:
                 return self._call(template, proof, sizes, needed, live, seen)
