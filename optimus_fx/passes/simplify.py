@@ -130,8 +130,8 @@ def _gate_backward(product: Node, x: Node, gate: Node, k: float) -> list[tuple[N
 
 
 def _rms_backward(node: Node) -> Node | None:
-    """With `n = x * rstd`, the gradient is `rstd * (g - n * mean(g * n))`. That is half the kernels,
-    and the forward need not keep `x` beside `n`."""
+    """With `n = x * rstd`, the gradient is `rstd * (g - n * mean(g * n))`. That is half the
+    kernels, and the forward need not keep `x` beside `n`."""
     matches = (match(node, ("add", "rest", correction)) for correction in RMS_CORRECTIONS)
     if not (bound := next(filter(None, matches), None)) or type(bound["width"]) is not int:
         return None
