@@ -250,3 +250,24 @@ def test_ranged_attention_is_sdpa_with_the_ranges_as_its_mask(seed, monkeypatch)
         gradients = ranged.RANGED_ATTENTION_BACKWARD(gradient, *given, *saved, 0.3, 0)
     torch.testing.assert_close(saved[0], expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, gradient))
+
+
+class Tiles(Decoder):
+    """An encoder runs on every tile, and a mask then drops the blank ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = torch.nn.Linear(6, decoders.WIDTH).double()
+        self.encoder = torch.nn.ModuleList([decoders.Layer(), decoders.Layer()]).double()
+
+    def forward(self, text, labels, tiles, is_tile):
+        seen = self.embed(tiles)
+        for layer in self.encoder:
+            seen = layer(seen, None, torch.ones(1, dtype=seen.dtype))
+        return shifted(self.head(self.words(text) + seen[is_tile].mean((0, 1))), labels)
+
+
+def test_padded_tiles_are_skipped():
+    batch = decoders.microbatch(0, "none") | {"tiles": torch.randn(5, 7, 6).double()}
+    _, products = run(Tiles(), batch | {"is_tile": torch.tensor([1, 0, 1, 0, 0]).bool()})
+    assert products.rows(24)[:2] == [2 * 7] * 2

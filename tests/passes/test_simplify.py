@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -29,6 +30,9 @@ BINARY = {
     "rotate": lambda a, b: torch.cat([-a[:, 2:], a[:, :2]], 1),
     "overlap": lambda a, b: torch.cat([a[:, :3], a[:, 2:]], 1)[:, 1:],
     "norm": lambda a, b: a * (a.pow(2).mean(-1, keepdim=True) + 1).rsqrt(),
+    "own product": lambda a, b: (c := a * 0.5) + c @ b,
+    "two products": lambda a, b: (a[None] @ b + b[None] @ a.tanh())[0].tanh(),
+    "gated": lambda a, b: nn.functional.silu(a.view(2, 2, 4)).mul(b.view(2, 2, 4)).view(4, 4),
     "unmarked view": lambda a, b: (c := a * 0.5).unsafe_chunk(1)[0] * (c + b).tanh(),
     "huge mask": lambda a, b: a + 9 * b * (torch.zeros_like(a) * torch.finfo(a.dtype).min),
     "wider": lambda a, b: (a.float() * 0.5).double().detach() + b,
@@ -75,3 +79,21 @@ def test_a_llava_loses_its_padded_gradients_and_sigmoids_and_reuses_memory():
     assert kernels["slice_backward"] == 1  # of the features, without the class token
     assert kernels["addcmul_"] > kernels["addcmul"] and kernels["mul_"]
     assert not any(segment.graph.eliminate_dead_code() for segment in step.children())
+
+
+class Patches(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.scale, self.embed = nn.Linear(3, 3), nn.Conv3d(2, 5, (1, 2, 3), bias=bias)
+
+    def forward(self, x):
+        return self.embed(self.scale(x)).square().mean()
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_convolution_over_its_whole_input_is_a_product(bias):
+    model = Patches(bias).double()
+    compiled = optimus_fx.compile(copy.deepcopy(model), Plan())
+    for count in (4, 7):
+        assert_step_matches(compiled, model, {"x": torch.randn(count, 2, 1, 2, 3).double()})
+    assert not any("convolution" in segment.code for segment in compiled.graph_module.children())

@@ -1,6 +1,9 @@
 """Memory as predicted, as measured, and as a limit."""
 
 import json
+import platform
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -110,3 +113,19 @@ def test_a_settled_plan_saves_and_gives_the_same_step(tmp_path):
     again.export_timeline(tmp_path / "step.json")
     events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
     assert any("convolution" in event["args"].get("kernels", "") for event in events)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it counts on glibc's heap")
+def test_a_step_on_a_cpu_reuses_the_pages_of_the_one_before():
+    code = """
+import resource, torch
+from optimus_fx.runtime.heap import Heap
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    len([torch.ones(1 << 18) for _ in range(200)])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+(heap := Heap()).keep(200 << 20)
+first, *_, last = (faults() for _ in range(4))
+assert last < first / 20, (first, last)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
