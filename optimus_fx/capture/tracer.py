@@ -19,7 +19,7 @@ from torch.fx.node import map_aggregate, map_arg
 from optimus_fx.capture.normalize import normalize
 from optimus_fx.errors import CaptureError
 from optimus_fx.ir.graphs import Origin, Source, aten, calls, is_random, operations, origin, value
-from optimus_fx.ir.sizes import SymbolicTensor, plain
+from optimus_fx.ir.sizes import SymbolicTensor, cancelled, plain
 from optimus_fx.torch_private import (
     SYMBOLIC_NUMBERS,
     DisableTorchFunction,
@@ -267,7 +267,7 @@ class Tracer(TorchDispatchMode):
         """Turns a symbolic number into an expression. Anything else stays as it is."""
         if not isinstance(number, SYMBOLIC_NUMBERS):
             return number
-        return plain(self.symbols.expression(number))
+        return plain(cancelled(self.symbols.expression(number)))
 
     def _plain(self, traced: Graph, output: Any) -> Graph:
         graph = Graph()

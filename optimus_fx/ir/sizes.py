@@ -48,6 +48,18 @@ def quotient(dividend: Size, divisor: Size) -> Size | None:
 
 
 @functools.lru_cache(maxsize=1 << 14, typed=True)
+def cancelled(size: Size) -> Size:
+    """Carries out each floor division that is exact. PyTorch leaves `s**2 // s` as it is."""
+
+    def is_exact(term: Any) -> bool:
+        return term.func.__name__ == "FloorDiv" and quotient(*term.args) is not None
+
+    if not is_symbolic(size):
+        return size
+    return size.replace(is_exact, lambda term: sympy.sympify(quotient(*term.args)))
+
+
+@functools.lru_cache(maxsize=1 << 14, typed=True)
 def _code(size: Any) -> str:
     return as_python(size) if is_symbolic(size) else repr(size)
 

@@ -271,3 +271,32 @@ def test_padded_tiles_are_skipped():
     batch = decoders.microbatch(0, "none") | {"tiles": torch.randn(5, 7, 6).double()}
     _, products = run(Tiles(), batch | {"is_tile": torch.tensor([1, 0, 1, 0, 0]).bool()})
     assert products.rows(24)[:2] == [2 * 7] * 2
+
+
+def test_stochastic_depth_still_draws_for_each_sample():
+    def dropped(x):
+        return x * torch.empty([len(x), 1, 1], dtype=x.dtype).bernoulli_(0.5)
+
+    compiled = optimus_fx.compile(Decoder(twist=dropped), Plan())
+    compiled.step(decoders.microbatch(0))
+    assert "draws once for several tokens" in compiled.table()
+
+
+class WithoutGradient(decoders.Layer):
+    """Its input's gradient is its result's, unchanged."""
+
+    def forward(self, x, mask, table):
+        with torch.no_grad():
+            mixed = super().forward(x, mask, table)
+        return x + self.out(mixed)
+
+
+def test_a_last_layer_may_pass_its_gradient_straight_on():
+    model = Decoder()
+    model.layers[2] = WithoutGradient().double()
+    run(model, decoders.microbatch(0))
+
+
+def test_as_many_samples_as_tokens():
+    batches = [decoders.microbatch(0, "none", samples=n, length=12) for n in (8, 6)]
+    run(Decoder(), *({k: x[:, : len(x)] for k, x in batch.items()} for batch in batches))

@@ -130,7 +130,11 @@ class _Rewriter:
         first = values.packed.get(partial[0]) if partial else None
         if first and (own := rule_of(self._draft, line, first.length)) and own.kind == rule.kind:
             reads = [read for read in own.reads if values.is_partial(read.ref)]
-            if own.length == first.length and all(self._has(read, first) for read in reads):
+            if (
+                own.length == first.length
+                and reads
+                and all(self._has(read, first) for read in reads)
+            ):
                 self._run(line, own, first.ids, len(first.chunks), first.first_chunk)
                 return True
         if not partial or demand.live.all():
@@ -146,7 +150,7 @@ class _Rewriter:
     def _product(self, line: Line, demand: Demand) -> bool:
         draft, rule, ids = self._draft, demand.rule, np.flatnonzero(demand.live)
         inputs, outputs = (
-            rule.reads[0].features[0],
+            rule.reads[0].features[-1],
             draft.meta(Ref("value", line.results[0])).shape[-1],
         )
         is_head = demand.is_reduced and outputs > _WIDE * inputs

@@ -6,6 +6,7 @@ It rewrites the graph of forward and backward, so what the layer detaches stays 
 import functools
 import math
 import operator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -241,7 +242,8 @@ class _Selection:
                 sizes[dim] = shape(self._index)[0]
             with graph.inserting_before(reader):
                 new = graph.call_function(call[0], call[1:])
-            like = node if reader.op == "output" else reader
-            new.meta.update(val=blank(sizes, value(node).dtype), origin=origin(like))
+            where = origin(node if reader.op == "output" else reader)
+            where = replace(where, backward=where.backward or node in self._gradients)
+            new.meta.update(val=blank(sizes, value(node).dtype), origin=where)
             self._converted[node] = new
         return self._converted[node]

@@ -150,6 +150,9 @@ class _Prover:
             count = output.numel() if is_tensor(output) else 1
             if self._in(quotient(count, math.prod(places))) or count == 0:
                 raise self._mixes(node)
+        is_shared = 0 < len(found[0]) < len(self._axes)
+        if is_shared and is_random(node.target, node.args, node.kwargs):
+            raise self._mixes(node, "draws once for several tokens, as stochastic depth does")
         return found if several else found[0]
 
     def _in(self, size: Size) -> bool:
