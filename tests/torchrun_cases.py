@@ -20,6 +20,7 @@ from parity import assert_same_training, sgd, train_compiled, train_eager
 import optimus_fx
 from benchmarks.harness.peak_memory import peak_bytes
 from optimus_fx import BatchError, CaptureError, Parallel, Plan, PlanError, RankError
+from optimus_fx.runtime import balance
 from optimus_fx.runtime.ranks import exchanges
 from optimus_fx.runtime.ranks import world as transport
 from optimus_fx.runtime.ranks.launch import join
@@ -60,6 +61,18 @@ def trains_two_encoders_with_one_frozen():
     encoder = {"senses.sight": Parallel(pp=2), "senses.sound": Parallel(tp=2)}
     plan = Plan(llm=Parallel(pp=2, tp=2), encoder=encoder, schedule="zero-bubble")
     matches_eager(plan, build, lambda seed: plain_microbatch(seed, ("sight", "sound")), 7)
+
+
+def trades_microbatches():
+    """The first replica is given both long ones."""
+    steps = [[plain_microbatch(n, length=n) for n in (400, 8, 390, 9)]]
+    compiled = optimus_fx.compile(Plain(), Plan())
+    with mock.patch.object(balance, "_MOVE_SECONDS", 0.0):
+        assert_same_training(train_compiled(compiled, steps), train_eager(Plain(), steps), RANK)
+    assert (
+        sum(any(700 < n < 900 for n in x.sizes) for x in compiled.explanation._step.microbatches)
+        == 1
+    )
 
 
 def takes_rank_zeros_weights():
@@ -293,6 +306,7 @@ CASES = {
         "data": lambda: matches_eager(Plan()),
         "triton": lambda: plain_matches_eager(Plan(llm=Parallel(pp=2), kernels="triton")),
         "as on NCCL": makes_the_calls_that_nccl_needs,
+        "trade": trades_microbatches,
         "no encoder": trains_with_no_encoder,
         "broadcast": takes_rank_zeros_weights,
         "resume": resumes_under_another_plan,
