@@ -77,7 +77,7 @@ def training(device: torch.device, model: str, dtype: torch.dtype, choice: str) 
 def _check_flash(module: torch.fx.GraphModule) -> None:
     graphs = (own.graph for own in module.modules() if hasattr(own, "graph"))
     calls = [node for graph in graphs for node in graph.nodes if is_attention(node)]
-    causal = [node for node in calls if named(node)["is_causal"]]
+    causal = [node for node in calls if named(node).get("is_causal")]
     assert causal, "the LLM's attention is not a fused causal kernel"
     for node in causal:
         assert "efficient" not in kernel_name(node), "the LLM's attention is not a flash kernel"

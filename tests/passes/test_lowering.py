@@ -53,7 +53,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_familys_encoder_is_wholly_lowered_and_matches_eager(family):
+def test_a_familys_encoder_is_wholly_lowered_and_matches_eager(family, all_tokens):
     build, make = FAMILIES[family]
     compiled = check_plan(build(), TP2, steps_of(make, 1))[0]
     assert "Triton, 100.0% of FLOPs" in compiled.table()
@@ -63,7 +63,7 @@ def test_a_familys_encoder_is_wholly_lowered_and_matches_eager(family):
     assert len(masks) == 2 and all(masks) == (family == "SmolVLM")  # it reads its padded patches
 
 
-def test_llavas_kernels_are_fused():
+def test_llavas_kernels_are_fused(all_tokens):
     explained = explain(llava(), TRITON, microbatch(0))
     counts = kernels(explained)
     assert counts["triton.add_product"] == 2 * 6 + 2

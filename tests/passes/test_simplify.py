@@ -70,7 +70,7 @@ def test_any_program_of_light_kernels_matches_eager(lines, recompute):
     assert_step_matches(compiled, model, batch)
 
 
-def test_a_llava_loses_its_padded_gradients_and_sigmoids_and_reuses_memory():
+def test_a_llava_loses_its_padded_gradients_and_sigmoids_and_reuses_memory(all_tokens):
     step = optimus_fx.explain(llava(), Plan(), microbatch(0)).graph_module
     kernels = Counter(
         kernel_name(n) for segment in step.children() for n in operations(segment.graph)

@@ -68,7 +68,7 @@ def test_a_plain_llm_with_grouped_heads_needs_megatrons_collectives(config, atte
 
 
 @pytest.mark.parametrize("samples", [1, 2])  # tokens are divided by position, then by sample
-def test_sequence_parallelism_has_megatrons_collectives_and_keeps_less(samples):
+def test_sequence_parallelism_has_megatrons_collectives_and_keeps_less(samples, all_tokens):
     steps = steps_of(microbatch, 2, images=False, samples=samples, length=32)
     model, plan = causal_lm(hf.LlamaConfig), Plan(llm=Parallel(tp=2), fill="none")
     compiled = check_plan(model, replace(plan, sequence_parallel=True), steps)[0]
@@ -83,7 +83,7 @@ def test_a_layer_norm_of_a_whole_input_gets_a_scattered_gradient():
     check_plan(Plain(), plan, steps_of(plain_microbatch, 1, length=9))
 
 
-def test_tokens_that_do_not_divide_are_all_reduced():
+def test_tokens_that_do_not_divide_are_all_reduced(all_tokens):
     steps = steps_of(microbatch, 1, images=False, samples=1, length=11)
     plan = Plan(llm=Parallel(tp=2), sequence_parallel=True)
     assert all_reduces(check_plan(causal_lm(hf.LlamaConfig), plan, steps)[0])[True, "F"] == 4

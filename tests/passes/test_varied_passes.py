@@ -53,7 +53,7 @@ def test_the_passes_run_once_for_a_template_whatever_the_depth(passes):
     )
     for length in (10, 14):
         explain(model, plan, microbatch(0, length=length))
-        assert passes["template"] == 3  # the last layer, on labelled tokens, has its own
+        assert passes["template"] == 4  # each part's last layer, on fewer tokens, has its own
 
 
 def test_qwens_windows_run_in_triton_under_tensor_parallelism(passes):

@@ -51,7 +51,7 @@ def test_training_with_dropout_is_the_same_wherever_a_microbatch_runs(llm, monke
         torch.manual_seed(compiled._engine.world.rank)
         result = train_compiled(compiled, steps)
         microbatches = compiled.explanation._step.microbatches
-        return result, sum(any(800 < size < 900 for size in x.sizes) for x in microbatches)
+        return result, sum(any(400 < size < 420 for size in x.sizes) for x in microbatches)
 
     model, plan = Noisy(dropout=0.3), Plan(llm=llm, encoder=Parallel(), chunks=1)
     results = []

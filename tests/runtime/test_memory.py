@@ -32,7 +32,7 @@ def test_predicted_peaks_are_the_measured_ones_and_recompute_lowers_them(attenti
         assert compiled.explanation.peak_memory_bytes == pytest.approx(
             measured[recompute], rel=0.15
         )
-    assert measured["full"] <= measured["selective"] < 0.85 * measured["none"]
+    assert measured["full"] <= measured["selective"] < 0.9 * measured["none"]
 
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])

@@ -21,7 +21,7 @@ def traced_nodes(model):
     return [node for own in kernels.values() for node in own]
 
 
-def test_flops_equal_pytorchs_count():
+def test_flops_equal_pytorchs_count(all_tokens):
     model = Plain(style="softmax")
     with FlopCounterMode(display=False) as counter:
         model(**plain_microbatch(0)).backward()

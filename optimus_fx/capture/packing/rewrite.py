@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from optimus_fx.capture.decisions import Library
 from optimus_fx.capture.deferred import trains
@@ -50,10 +51,14 @@ def pack(
 
 
 def _without_text(draft: Draft, lines: Sequence[Line]) -> set[Ref]:
+    def is_text(ref: Ref) -> bool:
+        if not draft.provenance(ref).carries:
+            return False
+        return not draft.meta(ref).is_floating_point() and draft.meta(ref).dtype != torch.uint8
+
     values: set[Ref] = set()
     for line in lines:
-        refs = refs_in(line[1:3])
-        if all(x in values if x.kind == "value" else not draft.provenance(x).carries for x in refs):
+        if all(x in values if x.kind == "value" else not is_text(x) for x in refs_in(line[1:3])):
             values.update(Ref("value", key) for key in line.results)
     return values
 
