@@ -50,6 +50,7 @@ class Plan:
     encoder: Parallel | Mapping[str, Parallel | None] | None = None
     encoder_modules: Sequence[str] | None = None
     microbatches: int = 1
+    microbatch_size: int | None = None
     schedule: str = "auto"
     chunks: int | None = None
     fill: str = "full"
@@ -63,7 +64,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         require_count("Plan.microbatches", self.microbatches)
-        for name in ("chunks", "memory_limit", "encoder_cache"):
+        for name in ("microbatch_size", "chunks", "memory_limit", "encoder_cache"):
             if getattr(self, name) is not None:
                 require_count(f"Plan.{name}", getattr(self, name))
         for name, parallel in self._parallels().items():
@@ -105,7 +106,11 @@ class Plan:
         return {name: value for name, value in given.items() if value is not None}
 
 
-NO_PLAN = Plan(llm=None, recompute="auto")
+class DefaultPlan(Plan):
+    """Stands for no plan: every rank is a replica if that fits, and else the planner searches."""
+
+
+NO_PLAN = DefaultPlan(llm=None, recompute="auto")
 
 
 def check_fit(plan: Plan, model: torch.nn.Module, world_size: int) -> None:

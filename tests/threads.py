@@ -82,6 +82,11 @@ class ThreadWorld(World):
     def sum(self, tensor):
         return tensor.copy_(sum(self._meet("data", self.everyone, tensor.clone())()))
 
+    def swap(self, parcels, lengths):
+        posts = self._meet("data", self.everyone, [parcel.clone() for parcel in parcels])()
+        assert [len(post[self.rank]) for post in posts] == list(lengths)
+        return [post[self.rank] for post in posts]
+
     def all_reduce(self, tensor, ranks):
         assert ("tensor", ranks) in self._groups
         return self._in_place("tensor", ranks, tensor, sum)

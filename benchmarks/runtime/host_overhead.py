@@ -28,6 +28,7 @@ from benchmarks.workloads.narrow import narrow_llava, narrow_microbatch
 from optimus_fx import Parallel, Plan
 from optimus_fx.capture.batch import split
 from optimus_fx.cost.hardware import GPUS
+from optimus_fx.runtime.records import Mode
 from optimus_fx.simulator.job_file import read_job
 from optimus_fx.simulator.simulation import simulate
 
@@ -72,7 +73,7 @@ def rows(name: str, llm: Parallel) -> Iterator[list[object]]:
     ) -> None:
         """All that a step does with the batch's tensors on the host."""
         microbatches = split(next(batches), 1)
-        shallow._engine._context().record(microbatches, True, True).gathered()
+        shallow._engine._context().record(microbatches, Mode(True, is_dry=True)).gathered()
         for microbatch in microbatches if llm.pp * llm.tp > 1 else ():
             microbatch.checksums()
 
@@ -81,7 +82,7 @@ def rows(name: str, llm: Parallel) -> Iterator[list[object]]:
         side = SIDE if label == "real" else 2
         shallow = optimus_fx.compile(narrow_llava(2, 2, side), plan)
         batches = [varied(tokens * 4 // 7, tokens * 10 // 7, side) for _ in range(WARM_UP + ROUNDS)]
-        shallow._engine.prepare(functools.partial(split, batches[0], 1), True)
+        shallow._engine.prepare(functools.partial(split, batches[0], 1), Mode(True))
         calls[label] = functools.partial(read, shallow, iter(batches))
     if llm.tp > 1:
         fake = {("tensor", world.everyone): dist.new_group(backend="fake")}

@@ -1,8 +1,9 @@
 """`compile`, and the model that it returns."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -14,6 +15,9 @@ from torch.optim import Optimizer
 from optimus_fx.api.explanation import Explanation
 from optimus_fx.api.profile import Profile
 from optimus_fx.capture.batch import LIST_ADVICE, Batch, from_example, split
+from optimus_fx.capture.objective import Loss
+from optimus_fx.capture.outputs import ALL_OUTPUTS
+from optimus_fx.capture.precision import computing_in
 from optimus_fx.checkpoint import exporting, loading
 from optimus_fx.checkpoint.saving import Save
 from optimus_fx.compiler.step import CompiledStep
@@ -28,23 +32,28 @@ from optimus_fx.runtime.execution import Prepared
 from optimus_fx.runtime.ranks.exchanges import TIMEOUT_SECONDS
 from optimus_fx.runtime.ranks.launch import join
 from optimus_fx.runtime.ranks.world import World
-from optimus_fx.runtime.start import check_agreement, take_weights
+from optimus_fx.runtime.records import Mode
+from optimus_fx.runtime.results import pooled_scalars, shared_predictions
+from optimus_fx.runtime.start import agree_on_objective, take_weights
 from optimus_fx.runtime.weights.optimizers import watch_optimizers
 from optimus_fx.runtime.weights.places import check_same_tensors
 from optimus_fx.runtime.weights.sharded import Sharded
 from optimus_fx.runtime.weights.state_dicts import watch_state_dicts
+from optimus_fx.runtime.weights.wholes import WholeModel
 from optimus_fx.storage.pretrained import Weights
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _LONGEST_TIMEOUT = 1e9
+_DRY = Mode(backward=True, is_dry=True)
 
 
 def compile(
     model: nn.Module,
     plan: Plan | None = None,
     *,
+    loss: Loss | None = None,
     example: Batch | None = None,
     weights: Weights | None = None,
     profile: str | os.PathLike[str] | None = None,
@@ -52,6 +61,8 @@ def compile(
 ) -> "CompiledModel":
     """Call on every rank. The result owns `model`, whose weights become rank 0's, then shards.
 
+    `loss(model, microbatch)` takes the place of `model(**microbatch)`. It returns the loss, or a
+    dict with "loss" and further scalars, which become `CompiledModel.metrics`.
     It traces at the first step, or at once given an `example` microbatch (or a list of them).
     With no `plan`, every rank is a replica if that fits in memory; if not, the planner searches.
     Given `weights`, a safetensors folder or a hub name, `model` may be on the meta device.
@@ -60,18 +71,25 @@ def compile(
     if not isinstance(timeout, int | float) or not 0 < timeout < _LONGEST_TIMEOUT:
         raise PlanError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
     plan = NO_PLAN if plan is None else plan
-    return CompiledModel(model, plan, join(timeout), example, weights, profile, timeout)
+    return CompiledModel(model, plan, join(timeout), example, weights, profile, timeout, loss)
 
 
 def _collective(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
     @functools.wraps(method)
     def call(self: "CompiledModel", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        world = self._engine.world
-        # Tensors allocated here are later used in training.
-        with world.collective(method.__name__, self._timeout), torch.inference_mode(False):
+        with self._calling(method.__name__):
             return method(self, *args, **kwargs)
 
     return call
+
+
+def _checked_names(names: Sequence[str] | None) -> tuple[str, ...]:
+    if names is None:
+        return ALL_OUTPUTS
+    listed = [names] if isinstance(names, str) else names
+    if not isinstance(listed, list | tuple) or {type(name) for name in listed} != {str}:
+        raise PlanError(f'predict takes names of outputs, such as ["logits"], not {names!r}.')
+    return tuple(dict.fromkeys(listed))
 
 
 class CompiledModel:
@@ -86,26 +104,27 @@ class CompiledModel:
         weights: Weights | None = None,
         profile: str | os.PathLike[str] | None = None,
         timeout: float = TIMEOUT_SECONDS,
+        loss: Loss | None = None,
     ) -> None:
         self._plan, self._timeout = plan, timeout
         self._latest: CompiledStep | None = None
         self._save: Save | None = None
+        self._wholes: WholeModel | None = None
+        self._metrics: dict[str, torch.Tensor] = {}
         with world.collective("compile", timeout):
-            check_agreement(model, plan, world)
+            objective = agree_on_objective(model, loss, plan, world)
             timings = world.agree(
                 lambda: profile and not world.rank and read_timings(Path(profile))
             )[0]
-            self._engine = Engine(model, plan, world)
-            self._sources = take_weights(model, self._engine.store, world, weights)
+            self._engine = Engine(objective, plan, world)
+            self._sources = take_weights(objective, self._engine.store, world, weights)
             watch_optimizers()
-            watch_state_dicts(model)
+            watch_state_dicts(objective)
             if isinstance(timings, Timings):
                 self._engine.use_timings(timings)
             if example is not None:
-                prepared = self._engine.prepare(
-                    lambda: from_example(example, plan.microbatches), True, is_dry=True
-                )
-                self._latest = prepared.step
+                cut = functools.partial(from_example, example, plan.microbatches)
+                self._latest = self._engine.prepare(cut, _DRY).step
 
     @property
     def dp_rank(self) -> int:
@@ -122,35 +141,70 @@ class CompiledModel:
 
         With `profile`, it times the step and probes the links, for `CompiledModel.profile`.
         """
-        return self._run(batch, True, profile)
+        return self._run(batch, Mode(backward=True, profile=profile))
 
     @_collective
     def evaluate(self, batch: Batch) -> torch.Tensor:
         """Collective. The loss, in eval mode, with no gradients."""
-        modes = {module: module.training for module in self._engine.model.modules()}
-        self._engine.model.eval()
+        with self._engine.objective.evaluating():
+            return self._run(batch, Mode(backward=False))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The scalars that came beside the latest `step`'s or `evaluate`'s loss, pooled as its
+        terms are. Reading them waits for the device."""
+        return {name: metric.item() for name, metric in self._metrics.items()}
+
+    @_collective
+    def predict(self, batch: Batch, names: Sequence[str] | None = None) -> list[dict[str, Any]]:
+        """Collective. Runs the model in eval mode. For each of this replica's microbatches, returns
+        a dict of the outputs with these `names`, or else of all that are tensors."""
+        engine = self._engine
+        predicted = engine.world.agree(lambda: _checked_names(names))[engine.world.rank]
+        with engine.objective.evaluating():
+            prepared = self._prepare(batch, Mode(backward=False, predicted=predicted))
+            results = engine.run(prepared)
+        self._latest = self._latest or prepared.step
+        return shared_predictions(engine.world, engine.replica, prepared, results)
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """Collective. Inside it the model is whole and ordinary on every rank, for `generate`."""
+        engine = self._engine
+        with self._calling("gathered"):
+            self._wholes = WholeModel(engine.model, engine.store, engine.world, self._plan)
+        wholes, has_ended_well = self._wholes, False
         try:
-            return self._run(batch, backward=False)
+            with computing_in(self._plan.dtype, engine.world.device):
+                yield engine.model
+            has_ended_well = True
         finally:
-            for module, training in modes.items():
-                if module.training != training:
-                    module.train(training)
+            self._wholes = None
+            with self._calling("the end of gathered"):
+                wholes.release(keeps_changes=has_ended_well)
 
-    def _run(self, batch: Batch, backward: bool, profile: bool = False) -> torch.Tensor:
-        prepared = self._prepare(batch, backward, profile)
-        if backward or self._latest is None:
+    @contextlib.contextmanager
+    def _calling(self, name: str) -> Iterator[None]:
+        if self._wholes is not None:
+            raise PlanError(f"{name} cannot be called inside `with compiled.gathered()`.")
+        # Tensors allocated here are later used in training.
+        with self._engine.world.collective(name, self._timeout), torch.inference_mode(False):
+            yield
+
+    def _run(self, batch: Batch, mode: Mode) -> torch.Tensor:
+        engine, prepared = self._engine, self._prepare(batch, mode)
+        if mode.backward or self._latest is None:
             self._latest = prepared.step
-        return self._engine.run(prepared)
+        loss, self._metrics = pooled_scalars(engine.world, prepared, engine.run(prepared))
+        return loss
 
-    def _prepare(
-        self, batch: Batch, backward: bool, profile: bool = False, is_dry: bool = False
-    ) -> Prepared:
-        pieces = self._plan.microbatches
-        cut, uncut = (functools.partial(split, batch, count) for count in (pieces, 1))
+    def _prepare(self, batch: Batch, mode: Mode) -> Prepared:
+        pieces, size = self._plan.microbatches, self._plan.microbatch_size
+        cut, uncut = functools.partial(split, batch, pieces, size), lambda: split(batch, 1)
         try:
-            return self._engine.prepare(cut, backward, profile, is_dry, uncut)
+            return self._engine.prepare(cut, mode, uncut)
         except CaptureError as error:
-            if pieces > 1 and not isinstance(batch, list | tuple):
+            if (pieces > 1 or size) and not isinstance(batch, list | tuple):
                 error.add_note(f"If a value of the batch is not indexed by sample: {LIST_ADVICE}")
             raise
 
@@ -158,15 +212,15 @@ class CompiledModel:
     def calibrate(self, batch: Batch) -> None:
         """Collective. Times each segment in a dry run of `step(batch)`, which changes no weight or
         gradient. Later schedules and predictions use those times."""
-        self._engine.calibrate(self._prepare(batch, backward=True, is_dry=True))
-        self._latest = self._prepare(batch, backward=True, is_dry=True).step
+        self._engine.calibrate(self._prepare(batch, _DRY))
+        self._latest = self._prepare(batch, _DRY).step
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Yields the model's parameters. They keep their shapes, but a rank holds only a shard."""
-        return iter(self._engine.store.parameters.items())
+        return self._engine.model.named_parameters()
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        return iter(self._engine.store.parameters.values())
+        return self._engine.model.parameters()
 
     @_collective
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:

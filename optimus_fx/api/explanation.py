@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from optimus_fx.capture.batch import Batch, from_example
+from optimus_fx.capture.objective import Loss, Objective
 from optimus_fx.compiler.compiler import Compiler, SingleProcess
 from optimus_fx.compiler.lowering import check_triton
 from optimus_fx.compiler.step import CompiledStep
@@ -27,11 +28,13 @@ def explain(
     world_size: int | None = None,
     *,
     gpu: str | None = None,
+    loss: Loss | None = None,
 ) -> "Explanation":
     """Compiles a step of `plan.microbatches` copies of `example`, or of a list of microbatches.
 
     `model` stays as it is, and may be on the meta device. `world_size` defaults to the LLM's ranks.
     `gpu`, such as "h100-80gb", predicts for those GPUs in place of this machine's device.
+    `loss` is as for `compile`.
     """
     plan = NO_PLAN if plan is None else plan
     if world_size is None:
@@ -43,7 +46,8 @@ def explain(
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
     cluster = None if gpu is None else cluster_named(gpu, world_size)
-    compiler, peers = Compiler(model, plan, device, world_size, False, cluster), SingleProcess()
+    compiler = Compiler(Objective(model, loss), plan, device, world_size, False, cluster)
+    peers = SingleProcess()
     microbatches = from_example(example, plan.microbatches)
     with compiler.host.recording(backward=True, is_dry=True) as record:
         records = {id(x): record(x, 0, True) for x in dict.fromkeys(microbatches)}

@@ -76,29 +76,31 @@ class Microbatch:
         }
 
 
-def split(batch: Batch, pieces: int) -> list[Microbatch]:
-    """Cuts a dict by sample into at most `pieces` microbatches. A list is already cut."""
+def split(batch: Batch, pieces: int, size: int | None = None) -> list[Microbatch]:
+    """Cuts a dict by sample into at most `pieces` microbatches, or else into the fewest that have
+    at most `size` samples. A list is already cut."""
     if isinstance(batch, list | tuple):
         return [Microbatch.of(arguments) for arguments in batch]
     whole = Microbatch.of(batch)
-    if pieces == 1:
+    if pieces == 1 and size is None:
         return [whole]
     assert isinstance(batch, Mapping)
     columns = {name: _rows(field) for name, field in batch.items() if _rows(field) is not None}
     nested = [name for name in whole.tensors if name not in batch]
     if nested or len(set(columns.values())) != 1:
         problem = f"{nested[0]} is nested" if nested else f"their first dimensions are {columns}"
+        field = f"microbatch_size={size}" if size else f"microbatches={pieces}"
         raise BatchError(
-            f"Plan.microbatches={pieces} cuts a dict by sample, but its values are not all "
+            f"Plan.{field} cuts a dict by sample, but its values are not all "
             f"indexed by sample: {problem}. {LIST_ADVICE}"
         )
     samples = next(iter(columns.values()))
     if not samples:
         raise BatchError("The batch has no samples.")
-    microbatches = []
-    for rows in torch.arange(samples).tensor_split(min(pieces, samples)):
+    microbatches, pieces = [], -(-samples // size) if size else min(pieces, samples)
+    for rows in torch.arange(samples).tensor_split(pieces):
         cut = {name: batch[name][int(rows[0]) : int(rows[-1]) + 1] for name in columns}
-        microbatches.append(Microbatch.of({**batch, **cut}, is_cut=samples > 1))
+        microbatches.append(Microbatch.of({**batch, **cut}, is_cut=pieces > 1))
     return microbatches
 
 

@@ -22,8 +22,10 @@ from optimus_fx.capture.interception import Listener, Stub, listening
 from optimus_fx.capture.layer_calls import LayerCalls
 from optimus_fx.capture.loss.draft import Draft
 from optimus_fx.capture.nested import NestedEncoders
+from optimus_fx.capture.objective import Objective
+from optimus_fx.capture.outputs import join_loss, join_named
 from optimus_fx.capture.probing import probe
-from optimus_fx.capture.record import Line, map_refs
+from optimus_fx.capture.record import Line, Outputs, map_refs
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import (
@@ -43,7 +45,7 @@ _MAX_LENGTHS = 2  # distinct line counts; more suggest a loop that depends on th
 class StepContext:
     """What all the runs of a step share. `paths` and `stubs` are keyed by a module's id."""
 
-    model: nn.Module
+    objective: Objective
     device: torch.device
     tensors: ModelTensors
     paths: Mapping[int, str]
@@ -51,6 +53,7 @@ class StepContext:
     holders: frozenset[str]  # the modules that have layers inside
     library: Library
     backward: bool
+    predicted: tuple[str, ...]  # the outputs that stand in place of the loss, if any
 
 
 @dataclass
@@ -109,12 +112,19 @@ class ForwardRun(Listener):
         try:
             with autograd_bookkeeping(False), torch.set_grad_enabled(context.backward):
                 with listening(self), mode:
-                    loss = mode.stand_in(_loss_of(context.model(**arguments)))
+                    joined, outputs = self._joined(arguments)
+                    loss = mode.stand_in(joined).ref
                 lines = fold_gathers(recorder, context.tensors.stand_ins)
         finally:
             deferred.current.recorder = None
             mode.restore_batch()
-        return Draft(recorder, context.tensors, lines, loss.ref, self.microbatch.numbers)
+        return Draft(recorder, context.tensors, lines, loss, outputs, self.microbatch.numbers)
+
+    def _joined(self, arguments: dict[str, Any]) -> tuple[Tensor, Outputs]:
+        objective, names = self.context.objective, self.context.predicted
+        if names:
+            return join_named(objective.model(**arguments), names, self.mode.stand_in)
+        return join_loss(objective.compute(arguments), objective.has_loss, self.mode.with_counts)
 
     def _where(self) -> tuple[str, int]:
         return self._stack[-1].path if self._stack else "", self.checkpoint
@@ -299,23 +309,3 @@ class _Hooked(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         changed = context.hook(gradient)
         return gradient if changed is None else changed, None
-
-
-def _loss_of(output: Any) -> Tensor:
-    loss = output
-    if not isinstance(output, Tensor):
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
-        return loss.reshape(())
-    if isinstance(loss, Tensor):
-        got = f"a {loss.dtype} tensor of shape {tuple(loss.shape)}"
-    else:
-        got = f"a {type(output).__name__} with no loss"
-    raise NoLoss(
-        f"The model's forward returned {got}. It must return a scalar loss, or an object or "
-        "dict with `loss`. A Hugging Face model does so when the batch has `labels`."
-    )
-
-
-class NoLoss(CaptureError):
-    """The fault is in what `forward` returns, and in no module."""

@@ -307,6 +307,12 @@ class HostMode(TorchFunctionMode):
         args, kwargs = overrides.with_wide_norms(func, args, kwargs)
         return func(*args, **kwargs)
 
+    def with_counts(self, tensor: Tensor) -> Deferred:
+        """As `stand_in`, but a host tensor that follows from counts can be pooled."""
+        with self.paused():
+            self.note_context()
+            return self.stand_in(self._from_counts(tensor))
+
     def _from_counts(self, tensor: Tensor) -> Tensor:
         """Records the steps that made `tensor` from counts, unless an operand has changed."""
         if type(tensor) is not Tensor or not hasattr(tensor, _STEP):

@@ -15,13 +15,15 @@ from torch import nn
 
 from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.decisions import Decisions, Library, NeedsTracing, Restart, kind_of
-from optimus_fx.capture.forward_run import ForwardRun, NoLoss, StepContext
+from optimus_fx.capture.forward_run import ForwardRun, StepContext
 from optimus_fx.capture.hugging_face import standard_attention
 from optimus_fx.capture.interception import Stub, intercepting
 from optimus_fx.capture.loss.doubling import SampleAnalysis, compare
 from optimus_fx.capture.loss.draft import Draft
 from optimus_fx.capture.loss.terms import Terms, is_plain
 from optimus_fx.capture.modules import outline
+from optimus_fx.capture.objective import Objective
+from optimus_fx.capture.outputs import BadOutput
 from optimus_fx.capture.packing.rewrite import pack
 from optimus_fx.capture.packing.rows import Packing
 from optimus_fx.capture.precision import computing_in, weight_of
@@ -53,6 +55,7 @@ class HostPass:
     ) -> None:
         """Without `packing`, records keep all rows, so their sizes follow from the batch's."""
         self.packing = packing
+        model = model if isinstance(model, Objective) else Objective(model)
         self.outline = outline(model)
         paths, blocks = dict(model.named_modules()), self.outline.blocks
         self.inside_layers = {path for path in paths if not blocks.isdisjoint(prefixes(path)[:-1])}
@@ -72,17 +75,19 @@ class HostPass:
         self._set_by_forward: set[str] = set()
 
     @contextlib.contextmanager
-    def recording(self, backward: bool, is_dry: bool = False) -> Iterator[Recording]:
+    def recording(
+        self, backward: bool, is_dry: bool = False, predicted: tuple[str, ...] = ()
+    ) -> Iterator[Recording]:
         """Yields a function that records a microbatch, or returns None if it must trace but may
-        not. With `is_dry`, the model's counters stay unchanged."""
+        not. With `is_dry`, the model's counters stay unchanged. With `predicted`, a record gives
+        those outputs of the model in place of the loss."""
         modules = dict(self._model.named_modules())
         tensors = self._tensors(modules)
         paths = {id(module): path for path, module in modules.items()}
         holders = frozenset(outer for path in self.outline.blocks for outer in prefixes(path)[:-1])
         backward &= any(weight.trains for weight in self.weights.values())
-        context = StepContext(
-            self._model, self._device, tensors, paths, self._stubs, holders, self.library, backward
-        )
+        shared = self._model, self._device, tensors, paths, self._stubs, holders, self.library
+        context = StepContext(*shared, backward, predicted)
         with (
             intercepting(),
             torch.inference_mode(False),
@@ -224,21 +229,21 @@ class _Step:
         lines, skipped = terms.lines, Skipped()
         if how := self._host.packing:
             lines, skipped = pack(draft, lines, terms.loss, self._host.library, how, run.may_trace)
-        details = tuple(media), self._context.backward, terms.pooling, skipped
+        details = tuple(media), self._context.backward, terms.pooling, skipped, terms.outputs
         record = make_record(lines, recorder.inputs, terms.loss, *details)
         recorder.close()
         return replace(record, seed=seed)
 
     def _terms(self, draft: Draft, run: ForwardRun) -> Terms:
         """Pools the loss. A mean cross-entropy needs no doubled pass, unless `step` cut it."""
-        known = self._host._analyses
-        if is_plain(draft) and not run.microbatch.is_cut:
-            return Terms(draft, None)
+        known, is_wanted = self._host._analyses, self._context.objective.has_loss
+        if (self._context.predicted or is_plain(draft)) and not run.microbatch.is_cut:
+            return Terms(draft, None, is_wanted)
         if (outline := draft.path_key) not in known:
             if not run.may_trace:
                 raise NeedsTracing
             known[outline] = self._compare_doubled(draft, run.microbatch)
-        return Terms(draft, known[outline])
+        return Terms(draft, known[outline], is_wanted)
 
     def _compare_doubled(self, draft: Draft, microbatch: Microbatch) -> SampleAnalysis | None:
         """Runs the microbatch joined to itself, and compares. Returns None if that fails."""
@@ -306,7 +311,7 @@ class _Step:
                 return self._run(run, seed)
             except Restart:
                 pass
-            except NoLoss as error:
+            except BadOutput as error:
                 raise CaptureError(str(error)) from None
             except Exception as error:
                 # If making a module opaque failed, report the error that led to trying it.

@@ -111,6 +111,18 @@ class Pooling(NamedTuple):
     may_cut: bool
 
 
+class Outputs(NamedTuple):
+    """What a record's one result holds: a loss of this `dtype` and then its `metrics`, or else the
+    tensors that `named` describes. The `averaged` metrics are no sums over samples. `unpooled` has
+    each metric that was left out, and why."""
+
+    dtype: torch.dtype
+    metrics: tuple[str, ...] = ()
+    named: Any = None
+    averaged: frozenset[str] = frozenset()
+    unpooled: tuple[tuple[str, str], ...] = ()
+
+
 class Skipped(NamedTuple):
     """What packing saved, for the tables. `layers` has each packed layer's sizes from before, and
     `products` the FLOPs by module. An obstacle is a reason, its first module and their number."""
@@ -139,6 +151,7 @@ class Record:
     pooling: Pooling
     varying: frozenset[int]  # the places of the sizes that were `Varying`
     skipped: Skipped
+    outputs: Outputs
     seed: int = 0  # of what `forward` drew on the host
 
     def equals(self, other: "Record") -> bool:
@@ -205,6 +218,7 @@ def make_record(
     backward: bool,
     pooling: Pooling,
     skipped: Skipped,
+    outputs: Outputs,
 ) -> Record:
     """Drops what the loss does not need, and numbers the rest in the order of first use."""
     sizes: list[int] = []
@@ -247,9 +261,8 @@ def make_record(
     described = tuple((x.dtype, encoded(next(shapes)), origin) for x, origin in taken)
     structure = Structure(described, tuple(encoded_lines), loss, media, backward)
     tensors = tuple(tensor.detach().contiguous() for tensor, _ in taken)
-    return Record(
-        structure, tuple(sizes), tuple(numbers), tensors, pooling, frozenset(varying), skipped
-    )
+    details = pooling, frozenset(varying), skipped, outputs
+    return Record(structure, tuple(sizes), tuple(numbers), tensors, *details)
 
 
 def needed_lines(lines: Sequence[Line], loss: Ref) -> list[Line]:

@@ -43,11 +43,13 @@ def work_around(error: Exception, run: ForwardRun) -> bool:
 
 def failure_message(error: Exception, frames: list[Frame]) -> str:
     where = f"module {frames[-1].path!r}" if frames and frames[-1].path else "the model's forward"
+    where = where if frames else "the loss function"
     if isinstance(error, NeedsValues):
         return (
             f"Cannot trace {where}: {error}. Use torch.where or a mask in place of .item(), "
             ".numpy(), `if tensor` or boolean indexing. Or move that code into a submodule whose "
-            "results have the shapes of its inputs, which then runs as it is."
+            "results have the shapes of its inputs, which then runs as it is. To log a "
+            'number, return it as a metric: {"loss": loss, "name": scalar}.'
         )
     if isinstance(error, CaptureError):
         return f"Cannot trace {where}: {error}"

@@ -162,6 +162,7 @@ class _Replay:
             return loss, {}
         tracer.where = functools.partial(Origin, backward=True)
         scale = tracer.scalar(LOSS_SCALE, torch.float64).to(loss.dtype)
+        scale = scale.expand(loss.shape) if loss.dim() else scale  # metrics are detached
         _, *gradients = tracer.gradients([loss], [scale], [self._anchor, *trained.values()])
         return loss, dict(zip(trained, gradients, strict=True))
 

@@ -20,9 +20,7 @@ from optimus_fx.ir.graphs import (
     layer_backward,
     layer_forward,
     operations,
-    result,
     source,
-    value,
 )
 from optimus_fx.ir.sizes import Size
 
@@ -109,10 +107,6 @@ class Trace:
     @functools.cached_property
     def layers(self) -> list[Node]:
         return self.graph.find_nodes(op="call_function", target=layer_forward)
-
-    @property
-    def loss_dtype(self) -> torch.dtype:
-        return value(result(self.graph)).dtype
 
     def inputs(self, record: Record) -> dict[str, Tensor]:
         """Returns the values of the graph's "batch" placeholders for this record."""

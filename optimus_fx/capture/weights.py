@@ -42,7 +42,9 @@ class ModelTensors:
                 raise Refusal(
                     f"it reaches a weight of shape {tuple(tensor.shape)} through a plain list, a "
                     "closure or a global, so its gradient would be lost. Register it as an "
-                    "nn.Parameter and read it from its module (nn.ModuleList, nn.ParameterList)."
+                    "nn.Parameter and read it from its module (nn.ModuleList, nn.ParameterList). "
+                    "A module that the loss function uses must be in one of its variables by the "
+                    "time of compile."
                 )
             return None
         if ref not in self.stand_ins:

@@ -32,7 +32,7 @@ from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.calls import Lowered
 from optimus_fx.passes.lowering.choices import KernelChoices
-from optimus_fx.plan import NO_PLAN, Parallel, Plan
+from optimus_fx.plan import DefaultPlan, Parallel, Plan
 from optimus_fx.schedule.filling import Policy
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule
@@ -171,7 +171,7 @@ class Compiler:
         def choose() -> Any:
             if peers.rank:
                 return None
-            prefers_replicas = self.plan is NO_PLAN
+            prefers_replicas = isinstance(self.plan, DefaultPlan)
             return choose_llm(microbatches, self._target, sizes, prefers_replicas)
 
         plan, self._ranking = peers.agree(choose)[0]

@@ -73,6 +73,7 @@ class PlanTable(Table):
     encoder: Annotated[Any, PlainValidator(_encoder)] = None
     encoder_modules: Annotated[Any, PlainValidator(_paths)] = None
     microbatches: Annotated[int | None, count(1 << 20)] = None
+    microbatch_size: Annotated[int | None, count()] = None
     schedule: Annotated[str | None, one_of(CHOICES["schedule"])] = None
     chunks: Annotated[Annotated[int, count(1 << 12)] | None, _OR_AUTO] = None
     fill: Annotated[str | None, one_of(CHOICES["fill"])] = None

@@ -39,7 +39,8 @@ class Context(NamedTuple):
 
 def interleave(program: Program, context: Context) -> RankGraph:
     """The graph takes `(transport, state, microbatches)`, where a value is found by its source's
-    kind and then its name. It returns this rank's losses, and its piece of each reduced bucket."""
+    kind and then its name. It returns the results that this rank has, by microbatch, and its piece
+    of each reduced bucket."""
     return _Writer(context).write(program)
 
 
@@ -66,7 +67,7 @@ class _Writer:
         self._transport, self._state, self._microbatches = self._graph.inputs
         self._lowered, self._layout, self._rank, self._device, self._inductor = context
         self._first_rank = self._rank - self._rank % self._layout.llm.size
-        self._losses: list[Register] = []
+        self._results: dict[int, Register] = {}
         self._reduced: dict[int, Register] = {}
         self._free_multiprocessors = 0
         self._items: dict[tuple[Register, object], Register] = {}
@@ -84,7 +85,7 @@ class _Writer:
                 busy_until = max(busy_until, end)
             getattr(self, action.verb)(action)
         self._leave_free(0)
-        self._graph.finish((self._losses, self._reduced))
+        self._graph.finish((self._results, self._reduced))
         return self._graph
 
     def _leave_free(self, multiprocessors: int) -> None:
@@ -207,7 +208,7 @@ class _Writer:
         defined = Value(self._call(task).scope, node)
         self._values[task.microbatch, defined] = register
         if defined == self._lowered[task.microbatch].loss and self._tp_rank(task) == 0:
-            self._losses.append(register)
+            self._results[task.microbatch] = register
 
     def _input(self, node: Node, task: Task) -> int:
         scope = self._call(task).scope

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from optimus_fx.ir.grid import LLM, Grid
 from optimus_fx.plan import Parallel, Plan, divisors
@@ -28,8 +29,8 @@ class Candidate:
         by_name = {name: parallel(grid) for name, grid in self.encoders}
         # A single layout names no module, so it also serves the model that a job stands for.
         encoder = by_name if len(set(by_name.values())) > 1 else next(iter(by_name.values()), None)
-        chosen = {"chunks": self.llm.chunks, "recompute": self.recompute}
-        return replace(plan, llm=parallel(self.llm), encoder=encoder, **chosen)  # type: ignore[arg-type]
+        chosen: Any = {"llm": parallel(self.llm), "encoder": encoder, "chunks": self.llm.chunks}
+        return Plan(**vars(plan) | chosen | {"recompute": self.recompute})
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from optimus_fx.capture.batch import LIST_ADVICE, Microbatch
+from optimus_fx.capture.objective import Objective
 from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.compiler import Compiler
@@ -24,7 +24,7 @@ from optimus_fx.plan import Plan
 from optimus_fx.runtime.execution import Executor, Prepared, Results
 from optimus_fx.runtime.features import FeatureCache, Lookup
 from optimus_fx.runtime.memory import foreign_bytes, usable_memory
-from optimus_fx.runtime.preparation import Context, Mode, Preparation
+from optimus_fx.runtime.preparation import Context, Preparation
 from optimus_fx.runtime.ranks.agreement import (
     Agreement,
     Start,
@@ -34,6 +34,7 @@ from optimus_fx.runtime.ranks.agreement import (
 from optimus_fx.runtime.ranks.null_transport import NullTransport
 from optimus_fx.runtime.ranks.step_transport import StepTransport
 from optimus_fx.runtime.ranks.world import World
+from optimus_fx.runtime.records import Mode
 from optimus_fx.runtime.timing import learning
 from optimus_fx.runtime.timing.links import measure_links
 from optimus_fx.runtime.timing.probes import LinkProbe
@@ -47,21 +48,28 @@ from optimus_fx.torch_private import is_profiler_running, tree_map_only
 
 logger = logging.getLogger("optimus_fx")
 
+Cut = Callable[[], list[Microbatch]]
+_UNCUT = (
+    "The loss or another output compares samples, or is no sum over them, so cutting the batch "
+    f"would change it. It runs as one microbatch. {LIST_ADVICE}"
+)
+
 
 class Engine:
-    def __init__(self, model: nn.Module, plan: Plan, world: World) -> None:
-        self.model, self.world = model, world
-        self.compiler = Compiler(model, plan, world.device, world.size)
-        self.store = ParameterStore(model, world, plan.dtype)
+    def __init__(self, objective: Objective, plan: Plan, world: World) -> None:
+        self.objective, self.model, self.world = objective, objective.model, world
+        self.compiler = Compiler(objective, plan, world.device, world.size)
+        self.store = ParameterStore(objective, world, plan.dtype)
         self.features = FeatureCache(plan.encoder_cache) if plan.encoder_cache else None
         self.learner = learning.Learner(world)
         self.steps_run = 0
         self.measured: Measured | None = None
-        self._executor, self._probe = Executor(model, self.store, world), LinkProbe(world)
-        self._has_trained = self._is_promised = self._has_warned = False
+        self._executor, self._probe = Executor(objective, self.store, world), LinkProbe(world)
+        self._has_trained = self._is_promised = False
+        self._warnings: set[str] = set()
         self._knows_links = is_reproducible()
         self._launched = LaunchedKernels(world)
-        self._foreign_bytes = foreign_bytes(model, world.device)
+        self._foreign_bytes = foreign_bytes(objective, world.device)
         self._form_replicas()
 
     @property
@@ -87,6 +95,8 @@ class Engine:
     def can_take(self, layout: Layout) -> bool:
         """Whether `take` is safe. After a step, optimizer state may have the old shards' shapes."""
         is_free = not self._is_promised or layout.llm.size == self.layout.llm.size
+        # A checkpoint cannot fill again the weights that only the loss function uses.
+        is_free &= len(self.objective.roots) == 1 or not self.layout.parts
         return bool(layout.parts) and (layout == self.layout or (is_free and not self._has_trained))
 
     def take(self, layout: Layout, weights: Mapping[str, Stored]) -> None:
@@ -122,29 +132,24 @@ class Engine:
 
     def _context(self) -> Context:
         state = self.compiler, self.store, self.features, self._launched, self.steps_run
-        return Context(self.model, self.world, self.replica, *state)
+        return Context(self.objective, self.world, self.replica, *state)
 
-    def prepare(
-        self,
-        cut: Callable[[], list[Microbatch]],
-        backward: bool,
-        profile: bool = False,
-        is_dry: bool = False,
-        uncut: Callable[[], list[Microbatch]] | None = None,
-    ) -> Prepared:
+    def prepare(self, cut: Cut, mode: Mode, uncut: Cut | None = None) -> Prepared:
         """Collective. Compiles a step of the microbatches of `cut()`, whose errors all ranks raise.
         It uses `uncut()` instead if cutting a dict would change the result."""
         world, polled = self.world, self.world.polled_seconds
         if self.compiler.plan.llm is None:
-            self._choose_llm(begin_step(world, cut, {})[0])
-        is_timed = profile or (backward and self.learner.is_due(self.steps_run))
-        pending = Preparation(self._context(), cut, Mode(backward, profile, is_dry, is_timed))
+            self._choose_llm(begin_step(world, cut, {})[0], mode.predicted)
+        is_timed = mode.profile or (mode.backward and self.learner.is_due(self.steps_run))
+        pending = Preparation(self._context(), cut, mode._replace(is_timed=is_timed))
         if (agreed := pending.agree()) is None:
             assert uncut is not None
-            self._warn_of_uncut_dict()
-            return self.prepare(uncut, backward, profile, is_dry)
+            self._warn(_UNCUT)
+            return self.prepare(uncut, mode)
+        for cause in agreed.unpooled.values():
+            self._warn(f"{cause} It is left out of the metrics.")
         waited = world.polled_seconds - polled if agreed.is_compiled else 0.0
-        step = pending.step if agreed.is_compiled else self._compile(pending, backward)
+        step = pending.step if agreed.is_compiled else self._compile(pending, mode.backward)
         assert step is not None
         self.store.refresh()
         prepared = pending.prepared(step, agreed, waited)
@@ -153,16 +158,12 @@ class Engine:
             self._launched.add(step)
         return prepared
 
-    def _warn_of_uncut_dict(self) -> None:
-        if not self._has_warned and not self.world.rank:
-            logger.warning(
-                "The loss compares samples, or is no sum over them, so cutting the batch would "
-                "change it. It runs as one microbatch. %s",
-                LIST_ADVICE,
-            )
-        self._has_warned = True
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings and not self.world.rank:
+            logger.warning(message)
+        self._warnings.add(message)
 
-    def _choose_llm(self, microbatches: list[Microbatch]) -> None:
+    def _choose_llm(self, microbatches: list[Microbatch], predicted: tuple[str, ...]) -> None:
         """Collective. Plans the LLM. Only ranks with the same batch can form a replica."""
         world = self.world
         starts = world.agree(lambda: Start([x.checksums() for x in microbatches]))
@@ -170,7 +171,8 @@ class Engine:
         # Plan for training, even in `evaluate`. Every rank records, so that the ranks of a
         # future replica have the same traces.
         traced: list[TracedMicrobatch] = []
-        record = functools.partial(self._context().record, microbatches, True, True)
+        mode = Mode(backward=True, is_dry=True, predicted=predicted)
+        record = functools.partial(self._context().record, microbatches, mode)
         world.agree(lambda: traced.extend(self.compiler.trace(record().gathered())))
         self._note_free_memory()
         ranking = self.compiler.choose_llm(
@@ -202,8 +204,8 @@ class Engine:
             )
         return step
 
-    def run(self, prepared: Prepared) -> torch.Tensor:
-        """Collective. Returns the loss of all replicas' microbatches."""
+    def run(self, prepared: Prepared) -> dict[int, torch.Tensor]:
+        """Collective. Returns the results of the microbatches that end on this rank."""
         world, agreed = self.world, prepared.agreed
         transport = StepTransport(world, prepared.step, prepared.is_idle)
         learns = prepared.backward and self.learner.is_due(self.steps_run)
@@ -214,9 +216,6 @@ class Engine:
             lambda: self._executor.drain(prepared, transport),
         )
         self._cache_features(prepared.lookups, results.kept)
-        losses = [] if prepared.is_idle else results.losses
-        total = sum(losses, torch.zeros((), dtype=torch.float64, device=world.device))
-        mean = world.sum(total) / agreed.microbatches
         if stopwatch and agreed.is_profiled:
             self.measured = gather_measurements(world, prepared, stopwatch.times(), self._probe)
         if stopwatch and learns:
@@ -224,7 +223,7 @@ class Engine:
         if prepared.backward:
             self.store.add_gradients(results.gradients, self._reached(agreed, results))
             self.steps_run, self._has_trained = self.steps_run + 1, True
-        return mean.to(agreed.loss_dtype)
+        return results.outputs
 
     def _reached(self, agreed: Agreement, results: Results) -> set[str]:
         """Collective. Names the weights that got a gradient. An opaque module may skip some."""

@@ -44,7 +44,7 @@ class Prepared:
 
 
 class Results(NamedTuple):
-    losses: list[Tensor]
+    outputs: dict[int, Tensor]  # of the microbatches that end on this rank
     gradients: dict[int, Tensor]  # this rank's piece of each bucket
     kept: list[dict[str, Tensor]]  # the features that each microbatch computed
     reached: set[int]  # the ids of the parameters that opaque modules gave a gradient
@@ -79,8 +79,8 @@ class Executor:
             graph = prepared.step.graph(self._world.rank)
             if stopwatch:
                 stopwatch.mark()
-            losses, reduced = graph(*inputs, around=stopwatch)
-        return Results(losses, flats | reduced, kept, reached)
+            outputs, reduced = graph(*inputs, around=stopwatch)
+        return Results(outputs, flats | reduced, kept, reached)
 
     def drain(self, prepared: Prepared, transport: Any) -> None:
         """Runs only the step's communications, so that no rank waits for a failed one."""

@@ -36,7 +36,8 @@ class Lookup:
 
 class FeatureCache:
     def __init__(self, capacity: int) -> None:
-        self.items_asked = self.items_served = 0
+        self.items_asked = self.items_served = self.steps = 0
+        self.is_by_image = False  # whether some microbatch has had several entries
         self._entries: LRUCache[bytes, Entry] = LRUCache(capacity, getsizeof=nbytes)
         self._weights: object = None
         self._is_stale = False  # until it is cleared, since the step that notices may be refused
@@ -44,6 +45,11 @@ class FeatureCache:
     @property
     def hit_rate(self) -> float:
         return self.items_served / max(self.items_asked, 1)
+
+    @property
+    def capacity_in_entries(self) -> int:
+        """At the mean size of those that it holds."""
+        return int(self._entries.maxsize * len(self._entries) / max(self._entries.currsize, 1))
 
     def __str__(self) -> str:
         if not self.items_asked:
@@ -93,9 +99,11 @@ class FeatureCache:
     def update(self, lookups: Sequence[Lookup], computed: Sequence[Mapping[str, Tensor]]) -> None:
         """Counts a finished step's hits, and stores the features `computed` on any rank."""
         used: dict[bytes, Entry] = {}  # gathered first, since storing a miss may evict a hit
+        self.steps += 1
         for lookup, features in zip(lookups, computed, strict=True):
             for part, keys in lookup.keys.items():
                 self.items_asked += len(keys)
+                self.is_by_image |= len(keys) > 1
                 self.items_served += len(keys) * (part in lookup.hits)
                 names = [feature_name(part, i) for i in range(len(lookup.frozen[part].features))]
                 for index, key in enumerate(keys):

@@ -1,5 +1,8 @@
-"""How much of a GPU's memory a compiled model can really use."""
+"""How much of a device's memory a compiled model can really use."""
 
+import os
+
+import psutil
 import torch
 from torch import nn
 
@@ -19,3 +22,10 @@ def usable_memory(device: torch.device, foreign: int) -> int:
     """Contexts, NCCL's buffers and other processes lie outside PyTorch's allocator."""
     free, _ = torch.cuda.mem_get_info(device)
     return max(int(_USABLE * (free + torch.cuda.memory_reserved(device) - foreign)), 1)
+
+
+def free_memory(device: torch.device) -> int:
+    """What this rank can still allocate. CPU ranks share their host's memory."""
+    if device.type == "cuda":
+        return usable_memory(device, torch.cuda.memory_allocated(device))
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -25,7 +25,7 @@ from optimus_fx.runtime.features import FeatureCache, Lookup
 from optimus_fx.runtime.ranks import agreement
 from optimus_fx.runtime.ranks.agreement import Agreement, Report, Start
 from optimus_fx.runtime.ranks.world import World
-from optimus_fx.runtime.records import StepRecords
+from optimus_fx.runtime.records import Mode, StepRecords
 from optimus_fx.runtime.warm_up import LaunchedKernels
 from optimus_fx.runtime.weights.parameters import ParameterStore
 
@@ -43,15 +43,11 @@ class Context(NamedTuple):
     steps_run: int
 
     def record(
-        self,
-        microbatches: list[Microbatch],
-        backward: bool,
-        is_dry: bool,
-        known: Sequence[Record] = (),
+        self, microbatches: list[Microbatch], mode: Mode, known: Sequence[Record] = ()
     ) -> StepRecords:
         self.store.relink()
         host, ranks = self.compiler.host, (self.world, self.replica)
-        return StepRecords(host, microbatches, backward, is_dry, self.steps_run, *ranks, known)
+        return StepRecords(host, microbatches, mode, self.steps_run, *ranks, known)
 
     def note_frozen_weights(self) -> bool:
         """Shows the cache the frozen weights. Returns whether its features are stale."""
@@ -59,13 +55,6 @@ class Context(NamedTuple):
             return False
         frozen, others = self.store.frozen()
         return self.features.note_weights([*frozen, *self.model.buffers()], others)
-
-
-class Mode(NamedTuple):
-    backward: bool
-    profile: bool
-    is_dry: bool  # only compiled or timed, so it does not count as a step
-    is_timed: bool
 
 
 def once(compute: Callable[[], Any]) -> Callable[[], Any]:
@@ -177,7 +166,7 @@ class Preparation:
 
     def _new_start(self) -> Start:
         context, mode = self._context, self._mode
-        self._shares = context.record(self._microbatches, mode.backward, mode.is_dry, self._kept)
+        self._shares = context.record(self._microbatches, mode, self._kept)
         if len(context.replica) == 1:
             return Start([])
         checksums = [microbatch.checksums() for microbatch in self._microbatches]
@@ -195,6 +184,7 @@ class Preparation:
         traces = [microbatch.analysis.trace for microbatch in traced]
         reached = frozenset().union(*(trace.certain_gradients for trace in traces))
         poolings = [record.pooling for record in self.records]
+        outputs = [record.outputs for record in self.records]
         return Report(
             trainable=bytes(parameter.requires_grad for parameter in store.parameters.values()),
             training=bytes(module.training for module in model.modules()),
@@ -206,7 +196,10 @@ class Preparation:
             ),
             gradients=bytes(name in reached for name in store.parameters),
             may_reach_more=any(not reached >= trace.gradients for trace in traces),
-            loss_dtype=traces[0].loss_dtype,
+            loss_dtype=outputs[0].dtype,
+            metrics=tuple(sorted({name for x in outputs for name in x.metrics}, key=str)),
+            unpooled=dict(reason for x in outputs for reason in x.unpooled),
+            predicted=mode.predicted,
             seed=torch.initial_seed(),
             is_compiled=self.step is not None and launched.are_all_in(self.step),
             has_stale_features=self._context.note_frozen_weights(),
@@ -219,7 +212,7 @@ class Preparation:
         or a counter in `forward` belongs to its replica."""
         _, world, replica, compiler, _, features, _, _ = self._context
         must_stay = self.is_idle or self._mode.is_dry or compiler.host.is_stateful
-        if must_stay or features is not None or len(replica) == world.size:
+        if must_stay or self._mode.predicted or features is not None or len(replica) == world.size:
             return None
         seconds = (compiler.seconds(traced) / len(replica) for traced in microbatches)
         self._loads = list(map(load_of, self._microbatches, seconds))

@@ -1,6 +1,7 @@
 """Gets a step's records. Each rank of a replica runs the host pass for a share of them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -8,6 +9,14 @@ from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record
 from optimus_fx.runtime.ranks.world import World
+
+
+class Mode(NamedTuple):
+    backward: bool
+    profile: bool = False
+    is_dry: bool = False  # only compiled or timed, so it does not count as a step
+    is_timed: bool = False
+    predicted: tuple[str, ...] = ()  # the model's outputs that `predict` asks for
 
 
 class StepRecords:
@@ -18,8 +27,7 @@ class StepRecords:
         self,
         host: HostPass,
         microbatches: Sequence[Microbatch],
-        backward: bool,
-        is_dry: bool,
+        mode: Mode,
         step: int,
         world: World,
         replica: tuple[int, ...],
@@ -27,8 +35,8 @@ class StepRecords:
     ) -> None:
         """Records this rank's share of those after the `known` ones. In a replica of several ranks,
         it traces nothing yet."""
-        self._host, self._microbatches, self._backward = host, microbatches, backward
-        self._world, self._replica, self._is_dry, self._step = world, replica, is_dry, step
+        self._host, self._microbatches, self._mode = host, microbatches, mode
+        self._world, self._replica, self._step = world, replica, step
         self._records = dict(enumerate(known))
         self.unknown: set[int] = set()  # new microbatches, which the whole replica must trace
         self._share = share = range(len(known), len(microbatches))[
@@ -40,7 +48,8 @@ class StepRecords:
             self._record(share, [torch.initial_seed()], may_trace=len(replica) == 1)
 
     def _record(self, indices: Sequence[int], seeds: Sequence[int], may_trace: bool) -> None:
-        with self._host.recording(self._backward, self._is_dry) as record:
+        mode = self._mode
+        with self._host.recording(mode.backward, mode.is_dry, mode.predicted) as record:
             for index in indices:
                 stream = seeds[index % len(seeds)], self._step, self._replica[0], index
                 home = self._microbatches[index].home

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from optimus_fx.capture.objective import Loss, Objective
 from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.lowering import check_triton
 from optimus_fx.errors import PlanError
@@ -16,25 +17,28 @@ from optimus_fx.storage.pretrained import Source, Weights, find_weights
 from optimus_fx.torch_private import become
 
 
-def check_agreement(model: nn.Module, plan: Plan, world: World) -> None:
-    """Collective."""
+def agree_on_objective(model: nn.Module, loss: Loss | None, plan: Plan, world: World) -> Objective:
+    """Collective. Raises on every rank unless all have the same modules and a plan that fits."""
+    made: list[Objective] = []
 
     def describe() -> dict[str, object]:
         check_fit(plan, model, world.size)
         check_triton(plan)
+        made.append(objective := Objective(model, loss))
         described: dict[str, object] = {f"Plan.{key}": item for key, item in vars(plan).items()}
         described["torch.use_deterministic_algorithms"] = is_reproducible()
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        for name, tensor in (*objective.named_parameters(), *objective.named_buffers()):
             described[name] = tuple(tensor.shape), tensor.dtype
-        for path, module in model.named_modules():
+        for path, module in objective.named_modules():
             described[path or "The model"] = f"{type(module).__name__}({module.extra_repr()})"
         return described
 
     _check_same(world.agree(describe))
+    return made[0]
 
 
 def take_weights(
-    model: nn.Module, store: ParameterStore, world: World, weights: Weights | None
+    objective: Objective, store: ParameterStore, world: World, weights: Weights | None
 ) -> list[Source]:
     """Collective. Broadcasts rank 0's weights. Weights in files are read once they are placed."""
     in_files: dict[str, Stored] = {}
@@ -44,13 +48,13 @@ def take_weights(
 
     def find() -> dict[str, object]:
         if weights is not None:
-            stored, sources[:] = find_weights(model, weights, world.rank == 0, downloads)
+            stored, sources[:] = find_weights(objective.model, weights, world.rank == 0, downloads)
             in_files.update(stored)
-        values.update(values_of_buffers(model, in_files))
+        values.update(values_of_buffers(objective, in_files))
         return dict.fromkeys(in_files, "in `weights`")
 
     _check_same(world.agree(find))
-    for name, buffer in model.named_buffers():
+    for name, buffer in objective.named_buffers():
         if name in values or buffer.device != world.device:
             become(buffer, values.get(name, buffer).detach().to(world.device))
         world.broadcast(buffer.detach())

@@ -10,6 +10,12 @@ def test_the_demo_learns_to_name_digits():
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 90
 
 
+def test_a_graph_encoder_is_found_and_learns_graphs_of_any_size():
+    output = torchrun.run(2, "examples/graphs.py")
+    assert re.search(r"^encoder +2 +1 +1 ", output, re.M) and "opaque" not in output
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 90
+
+
 def losses_in(output):
     return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
 

@@ -21,6 +21,7 @@ class Counts:
         self.lines: list[Line] = []
         self.inputs: list[Count] = []
         self.has_unknown = False  # a number that follows the samples, but is no count
+        self.metric = ""  # that is being pooled, which shares no count with the loss
         self._draft, self._analysis = draft, analysis
         self._ordinals: Counter[object] = Counter()
         self._made: dict[object, Ref] = {}
@@ -120,7 +121,7 @@ class Counts:
         is_entropy = any(name_of(line) in ENTROPIES for line in lines)
         key = (
             min((line.context.module for line in lines if draft.is_head(line)), default=""),
-            "given" if is_given else "entropy" if is_entropy else "other",
+            self.metric + (":given" if is_given else ":entropy" if is_entropy else ":other"),
             tuple(sorted({field for ref in refs for field in draft.provenance(ref).fields})),
         )
         self._ordinals[key] += 1

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from optimus_fx.capture.deferred import Deferred, Recorder, trains
-from optimus_fx.capture.record import Line, Provenance, Ref, map_refs, needed_lines, refs_in
+from optimus_fx.capture.record import (
+    Line,
+    Outputs,
+    Provenance,
+    Ref,
+    map_refs,
+    needed_lines,
+    refs_in,
+)
 from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.ir.graphs import aten
 from optimus_fx.torch_private import OpOverload, is_mutating
@@ -29,7 +37,7 @@ def name_of(line: Line) -> str:
 
 
 class Draft:
-    """The lines that the loss needs. `numbers` are the batch's plain Python numbers."""
+    """The lines that the result `loss` needs. `numbers` are the batch's plain Python numbers."""
 
     def __init__(
         self,
@@ -37,9 +45,10 @@ class Draft:
         model: ModelTensors,
         lines: list[Line],
         loss: Ref,
+        outputs: Outputs,
         numbers: Mapping[str, float],
     ) -> None:
-        self.recorder, self.model, self.numbers = recorder, model, numbers
+        self.recorder, self.model, self.outputs, self.numbers = recorder, model, outputs, numbers
         self.lines, self.loss = needed_lines(lines, loss), loss
         if any(line.op in _OUT_OF_PLACE for line in self.lines):
             self._rewrite_in_place_arithmetic()

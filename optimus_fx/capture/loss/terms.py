@@ -71,9 +71,10 @@ def is_plain(draft: Draft) -> bool:
 
 
 class Terms:
-    """The pooled loss. Without an `analysis`, plain numbers are taken for constants."""
+    """The pooled loss and metrics. Without an `analysis`, plain numbers are taken for constants.
+    A metric that cannot be pooled is an obstacle if it `is_wanted`, and is otherwise left out."""
 
-    def __init__(self, draft: Draft, analysis: SampleAnalysis | None) -> None:
+    def __init__(self, draft: Draft, analysis: SampleAnalysis | None, is_wanted: bool) -> None:
         self._draft, self._analysis, self._has_analysis = (
             draft,
             analysis or SampleAnalysis(),
@@ -82,13 +83,47 @@ class Terms:
         self._counts = counts = Counts(draft, self._analysis)
         self._obstacle: str | None = None
         self._terms: dict[tuple[Ref, bool], _Term] = {}
-        loss = self._pool(draft.loss, False)
-        if counts.has_unknown:
-            self._refuse("it computes with a number that follows the samples, but is no count")
+        self.outputs = draft.outputs
+        if draft.outputs.named is not None:
+            loss = _Term(draft.loss)  # a prediction is its microbatch's alone
+        elif draft.outputs.metrics:
+            loss = self._with_metrics(is_wanted)
+        else:
+            loss = self._scalar(draft.loss)
         may_cut = analysis is not None and analysis.keeps_samples_apart and not draft.has_branched
         may_cut &= not loss.has_others and not self._obstacle
         self.lines, self.loss = [*draft.lines, *counts.lines], loss.value
         self.pooling = Pooling(tuple(counts.inputs), self._obstacle, may_cut)
+
+    def _scalar(self, ref: Ref) -> _Term:
+        self._obstacle, self._counts.has_unknown, self._terms = None, False, {}
+        term = self._pool(ref, False)
+        if self._counts.has_unknown:
+            self._refuse("it computes with a number that follows the samples, but is no count")
+        return term
+
+    def _with_metrics(self, is_wanted: bool) -> _Term:
+        stack = self._draft.maker(self._draft.loss)
+        assert stack is not None
+        loss, *metrics = stack.args[0]
+        terms, obstacle, names, unpooled = [self._scalar(loss)], self._obstacle, [], []
+        for name, ref in zip(self.outputs.metrics, metrics, strict=True):
+            self._counts.metric = name
+            term = self._scalar(ref)
+            cause = self._obstacle and self._obstacle.replace("The loss", f"The metric {name!r}")
+            if cause and not is_wanted:
+                unpooled.append((name, cause))
+                continue
+            obstacle = obstacle or (cause and f"{cause} Or return sum and count as two metrics.")
+            terms.append(term)
+            names.append(name)
+        self._obstacle = obstacle
+        averaged = (name for name, term in zip(names, terms[1:], strict=True) if not term.is_pooled)
+        self.outputs = self.outputs._replace(
+            metrics=tuple(names), averaged=frozenset(averaged), unpooled=tuple(unpooled)
+        )
+        joined = self._counts.add(aten.stack.default, [[x.value for x in terms]], self._draft.loss)
+        return _Term(joined, has_others=any(term.has_others for term in terms))
 
     def _refuse(self, cause: str) -> None:
         self._obstacle = _UNCLEAR.format(cause)

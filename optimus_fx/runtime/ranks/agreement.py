@@ -40,6 +40,9 @@ class Report:
     gradients: bytes
     may_reach_more: bool  # through an opaque module
     loss_dtype: torch.dtype
+    metrics: tuple[str, ...]
+    unpooled: dict[str, str]  # why each of the model's other scalars is left out
+    predicted: tuple[str, ...]
     seed: int
     is_compiled: bool
     has_stale_features: bool
@@ -55,6 +58,8 @@ class Agreement(NamedTuple):
     gradients: bytes
     may_reach_more: bool
     loss_dtype: torch.dtype
+    metrics: tuple[str, ...]
+    unpooled: dict[str, str]
     seed: int  # rank 0's
     is_compiled: bool
     is_profiled: bool
@@ -65,6 +70,7 @@ _FLAGS = 10  # how many of a poll's numbers come before the counts
 _MUST_AGREE = {
     "trainable": "they have different parameters frozen",
     "training": "they have different modules in training mode",
+    "predicted": "they ask predict for different outputs",
 }
 
 
@@ -110,7 +116,8 @@ def by_poll(
                 names = {tuple(count.name for count in counts) for counts in report.counts}
                 given = {x for counts in report.counts for x in counts if x.use == "given"}
                 flags = report.trainable, report.training, report.gradients, report.loss_dtype
-                same = repr((sorted(names), sorted(given), changes, flags)).encode()
+                outputs = report.metrics, report.unpooled, report.predicted
+                same = repr((sorted(names), sorted(given), changes, flags, outputs)).encode()
                 numbers = [0, not report.is_compiled, report.is_profiled, report.may_reach_more]
                 numbers += divmod(report.seed if world.rank == 0 else 0, 2**32)
                 load = report.milliseconds or 0
@@ -127,6 +134,8 @@ def by_poll(
         gradients=report.gradients,
         may_reach_more=bool(may_reach_more),
         loss_dtype=report.loss_dtype,
+        metrics=tuple(name for name in report.metrics if name not in report.unpooled),
+        unpooled=report.unpooled,
         seed=seed_high * 2**32 + seed_low,
         is_compiled=not is_new,
         is_profiled=bool(is_profiled),
@@ -142,12 +151,16 @@ def of_reports(reports: Sequence[Report], replica: tuple[int, ...]) -> Agreement
     first = sum(len(report.counts) for report in reports[: replica[0] : len(replica)])
     pooled = pooled_values(counts, count_totals(counts), len(counts))
     loads: Any = [report.milliseconds for report in reports[:: len(replica)]]
+    metrics = {name for report in reports for name in report.metrics}
+    unpooled = {name: why for report in reports for name, why in report.unpooled.items()}
     return Agreement(
         microbatches=len(counts),
         pooled=pooled[first : first + len(reports[replica[0]].counts)],
         gradients=bytes(map(any, zip(*{report.gradients for report in reports}, strict=True))),
         may_reach_more=any(report.may_reach_more for report in reports),
         loss_dtype=reports[0].loss_dtype,
+        metrics=tuple(sorted(metrics - unpooled.keys(), key=str)),
+        unpooled=unpooled,
         seed=reports[0].seed,
         is_compiled=all(report.is_compiled for report in reports),
         is_profiled=any(report.is_profiled for report in reports),

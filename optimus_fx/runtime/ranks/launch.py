@@ -57,6 +57,11 @@ def join(timeout: float = TIMEOUT_SECONDS) -> World:
         reminder.cancel()
 
 
+def is_launched() -> bool:
+    """Whether torchrun or another launcher has started this process as one of its ranks."""
+    return "WORLD_SIZE" in os.environ or bool(_as_torchrun_would(os.environ))
+
+
 def _as_torchrun_would(environment: Mapping[str, str]) -> dict[str, str]:
     """Translates another launcher's variables. Without them, each task would train alone."""
     variables = dict(environment)

@@ -77,6 +77,15 @@ class World(Exchanges):
                 dist.all_reduce(tensor, group=self._groups["data", self.everyone])
         return tensor
 
+    def swap(self, parcels: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
+        """Sends each rank its parcel of bytes, and returns the parcels of these `lengths` that
+        they have for this one."""
+        sent, group = torch.cat(list(parcels)), self._groups["data", self.everyone]
+        received = sent.new_empty(sum(lengths))
+        with self.watchdog.waiting(self.everyone):
+            dist.all_to_all_single(received, sent, list(lengths), list(map(len, parcels)), group)
+        return list(received.split(list(lengths)))
+
     def all_reduce(self, tensor: Tensor, ranks: Ranks) -> Pending:
         group = self._groups["tensor", ranks]
         return _pending(dist.all_reduce(tensor, group=group, async_op=True), tensor)

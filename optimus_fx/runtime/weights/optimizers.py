@@ -1,5 +1,6 @@
 """Watches the user's optimizers. An elementwise one steps on this rank's plain pieces, which is
-quick. Any other steps on the sharded tensors, which gather what it needs."""
+quick. One that needs whole matrices has the ranks share them out. Any other steps on the sharded
+tensors, which gather what it needs."""
 
 import functools
 import sys
@@ -18,10 +19,11 @@ from torch.optim.optimizer import (
 
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.graphs import aten
-from optimus_fx.runtime.weights.elementwise import is_elementwise
+from optimus_fx.runtime.weights.elementwise import is_elementwise, is_matrixwise
+from optimus_fx.runtime.weights.matrices import Update, update_by_matrix
 from optimus_fx.runtime.weights.places import Place
 from optimus_fx.runtime.weights.sharded import SCALER_ADVICE, Sharded, sharded_as
-from optimus_fx.runtime.weights.standins import IS_COMPILED, Unread
+from optimus_fx.runtime.weights.standins import IS_COMPILED, IS_GATHERED, Unread
 from optimus_fx.runtime.weights.state_dicts import Gathered
 from optimus_fx.storage.chunks import Stored
 from optimus_fx.torch_private import has_step_hooks
@@ -29,7 +31,7 @@ from optimus_fx.torch_private import has_step_hooks
 Tensor = torch.Tensor
 _COUNTERS = "step", "mu_product", "eta", "mu"  # a scalar parameter's state would resemble them
 _ORIGINALS = "optimus_originals"  # a twin's attribute, which maps its pieces to their parameters
-_takes_pieces: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+_units: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -95,6 +97,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     is_ours = any(type(p) is Sharded or hasattr(p, IS_COMPILED) for p in parameters_of(optimizer))
     if not is_ours or _ORIGINALS in vars(optimizer):  # a twin comes here from `super().step()`
         return None
+    if any(hasattr(parameter, IS_GATHERED) for parameter in parameters_of(optimizer)):
+        raise PlanError("An optimizer cannot step inside `with compiled.gathered()`.")
     _refuse_scaler()
     shard_state(optimizer)
     first = next((p for p in parameters_of(optimizer) if type(p) is Sharded), None)
@@ -102,10 +106,47 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     has_closure = any(arg is not None for arg in (*args[1:], *kwargs.values()))
     if first is None or has_closure or has_step_hooks(optimizer):
         return None
-    if optimizer not in _takes_pieces:
+    if optimizer not in _units:
         with torch.random.fork_rng([first.device] if first.is_cuda else []):
-            _takes_pieces[optimizer] = is_elementwise(optimizer, first.device)
-    return ((_twin(optimizer), *args[1:]), kwargs) if _takes_pieces[optimizer] else None
+            tests = {"element": is_elementwise, "matrix": is_matrixwise}
+            units = (unit for unit, test in tests.items() if test(optimizer, first.device))
+            _units[optimizer] = next(units, "model")
+    if _units[optimizer] == "model":
+        return None
+    twin = _twin(optimizer) if _units[optimizer] == "element" else _step_matrices(optimizer)
+    return (twin, *args[1:]), kwargs
+
+
+def _step_matrices(optimizer: Optimizer) -> Optimizer:
+    """Collective. Steps the sharded parameters, and returns a twin that holds the others."""
+
+    def step(wholes: dict[Tensor, Update]) -> None:
+        twin = _blank_twin(optimizer)
+        for group, given in zip(twin.param_groups, optimizer.param_groups, strict=True):
+            for parameter in filter(wholes.__contains__, given["params"]):
+                group["params"].append(wholes[parameter].parameter)
+                twin.state[wholes[parameter].parameter] = wholes[parameter].state
+        twin.param_groups = [group for group in twin.param_groups if group["params"]]
+        type(optimizer).step(twin)
+
+    members = (p for p in parameters_of(optimizer) if type(p) is Sharded and p.grad is not None)
+    update_by_matrix({p: optimizer.state[p] for p in members}, step, is_per_element)
+    twin = _blank_twin(optimizer)
+    for group, given in zip(twin.param_groups, optimizer.param_groups, strict=True):
+        group["params"] += (
+            parameter for parameter in given["params"] if type(parameter) is not Sharded
+        )
+        twin.state.update({p: optimizer.state.get(p, {}) for p in group["params"]})
+    return twin
+
+
+def _blank_twin(optimizer: Optimizer) -> Optimizer:
+    """Returns a shallow copy of the optimizer whose groups have no parameters."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), **{_ORIGINALS: {}})
+    twin.state = defaultdict(dict)
+    twin.param_groups = [{**group, "params": []} for group in optimizer.param_groups]
+    return twin
 
 
 def _refuse_scaler() -> None:
@@ -121,13 +162,11 @@ def _refuse_scaler() -> None:
 
 def _twin(optimizer: Optimizer) -> Optimizer:
     """Returns a shallow copy of the optimizer that holds plain pieces for its sharded tensors."""
-    twin = object.__new__(type(optimizer))
-    originals: dict[Tensor, Sharded] = {}
-    vars(twin).update(vars(optimizer), **{_ORIGINALS: originals})
-    twin.state, twin.param_groups = defaultdict(dict), []
+    twin = _blank_twin(optimizer)
+    originals: dict[Tensor, Sharded] = vars(twin)[_ORIGINALS]
     is_stock, steps = type(optimizer).__module__.startswith("torch.optim."), []
-    for group in optimizer.param_groups:
-        twin.param_groups.append({**group, "params": (members := [])})
+    for group, own in zip(optimizer.param_groups, twin.param_groups, strict=True):
+        members = own["params"]
         for parameter in group["params"]:
             if type(parameter) is not Sharded:
                 members.append(parameter)

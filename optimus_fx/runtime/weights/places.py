@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -25,14 +25,14 @@ class Place:
     shape: torch.Size
     slot: Slot | None
     world: World
+    on_all_ranks: list["Place"] = field(default_factory=list, repr=False)  # once they are shared
 
     def chunks(self, piece: Tensor) -> list[Chunk]:
         return [] if self.slot is None else self.slot.chunks_of_piece(piece)
 
     def cut(self, stored: Stored, device: torch.device) -> Tensor:
         """This rank's piece of a tensor that has the whole shape."""
-        sizes = [0] if self.slot is None else self.slot.piece_shape
-        piece = torch.empty(sizes, dtype=stored.dtype, device=device)
+        piece = torch.empty(self.piece_shape, dtype=stored.dtype, device=device)
         stored.fill(self.chunks(piece))
         return piece
 
@@ -42,6 +42,10 @@ class Place:
         for chunk in self.chunks(piece):
             whole[chunk.slices] = chunk.values
         return whole
+
+    @property
+    def piece_shape(self) -> list[int]:
+        return [0] if self.slot is None else self.slot.piece_shape
 
     def gather(self, piece: Tensor, call: str) -> Tensor:
         """Collective. Returns the whole tensor. Errors name the `call` if a rank stays away."""
@@ -55,6 +59,14 @@ class Place:
             world.agree(allocate)
             world.sum(made[0].view(-1).view(torch.uint8))  # adding zero bytes is exact for any type
         return made[0].to(piece.device)
+
+
+def share_places(world: World, places: Sequence[Place]) -> None:
+    """Collective. Tells each of the `places` where the other ranks have their pieces."""
+    if new := [place for place in places if not place.on_all_ranks]:
+        of_ranks = world.exchange([place.slot for place in new], world.everyone)
+        for place, slots in zip(new, zip(*of_ranks, strict=True), strict=True):
+            place.on_all_ranks.extend(Place(place.name, place.shape, x, world) for x in slots)
 
 
 class Reduction(NamedTuple):

@@ -22,6 +22,7 @@ from optimus_fx.torch_private import (
 
 Tensor = torch.Tensor
 IS_COMPILED = "is_compiled_by_optimus"  # an attribute of a compiled model's parameters
+IS_GATHERED = "is_gathered_by_optimus"  # and of those that are whole for a while
 ALIASES = aten.detach.default, aten.alias.default
 
 
