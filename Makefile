@@ -107,9 +107,9 @@ OFFLINE_PYTHON ?= 3.12
 offline: $(READY)
 	$(BIN)/pip install --upgrade --target .offline --only-binary :all: --no-compile \
 		--python-version $(OFFLINE_PYTHON) --platform manylinux2014_x86_64 \
-		--platform manylinux_2_28_x86_64 cachetools ftfy pydantic tomli_w
+		--platform manylinux_2_28_x86_64 cachetools ftfy psutil pydantic tomli_w
 
-OFFLINE_PATH = $(shell $(PYTHON) -c 'import cachetools, ftfy, pydantic, tomli_w' 2>/dev/null || echo :.offline)
+OFFLINE_PATH = $(shell $(PYTHON) -c 'import cachetools, ftfy, psutil, pydantic, tomli_w' 2>/dev/null || echo :.offline)
 
 # It installs nothing, so that it works with no network: PYTHON must have the other dependencies.
 gpu-check:

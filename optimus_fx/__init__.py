@@ -1,5 +1,7 @@
 """Train multimodal LLMs with their encoders running inside the LLM's bubbles."""
 
+from typing import TYPE_CHECKING, Any
+
 from optimus_fx.api.compiled import CompiledModel, compile
 from optimus_fx.api.explanation import Explanation, explain
 from optimus_fx.api.profile import Profile
@@ -12,6 +14,9 @@ from optimus_fx.errors import (
     RankError,
 )
 from optimus_fx.plan import Parallel, Plan
+
+if TYPE_CHECKING:
+    from optimus_fx.api.trainer.trainer import Trainer as Trainer
 
 __all__ = [
     "BatchError",
@@ -28,3 +33,12 @@ __all__ = [
     "compile",
     "explain",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports `Trainer` when it is first used, since it needs transformers and accelerate."""
+    if name != "Trainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from optimus_fx.api.trainer.trainer import Trainer
+
+    return Trainer

@@ -31,3 +31,7 @@ class JobError(OptimusError, ValueError):
 
 class ScheduleError(OptimusError, RuntimeError):
     """The verifier rejected a program. This is a fault in optimus_fx."""
+
+
+class DataError(OptimusError, ValueError):
+    """A data file, one of its samples or one of their images cannot be trained on."""

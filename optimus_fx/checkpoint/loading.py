@@ -15,6 +15,7 @@ from optimus_fx.runtime.engine import Engine
 from optimus_fx.storage.chunks import Chunk, Stored
 from optimus_fx.storage.folders import Folder, failing_as
 from optimus_fx.storage.pointer import Hold, hold_current
+from optimus_fx.storage.pretrained import find_weights
 
 
 def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
@@ -83,6 +84,24 @@ def load(engine: Engine, path: Path, optimizer: Optimizer | None) -> Any:
 
     world.agree(restore_the_rest)
     return header["extra"]
+
+
+def load_weights(engine: Engine, folder: Path) -> None:
+    """Collective. Reads a Hugging Face folder, whose names may be an older release's."""
+    model, store = engine.model, engine.store
+
+    def read() -> None:
+        stored, _ = find_weights(model, folder, engine.world.rank == 0, {})
+        for name in (name for name, _ in model.named_parameters() if name not in stored):
+            raise CheckpointError(f"{folder} is another model's checkpoint: it lacks {name}.")
+        for name, tensor in stored.items():
+            if name in store.parameters:
+                store.assign(name, tensor)
+            else:
+                tensor.fill([Chunk.all_of(model.get_buffer(name))])
+
+    with engine.world.collective("Trainer"):
+        engine.world.agree(read)
 
 
 def _random_state(

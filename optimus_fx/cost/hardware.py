@@ -142,7 +142,7 @@ GPUS = {
     "h100-80gb": Cluster("h100-80gb", 132, 80 << 30, 989e12, 0.72, 0.55, 3.0e12, 3.6e11, 4.6e10),
 }
 
-_USABLE = 0.9  # of a device's memory; the rest is for the runtime, NCCL and fragmentation
+USABLE = 0.9  # of a device's memory; the rest is for the runtime, NCCL and fragmentation
 
 # Round assumptions, not measurements. A live run corrects them; `explain` uses them as they are.
 CPU = replace(
@@ -164,15 +164,15 @@ def cluster_named(gpu: str, world_size: int) -> Cluster:
     if not isinstance(gpu, str) or (cluster := GPUS.get(gpu.lower())) is None:
         hint = suggest(str(gpu).lower(), GPUS)
         raise PlanError(f"gpu must be one of {', '.join(GPUS)}, not {gpu!r}.{hint}")
-    return replace(cluster, gpus=world_size, memory=int(_USABLE * cluster.memory))
+    return replace(cluster, gpus=world_size, memory=int(USABLE * cluster.memory))
 
 
 def capacity(device: torch.device) -> int:
     """The bytes that a rank can count on. CPU ranks share their host's memory."""
     if device.type == "cuda":
-        return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
+        return int(USABLE * torch.cuda.get_device_properties(device).total_memory)
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return int(_USABLE * total / int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return int(USABLE * total / int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:

@@ -83,10 +83,10 @@ def read_file(path: Path, kind: type[Contents], error: type[OptimusError]) -> Co
     try:
         return kind.model_validate(content, context=path.parent)
     except ValidationError as failure:
-        raise error(f"{path}: {_first_complaint(failure)}") from None
+        raise error(f"{path}: {first_complaint(failure)}") from None
 
 
-def _first_complaint(failure: ValidationError) -> str:
+def first_complaint(failure: ValidationError) -> str:
     detail = failure.errors()[0]
     cause = detail.get("ctx", {}).get("error", "is missing")
     *inner, complaint = cause.args if isinstance(cause, BadKey) else (cause,)

@@ -89,7 +89,7 @@ def quantity(units: Units, least: float, most: float, example: str) -> PlainVali
     return PlainValidator(lambda value: _quantity(value, units, least, most, example))
 
 
-def _size(value: object) -> int:
+def size_in_bytes(value: object) -> int:
     """A small number with no unit is likelier to mean gigabytes than bytes, so it is refused."""
     least = 1 if number(value, {}) is None else 2**20
     return round(_quantity(value, _BYTES, least, 2**50, "80 GiB"))
@@ -103,4 +103,4 @@ def _flag(value: object) -> bool:
 
 Text = Annotated[str, PlainValidator(text)]
 Flag = Annotated[bool, PlainValidator(_flag)]
-Size = Annotated[int, PlainValidator(_size)]
+Size = Annotated[int, PlainValidator(size_in_bytes)]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from optimus_fx.cost.hardware import Cluster
+from optimus_fx.cost.hardware import USABLE, Cluster
 from optimus_fx.ir.grid import LLM
 from optimus_fx.plan import Plan
 
@@ -22,6 +22,8 @@ class Transformer:
     gated: bool = False
     attention: str = "flash"
     frozen: bool = False
+    lora: int = 0  # the rank of the adapters in its layers, which alone train
+    trains_head: bool = False  # even if it is frozen; an encoder's head is its projector
 
     @property
     def kv_width(self) -> int:
@@ -39,7 +41,8 @@ class Transformer:
     def sample_flops(self) -> float:
         """What a sample needs, as MFU counts it: no recomputation, and attention in full."""
         token = 2 * self.layers * (self.layer_parameters + 2 * self.tokens * self.hidden)
-        return (1 if self.frozen else 3) * self.tokens * (token + 2 * self.hidden * self.vocab)
+        passes = 3 if not (self.frozen or self.lora) else 2 if self.lora or self.vocab else 1
+        return passes * self.tokens * (token + 2 * self.hidden * self.vocab)
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,11 @@ class Job:
     @property
     def memory_limit(self) -> int:
         return self.plan.memory_limit or self.cluster.memory
+
+    @property
+    def memory_aim(self) -> int:
+        """What the planner stays within if it can, so that the runtime and NCCL have room."""
+        return self.plan.memory_limit or int(USABLE * self.cluster.memory)
 
     def with_plan(self, **changes: object) -> "Job":
         return replace(self, plan=replace(self.plan, **changes))  # type: ignore[arg-type]

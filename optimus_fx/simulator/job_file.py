@@ -1,18 +1,18 @@
 """Reads a job file. docs/jobs.md describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NoReturn
 
 import torch
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from optimus_fx.cost.hardware import GPUS
+from optimus_fx.cost.hardware import GPUS, Cluster
 from optimus_fx.errors import JobError, PlanError
 from optimus_fx.files import values
 from optimus_fx.files.plans import MAX_RANKS, PlanFile, PlanTable
-from optimus_fx.files.tables import BadKey, File, Table, read_file
+from optimus_fx.files.tables import BadKey, File, Table, first_complaint, read_file
 from optimus_fx.files.values import Flag, Size, Text, count, folded, one_of, quantity
 from optimus_fx.ir.grid import LLM
 from optimus_fx.plan import Plan, check_degrees, plan_in
@@ -21,6 +21,7 @@ from optimus_fx.simulator.job import Job, Transformer
 from optimus_fx.words import suggest
 
 MAX_ENCODERS = 16
+_IMAGE_TOKENS = 1024  # of an encoder that takes images of any size
 _Bandwidth = Annotated[float | None, quantity(values.BYTE_RATES, 1e6, 1e16, "400 Gbit/s")]
 _Flops = Annotated[float | None, quantity(values.FLOP_RATES, 1e9, 1e20, "989 TFLOP/s")]
 _Delay = Annotated[float | None, quantity(values.SECONDS, 1e-9, 1.0, "20 us")]
@@ -63,6 +64,7 @@ class _Shape(Table):
     kv_heads: Annotated[int, count(1 << 12)] = 0
     mlp: Annotated[int, count(1 << 21)] = 0
     gated: Flag = False
+    frozen: Flag = False
     attention: Annotated[str, one_of(("flash", "unfused"))] = "flash"
 
     @classmethod
@@ -75,7 +77,8 @@ class _Shape(Table):
                 return cls.PRESETS[name] | given | {"preset": name}
             if "model" in given:
                 model = values.text(given["model"])
-                return presets.from_hugging_face(model, folder, cls is _Llm) | given
+                config = presets.read_config(model, folder)
+                return presets.shape_of(config, model, cls is _Llm) | given
         except ValueError as error:
             raise BadKey("preset" if "preset" in given else "model", str(error)) from None
         return given
@@ -96,13 +99,13 @@ class _Llm(_Shape):
     PRESETS = presets.LLMS
     vocab: Annotated[int, count(1 << 24)] = 51200
     tokens: Annotated[int, count(1 << 25)] = Field(2048, alias="sequence")
+    lora: Annotated[int, count(1 << 12)] = 0
 
 
 class _Encoder(_Shape):
     PRESETS = presets.ENCODERS
     name: Text = ""
     tokens: Annotated[int, count(1 << 25)]
-    frozen: Flag = False
 
 
 class _Batch(Table):
@@ -136,9 +139,7 @@ def _refuse(path: Path, complaint: str) -> NoReturn:
 def read_job(path: Path, plan_file: Path | None = None, profile: Path | None = None) -> Job:
     """The plan in `plan_file` replaces the job's own, and so does each key of `profile`."""
     file = read_file(path, _JobFile, JobError)
-    cluster = replace(GPUS[file.cluster.gpu], **file.cluster.given())
-    if profile:
-        cluster = replace(cluster, **read_file(profile, _ProfileFile, JobError).cluster.given())
+    cluster = _with_profile(replace(GPUS[file.cluster.gpu], **file.cluster.given()), profile)
     encoders: dict[str, Transformer] = {}
     for index, encoder in enumerate(file.encoders):
         name = encoder.name or encoder.preset + f"-{index + 1}" * (encoder.preset in encoders)
@@ -151,14 +152,59 @@ def read_job(path: Path, plan_file: Path | None = None, profile: Path | None = N
     source, has_plan = plan_file or path, plan_file or "plan" in file.given()
     table = read_file(source, PlanFile, JobError).plan if has_plan else PlanTable()
     plan = _plan(table, source, encoders, cluster.gpus)
-    if table.microbatches and plan.llm:
+    if plan.microbatch_size and not (table.microbatches and plan.llm):
+        microbatch = plan.microbatch_size
+    elif table.microbatches and plan.llm:
         replicas = cluster.gpus // (plan.llm.pp * plan.llm.tp)
         size, rest = divmod(samples, replicas * plan.microbatches)
-        if rest or (size != microbatch and "microbatch" in file.batch.given() and not plan_file):
+        is_own = "microbatch" in file.batch.given() and not plan_file
+        if rest or (size != microbatch and is_own) or plan.microbatch_size not in (None, size):
             product = f"plan.microbatches times {replicas} replicas times batch.microbatch"
             _refuse(source, f"{product} must be batch.global, {samples}.")
         microbatch = size
-    return Job(cluster, file.llm.shape(), encoders, samples, microbatch, plan)
+    job = Job(cluster, file.llm.shape(), encoders, samples, microbatch, plan)
+    if file.llm.frozen and not file.llm.lora and all(x.frozen for x in encoders.values()):
+        _refuse(path, "every part is frozen, so nothing trains.")
+    return job
+
+
+def _with_profile(cluster: Cluster, profile: Path | None) -> Cluster:
+    rates = read_file(profile, _ProfileFile, JobError).cluster.given() if profile else {}
+    return replace(cluster, **rates)
+
+
+def job_of_model(
+    model: str,
+    profile: Path | None,
+    *,
+    gpu: str,
+    batch_size: int,
+    sequence: int,
+    image_tokens: int | None,
+    lora: int,
+    freeze: Collection[str],
+) -> Job:
+    """Describes a Hugging Face model by its configuration, as `optimus-fx train` would train it."""
+    try:
+        config = presets.read_config(model, Path())
+        shape = presets.shape_of(config, model, is_llm=True) | {"frozen": "llm" in freeze}
+        llm = _Llm.model_validate(shape | {"sequence": sequence}).shape()
+        encoders = {}
+        if presets.tower_of(config) is not None:
+            shape = presets.shape_of(config, model, is_llm=False)
+            shape["tokens"] = image_tokens or shape.get("tokens", _IMAGE_TOKENS)
+            encoder = _Encoder.model_validate(shape).shape()
+            is_frozen = bool(lora) or "encoder" in freeze
+            encoders["encoder"] = replace(encoder, frozen=is_frozen, trains_head=not lora)
+    except ValidationError as error:
+        raise JobError(f"{model!r} needs a job file: its {first_complaint(error)}") from None
+    except ValueError as error:
+        raise JobError(f"{error}.".replace("..", ".")) from None
+    if llm.frozen and (lora or not encoders):
+        raise JobError("--freeze llm leaves nothing to train.")
+    cluster = _with_profile(GPUS[gpu], profile)
+    plan = Plan(llm=None, dtype=torch.bfloat16)
+    return Job(cluster, replace(llm, lora=lora), encoders, batch_size, 1, plan)
 
 
 def _plan(table: PlanTable, path: Path, encoders: Mapping[str, Transformer], gpus: int) -> Plan:

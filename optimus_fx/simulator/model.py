@@ -29,6 +29,18 @@ def _dropout(x: Tensor) -> Tensor:
     return torch.native_dropout(x, 0.1, True)[0]
 
 
+class _Adapted(nn.Module):
+    """A frozen linear layer with a LoRA adapter."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.base = _Linear(inputs, outputs)
+        self.lora_down, self.lora_up = _Linear(inputs, rank), _Linear(rank, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + 2 * self.lora_up(self.lora_down(x))
+
+
 class _Layer(nn.Module):
     """Megatron-LM's transformer layer, on tensors of [tokens, samples, hidden]."""
 
@@ -37,13 +49,14 @@ class _Layer(nn.Module):
         self.is_causal, self.is_fused = bool(shape.vocab), shape.attention == "flash"
         self.width, self.checkpoints_scores = shape.hidden // shape.heads, checkpoints_scores
         self.norm1, self.norm2 = nn.LayerNorm(shape.hidden), nn.LayerNorm(shape.hidden)
+        linear: Any = functools.partial(_Adapted, rank=shape.lora) if shape.lora else _Linear
         # TP cannot divide a single key-value head, so that has a projection of its own.
         self.splits = [shape.hidden, shape.kv_width, shape.kv_width]
         fused = [sum(self.splits)] if shape.kv_heads > 1 else self.splits
-        self.qkv = nn.ModuleList(_Linear(shape.hidden, width) for width in fused)
-        self.out = _Linear(shape.hidden, shape.hidden)
-        self.gate = _Linear(shape.hidden, shape.mlp) if shape.gated else None
-        self.up, self.down = _Linear(shape.hidden, shape.mlp), _Linear(shape.mlp, shape.hidden)
+        self.qkv = nn.ModuleList(linear(shape.hidden, width) for width in fused)
+        self.out = linear(shape.hidden, shape.hidden)
+        self.gate = linear(shape.hidden, shape.mlp) if shape.gated else None
+        self.up, self.down = linear(shape.hidden, shape.mlp), linear(shape.mlp, shape.hidden)
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm1(x)
@@ -81,7 +94,9 @@ class _Stack(nn.Module):
         self.embedding = (nn.Embedding if shape.vocab else _Linear)(shape.vocab or 1, shape.hidden)
         self.layers = nn.ModuleList(_Layer(shape, checkpoints_scores) for _ in range(shape.layers))
         self.norm, self.head = nn.LayerNorm(shape.hidden), _Linear(shape.hidden, outputs)
-        self.requires_grad_(not shape.frozen)
+        for name, weight in self.named_parameters():
+            is_kept = "lora" in name or (shape.trains_head and name.startswith("head."))
+            weight.requires_grad = is_kept or not (shape.frozen or shape.lora)
 
     def forward(self, inputs: Tensor, features: Sequence[Tensor], is_brief: bool) -> Tensor:
         x = self.embedding(inputs)

@@ -75,7 +75,7 @@ def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) 
     several times as many get a quick schedule first."""
     check_space(job, space := open_space(job, keep), timelines=count + 1)
     subject = JobSubject(job, timelines=count + 1)
-    ranker = Ranker(subject, request_of(space.plan, job.cluster.memory), shows_progress)
+    ranker = Ranker(subject, request_of(space.plan, job.memory_aim), shows_progress)
     given = []
     with contextlib.suppress(PlanError):  # the search may yet find one that runs
         given = [ranker.estimate(space_of(job))] if job.plan.llm else []
@@ -90,6 +90,7 @@ def settled(job: Job, candidate: Candidate) -> Job:
     plan = replace(
         plan,
         microbatches=job.batch * candidate.llm.size // job.cluster.gpus // candidate.microbatch,
+        microbatch_size=candidate.microbatch,
     )
     return replace(job, plan=plan, microbatch=candidate.microbatch)
 

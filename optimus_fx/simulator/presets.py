@@ -26,25 +26,31 @@ _CONFIG_NAMES = {
 }
 
 
-def from_hugging_face(model: str, folder: Path, is_llm: bool) -> dict[str, Any]:
-    """Reads a configuration's shape. `model` is a hub name, or a path from `folder`.
-
-    Raises ValueError if the configuration cannot be used.
-    """
+def read_config(model: str, folder: Path) -> Any:
+    """`model` is a hub name, or a path from `folder`. Raises ValueError if it cannot be read."""
     try:
         import transformers
     except ImportError:
         raise ValueError(f"{model!r} needs transformers. Install it, or give the shape") from None
     local = folder / Path(model).expanduser()
     try:
-        config = transformers.AutoConfig.from_pretrained(
+        return transformers.AutoConfig.from_pretrained(
             local if local.exists() else model, trust_remote_code=False
         )
     except Exception as error:
         reason = str(error).strip().splitlines()[0]
         raise ValueError(f"{model!r} cannot be read: {reason}") from None
+
+
+def tower_of(config: Any) -> Any:
+    """Returns the configuration of the model's encoder, or None."""
     towers = (getattr(config, name, None) for name in ("vision_config", "audio_config"))
-    config = config.get_text_config() if is_llm else next(filter(None, towers), config)
+    return next(filter(None, towers), None)
+
+
+def shape_of(config: Any, model: str, is_llm: bool) -> dict[str, Any]:
+    """Raises ValueError if a job cannot describe it."""
+    config = config.get_text_config() if is_llm else tower_of(config) or config
     if any(
         getattr(config, name, 0)
         for name in ("num_local_experts", "num_experts", "n_routed_experts")

@@ -29,7 +29,8 @@ def modules_needed_by(path):
 
 def test_every_module_that_the_package_needs_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    requirements = project["dependencies"] + project["optional-dependencies"]["transformers"]
+    extras = project["optional-dependencies"]
+    requirements = project["dependencies"] + extras["transformers"] + extras["train"]
     declared = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
     paths = (ROOT / "optimus_fx").rglob("*.py")
     modules = {name.partition(".")[0] for path in paths for name in modules_needed_by(path)}

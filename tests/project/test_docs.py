@@ -3,8 +3,12 @@
 import re
 import shlex
 
+import chats
 import pytest
 import torch
+import trainers
+import transformers
+import trl
 from models import concatenated, llava, microbatch
 from threads import run_ranks
 from torchrun import ROOT
@@ -26,8 +30,20 @@ def blocks(language):
     ]
 
 
+def run_with_a_trainer(code, folder, monkeypatch):
+    """On one rank; `test_trainer.py` has the plans."""
+    monkeypatch.chdir(folder)
+    arguments = transformers.TrainingArguments("run", use_cpu=True, max_steps=1)
+    names = {"model": llava(layers=2), "arguments": arguments, "dataset": trainers.samples(2)}
+    modules = {module.__name__: module for module in (optimus_fx, transformers, trl)}
+    exec(code.replace("pp=2", ""), names | modules | {"Plan": Plan, "Parallel": Parallel})
+
+
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python(code, tmp_path, monkeypatch):
+    if "optimus_fx.Trainer" in code:
+        return run_with_a_trainer(code, tmp_path, monkeypatch)
+
     def build():
         return llava(layers=4 if "chunks" in code else 2, vision_layers=2)
 
@@ -60,11 +76,14 @@ def test_toml(text, tmp_path):
 
 
 def test_commands(tmp_path, monkeypatch, capsys):
-    """A smaller job stands in for each example job; `test_jobs.py` runs those."""
+    """A smaller job and model stand in for the examples'; `test_jobs.py` runs those jobs."""
     small = (ROOT / "examples/jobs/llava-7b.toml").read_text()
     small = re.sub(r"layers = \d+", "layers = 4", small).replace("gpus = 16", "gpus = 2")
     (tmp_path / "job.toml").write_text(small.replace("global = 128", "global = 4"))
     monkeypatch.chdir(tmp_path)
+    chats.save_model(tmp_path / "model")
+    chats.save_data(tmp_path, 2)
+    stand_ins = {PRETRAINED: "model", "16": "2", "32": "2"}
     targets = re.findall(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.M)
     for line in (line for block in blocks("sh") for line in block.values[0].splitlines()):
         program, *words = shlex.split(line, comments=True)
@@ -72,7 +91,8 @@ def test_commands(tmp_path, monkeypatch, capsys):
         if program == "make":
             assert words[0] in " ".join(targets).split()
         elif program == "optimus-fx":
-            assert not cli.main(["job.toml" if "examples/" in word else word for word in words])
+            words = ["job.toml" if "examples/" in x else stand_ins.get(x, x) for x in words]
+            assert not cli.main(words + ["--top", "1"] * ("--gpus" in words))
             assert capsys.readouterr().out
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers as hf
 from matplotlib.image import imread
 from models import llava, microbatch
 
@@ -202,6 +203,8 @@ def test_the_best_plan_is_saved_and_simulates_as_it_was_ranked(job_file, tmp_pat
     figures = json.loads(capsys.readouterr().out)
     assert figures["plan"] == result["plans"][0]["plan"]
     assert figures["step_seconds"] == times[0]
+    plan = Plan.load(saved)
+    assert (plan.dtype, plan.microbatch_size) == (torch.bfloat16, figures["plan"]["microbatch"])
     assert {
         "lower_bound_seconds",
         "encoder_hidden",
@@ -209,6 +212,29 @@ def test_the_best_plan_is_saved_and_simulates_as_it_was_ranked(job_file, tmp_pat
         "mfu",
         "scheduling_seconds",
     } <= set(figures)
+
+
+def test_a_model_is_planned_by_its_name_with_room_in_memory(tmp_path, capsys):
+    def best(*words):
+        sizes = "--batch-size", "8", "--top", "1", "--json"
+        assert main(["plan", str(tmp_path), *sizes, *words]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    text = hf.LlamaConfig(num_hidden_layers=4)
+    vision = hf.CLIPVisionConfig(num_hidden_layers=2)
+    hf.LlavaConfig(text_config=text, vision_config=vision).save_pretrained(tmp_path)
+    one, two = (result["plans"][0] for result in best("--gpus", "1", "2"))
+    assert 1.5 < one["step_seconds"] / two["step_seconds"] < 2.2
+    for words in (["--lora", "8"], ["--freeze", "encoder", "llm"]):
+        lean = best("--gpus", "1", *words)["plans"][0]
+        assert lean["peak_memory"]["optimizer state"] < 0.03 * one["peak_memory"]["optimizer state"]
+        assert 0.5 < lean["step_seconds"] / one["step_seconds"] < 0.9
+    # The fastest plan would just fit this GPU.
+    memory = int(1.02 * one["peak_memory_bytes"])
+    (tmp_path / "gpu.toml").write_text(f"[cluster]\nmemory = {memory}")
+    roomy = best("--gpus", "1", "--profile", str(tmp_path / "gpu.toml"))["plans"][0]
+    assert roomy["peak_memory_bytes"] <= 0.9 * memory
+    assert main(["plan", str(tmp_path)]) == 2 and "--gpus" in capsys.readouterr().err
 
 
 def test_the_commands_print_tables_and_refuse_in_one_line(job_file, capsys):

@@ -1,0 +1,1 @@
+"""`Trainer`, which needs transformers and is imported only when it is used."""

@@ -1,0 +1,1 @@
+"""Conversations with images: from a data file to labelled microbatches."""
