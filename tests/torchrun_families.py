@@ -23,6 +23,11 @@ STEPS, SETTLED = 5, 3  # no step after the latter may make a template
 MOST_RECORDS = 8
 
 
+def plans_of(name):
+    """TP changes a model's graphs, and DP and PP do not, so the families take turns at those."""
+    return ["DP", "TP"] if list(varied.FAMILIES).index(name) % 4 < 2 else ["PP", "TP"]
+
+
 def eager_gradients(model, steps):
     for step in steps:
         total = sum(map(label_count, step))
@@ -58,8 +63,8 @@ def main():
         if not RANK:
             with float64_copy(build()) as model:
                 exact = eager_gradients(model, [list(map(widened, step)) for step in steps])
-        for label, plan in PLANS.items():
-            actual = compiled_gradients(build(), plan, steps)
+        for label in plans_of(name):
+            actual = compiled_gradients(build(), PLANS[label], steps)
             shared = [eager]
             torch.distributed.broadcast_object_list(shared, 1)
             if not RANK:

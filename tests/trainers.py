@@ -125,6 +125,31 @@ def compare_on_two_ranks(folder):
     assert np.array_equal(predicted.predictions, output.logits.argmax(-1))
     assert predicted.metrics["test_loss"] == pytest.approx(output.loss.item(), rel=1e-4)
 
+    class Gathering(optimus_fx.Trainer):
+        def prediction_step(self, *args):
+            torch.distributed.barrier()
+            return super().prediction_step(*args)
+
+    class Uploader(hf.TrainerCallback):
+        _log_model = True
+
+        def on_train_end(self, args, state, control, model, **_):
+            if state.is_world_process_zero:
+                model.save_pretrained(folder / "uploaded")
+
+    # DDP's checkpoint goes on as one replica, which drops the samples that DDP would have.
+    dropping = {"save_strategy": "steps", "save_steps": 4, "dataloader_drop_last": True}
+    weights = outcome(
+        trainer_of(hf.Trainer, folder / "stock", count=11, **dropping | {"save_steps": 1})
+    )[1]
+    torch.distributed.barrier()
+    given = {"callbacks": [Uploader()]}
+    trainer = trainer_of(ours(Parallel(pp=2)), folder / "on", count=11, given=given, **dropping)
+    resumed = outcome(trainer, resume_from_checkpoint=str(folder / "stock/checkpoint-1"))
+    assert_same(([], resumed[1]), ([], weights))
+    assert (folder / "uploaded/model.safetensors").exists()
+    assert trainer_of(Gathering, folder / "on").evaluate()["eval_rows"] == 5
+
     # A run of one replica goes on as two, whose last step has no sample for the second.
     saving = {
         "save_strategy": "steps",

@@ -172,7 +172,7 @@ class CompiledModel:
         """Collective. Inside it the model is whole and ordinary on every rank, for `generate`."""
         engine = self._engine
         with self._calling("gathered"):
-            self._wholes = WholeModel(engine.model, engine.store, engine.world, self._plan)
+            self._wholes = WholeModel(engine.objective, engine.store, engine.world, self._plan)
         wholes, has_ended_well = self._wholes, False
         try:
             with computing_in(self._plan.dtype, engine.world.device):

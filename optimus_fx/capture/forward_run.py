@@ -123,7 +123,7 @@ class ForwardRun(Listener):
     def _joined(self, arguments: dict[str, Any]) -> tuple[Tensor, Outputs]:
         objective, names = self.context.objective, self.context.predicted
         if names:
-            return join_named(objective.model(**arguments), names, self.mode.stand_in)
+            return join_named(objective.outputs_of(arguments), names, self.mode.stand_in)
         return join_loss(objective.compute(arguments), objective.has_loss, self.mode.with_counts)
 
     def _where(self) -> tuple[str, int]:

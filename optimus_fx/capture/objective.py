@@ -52,6 +52,10 @@ class Objective(nn.Module):
         root = self.roots.get(name)
         return self.model.get_submodule(target) if root is None else root.get_submodule(rest)
 
+    def outputs_of(self, microbatch: dict[str, Any]) -> Any:
+        """What `predict` picks from."""
+        return self.model(**microbatch)
+
     def compute(self, microbatch: dict[str, Any]) -> Any:
         loss = vars(self)["loss"]
         if loss is None:

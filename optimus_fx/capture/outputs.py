@@ -72,7 +72,10 @@ def _fields(output: Any) -> Mapping[str, Any]:
 
 
 def join_named(output: Any, names: Sequence[str], defer: Defer) -> tuple[Tensor, Outputs]:
-    fields = {} if isinstance(output, Tensor) else _fields(output)
+    """A bare tensor is named "logits", and a tuple's items "0", "1" and so on."""
+    fields = {"logits": output} if isinstance(output, Tensor) else _fields(output)
+    if type(output) in (tuple, list):
+        fields = {str(at): field for at, field in enumerate(output)}
     fields = {name: field for name, field in fields.items() if field is not None}
     tensors_only = [name for name, field in fields.items() if _has_only_tensors(field)]
     names = (tensors_only or ["logits"]) if names == ALL_OUTPUTS else names

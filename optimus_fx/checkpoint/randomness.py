@@ -15,6 +15,15 @@ def random_state(device: torch.device) -> dict[str, Any]:
     return state | {"numpy": (name, numpy.asarray(keys).tolist(), *rest)}
 
 
+def seeded_state(seed: int) -> dict[str, Any]:
+    """Returns the state that `seed` would give the host's generators."""
+    return {
+        "torch": torch.Generator().manual_seed(seed).get_state(),
+        "python": random.Random(seed).getstate(),
+        "numpy": numpy.random.RandomState(seed).get_state(),
+    }
+
+
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     """Restores the generators that `state` holds, and leaves the others alone."""
     setters: dict[str, Any] = {

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,13 @@ _MEDIA_TOKENS = "image_token", "video_token", "audio_token"
 class Encoder:
     """A collator. Only the assistant's turns get labels. A sample is cut at `max_length` tokens."""
 
-    def __init__(self, processor: Any, max_length: int) -> None:
+    def __init__(self, processor: Any, max_length: int, settings: Collection[str] = ()) -> None:
+        """Some processors override their image processor's `settings` unless a call has them."""
+        images = getattr(processor, "image_processor", None)
+        known = getattr(getattr(images, "valid_kwargs", None), "__annotations__", {})
+        self._settings = {
+            x: getattr(images, x) for x in settings if x in known and hasattr(images, x)
+        }
         self._processor, self._max_length = processor, max_length
         self._tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
         if not processor.chat_template:
@@ -75,7 +81,7 @@ class Encoder:
         start = self._tokenizer.bos_token
         batch = self._processor(
             text=texts,
-            **({"images": images} if any(images) else {}),
+            **({"images": images, **self._settings} if any(images) else {}),
             add_special_tokens=not (start and texts[0].startswith(start)),
             padding=True,
             padding_side="right",
@@ -86,9 +92,11 @@ class Encoder:
     def _check_cut(self, tokens: list[int], chat: Chat, answers: list[range]) -> None:
         if len(tokens) <= self._max_length:
             return
-        media = {*(Counter(tokens) - Counter(chat.tokens)).keys()}
+        added = self._tokenizer.added_tokens_decoder
+        media = {
+            x for x in Counter(tokens) - Counter(chat.tokens) if x in added and added[x].special
+        }
         media.update(self._tokenizer.convert_tokens_to_ids(self._media_tokens))
-        media &= self._tokenizer.added_tokens_decoder.keys()
         advice = f"Raise --max-length from {self._max_length:,}, or shorten the sample"
         if not media.isdisjoint(tokens[self._max_length :]):
             raise DataError(f"it has {len(tokens):,} tokens, too many to keep its images. {advice}")

@@ -31,14 +31,13 @@ def chat_of(messages: Messages, render: Callable[[Messages], str], tokenizer: An
         text = text[: spans[-1][1]] + (tokenizer.eos_token or "")
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     tokens, offsets = encoded["input_ids"], encoded["offset_mapping"]
-    answers = []
+    answers, added = [], tokenizer.added_tokens_decoder
     for start, end in spans:
         first = next((at for at, (_, last) in enumerate(offsets) if last > start), len(tokens))
         stop = next((at for at in range(first, len(tokens)) if offsets[at][0] >= end), len(tokens))
-        for at in range(stop, len(tokens)):
-            if tokens[at] in tokenizer.added_tokens_decoder or text[slice(*offsets[at])].strip():
-                stop = at + 1 if tokens[at] in tokenizer.added_tokens_decoder else stop
-                break
+        after = (at for at in range(stop, len(tokens)) if text[slice(*offsets[at])].strip())
+        if (last := next(after, None)) is not None and tokens[last] in added:
+            stop = last + 1
         answers.append(range(first, stop))
     return Chat(text, tokens, answers)
 

@@ -87,6 +87,8 @@ def test_lora_ends_with_an_adapter_or_a_merged_model(model, tmp_path, capsys):
     words = model, chats.save_data(tmp_path, 8), "--lora", 2, "--steps", 2, "--lr", 0.1
     train(capsys, *words, "--warmup", 0, "--output", tmp_path / "adapter")
     train(capsys, *words, "--warmup", 0, "--output", tmp_path / "merged", "--merge")
+    again = "train", *words, "--warmup", 0, "--output", tmp_path / "merged"
+    assert cli.main(list(map(str, again))) == 2 and "with --merge" in capsys.readouterr().err
     base, _ = loaded(model)
     before = {name: weight.clone() for name, weight in base.state_dict().items()}
     merged = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()

@@ -1,5 +1,7 @@
 """`optimus_fx.Trainer` against the stock one."""
 
+import random
+
 import datasets
 import peft
 import pytest
@@ -15,7 +17,7 @@ from trainers import SCRIPTS, assert_same, ours, outcome, samples, smoothed, tra
 
 import optimus_fx
 from optimus_fx import CheckpointError, Plan, PlanError
-from optimus_fx.api.trainer.dealing import Deal
+from optimus_fx.api.trainer.dealing import Deal, DealtStream
 
 Ours = ours(None)
 
@@ -87,6 +89,65 @@ def test_unequal_label_counts_are_pooled_and_a_subclass_may_add_a_teacher_and_me
     log = outcome(trainer_of(Distilling, tmp_path, given=given, max_steps=1))[0][0]
     for name, scalar in (expected | {"grad_norm": norm}).items():
         assert log[name] == pytest.approx(scalar.item(), rel=1e-4)
+
+
+class Pair(torch.nn.Module):
+    """It returns a tuple."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = llava(layers=1, vision_layers=2)
+
+    def forward(self, input_ids, pixel_values, labels):
+        return self.inner(input_ids, pixel_values, labels=labels).to_tuple()[:2]
+
+
+def test_a_subclasss_inputs_outputs_and_files_are_the_stock_ones(tmp_path):
+    def run(kind, folder):
+        class Own(kind):
+            def _prepare_inputs(self, inputs):
+                inputs = super()._prepare_inputs(inputs)
+                return inputs | {"labels": inputs["labels"].clamp(max=30)}
+
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                loss, logits = model(**inputs)
+                return (loss, (loss, -logits)) if return_outputs else loss
+
+            def _save(self, output_dir=None, state_dict=None):
+                super()._save(output_dir, state_dict)
+                torch.save(self.model.inner.lm_head.weight, f"{output_dir}/head.pt")
+
+        def build(_, *args, **kwargs):
+            return Own(Pair(), *args, **kwargs)
+
+        trainer = trainer_of(build, folder, max_steps=2, eval_strategy="epoch")
+        result = outcome(trainer)
+        trainer.save_model()
+        assert torch.load(folder / "head.pt").equal(trainer.model.inner.lm_head.weight)
+        return result
+
+    assert_same(run(optimus_fx.Trainer, tmp_path / "ours"), run(hf.Trainer, tmp_path / "stock"))
+
+
+def test_a_later_runs_checkpoint_replaces_an_earlier_ones_whole(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1, "warmup_steps": 0}
+    trainer_of(Ours, tmp_path, **saving).train()
+    expected = outcome(trainer_of(Ours, tmp_path, **saving, save_only_model=True, learning_rate=1))
+    resumed = outcome(trainer_of(Ours, tmp_path, **saving), resume_from_checkpoint=True)
+    torch.testing.assert_close(resumed[1], expected[1])
+
+
+def test_a_stream_that_shuffles_is_divided_whatever_else_draws():
+    class Shuffled:
+        def __iter__(self):
+            return (random.choice(pair) for pair in torch.randperm(24).view(-1, 2).tolist())
+
+    def dealt(replica, replicas):
+        for rows in DealtStream(Shuffled(), Deal(4, 2, replica, replicas), seed=0):
+            torch.rand(replica + random.randint(1, 9))
+            yield from rows
+
+    assert sorted([*dealt(0, 2), *dealt(1, 2)]) == sorted(dealt(0, 1))
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -164,7 +225,9 @@ def test_trl_prepares_the_data_and_adapters_for_the_models_own_loss(tmp_path):
 
 @given(*(st.integers(1, most) for most in (40, 12, 3, 4)), st.booleans())
 def test_each_step_has_the_same_samples_on_any_number_of_replicas(count, step, size, ranks, drops):
-    deals = [Deal(step, size, rank, ranks, drops_last=drops) for rank in range(ranks)]
+    deals = [
+        Deal(step, size, rank, ranks, unit=size * ranks if drops else 1) for rank in range(ranks)
+    ]
     dealt = [list(deal.microbatches(range(count))) for deal in deals]
     assert {len(own) for own in dealt} == {deals[0].rounds(count)}
     rounds = [sum(microbatches, []) for microbatches in zip(*dealt, strict=True)]  # noqa: RUF017

@@ -217,3 +217,15 @@ def test_an_image_stays_in_its_lane_and_no_step_repeats_it():
         assert all(len(set(step.ravel())) == 6 for step in steps)
         lanes |= {(lane, *pair) for step in steps for lane, pair in enumerate(step)}
     assert len(lanes) == 12 and orders[0] != orders[1]
+
+
+def test_a_setting_outranks_the_processors_own_default_for_each_call(folder, monkeypatch):
+    processor = chats.processor()
+    processor.image_processor.do_normalize = False
+    call = type(processor).__call__
+    monkeypatch.setattr(
+        type(processor), "__call__", lambda self, **x: call(self, **{"do_normalize": True} | x)
+    )
+    write_table(saved(folder, FORMS["LLaVA"]), folder / "table", folder, False)
+    batch = Encoder(processor, 64, ["do_normalize"])(list(open_table(folder / "table")))
+    assert batch["pixel_values"].min() >= 0

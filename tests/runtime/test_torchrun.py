@@ -4,7 +4,7 @@ import pytest
 import torchrun
 import varied
 from torchrun_cases import CASES
-from torchrun_families import PLANS
+from torchrun_families import plans_of
 
 
 @pytest.mark.parametrize("ranks", CASES)
@@ -18,4 +18,6 @@ def test_every_case_passes_on_every_rank(ranks, tmp_path):
 def test_every_family_matches_eager_on_batches_that_never_repeat(half):
     names = list(varied.FAMILIES)[half::2]
     output = torchrun.run(2, "tests/torchrun_families.py", *names)
-    assert output.splitlines() == [f"{name} under {plan}" for name in names for plan in PLANS]
+    assert output.splitlines() == [
+        f"{name} under {plan}" for name in names for plan in plans_of(name)
+    ]

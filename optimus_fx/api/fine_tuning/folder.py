@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -22,7 +23,13 @@ SETTINGS, _SAMPLES = "optimus_run.json", ".samples"
 _LASTING = (
     *("model", "lora", "lora_alpha", "lora_dropout", "lora_targets", "freeze", "batch_size"),
     *("learning_rate", "optimizer", "weight_decay", "seed", "max_length", "processor"),
+    *("schedule", "warmup", "max_grad_norm"),
 )
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class RunFolder:
@@ -54,12 +61,18 @@ class RunFolder:
 
     def _begin(self, cached_microbatch: int | None) -> None:
         options = self._options
-        with options.data.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        # Beside whole weights, an adapter would be applied to them a second time.
+        other = "config.json" if options.lora and not options.merge else "adapter_config.json"
+        if (self._path / other).exists():
+            raise CheckpointError(
+                f"This run has ended {'without' if options.merge else 'with'} --merge before. Do "
+                f"so again, or first move {self._path / other} and the weights beside it away."
+            )
         lasting = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _LASTING}
         lasting["MODEL"] = lasting.pop("--model")
         lasting |= {
-            "The data's SHA-256": digest,
+            "The data's SHA-256": _digest(options.data),
+            "--chat-template's SHA-256": options.chat_template and _digest(options.chat_template),
             "The encoder cache's microbatch": cached_microbatch,
         }
         text = json.dumps(lasting, indent=2)

@@ -50,7 +50,7 @@ def fine_tune(options: argparse.Namespace) -> int:
             plan = _agreed(world, lambda: _plan(options, world, folder.checkpoint is not None))
             _settle_sizes(options, plan, world, folder.settings)
             processor = _agreed(world, lambda: load_processor(options))
-            encoder = Encoder(processor, options.max_length)
+            encoder = Encoder(processor, options.max_length, dict(options.processor))
             model = _agreed(world, lambda: load_model(options, plan.dtype or torch.float32))
             folder.begin(options.microbatch_size if plan.encoder_cache else None)
             samples = folder.samples(encoder)

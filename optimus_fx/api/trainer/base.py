@@ -36,6 +36,7 @@ class CompilingTrainer(transformers.Trainer):
         self._compiled_from: object = None
         self._global_batch: int | None = None  # unless it follows from the arguments
         self._asked_batch = 0  # a replica's samples by the arguments, before that changed them
+        self._first_round = 0  # the samples of a round when a resumed run began
         super().__init__(*args, **kwargs)
         self.plan = plan_for(self.args, plan)
         self._world = join(self.args.ddp_timeout)
@@ -56,19 +57,31 @@ class CompilingTrainer(transformers.Trainer):
         may_run_out = isinstance(dataset, IterableDataset) and not hasattr(dataset, "take")
         if dataset is None or may_run_out:  # only a stream of `datasets` is sure to start again
             return None
-        size, count = self._train_batch_size, self.args.gradient_accumulation_steps
-        deal = dealing.Deal(size * count, size, 0, 1)
+        size, accumulated = self._train_batch_size, self.args.gradient_accumulation_steps
+        deal = dealing.Deal(size * accumulated, size, 0, 1)
         with torch.random.fork_rng([]):
             loader = self._loader(dataset, "Training", deal, None, num_workers=0)
-            microbatches = list(itertools.islice(loader, count))
+            microbatches = list(itertools.islice(loader, accumulated))
         self.model.train()
-        return self._with_count(microbatches, self._count_labels(microbatches))
+        count = self._count_labels(microbatches)
+        return self._with_count(list(map(self._prepared, microbatches)), count)
 
-    def _loss(self, model: Any, microbatch: dict[str, Any]) -> Any:
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(transformers.Trainer, name)
+
+    def _prepared(self, inputs: Any) -> dict[str, Any]:
+        """Calls `_prepare_inputs`, which a subclass may extend, but leaves tensors on the host."""
+        with patched(self, "_prepare_input", lambda data: data):
+            return self._prepare_inputs(dict(inputs)) if inputs else {}
+
+    def _loss(self, model: Any, microbatch: dict[str, Any], **options: bool) -> Any:
         """The step pools the loss over all replicas, so `compute_loss` must not scale it."""
         count = microbatch.pop(_COUNT, None)
-        with patched(self.args, "average_tokens_across_devices", False):
-            return self.compute_loss(model, microbatch, num_items_in_batch=count)
+        with (
+            patched(self.args, "average_tokens_across_devices", False),
+            self.compute_loss_context_manager(),
+        ):
+            return self.compute_loss(model, microbatch, num_items_in_batch=count, **options)
 
     def _count_labels(self, microbatches: Sequence[Any]) -> int | None:
         """This replica's share of the stock `num_items_in_batch`."""
@@ -123,7 +136,9 @@ class CompilingTrainer(transformers.Trainer):
         args, replica, replicas = self.args, self.compiled.dp_rank, self.compiled.dp_size
         step = self.get_total_train_batch_size(args) if is_training else batch_size * replicas
         fills = is_training and args.accelerator_config.even_batches
-        deal = dealing.Deal(step, batch_size, replica, replicas, args.dataloader_drop_last, fills)
+        unit = (is_training and self._first_round) or batch_size * replicas
+        unit = unit if args.dataloader_drop_last else 1
+        deal = dealing.Deal(step, batch_size, replica, replicas, unit, fills and unit == 1)
         workers = args.dataloader_num_workers
         return self._loader(
             dataset,
@@ -146,12 +161,14 @@ class CompilingTrainer(transformers.Trainer):
         else:
             collate = self._get_collator_with_removed_columns(collate, description=description)
         options["collate_fn"] = dealing.Collator(collate)
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         if isinstance(dataset, IterableDataset):
             stream = dealing.DealtSizedStream if has_length(dataset) else dealing.DealtStream
-            loader = DataLoader(stream(dataset, deal), batch_size=None, **options)
+            loader = DataLoader(stream(dataset, deal, seed), batch_size=None, **options)
         else:
-            sampler = sampler_fn(dataset) if sampler_fn else None
-            seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+            asked = self._per_replica() // self._train_batch_size  # `group_by_length` follows it
+            with patched(self.args, "gradient_accumulation_steps", asked):
+                sampler = sampler_fn(dataset) if sampler_fn else None
             order = range(len(dataset)) if sampler is None else sampler
             indices = dealing.DealtIndices(order, deal, seed)
             loader = DataLoader(dealing.Rows(dataset), batch_sampler=indices, **options)  # type: ignore[arg-type]

@@ -10,19 +10,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
+
+from optimus_fx.checkpoint.randomness import random_state, seeded_state, set_random_state
 
 
 @dataclass(frozen=True)
 class Deal:
     """A `step` and a `microbatch` count samples. A round has one microbatch for each replica. The
-    last may be dropped, or filled up with the first samples as accelerate does."""
+    last step is cut to a multiple of `unit`. Its last round may be filled up with the first
+    samples, as accelerate does."""
 
     step: int
     microbatch: int
     replica: int
     replicas: int
-    drops_last: bool = False
+    unit: int = 1
     fills_last: bool = False
 
     @property
@@ -31,7 +34,7 @@ class Deal:
 
     def rounds(self, samples: int) -> int:
         steps, rest = divmod(samples, self.step)
-        rest -= rest % self._round * self.drops_last
+        rest -= rest % self.unit
         return steps * -(-self.step // self._round) + -(-rest // self._round)
 
     def microbatches(self, samples: Iterable[Any]) -> Iterator[list[Any]]:
@@ -40,9 +43,9 @@ class Deal:
         first: list[Any] = []
         while step := list(itertools.islice(remaining, self.step)):
             first = first or step[: self._round]
-            if len(step) < self.step and self.drops_last:
-                del step[len(step) - len(step) % self._round :]
-            elif len(step) < self.step and self.fills_last and self.replicas > 1:
+            if len(step) < self.step:
+                del step[len(step) - len(step) % self.unit :]
+            if len(step) < self.step and self.fills_last and self.replicas > 1:
                 missing = min(-len(step) % self._round, self.step - len(step))
                 step += itertools.islice(itertools.cycle(first), missing)
             for start in range(0, len(step), self._round):
@@ -74,17 +77,32 @@ class DealtIndices:
 
 
 class DealtStream(IterableDataset[list[Any]]):
-    """Every replica reads the whole stream, and collates only its own samples."""
+    """Every replica reads the whole stream, and collates only its own samples. So a stream that
+    shuffles or filters at random gets generators of its own, which are alike on all of them."""
 
-    def __init__(self, stream: Any, deal: Deal) -> None:
-        self._stream, self._deal = stream, deal
+    def __init__(self, stream: Any, deal: Deal, seed: int) -> None:
+        self._stream, self._deal, self._seed, self._epoch = stream, deal, seed, 0
 
     def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
         if hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return self._deal.microbatches(self._stream)
+        worker, cpu = get_worker_info(), torch.device("cpu")
+        seed = hash((self._seed, self._epoch, worker.id if worker else 0)) % 2**32
+        self._epoch += 1  # a persistent worker is not told
+        microbatches, own = self._deal.microbatches(self._stream), seeded_state(seed)
+        while True:
+            outer = random_state(cpu)
+            set_random_state(own, cpu)
+            try:
+                microbatch, own = next(microbatches, None), random_state(cpu)
+            finally:
+                set_random_state(outer, cpu)
+            if microbatch is None:
+                return
+            yield microbatch
 
 
 class DealtSizedStream(DealtStream):

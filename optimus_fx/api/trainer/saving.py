@@ -3,11 +3,12 @@
 import json
 import logging
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from optimus_fx.api.trainer.base import CompilingTrainer
 from optimus_fx.checkpoint.loading import load_weights
@@ -35,6 +36,22 @@ def last_checkpoint(folder: str | Path) -> str | None:
     return None
 
 
+def _is_sharded(folder: Path) -> bool:
+    """A stock optimizer's file shows that the stock Trainer has written here since."""
+    return (folder / SHARDED).exists() and not (folder / OPTIMIZER_NAME).exists()
+
+
+def _begin_checkpoint(folder: Path, batch: dict[str, int]) -> None:
+    """An earlier run's checkpoint of the same step must not pass for part of this one."""
+    with failing_as(f"Cannot save to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (TRAINER_STATE_NAME, OPTIMIZER_NAME):
+            (folder / name).unlink(missing_ok=True)
+        if (folder / SHARDED).exists():
+            shutil.rmtree(folder / SHARDED)
+        (folder / BATCH).write_text(json.dumps(batch))
+
+
 class SavingTrainer(CompilingTrainer):
     """It also reads a checkpoint with no sharded part, such as the stock Trainer's."""
 
@@ -55,8 +72,12 @@ class SavingTrainer(CompilingTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective."""
         folder = Path(output_dir or self.args.output_dir or ".")
-        self.compiled.export(folder)
-        self._on_first_rank(self._save_companions, folder)
+        if self._overrides("_save"):  # it expects rank 0 to hold the model
+            with self.compiled.gathered():
+                self._on_first_rank(self._save, str(folder))
+        else:
+            self.compiled.export(folder)
+            self._on_first_rank(self._save_companions, folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -68,15 +89,19 @@ class SavingTrainer(CompilingTrainer):
             torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        batch = {
+            "samples": self.get_total_train_batch_size(self.args),
+            "asked": self._per_replica(),
+            "round": self._first_round or self._train_batch_size * self.compiled.dp_size,
+        }
+        self._on_first_rank(_begin_checkpoint, folder, batch)
         super()._save_checkpoint(model, trial)
         self._on_first_rank(lambda: None)  # it has still been finishing the folder
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"scheduler": self.lr_scheduler.state_dict()}
         self.compiled.save(Path(output_dir, SHARDED), self.optimizer, extra)
-        samples = self.get_total_train_batch_size(self.args)
-        text = json.dumps({"samples": samples, "asked": self._per_replica()})
-        self._on_first_rank(Path(output_dir, BATCH).write_text, text)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The sharded checkpoint has it."""
@@ -84,13 +109,24 @@ class SavingTrainer(CompilingTrainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """Runs before the data is dealt. The sharded part is read once there is an optimizer."""
         folder = Path(resume_from_checkpoint)
-        if not (folder / SHARDED).exists():
-            return self._load_weights(folder)
-        with failing_as(f"Cannot read a checkpoint from {folder}"):
-            saved = json.loads((folder / BATCH).read_bytes())
-        samples = self.get_total_train_batch_size(self.args)
-        if samples == saved["samples"] or self.args.ignore_data_skip:
-            return None
+        if not self.args.ignore_data_skip:
+            self._keep_place(folder, self._saved_batch(folder))
+        if not _is_sharded(folder):
+            self._load_weights(folder)
+
+    def _saved_batch(self, folder: Path) -> dict[str, int]:
+        """The stock Trainer leaves only the number of its ranks, as a file for each."""
+        if (folder / BATCH).exists() and not (folder / OPTIMIZER_NAME).exists():
+            with failing_as(f"Cannot read a checkpoint from {folder}"):
+                return json.loads((folder / BATCH).read_bytes())
+        ranks = len(list(folder.glob("rng_state*.pth"))) or self.compiled.dp_size
+        asked, size = self._per_replica(), self._train_batch_size
+        return {"samples": asked * ranks, "asked": asked, "round": size * ranks}
+
+    def _keep_place(self, folder: Path, saved: dict[str, int]) -> None:
+        samples, self._first_round = self.get_total_train_batch_size(self.args), saved["round"]
+        if samples == saved["samples"]:
+            return
         if self._per_replica() != saved["asked"]:
             raise CheckpointError(
                 f"{folder} has steps of {saved['samples']} samples, and these arguments make "
@@ -104,7 +140,6 @@ class SavingTrainer(CompilingTrainer):
             saved["samples"],
             self.args.gradient_accumulation_steps,
         )
-        return None
 
     def _load_weights(self, folder: Path) -> None:
         """The stock method would skip the weights that `save_pretrained` has renamed."""
@@ -114,7 +149,7 @@ class SavingTrainer(CompilingTrainer):
             load_weights(self.compiled._engine, folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, SHARDED).exists():
+        if checkpoint is None or not _is_sharded(Path(checkpoint)):
             return super()._load_optimizer_and_scheduler(checkpoint)
         extra = self.compiled.load(Path(checkpoint, SHARDED), self.optimizer)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
@@ -130,9 +165,8 @@ class SavingTrainer(CompilingTrainer):
             super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
-        folder = Path(self.state.best_model_checkpoint or ".", SHARDED)
-        if folder.exists():
-            self.compiled.load(folder)
+        if _is_sharded(folder := Path(self.state.best_model_checkpoint or ".")):
+            self.compiled.load(folder / SHARDED)
         else:
-            self._load_weights(folder.parent)
+            self._load_weights(folder)
         self._on_first_rank(lambda: None)  # it goes on to delete checkpoints
