@@ -2,24 +2,28 @@
 
 malloc returns the free end of its heap to the system, so each step would fault its activations in
 again, page by page. One small block that stays allocated beyond them prevents that. No setting of
-the allocator changes, and other tensors may use the memory between steps.
+the allocator changes, and other tensors may use the memory between steps. malloc puts even a large
+tensor there if it finds room.
 """
 
 import torch
 
 _BLOCK = 96 << 10  # bytes; glibc maps a block of 128 KiB on its own, outside the heap
 _MARGIN = 1.25  # for gaps between tensors, and for the next step's being larger
-_LEAST, _MOST = 16 << 20, 4 << 30  # a larger step's tensors are mapped one by one anyway
+_LEAST, _MOST = 16 << 20, 4 << 30  # bytes
+_SETTLING_STEPS = 3  # in which lasting tensors, such as the optimizer's state, take up the room
 
 
 class Heap:
     def __init__(self) -> None:
         self._nbytes, self._last_block = _LEAST, torch.empty(0)
+        self._steps = 0
 
     def keep(self, nbytes: int) -> None:
-        """Makes sure that `nbytes` lie below the block that stays."""
-        if (nbytes := min(nbytes, _MOST)) > self._nbytes:
-            self._nbytes = int(_MARGIN * nbytes)
+        """Makes sure that `nbytes` are free below the block that stays. Call it before a step."""
+        nbytes, self._steps = min(nbytes, _MOST), self._steps + 1
+        if nbytes > self._nbytes or (nbytes > _LEAST and self._steps <= _SETTLING_STEPS):
+            self._nbytes = max(self._nbytes, int(_MARGIN * nbytes))
             count = self._nbytes // _BLOCK
             blocks = [torch.empty(_BLOCK, dtype=torch.uint8, device="cpu") for _ in range(count)]
             self._last_block = max(blocks, key=torch.Tensor.data_ptr)
