@@ -29,17 +29,20 @@ def divisors(number: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Parallel:
-    """Data, pipeline and tensor parallel degrees. `dp=None` takes the ranks that are left."""
+    """Data, pipeline and tensor parallel degrees. `dp=None` takes the ranks that are left. Each
+    `ep` of the LLM's replicas divide its experts among them."""
 
     dp: int | None = None
     pp: int = 1
     tp: int = 1
+    ep: int = 1
 
     def __post_init__(self) -> None:
         if self.dp is not None:
             require_count("Parallel.dp", self.dp)
         require_count("Parallel.pp", self.pp)
         require_count("Parallel.tp", self.tp)
+        require_count("Parallel.ep", self.ep)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +75,8 @@ class Plan:
                 raise PlanError(
                     f"{name} must be a Parallel, such as Parallel(pp=2), not {parallel!r}."
                 )
+            if parallel.ep > 1 and name != "Plan.llm":
+                raise PlanError(f"{name} has ep={parallel.ep}, which is for the LLM. Use ep=1.")
         modules = self.encoder_modules
         if modules is not None and not isinstance(modules, list | tuple):
             raise PlanError(f"Plan.encoder_modules must be a list of paths, not {modules!r}.")
@@ -153,7 +158,7 @@ def check_degrees(plan: Plan, world_size: int, other_size: str = "") -> None:
 def _check_world_size(name: str, parallel: Parallel, world_size: int, other_size: str) -> None:
     replica = parallel.pp * parallel.tp
     if world_size % replica:
-        launch = f"Launch with `torchrun --nproc-per-node {replica * (parallel.dp or 1)}`"
+        launch = f"Launch with `torchrun --nproc-per-node {replica * (parallel.dp or parallel.ep)}`"
         raise PlanError(
             f"{name} has pp={parallel.pp} and tp={parallel.tp}, so it needs a multiple of "
             f"{replica} ranks, but the world size is {world_size}. {other_size or launch}, or "
@@ -163,6 +168,12 @@ def _check_world_size(name: str, parallel: Parallel, world_size: int, other_size
         raise PlanError(
             f"{name} has dp={parallel.dp}, pp={parallel.pp} and tp={parallel.tp}, whose product "
             f"is not the world size, {world_size}. Use dp={world_size // replica}, or dp=None."
+        )
+    if (replicas := world_size // replica) % parallel.ep:
+        raise PlanError(
+            f"{name} has ep={parallel.ep}, which must divide dp, and {world_size} ranks give "
+            f"dp={replicas}. Use ep in {divisors(replicas)}, or a multiple of "
+            f"{replica * parallel.ep} ranks."
         )
 
 

@@ -149,6 +149,7 @@ FUNCTION_APPLY = torch.autograd.function._SingleLevelFunction, "apply"
 CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
 MODULE_MEMBERS = "_parameters", "_buffers", "_modules"
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+grouped_mm = torch._grouped_mm
 SYMBOLIC_NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
 
 

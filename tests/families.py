@@ -110,34 +110,34 @@ def llava_next_microbatch(seed):
     return {**batch, "pixel_values": pixels, "image_sizes": torch.tensor([[8, 16], [16, 16]])}
 
 
-def qwen3_vl():
+def qwen3_vl(config=hf.Qwen3VLConfig, model=hf.Qwen3VLForConditionalGeneration, **text):
     """Features of both vision layers enter the LLM's layers."""
     torch.manual_seed(0)
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
     vision |= {"patch_size": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
     rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e4}
-    config = hf.Qwen3VLConfig(
+    config = config(
         vision_config={**vision, "deepstack_visual_indexes": [0, 1]},
-        text_config={**decoder_settings(3), "rope_parameters": rope},
+        text_config={**decoder_settings(3), "rope_parameters": rope, **text},
         image_token_id=MEDIA_TOKEN,
         video_token_id=62,
         vision_start_token_id=61,
         vision_end_token_id=60,
     )
-    return hf.Qwen3VLForConditionalGeneration(config).train()
+    return model(config).train()
 
 
-def qwen3_5():
+def qwen3_5(config=hf.Qwen3_5Config, model=hf.Qwen3_5ForConditionalGeneration, **text):
     """Layers of linear attention, which works in chunks of 64 tokens, between ordinary ones."""
     torch.manual_seed(0)
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
     vision |= {"patch_size": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
     rope = {"rope_type": "default", "mrope_section": [1, 1, 1], "rope_theta": 1e4}
-    text = {"layer_types": ["linear_attention", "full_attention"] * 2}
+    text |= {"layer_types": ["linear_attention", "full_attention"] * 2}
     text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
     text |= {"rope_parameters": {**rope, "partial_rotary_factor": 0.75}}
-    config = hf.Qwen3_5Config(
+    config = config(
         vision_config=vision,
         text_config={**decoder_settings(4), **text},
         image_token_id=MEDIA_TOKEN,
@@ -145,7 +145,7 @@ def qwen3_5():
         vision_start_token_id=61,
         vision_end_token_id=60,
     )
-    return hf.Qwen3_5ForConditionalGeneration(config).train()
+    return model(config).train()
 
 
 def gemma3():

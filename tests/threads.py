@@ -87,6 +87,17 @@ class ThreadWorld(World):
         assert [len(post[self.rank]) for post in posts] == list(lengths)
         return [post[self.rank] for post in posts]
 
+    def swap_rows(self, rows, sends, out, receives, ranks):
+        assert ("expert", ranks) in self._groups
+        wait = self._meet("expert", ranks, rows.clone().split(sends))
+
+        def checked():
+            parcels = [post[ranks.index(self.rank)] for post in wait()]
+            assert list(map(len, parcels)) == receives
+            return torch.cat(parcels, out=out)
+
+        return checked
+
     def all_reduce(self, tensor, ranks):
         assert ("tensor", ranks) in self._groups
         return self._in_place("tensor", ranks, tensor, sum)

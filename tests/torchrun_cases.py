@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from faults import BeforeProducts
+from mixtures import mixtral
 from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
 from parity import assert_same_training, sgd, train_compiled, train_eager
 
@@ -308,6 +309,7 @@ CASES = {
         "triton": lambda: plain_matches_eager(Plan(llm=Parallel(pp=2), kernels="triton")),
         "as on NCCL": makes_the_calls_that_nccl_needs,
         "trade": trades_microbatches,
+        "experts": lambda: matches_eager(Plan(llm=Parallel(ep=2)), mixtral, microbatches=5),
         "no encoder": trains_with_no_encoder,
         "broadcast": takes_rank_zeros_weights,
         "resume": resumes_under_another_plan,
@@ -324,6 +326,9 @@ CASES = {
         ),
         "data and pipeline": lambda: matches_eager(
             Plan(llm=Parallel(dp=2, pp=2), fill="coarse"), tied_llava, microbatches=5
+        ),
+        "experts and pipeline": lambda: matches_eager(
+            Plan(llm=Parallel(pp=2, ep=2), chunks=1), mixtral, microbatches=5
         ),
         "varied lengths": trains_on_varied_lengths_with_a_cached_encoder,
         "two encoders, one frozen": trains_two_encoders_with_one_frozen,

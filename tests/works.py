@@ -23,10 +23,12 @@ def make_work(
     units=1,
     frozen=False,
     replicas=True,
+    experts=(),
 ):
     """An LLM pipeline rank takes 2 seconds forward and 4 backward, in two pieces a stage each way.
 
-    A stage's forward keeps some bytes until its weight gradients are done.
+    A stage's forward keeps some bytes until its weight gradients are done. The stages with
+    `experts` have an exchange after their first piece.
     """
     operations = []
 
@@ -43,6 +45,8 @@ def make_work(
             for piece in range(pieces):
                 sizes = dict.fromkeys(("kept", "scratch"), kept * (phase == "F" and piece == 0))
                 add(part, stage, phase, seconds, weights=names, slicing=slicing, **sizes)
+                if part == LLM and stage in experts and not piece:
+                    add(part, stage, phase, link, is_collective=True, collective="ep-dispatch")
                 if grid.tp > 1 and piece < pieces - 1:
                     add(part, stage, phase, link if part == LLM else link / 4, is_collective=True)
             if phase == "B":

@@ -3,11 +3,13 @@
 import contextlib
 import tempfile
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import transformers as hf
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,9 +27,12 @@ def label_count(microbatch: Batch) -> int:
 
 
 def _losses(model: nn.Module, share: Sequence[Batch], labels: float) -> Iterator[torch.Tensor]:
-    """Each is weighted by its part of `labels`. DDP reduces only in the last one's backward."""
+    """Each is weighted by its part of `labels`. Only the last one's backward reduces gradients."""
     for index, microbatch in enumerate(share, 1):
         inputs = {name: tensor.to(DEVICE) for name, tensor in microbatch.items()}
+        if isinstance(model, FSDPModule):
+            model.set_requires_gradient_sync(index == len(share))
+            model.set_reshard_after_backward(index == len(share))
         is_early = index < len(share) and isinstance(model, DistributedDataParallel)
         with model.no_sync() if is_early else contextlib.nullcontext():
             yield model(**inputs, use_cache=False).loss * (label_count(microbatch) / labels)
@@ -61,10 +66,8 @@ def dealt_by_hand(samples: Sequence[Batch]) -> list[list[Batch]]:
     return shares
 
 
-def tensor_parallel(
-    label: str, build: Callable[[], hf.PreTrainedModel], batch: list[Batch], rate: float
-) -> Contender:
-    """transformers' own, with the model's `tp_plan`, which it applies only as it loads weights."""
+def _distributed(build: Callable[[], hf.PreTrainedModel], **degrees: object) -> hf.PreTrainedModel:
+    """transformers applies a model's parallel plans only as it loads weights."""
     from transformers.distributed import DistributedConfig
 
     hf.logging.disable_progress_bar()
@@ -72,17 +75,47 @@ def tensor_parallel(
         folder, whole = ranks.gather(folder)[0], build()
         whole.save_pretrained(folder)
         ranks.barrier()
-        config = DistributedConfig(tp_size=ranks.size())
+        config = DistributedConfig(**degrees)
         model = type(whole).from_pretrained(folder, distributed_config=config).train()
         ranks.barrier()
-    # A fused step cannot mix DTensors with plain tensors.
-    groups = [
-        {"params": [p for p in model.parameters() if isinstance(p, DTensor) == is_sharded]}
-        for is_sharded in (True, False)
-    ]
-    return Contender(
-        label,
-        lambda: accumulate(_losses(model, batch, sum(map(label_count, batch)))),
-        make_optimizer([group for group in groups if group["params"]], rate),
-        model.parameters,
-    )
+    return model
+
+
+def _contender(label: str, model: nn.Module, run: Callable[[], object], rate: float) -> Contender:
+    """A fused step cannot mix plain tensors and the DTensors of several meshes."""
+    groups = defaultdict(list)
+    for parameter in model.parameters():
+        groups[parameter.device_mesh if isinstance(parameter, DTensor) else None].append(parameter)
+    optimizer = make_optimizer([{"params": group} for group in groups.values()], rate)
+    return Contender(label, run, optimizer, model.parameters)
+
+
+def on_one_batch(
+    label: str,
+    build: Callable[[], hf.PreTrainedModel],
+    batch: list[Batch],
+    rate: float,
+    **degrees: object,
+) -> Contender:
+    """transformers' own TP, or its EP in which all ranks have the same tokens."""
+    model = _distributed(build, tp_size=ranks.size(), **degrees)
+
+    def run() -> torch.Tensor:
+        return accumulate(_losses(model, batch, sum(map(label_count, batch))))
+
+    return _contender(label, model, run, rate)
+
+
+def expert_parallel(
+    label: str, build: Callable[[], hf.PreTrainedModel], shares: list[list[Batch]], rate: float
+) -> Contender:
+    """transformers' own EP with all-to-alls, which comes with FSDP2 for the other weights. Those
+    are gathered once a step, and their gradients are reduced once."""
+    model = _distributed(build, fsdp_size=ranks.size(), ep_size=ranks.size())
+    model.set_reshard_after_forward(False)
+
+    def run() -> torch.Tensor:
+        mean = sum(label_count(x) for share in shares for x in share) / len(shares)
+        return accumulate(_losses(model, shares[ranks.rank()], mean))
+
+    return _contender(label, model, run, rate)

@@ -36,7 +36,9 @@ from optimus_fx.runtime.ranks import agreement
 SIZES = TINY if SIZE == "smoke" else FINE_TUNING
 RANKS = 2
 PLANS = {"DP=2": Plan(), "PP=2": Plan(llm=Parallel(pp=2)), "TP=2": Plan(llm=Parallel(tp=2))}
+PLANS |= {"EP=2": Plan(llm=Parallel(ep=2)), "EP=2,unfilled": Plan(llm=Parallel(ep=2), fill="none")}
 PEERS = {"ddp": "DDP", "tuned": "DDP tuned by hand", "tp": "transformers' TP"}
+PEERS |= {"ep": "transformers' EP", "ep-tp": "transformers' EP and TP"}
 WARM_UP_STEPS = 4
 # Each turns one optimisation off, with those above it, to show what it gains.
 WITHOUT = {
@@ -58,6 +60,11 @@ def qwen3_vl() -> Job:
     return Job("Qwen3-VL", *(functools.partial(part, SIZES) for part in parts), LEARNING_RATE)
 
 
+def qwen3_vl_moe() -> Job:
+    model = functools.partial(varied_images.qwen3_vl, SIZES, varied_images.EXPERTS)
+    return qwen3_vl()._replace(title="Qwen3-VL-MoE", model=model)
+
+
 def smolvlm() -> Job:
     from benchmarks.workloads import mixed_images  # only this job needs Pillow
 
@@ -65,7 +72,7 @@ def smolvlm() -> Job:
     return Job("SmolVLM-256M", mixed_images.pretrained, microbatch, 1e-5)
 
 
-JOBS = {"qwen3-vl": qwen3_vl, "smolvlm": smolvlm}
+JOBS = {"qwen3-vl": qwen3_vl, "qwen3-vl-moe": qwen3_vl_moe, "smolvlm": smolvlm}
 
 
 class Data:
@@ -84,9 +91,12 @@ class Data:
 
 
 def peer(name: str, job: Job, data: Data) -> Contender:
-    if name == "tp":
+    if name == "ep":
+        return hugging_face.expert_parallel(PEERS[name], job.model, data.in_turn, job.learning_rate)
+    if name in ("tp", "ep-tp"):
         given = job.model, data.microbatches, job.learning_rate
-        return hugging_face.tensor_parallel(PEERS[name], *given)
+        degrees = {"ep_size": RANKS} if name == "ep-tp" else {}
+        return hugging_face.on_one_batch(PEERS[name], *given, **degrees)
     shares = data.by_hand if name == "tuned" else data.in_turn
     return hugging_face.ddp(PEERS[name], job.model(), shares, job.learning_rate)
 
@@ -116,7 +126,7 @@ def timed(function: Callable[[], ranks.Item]) -> tuple[ranks.Item, float]:
 
 def table(seconds: Seconds, peaks: dict[str, int], differences: dict[str, list[float]]) -> str:
     steady = {name: own[WARM_UP_STEPS:] for name, own in seconds.items()}
-    others = [name for name in seconds if name in PEERS.values()]
+    others = [name for name in seconds if name in PEERS.values() or "unfilled" in name]
     rows = [
         (
             name,
@@ -150,7 +160,7 @@ def parse() -> argparse.Namespace:
         parser.error("--steps must be 1 or more")
     if options.samples < 1 or options.samples % (RANKS * SAMPLES):
         parser.error(f"--samples must be a positive multiple of {RANKS * SAMPLES}")
-    if "tuned" in options.peers and options.job != "qwen3-vl":
+    if "tuned" in options.peers and not options.job.startswith("qwen3-vl"):
         parser.error("only Qwen3-VL has a DDP that is tuned by hand")
     return options
 

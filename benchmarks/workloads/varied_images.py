@@ -20,6 +20,7 @@ TOKEN_IDS = {
 }
 SAMPLES = 2
 HEADS = 4
+EXPERTS, CHOICES = 16, 4
 MERGE = 2  # a token stands for this many patches along each side
 
 
@@ -40,12 +41,15 @@ FINE_TUNING = Sizes(8, 256, 6, 128, 6000, 16, (150, 1000), (10, 30), (40, 80))
 TINY = Sizes(2, 64, 2, 32, 256, 4, (16, 120), (3, 12), (4, 24))
 
 
-def qwen3_vl(sizes: Sizes) -> hf.Qwen3VLForConditionalGeneration:
-    """Every second vision layer also feeds one of the LLM's first layers."""
+def qwen3_vl(sizes: Sizes, experts: int = 0) -> hf.PreTrainedModel:
+    """Every second vision layer also feeds one of the LLM's first layers. With `experts`, those
+    that a token chooses are together as wide as the dense MLP, as in Qwen3-VL-30B-A3B."""
     torch.manual_seed(0)
     head = sizes.width // HEADS
     sections = [head // 4, head // 8, head // 8]
-    config = hf.Qwen3VLConfig(
+    mixture = {"num_experts": experts, "num_experts_per_tok": CHOICES}
+    mixture |= {"moe_intermediate_size": 3 * sizes.width // CHOICES}
+    config = (hf.Qwen3VLMoeConfig if experts else hf.Qwen3VLConfig)(
         vision_config={
             "depth": sizes.vision_layers,
             "hidden_size": sizes.vision_width,
@@ -69,10 +73,11 @@ def qwen3_vl(sizes: Sizes) -> hf.Qwen3VLForConditionalGeneration:
                 "rope_theta": 5e6,
             },
             "pad_token_id": PADDING,
+            **(mixture if experts else {}),
         },
         **TOKEN_IDS,
     )
-    return hf.Qwen3VLForConditionalGeneration(config).to(DEVICE, DTYPE).train()
+    return hf.AutoModelForImageTextToText.from_config(config).to(DEVICE, DTYPE).train()
 
 
 def random_grid(patch_range: tuple[int, int], rng: random.Random) -> tuple[int, int, int]:

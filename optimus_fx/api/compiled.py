@@ -311,8 +311,10 @@ class CompiledModel:
         microbatch: int | None = None,
     ) -> str:
         """The latest step as text: a "summary", the nodes "before" or "after" the rewrite, which
-        "kernels" are Triton's and why the others are not, or why each of the "traces" was made."""
-        text = table(self._traced(), self._engine.world.rank, rank, view, part, microbatch)
+        "kernels" are Triton's and why the others are not, why each of the "traces" was made, or
+        how many tokens this rank's "experts" took."""
+        asked = rank, view, part, microbatch
+        text = table(self._traced(), self._engine.world.rank, *asked, loads=self._engine.loads)
         is_summary = (view or "summary", part, microbatch) == ("summary", None, None)
         cache = self._engine.features
         return f"{text}\n\n{cache}" if cache and is_summary else text

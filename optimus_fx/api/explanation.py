@@ -39,7 +39,7 @@ def explain(
     plan = NO_PLAN if plan is None else plan
     if world_size is None:
         llm = getattr(plan, "llm", None) or Parallel()
-        world_size = (llm.dp or 1) * llm.pp * llm.tp
+        world_size = (llm.dp or llm.ep) * llm.pp * llm.tp
     require_count("world_size", world_size)
     check_fit(plan, model, world_size)
     check_triton(plan)

@@ -29,12 +29,14 @@ class Home(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Microbatch:
     """The keyword arguments of one forward pass, flattened by name. `is_cut` means that `step`
-    split a dict into several microbatches. Once replicas have traded some, each has a `home`."""
+    split a dict into several microbatches. Once replicas have traded some, each has a `home`.
+    One that `is_padding` runs only to keep its replica in step, and adds to no result."""
 
     leaves: dict[str, Any]
     structure: Any
     is_cut: bool = False
     home: Home | None = None
+    is_padding: bool = False
 
     @staticmethod
     def of(arguments: object, is_cut: bool = False) -> "Microbatch":

@@ -17,7 +17,12 @@ from optimus_fx.capture.deferred import Deferred, NeedsValues, Recorder
 from optimus_fx.capture.dry_run import Unit
 from optimus_fx.capture.gathers import fold_gathers
 from optimus_fx.capture.host_mode import HostMode
-from optimus_fx.capture.hugging_face import is_empty_cache
+from optimus_fx.capture.hugging_face import (
+    collect,
+    collects_from_inside,
+    is_empty_cache,
+    with_collected,
+)
 from optimus_fx.capture.interception import Listener, Stub, listening
 from optimus_fx.capture.layer_calls import LayerCalls
 from optimus_fx.capture.loss.draft import Draft
@@ -189,17 +194,17 @@ class ForwardRun(Listener):
         args, kwargs = self._without_caches(frame, args, kwargs)
         if self.decisions.is_inlined(frame.kind, frame.path):
             return forward.forward(*args, **kwargs)
-        unit = Unit(
-            forward,
-            frame.path,
-            frame.kind,
-            lambda _, args, kwargs: forward.forward(*args, **kwargs),
-            lambda _, args, kwargs: forward.forward(*args, **kwargs),
-            is_layer=True,
-        )
+        collects = collects_from_inside()
+
+        def run(_: object, args: Any, kwargs: Any) -> Any:
+            if collects:
+                return with_collected(forward.forward, args, kwargs)
+            return forward.forward(*args, **kwargs)
+
+        unit = Unit(forward, frame.path, frame.kind, run, run, is_layer=True)
         result, _ = self.calls.call(unit, args, self._with_unread(kwargs))
         self._counted = len(self._recorder.lines)  # a dry run's lines are not the layer's own
-        return result
+        return collect(*result) if collects else result
 
     def _with_unread(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Hides the batch's non-tensor fields from a layer, as they differ in each microbatch."""

@@ -16,7 +16,7 @@ from torch import nn
 from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.decisions import Decisions, Library, NeedsTracing, Restart, kind_of
 from optimus_fx.capture.forward_run import ForwardRun, StepContext
-from optimus_fx.capture.hugging_face import standard_attention
+from optimus_fx.capture.hugging_face import standard_kernels
 from optimus_fx.capture.interception import Stub, intercepting
 from optimus_fx.capture.loss.doubling import SampleAnalysis, compare
 from optimus_fx.capture.loss.draft import Draft
@@ -93,7 +93,7 @@ class HostPass:
             torch.inference_mode(False),
             computing_in(self._dtype, self._device),
             _without_autocast_cache(),
-            standard_attention(modules.values()),
+            standard_kernels(modules.values()),
         ):
             step = _Step(self, context, modules, is_dry)
             try:

@@ -171,6 +171,9 @@ class LayerTrace(TorchFunctionMode, Listener):
             if id(kwargs["attn_mask"]) in self._masks and not kwargs["is_causal"]:
                 return attention.attend_to_keys(kwargs, *self._masks[id(kwargs["attn_mask"])][1:])
             return attention.attend(kwargs)
+        if getattr(func, "namespace", None) == "optimus_fx":
+            with listening(None):  # its backward is ours, and no custom function of the model's
+                return func(*args, **kwargs)
         args, kwargs = overrides.with_wide_norms(func, args, kwargs)
         with overrides.plain_kernels(func):
             return func(*args, **kwargs)

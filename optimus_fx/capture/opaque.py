@@ -12,7 +12,7 @@ from torch import nn
 
 from optimus_fx.capture.arguments import rebuild
 from optimus_fx.capture.deferred import Deferred, trains
-from optimus_fx.capture.hugging_face import standard_attention
+from optimus_fx.capture.hugging_face import standard_kernels
 from optimus_fx.capture.interception import listening
 from optimus_fx.capture.state import swapping
 from optimus_fx.capture.tracer import Call, Tracer
@@ -88,7 +88,7 @@ def using_weights(module: nn.Module, weights: Sequence[Tensor]) -> Iterator[None
     """Puts `weights` in place of the module's parameters, which may hold only a rank's pieces."""
     given = dict(zip(map(id, module.parameters()), weights, strict=True))
     tables = [vars(child)[MODULE_MEMBERS[0]] for child in module.modules()]
-    with swapping(tables, lambda old: given.get(id(old))), standard_attention(module.modules()):
+    with swapping(tables, lambda old: given.get(id(old))), standard_kernels(module.modules()):
         yield
 
 

@@ -17,7 +17,7 @@ from optimus_fx.runtime.engine import Engine
 from optimus_fx.storage import adapters
 from optimus_fx.storage.folders import failing_as
 from optimus_fx.storage.hugging_face import write_configs
-from optimus_fx.storage.pretrained import INDEX, SINGLE, Pretrained, Source, indexed_files
+from optimus_fx.storage.pretrained import INDEX, SINGLE, Source, folders_of, indexed_files
 from optimus_fx.words import suggest
 
 Tensor = torch.Tensor
@@ -92,8 +92,7 @@ def _check_loses_nothing(
             f"{message}: from_pretrained would add the adapter there to the new weights. Use "
             "another folder."
         )
-    unread = (stored for stored in engine.store.unread.values() if isinstance(stored, Pretrained))
-    if folder.resolve() in {stored.file.parent.resolve() for stored in unread}:
+    if any(folder.resolve() in folders_of(stored) for stored in engine.store.unread.values()):
         raise CheckpointError(f"{message}: some weights are still read from there.")
     for source in sources:
         if source.folder == folder.resolve() and (source.unused or source.module != path):

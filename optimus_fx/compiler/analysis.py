@@ -10,6 +10,7 @@ from optimus_fx.capture.record import Skipped
 from optimus_fx.capture.trace import Trace, layer_call
 from optimus_fx.ir.graphs import calls, is_layer, layer_backward, operations, origin, with_sizes
 from optimus_fx.ir.sizes import Sizes, evaluate
+from optimus_fx.partitioner.experts import Experts, find_experts
 from optimus_fx.partitioner.frozen import Frozen, find_frozen
 from optimus_fx.partitioner.parts import Dataflow, find_parts
 from optimus_fx.plan import Plan
@@ -23,6 +24,10 @@ class Analysis:
     @property
     def trace(self) -> Trace:
         return self.flow.trace
+
+    @functools.cached_property
+    def experts(self) -> Experts:
+        return find_experts(self.flow, self.part_of)
 
     @functools.cached_property
     def frozen(self) -> dict[str, Frozen]:

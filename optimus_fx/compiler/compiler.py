@@ -5,6 +5,7 @@ Methods that take `Peers` are collective. `explain` makes the same calls in a si
 
 import functools
 import weakref
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
@@ -22,7 +23,7 @@ from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.estimates import estimated_seconds
 from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
 from optimus_fx.compiler.lowering import Target, lower, lowering_key, packing_of, tries_kernels
-from optimus_fx.compiler.orders import Key, Order, Orders, StepSizes, is_large
+from optimus_fx.compiler.orders import Key, Order, Orders, SharedTurns, StepSizes, is_large
 from optimus_fx.compiler.planning import choose_llm, empty_layout, plan_layout
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.compiler.workload import work_of
@@ -37,7 +38,8 @@ from optimus_fx.schedule.filling import Policy
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule
 from optimus_fx.schedule.timeline import Timeline
-from optimus_fx.schedule.work import Work
+from optimus_fx.schedule.verify import shared_order, verify_replicas
+from optimus_fx.schedule.work import Turn, Work
 
 Result = TypeVar("Result")
 _MORE_RECOMPUTE = {"none": "selective", "selective": "full"}
@@ -88,10 +90,12 @@ class Compiler:
             cluster or cluster_of(device, world_size),
             KernelChoices(device) if is_live and tries_kernels(plan, device) else None,
         )
-        hardware = self._target.cluster.hardware(self.layout.llm.pp, self.layout.llm.tp)
+        llm = self.layout.llm
+        hardware = self._target.cluster.hardware(llm.pp, llm.tp, llm.ep)
         self._costs = CostModel(hardware, device if is_live and not is_reproducible() else None)
         self._traces = TraceCache(self.host, device)
         self._costing, self._orders = Costing(self._costs), Orders()
+        self._turns = SharedTurns()
         self._lowered: LRUCache[object, Lowered] = LRUCache(MAX_TRACES)
         self._covered: weakref.WeakSet[Analysis] = weakref.WeakSet()  # by the layout
         self._synced: Collection[int] = frozenset()
@@ -122,12 +126,13 @@ class Compiler:
         self._costs.timings = timings
         self._costing.forget_times()
         self._orders.clear()
+        self._turns.expire()
 
     def use_layout(self, layout: Layout) -> None:
         """Replaces the layout. Lowered graphs are kept if it has only grown."""
         old, self.layout = self.layout, layout
         if self.given_plan.llm is None:
-            llm = Parallel(pp=layout.llm.pp, tp=layout.llm.tp)
+            llm = Parallel(pp=layout.llm.pp, tp=layout.llm.tp, ep=layout.llm.ep)
             plan = replace(self.plan, llm=llm, recompute=layout.recompute)
             self._target = self._target._replace(plan=plan)
         pairs = (layout.parts, old.parts), (layout.parameters, old.parameters)
@@ -136,6 +141,7 @@ class Compiler:
             self._lowered.clear()
             self._covered.clear()
         self._orders.clear()
+        self._turns.expire()
 
     def trace(self, records: Sequence[Record]) -> list[TracedMicrobatch]:
         """Finds or makes each record's trace, and finds the part of each of its nodes."""
@@ -152,15 +158,23 @@ class Compiler:
         """Estimates a microbatch's time on one rank, by formulas that all ranks share."""
         return estimated_seconds(traced, self._costs.hardware)
 
+    def signatures(self, microbatches: Sequence[TracedMicrobatch]) -> tuple[int, ...]:
+        """Returns what each microbatch's exchanges depend on, or nothing if it makes none."""
+        shares_experts = self.layout.llm.ep > 1
+        return tuple(x.analysis.experts.signature for x in microbatches if shares_experts)
+
     def running_order(self, microbatches: Sequence[TracedMicrobatch]) -> list[int]:
         """Returns their indices. A large step is sorted by kind and cost, so that it is like the
-        steps before, and can reuse their order of work."""
+        steps before, and can reuse their order of work. Replicas that share experts sort too, so
+        that microbatches that make the same exchanges, and take about as long, run together."""
 
         def kind_and_cost(index: int) -> tuple[object, ...]:
             traced = microbatches[index]
             return len(traced.analysis.part_of), sorted(traced.cached), self.seconds(traced)
 
         indices = list(range(len(microbatches)))
+        if signatures := self.signatures(microbatches):
+            return sorted(indices, key=lambda index: (signatures[index], kind_and_cost(index)))
         return sorted(indices, key=kind_and_cost) if is_large(microbatches) else indices
 
     def choose_llm(
@@ -177,7 +191,7 @@ class Compiler:
         plan, self._ranking = peers.agree(choose)[0]
         self._target = self._target._replace(plan=plan)
         self.layout = empty_layout(plan, self.layout.world_size)
-        self._costs.hardware = self._target.cluster.hardware(plan.llm.pp, plan.llm.tp)
+        self._costs.hardware = self._target.cluster.hardware(plan.llm.pp, plan.llm.tp, plan.llm.ep)
         return self._ranking
 
     def grown_layout(self, microbatches: Sequence[TracedMicrobatch], peers: Peers) -> Layout | None:
@@ -215,20 +229,24 @@ class Compiler:
         lowered: Any = tuple(self._lowered.get(lowering_key(x, self.layout)) for x in microbatches)
         if None in lowered or not all(map(self._costing.knows, lowered)):
             return None
+        turns = self._turns.get((self.signatures(microbatches), backward))
+        if self.layout.llm.ep > 1 and turns is None:
+            return None
         key, sizes = (lowered, backward), tuple(traced.sizes for traced in microbatches)
         order = self._orders.searched_for(key, sizes)
         needs_exact = is_timed or is_reproducible() or self._orders.has_seen(key, sizes)
         if order is None and not needs_exact:
             summaries = list(map(self._costing.summary, lowered, sizes))
             limit = self._target.request.memory_limit or 0
-            order = self._orders.close_enough(key, summaries, self.layout.llm.size > 1, limit)
+            has_bubbles = self.layout.llm.size * self.layout.llm.ep > 1
+            order = self._orders.close_enough(key, summaries, has_bubbles, limit)
         if order is None:
             return None
         self._orders.note_seen(key, sizes)
         if order.sizes == sizes:
             is_same = list(order.step.microbatches) == list(microbatches)
             return order.step if is_same else replace(order.step, microbatches=microbatches)
-        work = self._lazy_work(key, sizes)
+        work = self._lazy_work(key, sizes, turns)
         return replace(order.step, microbatches=microbatches, actual_work=work)
 
     def compile_step(
@@ -245,14 +263,19 @@ class Compiler:
         size = min(self.layout.llm.size, len(peers.everyone))
         replica = tuple(range(peers.rank // size * size, (peers.rank // size + 1) * size))
         sizes = tuple(traced.sizes for traced in microbatches)
+        follows = self.layout.llm.ep > 1 and len(peers.everyone) > 1
         with collector_paused():
             while True:
                 key = self._lower(microbatches, size, peers), backward
                 self._share_costs(key[0], sizes, replica, peers)
+                turns = None
+                if follows:
+                    turns, are_new = self._agree_on_turns(microbatches, key, sizes, peers)
+                    known = None if are_new else known
                 like = None if is_reproducible() else self._orders.policy_to_follow(key, sizes)
                 of_ranks = peers.exchange((known is None, like is None), peers.everyone)
                 is_new, searches = map(any, zip(*(of_ranks[rank] for rank in replica), strict=True))
-                work = self._lazy_work(key, sizes) if is_new else None
+                work = self._lazy_work(key, sizes, turns) if is_new else None
                 timeline, fits = self._schedule(work, None if searches else like, replica, peers)
                 if fits:
                     break
@@ -266,7 +289,27 @@ class Compiler:
 
             peers.agree(write)
         assert known is not None
+        if follows:
+            order = shared_order(known.program)
+            if len(set(peers.exchange(zlib.crc32(repr(order).encode()), peers.everyone))) > 1:
+                verify_replicas(peers.exchange(order, peers.everyone)[::size])
         return known
+
+    def _agree_on_turns(
+        self, microbatches: Sequence[TracedMicrobatch], key: Key, sizes: StepSizes, peers: Peers
+    ) -> tuple[tuple[Turn, ...], bool]:
+        """Returns the order of the step's exchanges, and whether it is new. A new one is that of
+        the best schedule for rank 0's batch."""
+        kind = self.signatures(microbatches), key[1]
+        if any(peers.exchange(self._turns.have_expired, peers.everyone)):
+            self._turns = SharedTurns()
+            self._orders.clear()
+        if (known := self._turns.get(kind)) is not None:
+            return known, False
+        work, request = self._lazy_work(key, sizes, None), self._target.request
+        turns = peers.agree(lambda: () if peers.rank else schedule(work(), request).turns)[0]
+        self._turns.add(kind, turns)
+        return turns, True
 
     def _note_synced(self, synced: Collection[int]) -> None:
         """Sets the buckets that an optimizer may change. A new set drops the cached orders."""
@@ -306,15 +349,18 @@ class Compiler:
             peers.agree(lambda: measured.update(self._costing.measure(new if is_first else [])))
             self._costs.learn_segments(peers.exchange(measured, replica)[0])
 
-    def _lazy_work(self, key: Key, sizes: StepSizes) -> Callable[[], Work]:
+    def _lazy_work(
+        self, key: Key, sizes: StepSizes, turns: tuple[Turn, ...] | None
+    ) -> Callable[[], Work]:
         """A step that reuses an order needs its `Work` only if a table asks for it."""
         (lowered, backward), layout, synced = key, self.layout, self._synced
 
         @functools.cache
         def work() -> Work:
             operations = functools.cache(functools.partial(self._costing.operations, layout=layout))
-            return work_of(
-                list(map(operations, lowered, sizes)), layout, self._costs, synced, backward
+            microbatches = list(map(operations, lowered, sizes))
+            return replace(
+                work_of(microbatches, layout, self._costs, synced, backward), turns=turns
             )
 
         return work

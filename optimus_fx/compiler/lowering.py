@@ -41,6 +41,7 @@ from optimus_fx.partitioner.partition import locate
 from optimus_fx.passes.accumulate import accumulate_in_place
 from optimus_fx.passes.calls import Body, Call, Lowered, Scope, Value, connect
 from optimus_fx.passes.chunks import finish_chunks
+from optimus_fx.passes.experts import route_tokens
 from optimus_fx.passes.features import keep_features, take_features
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.passes.multiples import Multiples, graph_in_shares, in_shares, shares
@@ -123,6 +124,7 @@ def _run_passes(
         lower_to_triton(graph, target.device, objection)
     multiply_patches(graph)
     simplify(graph)
+    route_tokens(graph, layout)
     recompute(graph, layout.recompute)
     return Body(graph, cut_segments(graph, layout))
 
@@ -207,7 +209,7 @@ def _with_layers(
 
     def bind(sizes: Sizes) -> list[Sizes]:
         sizes = shares(sizes, divided) if divided else sizes
-        return [sizes, *(of_binding(sizes) for of_binding in evaluators)]
+        return [(*own, 0) for own in (sizes, *(of_binding(sizes) for of_binding in evaluators))]
 
     loss = record.resolve(result(body.graph))
     assert isinstance(loss, Value)

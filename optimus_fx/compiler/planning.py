@@ -28,7 +28,7 @@ _RANKING_TITLE = "The planner's best, by samples a second, at assumed rates:"
 
 def empty_layout(plan: Plan, world_size: int) -> Layout:
     llm = plan.llm or Parallel()
-    return Layout(world_size, Grid(llm.pp, llm.tp))
+    return Layout(world_size, Grid(llm.pp, llm.tp, ep=llm.ep))
 
 
 def plan_layout(
@@ -83,7 +83,7 @@ def choose_llm(
     table = f"{_RANKING_TITLE}\n{ranking_table(ranking, world_size, request.memory_limit)}{note}"
     # The rest is chosen again, from measured costs.
     best = ranking.finalists[0][0]
-    llm = Parallel(pp=best.llm.pp, tp=best.llm.tp)
+    llm = Parallel(pp=best.llm.pp, tp=best.llm.tp, ep=best.llm.ep)
     return replace(plan, llm=llm, recompute=best.recompute), table
 
 
@@ -103,7 +103,8 @@ def _space(subject: ModelSubject, layout: Layout, plan: Plan) -> Space:
                 parallel = None if name == LLM else _requested(plan, analysis, name)
                 encoders[name] = grid_of(parallel)
     del encoders[LLM]
-    return Space(plan, layout.world_size, len(subject.layers[LLM]), encoders)
+    degrees = subject.analyses[0].experts.degrees(layout.world_size)
+    return Space(plan, layout.world_size, len(subject.layers[LLM]), encoders, eps=degrees)
 
 
 def _reduction_order(timeline: Timeline) -> tuple[int, ...]:

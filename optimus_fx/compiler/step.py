@@ -16,7 +16,7 @@ from optimus_fx.ir.program import Action, Program, Task
 from optimus_fx.ir.sizes import Sizes
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.calls import Call, Lowered
-from optimus_fx.passes.interleave import Context, communications_only, interleave
+from optimus_fx.passes.interleave import Context, communications_only, interleave, world_ranks
 from optimus_fx.passes.rank_graph import RankGraph
 from optimus_fx.plan import Plan
 from optimus_fx.schedule.project import project
@@ -59,6 +59,12 @@ class CompiledStep:
         pairs = zip(self.lowered, self.microbatches, strict=True)
         return [lowered.bind(traced.sizes) for lowered, traced in pairs]
 
+    def sizes_on(self, rank: int) -> list[list[Sizes]]:
+        """Returns `sizes` with this rank's value of `IS_LAST_RANK`."""
+        if (tp := self.layout.llm.tp) == 1 or rank % tp < tp - 1:
+            return self.sizes
+        return [[(*sizes[:-1], 1) for sizes in bindings] for bindings in self.sizes]
+
     @property
     def program(self) -> Program:
         if Program not in self._written:
@@ -86,13 +92,8 @@ class CompiledStep:
     def starts(self, rank: int) -> list[tuple[Task, tuple[int, ...]]]:
         """The communications that a rank starts, in order, each with its world ranks."""
         if (Task, rank) not in self._written:
-            first = rank - rank % self.layout.llm.size
-            in_all = functools.cache(self.layout.in_all_replicas)
             tasks = (task for verb, task in self.actions(rank) if verb == "start")
-            self._written[Task, rank] = [
-                (t, in_all(t.ranks) if t.phase is None else tuple(first + r for r in t.ranks))
-                for t in tasks
-            ]
+            self._written[Task, rank] = [(x, world_ranks(x, self.layout, rank)) for x in tasks]
         return self._written[Task, rank]
 
     def _context(self, rank: int) -> Context:

@@ -55,7 +55,9 @@ class ModelSubject:
         self.layers = layers_of_parts(self.analyses[0].flow, self.analyses[0].part_of)
         self._layout, self._microbatches, self._costs = layout, microbatches, costs
         self._target, self._costing = target._replace(choices=None), Costing(costs)
-        self._links = functools.cache(lambda pp, tp: links or target.cluster.hardware(pp, tp).links)
+        self._links = functools.cache(
+            lambda llm: links or target.cluster.hardware(llm.pp, llm.tp, llm.ep).links
+        )
         self._kernels = functools.cache(lambda analysis: firsts[analysis].kernels())
         self._kernel_seconds = functools.cache(costs.kernel_seconds)  # like layers share kernels
         self._layouts: dict[object, Layout] = {}
@@ -116,7 +118,7 @@ class ModelSubject:
     def _costed(
         self, traced: TracedMicrobatch, layout: Layout, llm: Grid
     ) -> tuple[Lowered, tuple[Operation, ...]]:
-        self._costs.hardware = replace(self._costs.hardware, links=self._links(llm.pp, llm.tp))
+        self._costs.hardware = replace(self._costs.hardware, links=self._links(llm))
         if (key := (id(layout), lowering_key(traced, layout))) not in self._lowered:
             self._lowered[key] = lower(traced, layout, self._target)
         lowered = self._lowered[key]
@@ -138,13 +140,13 @@ class ModelSubject:
             tuple((grids[name], layers) for name, layers in totals.items()),
             len(microbatches),
             self._layout.world_size // llm.size,
-            self._links(llm.pp, llm.tp),
+            self._links(llm),
         )
 
     def _layer_totals(self, part: str, candidate: Candidate) -> Layers:
         """One lowering serves all parts, unless some part has too few heads."""
         tp, traced = candidate.grids[part].tp, self.typical_of(candidate)
-        key = part, tp, candidate.recompute, traced.sizes
+        key = _totals_key(part, tp, candidate, traced)
         if key not in self._totals:
             for widths in (self.widths_with(part, candidate), {part: tp}):
                 try:
@@ -161,7 +163,9 @@ class ModelSubject:
     ) -> None:
         """Lowers the model with these TP degrees and a single stage, and sums it layer by layer."""
         grids = {name: Grid(tp=widths.get(name, 1)) for name in candidate.grids}
-        flat = Candidate(grids.pop(LLM), tuple(grids.items()), candidate.recompute)
+        llm = replace(grids.pop(LLM), ep=candidate.llm.ep)
+        flat = Candidate(llm, tuple(grids.items()), candidate.recompute)
+        replicas = self._layout.world_size // candidate.llm.size
         layout = self.layout_of(flat, [traced.analysis])
         lowered, operations = self._costed(traced, layout, candidate.llm)
         for part, paths in self.layers.items():
@@ -169,10 +173,18 @@ class ModelSubject:
             for indices in _by_layer(part, paths, lowered.calls, operations):
                 is_skipped = loads and not indices  # then it is taken to be like the one before
                 loads.append(
-                    loads[-1] if is_skipped else _load(indices, operations, layout, traced)
+                    loads[-1]
+                    if is_skipped
+                    else _load(indices, operations, layout, traced, replicas)
                 )
-            key = part, widths.get(part, 1), candidate.recompute, traced.sizes
+            key = _totals_key(part, widths.get(part, 1), candidate, traced)
             self._totals[key] = Layers(loads)
+
+
+def _totals_key(part: str, tp: int, candidate: Candidate, traced: TracedMicrobatch) -> object:
+    """With EP, the links and the number of an expert's holders depend on the replica's size."""
+    experts = part == LLM and candidate.llm.ep > 1 and (candidate.llm.ep, candidate.llm.size)
+    return part, tp, candidate.recompute, traced.sizes, experts
 
 
 def _by_layer(
@@ -191,18 +203,24 @@ def _by_layer(
 
 
 def _load(
-    indices: list[int], operations: Sequence[Operation], layout: Layout, traced: TracedMicrobatch
+    indices: list[int],
+    operations: Sequence[Operation],
+    layout: Layout,
+    traced: TracedMicrobatch,
+    replicas: int,
 ) -> Load:
+    """The estimate takes all `replicas` to hold each weight, so experts' sizes are scaled."""
     selected = [operations[index] for index in indices]
     names = frozenset().union(*(operation.weights for operation in selected))
-    held = gathered = reduced = masters = 0
+    held = gathered = reduced = optimized = 0.0
     for name in names:
         _, dtype, master, trains = traced.analysis.trace.weights[name]
-        count = math.prod(layout.parameters[name].local_shape)
-        held += count * dtype.itemsize
-        gathered += count * dtype.itemsize * trains
-        reduced += count * master.itemsize * trains
-        masters += count * master.itemsize * (master != dtype)
+        count, ep = math.prod(layout.parameters[name].local_shape), layout.parameters[name].ep
+        sent = count * trains * ((replicas - ep) / (replicas - 1) if ep > 1 else 1)
+        held += count * (dtype.itemsize + master.itemsize * trains)
+        gathered += sent * dtype.itemsize
+        reduced += sent * master.itemsize
+        optimized += ep * count * master.itemsize * (OPTIMIZER_COPIES * trains + (master != dtype))
     forward = {index for index in indices if operations[index].phase == "F"}
     later = (op for op in operations[max(forward, default=0) + 1 :] if op.phase == "F")
     taken = (sum(x.nbytes for x in op.inputs if x.producer in forward) for op in later)
@@ -211,6 +229,6 @@ def _load(
         output=next(filter(None, taken), 0),
         gathered=gathered,
         reduced=reduced,
-        resident=held + reduced,
-        optimizer=OPTIMIZER_COPIES * reduced + masters,
+        resident=held,
+        optimizer=optimized,
     )

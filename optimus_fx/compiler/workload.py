@@ -52,9 +52,9 @@ def _resident(layout: Layout, synced: Collection[int]) -> tuple[dict[str, int], 
     """Returns the bytes of weights, gradients and optimizer state on each pipeline rank."""
     by_pp_rank: list[Counter[str]] = [Counter() for _ in range(layout.llm.pp)]
     for index, bucket in enumerate(layout.buckets):
-        owner = "LLM" if bucket.part == LLM else "encoder"
+        owner = "expert" if bucket.ep > 1 else "LLM" if bucket.part == LLM else "encoder"
         trained = bucket.master_bytes * (index in synced)
-        holders = len(bucket.ranks) * layout.replicas
+        holders = len(bucket.ranks) * layout.replicas // bucket.ep
         for rank in (rank for rank in bucket.ranks if rank % layout.llm.tp == 0):
             held = by_pp_rank[rank // layout.llm.tp]
             held[f"{owner} weights"] += bucket.nbytes

@@ -36,6 +36,7 @@ class Links:
     tensor: Link
     pipeline: Link
     data: Link
+    expert: Link | None = None  # where it is not the data link
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Cluster:
     tensor_slowdown: float = 0.15
     data_slowdown: float = 0.05
 
-    def hardware(self, pp: int, tp: int) -> Hardware:
+    def hardware(self, pp: int, tp: int, ep: int = 1) -> Hardware:
         """Ranks count through TP, then PP, then DP, and fill one server after another."""
         server = self.gpus_per_server
 
@@ -125,6 +126,11 @@ class Cluster:
             pipeline=link(pp * tp, 1, 0.0),
             data=link(self.gpus, server // (pp * tp), self.data_slowdown),
         )
+        if ep > 1:
+            # An all-to-all cannot share cards as a ring does, but some of it stays in the server.
+            expert, near = link(pp * tp * ep, 1, 0.0), min(max(server // (pp * tp), 1), ep - 1)
+            bandwidth = min(expert.bandwidth * (ep - 1) / (ep - near), self.server_bandwidth)
+            links = replace(links, expert=replace(expert, bandwidth=bandwidth))
         return Hardware(
             self.gpu,
             self.peak_flops * self.matmul_efficiency,

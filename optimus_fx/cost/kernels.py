@@ -27,6 +27,7 @@ LEFT_OPERAND = {
     **dict.fromkeys(("addmm", "addmm_", "addmm_wide_", "baddbmm", "triton.add_product"), 1),
 }
 TRITON_ATTENTION = ("triton.attention", "triton.attention_backward")
+_GROUPED = ("grouped_mm", "grouped_outer", "add_grouped_outer_")
 _LOOKUPS = ("embedding", "index", "index_select", "index_add_")
 
 
@@ -44,6 +45,10 @@ def flops(node: Node) -> Any:
         left, right = arguments(node)[LEFT_OPERAND[name] :][:2]
         outputs = math.prod(shape(left)[:-1]) * shape(right)[-1]
         return formulas.PRODUCT_FLOPS(outputs=outputs, inner=shape(left)[-1])
+    if name in _GROUPED:
+        left, right = arguments(node)[-2:]
+        rows, inner = shape(left)
+        return formulas.PRODUCT_FLOPS(outputs=rows * shape(right)[-1], inner=inner)
     if name in TRITON_ATTENTION:
         query, key, _, _, bounds, _, is_causal = arguments(node)[:7]
         return _attention_flops(name, query, key, is_causal, bounds)

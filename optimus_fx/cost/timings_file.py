@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 
 def write_timings(timings: Timings, path: Path) -> None:
     content = {"version": FORMAT_VERSION, **dataclasses.asdict(timings)}
+    del content["links"]["expert"]  # a live run has none
     write_file(path, json.dumps(content, indent=1))
 
 

@@ -35,6 +35,7 @@ class Degrees(Table):
     dp: Annotated[_Degree | None, _OR_AUTO] = None
     pp: _Degree = 1
     tp: _Degree = 1
+    ep: _Degree = 1
 
 
 _BY_PATH = TypeAdapter(dict[str, Annotated[Degrees | None, _OR_AUTO]])
@@ -108,7 +109,7 @@ def write_plan(fields: Mapping[str, Any], path: Path) -> None:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {axis: degree for axis, degree in vars(value).items() if degree}
+        return {axis: n for axis, n in vars(value).items() if n and (axis, n) != ("ep", 1)}
     if isinstance(value, Mapping):
         return {path: _plain(parallel) for path, parallel in value.items()} or "auto"
     if isinstance(value, torch.dtype):

@@ -36,8 +36,11 @@ def tensor_arguments(node: Node) -> list[Node]:
 def dimensions(node: Node) -> Dimensions | None:
     if is_attention(node):
         return _attention(node)
-    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+    if not isinstance(node.target, OpOverload):
         return None
+    if node.target.namespace != "aten":
+        is_grouped = node.target.namespace == "optimus_fx" and kernel_name(node) in _GROUPED
+        return _grouped(node) if is_grouped else None
     rule = _RULES.get(kernel_name(node))
     if rule is not None:
         return rule(node)
@@ -72,6 +75,22 @@ def _elementwise(node: Node) -> Dimensions:
 def _along_one(node: Node) -> Dimensions:
     labels = _all_but(len(shape(node)), named(node)["dim"])
     return Dimensions([labels] * len(tensor_arguments(node)), [labels])
+
+
+def _by_index(node: Node) -> Dimensions | None:
+    """An index that is smaller than the tensor in another dimension leaves some of it out."""
+    tensors, dim = tensor_arguments(node), named(node)["dim"]
+    labels = _all_but(len(shape(tensors[0])), dim)
+    others = {tuple(x for x, y in zip(shape(t), labels) if y is not None) for t in tensors}  # noqa: B905
+    is_alike = len(others) == 1 and all(len(shape(t)) == len(labels) for t in tensors)
+    return Dimensions([labels] * len(tensors), [labels] * len(_outputs(node))) if is_alike else None
+
+
+def _grouped(node: Node) -> Dimensions:
+    """Rows and experts have no labels, since `counts` ties them together."""
+    *inputs, output = _GROUPED[kernel_name(node)]
+    given = zip(inputs, node.args, strict=True)
+    return Dimensions([labels for labels, arg in given if arg is not None], [output])
 
 
 def _rows(node: Node) -> Dimensions:
@@ -133,7 +152,12 @@ def _norm(node: Node) -> Dimensions:
     return Dimensions(inputs, [of(output) for output in _outputs(node)])
 
 
-_RULES: dict[str, Callable[[Node], Dimensions]] = {
+_GROUPED: dict[str, list[Labels]] = {
+    "grouped_mm": [(None,), (None, "out"), (None, "in"), (None, "in", "out"), (None, "out")],
+    "grouped_outer": [(None,), (None, "left"), (None, "right"), (None, "left", "right")],
+    "grouped_sum": [(None,), (None, "out"), (None, "out")],
+}
+_RULES: dict[str, Callable[[Node], Dimensions | None]] = {
     name: rule
     for rule, names in (
         (_elementwise, "expand _to_copy clone contiguous copy empty_like rand_like randn_like"),
@@ -141,6 +165,7 @@ _RULES: dict[str, Callable[[Node], Dimensions]] = {
         (_elementwise, "gelu gelu_backward silu silu_backward mish mish_backward"),
         (_elementwise, "leaky_relu leaky_relu_backward elu elu_backward softplus_backward"),
         (_along_one, "slice slice_backward cat _softmax _safe_softmax _softmax_backward_data"),
+        (_by_index, "topk gather scatter scatter_add"),
         (_rows, "index_select index_select_backward"),
         (_select, "select"),
         (_select_backward, "select_backward"),

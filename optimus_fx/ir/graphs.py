@@ -33,7 +33,7 @@ class Source:
     A "gradient" is the tensor into which a parameter's gradient is summed. A "batch" tensor is one
     that the host pass computed, an "activation" is what a template takes from its record, and a
     "module" is an opaque one. The scalars are "loss_scale", "seed", "tp_rank", "sizes", "reached",
-    "kept_features", and the loss's pooled counts.
+    "kept_features", "expert_loads", "is_padding", and the loss's pooled counts.
     """
 
     kind: SourceKind
@@ -271,7 +271,7 @@ def remove_dead_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.users or node.op == "output":
             continue
-        if not is_accumulation(node) and kernel_name(node) != "keep_feature":
+        if not is_accumulation(node) and kernel_name(node) not in ("keep_feature", "note_load"):
             graph.erase_node(node)
 
 

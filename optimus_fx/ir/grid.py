@@ -1,7 +1,7 @@
 """Where work runs: the parts of a model, their stages, and the ranks of each."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 LLM = "llm"
 
@@ -13,8 +13,10 @@ Home = tuple[str, int]  # a part and one of its stages
 # Forward, backward, and the part of backward that only computes weight gradients.
 Phase = Literal["F", "B", "W"]
 
-# The collectives within a TP group.
-Collective = Literal["all-reduce", "tp-all-gather", "tp-reduce-scatter"]
+# The all-to-alls among the replicas that share experts, and the collectives within a TP group.
+Exchange = Literal["ep-counts", "ep-dispatch", "ep-combine"]
+Collective = Literal["all-reduce", "tp-all-gather", "tp-reduce-scatter"] | Exchange
+EXCHANGES = frozenset(get_args(Exchange))
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,13 @@ class Grid:
     """A part's pipeline: `pp` pipeline ranks, each a TP group of `tp` that holds `chunks` stages.
 
     A rank of the replica is `pp_rank * tp + tp_rank`, and stage `s` is on pipeline rank `s % pp`.
+    Each `ep` consecutive replicas divide the experts among them.
     """
 
     pp: int = 1
     tp: int = 1
     chunks: int = 1
+    ep: int = 1
 
     @property
     def size(self) -> int:

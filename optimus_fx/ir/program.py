@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from optimus_fx.ir.grid import LLM, Collective, Phase
+from optimus_fx.ir.grid import EXCHANGES, LLM, Collective, Phase
 
 Kind = Literal["compute", "send", "all-gather", "reduce-scatter"] | Collective
 
@@ -32,6 +32,10 @@ class Task:
     @property
     def is_compute(self) -> bool:
         return self.kind == "compute"
+
+    @property
+    def is_exchange(self) -> bool:
+        return self.kind in EXCHANGES
 
     @property
     def is_slice(self) -> bool:

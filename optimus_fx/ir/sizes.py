@@ -18,6 +18,8 @@ from optimus_fx.torch_private import as_python, tree_leaves, tree_map
 Size = Any  # an int, or an expression
 Sizes = tuple[int, ...]
 _STAND_IN = 2  # replaces a symbolic size where only the memory order matters
+# A lowered graph's last size. It is 1 on the last rank of the LLM's TP group, and 0 on the others.
+IS_LAST_RANK = sympy.Symbol("is_last_rank", integer=True, nonnegative=True)
 
 
 def symbol(index: int) -> sympy.Symbol:
@@ -25,7 +27,7 @@ def symbol(index: int) -> sympy.Symbol:
 
 
 def index_of(size: sympy.Symbol) -> int:
-    return int(size.name[1:])
+    return -1 if size == IS_LAST_RANK else int(size.name[1:])
 
 
 def is_symbolic(size: object) -> bool:

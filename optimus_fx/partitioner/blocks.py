@@ -8,9 +8,10 @@ features, as a LoRA adapter does; then its input features are divided too.
 """
 
 import contextlib
+import functools
 import heapq
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch.fx import Node
@@ -36,8 +37,16 @@ from optimus_fx.ir.graphs import (
     shape,
     source,
 )
+from optimus_fx.ir.sizes import Size
 from optimus_fx.partitioner.parts import Anchors
-from optimus_fx.partitioner.sharding import UNDECIDED, RepeatingShard, Shard, Unshardable, reshaped
+from optimus_fx.partitioner.sharding import (
+    UNDECIDED,
+    RepeatingShard,
+    Shard,
+    Unshardable,
+    reshaped,
+    shares_heads,
+)
 
 _LARGEST_SUGGESTION = 32
 
@@ -77,7 +86,13 @@ def find_blocks(
     """Finds the blocks among one part's forward `nodes`. Refuses a `tp` that does not fit the
     heads. For a template, `within` is its layer's path, which errors put before module names."""
     blocks = Blocks()
-    claimed = _shard_vocabulary(flow, nodes, tp, blocks) if tp > 1 else set()
+    # Only the LLM's record knows which rank is the last, and so may have a short shard.
+    divide = Shard.nearly_even if flow.embedding in nodes else Shard.even
+    claimed = (
+        _shard_vocabulary(flow, nodes, functools.partial(divide, ranks=tp), blocks)
+        if tp > 1
+        else set()
+    )
     for last in sorted(nodes, key=flow.position.__getitem__, reverse=True) if tp > 1 else ():
         if calls(last, layer_forward):
             blocks.add_layer(last, _of_template(layer_call(last).joint, tp, plan_field, last))
@@ -105,7 +120,9 @@ def _of_template(joint: Joint, tp: int, plan_field: str, layer: Node) -> Blocks:
     return joint.derived[Blocks, tp]
 
 
-def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: Blocks) -> set[Node]:
+def _shard_vocabulary(
+    flow: Anchors, nodes: Collection[Node], divide: Callable[[int, Size], Shard], blocks: Blocks
+) -> set[Node]:
     """Shards the token embedding and each head that only a loss reads. Returns the heads' nodes."""
     claimed: set[Node] = set()
     ends = [node for node in nodes if calls(node, aten._log_softmax.default)]
@@ -116,14 +133,15 @@ def _shard_vocabulary(flow: Anchors, nodes: Collection[Node], tp: int, blocks: B
         walk = _Walk(flow, set(readers), ())
         logits, dim = arguments(end)[:2]
         with contextlib.suppress(Unshardable):
-            walk.run({logits: Shard.even(dim % len(shape(end)), shape(end)[dim], tp)})
+            walk.run({logits: divide(dim % len(shape(end)), shape(end)[dim])})
             blocks.add(walk)
             claimed.update(walk.needed)
     if flow.embedding is not None and flow.embedding in nodes:
         table = arguments(flow.embedding)[0]
         is_only_looked_up = all(calls(user, aten.embedding.default) for user in table.users)
-        if is_source(table, "parameter") and is_only_looked_up and shape(table)[0] % tp == 0:
-            blocks.shards[source(table).name] = Shard.even(0, shape(table)[0], tp)
+        if is_source(table, "parameter") and is_only_looked_up:
+            with contextlib.suppress(Unshardable):
+                blocks.shards[source(table).name] = divide(0, shape(table)[0])
     return claimed
 
 
@@ -146,8 +164,8 @@ class _Walk:
 
     def from_linear(self, last: Node, tp: int) -> None:
         features, weight = arguments(last)[-2:]
-        width = shape(weight)[0]
-        self.run({features: Shard.even(1, width, tp), weight: Shard.even(0, width, tp)})
+        shard = Shard.even(1, shape(weight)[-2], tp)
+        self.run({features: shard, weight: _of_inputs(weight, shard)})
         inside = (node for node in self.needed if node in self._flow.anchored)
         if all(is_view(node) or self._flow.is_linear(node) for node in inside):
             raise Unshardable("it is one factorised linear layer")
@@ -183,13 +201,16 @@ class _Walk:
             raise Unshardable(f"{origin(node).module or 'its layer'} is opaque, or another layer")
         if calls(node, aten.reshape.default):
             base = arguments(node)[0]
-            self._need(base, reshaped(shard, shape(node), shape(base)))
+            if not _repeats_shared_heads(node, shard):
+                self._need(base, reshaped(shard, shape(node), shape(base)))
         elif calls(node, operator.getitem) and node.args[1] == 0:
             self._need(arguments(node)[0], shard)
         elif calls(node, aten.slice.Tensor) and node.args[1] == shard.dim:
             base, dim, *bounds = arguments(node)
             if not all(type(bound) is int for bound in (shape(base)[dim], *bounds)):
                 raise Unshardable("a slice of its features varies in size")
+            if bounds[2] != 1:
+                raise Unshardable("its features are interleaved")
             owners = bytearray([UNDECIDED]) * shape(base)[dim]
             owners[slice(*bounds)] = shard.owners
             self._need(base, Shard(dim, bytes(owners)))
@@ -212,6 +233,8 @@ class _Walk:
         for tensor, labels in zip(tensor_arguments(node), dims.inputs, strict=True):
             if label in labels:
                 dim = labels.index(label)
+                if is_attention(node) and shares_heads(shape(tensor)[dim], max(shard.owners) + 1):
+                    continue
                 self._need(tensor, shard.resized(dim, shape(tensor)[dim]))
             elif tensor not in self._flow.anchored and not is_matmul(node):
                 self.summed.update(self._flow.weights_behind(tensor))
@@ -238,7 +261,7 @@ class _Walk:
         self.ends.add(reader)
         dims = dimensions(reader)
         if self._flow.is_linear(reader) and (arguments(reader)[-2], shard.dim) == (node, 1):
-            self._need(arguments(reader)[-1], Shard(0, shard.owners))
+            self._need(arguments(reader)[-1], _of_inputs(arguments(reader)[-1], shard))
         elif calls(reader, aten.reshape.default):
             self._follow_readers(reader, reshaped(shard, shape(node), shape(reader)))
         elif calls(reader, operator.getitem) or (
@@ -252,11 +275,24 @@ class _Walk:
             raise Unshardable
 
 
+def _repeats_shared_heads(reshape: Node, shard: Shard) -> bool:
+    """Whether it joins key-value heads that ranks share, and so stay whole, with their repeats."""
+    copy = arguments(reshape)[0]
+    is_repeat = calls(copy, aten.clone.default) and calls(copy.args[0], aten.expand.default)
+    return is_repeat and shard.dim == 1 and shares_heads(shape(copy)[1], max(shard.owners) + 1)
+
+
+def _of_inputs(weight: Node, features: Shard) -> Shard:
+    """Divides a matrix, or each expert's, as its input features are."""
+    return Shard(len(shape(weight)) - 2, features.owners)
+
+
 def _attention_before(flow: Anchors, last: Node) -> Node | None:
-    """The attention whose output reaches `last` with no linear layer or sum in between."""
+    """The attention whose output reaches `last` with no linear layer, sum or routing in between."""
 
     def passes(node: Node) -> bool:
-        return node is last or not (flow.is_linear(node) or calls(node, aten.add.Tensor))
+        stops = flow.is_linear(node) or calls(node, aten.add.Tensor, aten.topk.default)
+        return node is last or not stops
 
     for node in sorted(ancestors([last], passes), key=flow.position.__getitem__):
         if node.op == "call_function" and (is_attention(node) or "softmax" in kernel_name(node)):

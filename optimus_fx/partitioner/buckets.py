@@ -16,9 +16,9 @@ def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Buck
     alike = defaultdict(list)
     for name, (_, dtype, master, trains) in weights.items():
         placement = layout.parameters[name]
-        kind = placement.shard is not None, placement.summed, dtype, master, trains
+        kind = placement.shard is not None, placement.summed, placement.ep, dtype, master, trains
         alike[placement.homes, *kind].append(name)
-    for (homes, is_sharded, summed, dtype, master, _), names in alike.items():
+    for (homes, is_sharded, summed, ep, dtype, master, _), names in alike.items():
         part, stage = min(homes, key=lambda home: (home[0] == LLM, home))
         groups = (layout.parts[name].grid.groups(layout.llm, at) for name, at in homes)
         ranks = sorted({rank for copies in groups for group in copies for rank in group})
@@ -33,7 +33,7 @@ def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Buck
             for tp_rank in range(tp):
                 holders = tuple(rank for rank in ranks if rank % tp == tp_rank)
                 yield Bucket(
-                    part, stage, holders, tp_rank, tuple(members), nbytes, master_bytes, repeats
+                    part, stage, holders, tp_rank, tuple(members), nbytes, master_bytes, repeats, ep
                 )
 
 

@@ -21,25 +21,35 @@ class Part:
 class Placement:
     """A parameter's stages (several if it is tied) and its tensor-parallel shard.
 
-    With `summed`, each tensor-parallel rank holds the whole weight but part of its gradient.
+    With `summed`, each tensor-parallel rank holds the whole weight but part of its gradient. With
+    `ep`, so many replicas each hold a run of its first dimension, which counts experts.
     """
 
     homes: frozenset[Home]
     shape: tuple[int, ...]
     shard: Shard | None = None
     summed: bool = False
+    ep: int = 1
 
     @property
     def local_shape(self) -> list[int]:
-        return list(self.shape) if self.shard is None else self.shard.local_shape(self.shape)
+        """The first TP rank's, which is the largest."""
+        return self.shape_on(0)
+
+    def shape_on(self, tp_rank: int) -> list[int]:
+        sizes = list(self.shape)
+        if self.shard is not None:
+            sizes = self.shard.local_shape(sizes, tp_rank == self.shard.owners[-1])
+        return [sizes[0] // self.ep, *sizes[1:]] if sizes else []
 
 
 @dataclass(frozen=True)
 class Bucket:
     """Parameters that the same ranks hold alike, laid end to end in one flat tensor.
 
-    The holders are `ranks` of every replica. They sum its gradient, and each then optimizes one
-    equal piece, so data parallelism and tied weights are the same mechanism.
+    The holders are `ranks` of every replica, or for experts of every `ep`-th. They sum its
+    gradient, and each then optimizes one equal piece, so data parallelism and tied weights are the
+    same mechanism.
     """
 
     part: str
@@ -50,6 +60,7 @@ class Bucket:
     nbytes: int  # in the dtype that kernels compute with
     master_bytes: int  # in the dtype that the optimizer updates and gradients are summed in
     repeats: int  # how many of a replica's ranks compute the same whole gradient
+    ep: int
 
 
 @dataclass(frozen=True)
@@ -80,13 +91,22 @@ class Layout:
         indexed = enumerate(self.buckets)
         return frozenset(index for index, bucket in indexed if not names.isdisjoint(bucket.names))
 
-    def holders(self, bucket: Bucket) -> tuple[int, ...]:
-        """Returns the world ranks that hold a bucket."""
-        return self.in_all_replicas(bucket.ranks)
+    def holders(self, bucket: Bucket, rank: int = 0) -> tuple[int, ...]:
+        """Returns the world ranks that hold a bucket, with the experts of `rank`'s replica."""
+        replicas = range(rank // self.llm.size % bucket.ep, self.replicas, bucket.ep)
+        return tuple(replica * self.llm.size + at for replica in replicas for at in bucket.ranks)
 
-    def in_all_replicas(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
-        firsts = range(0, self.world_size, self.llm.size)
-        return tuple(first + rank for first in firsts for rank in ranks)
+    def data_groups(self) -> list[tuple[int, ...]]:
+        kinds = {(bucket.ranks, bucket.ep): bucket for bucket in self.buckets}.values()
+        return [self.holders(x, replica * self.llm.size) for x in kinds for replica in range(x.ep)]
+
+    def ep_rank(self, rank: int) -> int:
+        return rank // self.llm.size % self.llm.ep
+
+    def expert_group(self, rank: int) -> tuple[int, ...]:
+        """Returns the ranks that have `rank`'s place in the replicas that share its experts."""
+        first = rank - self.ep_rank(rank) * self.llm.size
+        return tuple(range(first, first + self.llm.ep * self.llm.size, self.llm.size))
 
     def tensor_groups(self) -> list[tuple[int, ...]]:
         """Returns the world ranks of each tensor-parallel group, of every part."""

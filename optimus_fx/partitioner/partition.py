@@ -11,6 +11,7 @@ from optimus_fx.ir.graphs import Site, ancestors, is_source, source
 from optimus_fx.ir.grid import LLM, Grid, Home
 from optimus_fx.partitioner.blocks import Blocks, find_blocks
 from optimus_fx.partitioner.buckets import make_buckets
+from optimus_fx.partitioner.experts import find_experts
 from optimus_fx.partitioner.layout import Layout, Part, Placement
 from optimus_fx.partitioner.parts import Dataflow
 from optimus_fx.partitioner.sites import assign_sites
@@ -50,6 +51,12 @@ def extend(
         for name, homes in _homes(assign_sites(flow, part_of, parts)).items()
         if name not in layout.parameters
     }
+    if layout.llm.ep > 1:
+        experts = find_experts(flow, part_of)
+        if experts.weights or experts.obstacle or not layout.parameters:
+            experts.check(layout.llm.ep, layout.replicas)
+        for name in placements.keys() & experts.weights.keys():
+            placements[name] = replace(placements[name], ep=layout.llm.ep)
     layout = replace(layout, parts=parts, parameters={**layout.parameters, **placements})
     new = {name: weights[name] for name in _in_order_of_use(flow) if name in placements}
     return replace(layout, buckets=(*layout.buckets, *make_buckets(layout, new)))
@@ -58,7 +65,14 @@ def extend(
 def locate(layout: Layout, flow: Dataflow, part_of: Mapping[Node, str]) -> dict[Node, Site]:
     """Returns each anchored node's site. The layout must cover the trace."""
     sites = assign_sites(flow, part_of, layout.parts)
-    for name, homes in _homes(sites).items():
+    used = _homes(sites)
+    if layout.llm.ep > 1:
+        experts = find_experts(flow, part_of)
+        divided = {name for name in used if layout.parameters[name].ep > 1}
+        if (odd := divided ^ experts.weights.keys()) or experts.obstacle:
+            cause = experts.obstacle or f"it uses {min(odd)} otherwise than earlier ones did"
+            raise PlanError(f"This microbatch cannot run with divided experts: {cause}. Use ep=1.")
+    for name, homes in used.items():
         held = layout.parameters[name].homes
         if not homes <= held:
             raise PlanError(

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from optimus_fx.capture.grouped import GROUPED_MM
 from optimus_fx.capture.trace import Trace
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.graphs import (
@@ -52,7 +53,7 @@ class Anchors:
         return self._weights.get(node, ())
 
     def is_linear(self, node: Node) -> bool:
-        if not calls(node, aten.mm.default, aten.addmm.default):
+        if not calls(node, aten.mm.default, aten.addmm.default, GROUPED_MM):
             return False
         features, weight = arguments(node)[-2:]
         is_weight = weight not in self.anchored and bool(self.weights_behind(weight))

@@ -38,13 +38,27 @@ class Shard:
             raise Unshardable(f"its width, {size}, is not a multiple of {ranks}")
         return _of_pattern(dim, bytes(range(ranks)), each, size)
 
+    @staticmethod
+    def nearly_even(dim: int, size: Size, ranks: int) -> "Shard":
+        """As `even`, but the last rank may have fewer indices."""
+        if is_symbolic(size) or (each := -(-size // ranks)) * (ranks - 1) >= size:
+            return Shard.even(dim, size, ranks)
+        return Shard(dim, b"".join(bytes([rank]) * each for rank in range(ranks))[:size])
+
+    @functools.cached_property
+    def shortfall(self) -> int:
+        """How many fewer of the `owners` the last rank is than each of the others."""
+        return self.owners.count(0) - self.owners.count(max(self.owners))
+
     @property
     def is_even(self) -> bool:
         """Whether each rank has one run of indices, in the order of the ranks."""
         return self.owners == bytes(sorted(self.owners))
 
-    def local_shape(self, sizes: Sequence[Size]) -> list[Size]:
+    def local_shape(self, sizes: Sequence[Size], is_last_rank: Size = 0) -> list[Size]:
         local = quotient(sizes[self.dim] * self.owners.count(0), len(self.owners))
+        if self.shortfall:
+            local -= is_last_rank * quotient(sizes[self.dim] * self.shortfall, len(self.owners))
         return [local if dim == self.dim else size for dim, size in enumerate(sizes)]
 
     def spans(self) -> list[list[tuple[int, int]]]:
@@ -106,6 +120,11 @@ class RepeatingShard(Shard):
     @property
     def is_even(self) -> bool:
         return False  # it may repeat
+
+
+def shares_heads(heads: Size, ranks: int) -> bool:
+    """Whether several ranks need each of these key-value heads. A single one just broadcasts."""
+    return type(heads) is int and 1 < heads < ranks and ranks % heads == 0
 
 
 def _of_pattern(dim: int, owners: bytes, unit: Size, size: Size) -> Shard:

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import has_side_effect
 
+from optimus_fx.capture.grouped import GROUPED_OUTER, add_grouped_outer_
 from optimus_fx.ir.graphs import (
     arguments,
     aten,
@@ -28,7 +29,8 @@ def addmm_wide_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
 
 
 def accumulate_in_place(graph: Graph, is_cuda: bool) -> None:
-    """Turns `total.add_(a @ b)` into `total.addmm_(a, b)`, and an embedding's into `index_add_`."""
+    """Turns `total.add_(a @ b)` into `total.addmm_(a, b)`, and an embedding's into `index_add_`.
+    Experts' products are added in place too."""
     for node in filter(is_accumulation, operations(graph)):
         if is_layer(node):
             continue
@@ -46,6 +48,12 @@ def accumulate_in_place(graph: Graph, is_cuda: bool) -> None:
             if _is_private(base, node):
                 right, left = (_transposed(operand, node) for operand in base.args)
                 node.target, node.args = addmm, (total, left, right)
+        elif calls(share, GROUPED_OUTER):
+            node.target, node.args = add_grouped_outer_, (total, *share.args)
+        elif calls(share, aten.permute.default) and calls(base, GROUPED_OUTER):
+            if _is_private(base, node) and list(arguments(share)[1]) == [0, 2, 1]:
+                counts, left, right = base.args
+                node.target, node.args = add_grouped_outer_, (total, counts, right, left)
         elif calls(share, aten.embedding_dense_backward.default) and not share.args[4]:
             node.target, node.args = aten.index_add_.default, (total, 0, *_rows(share, node))
     remove_dead_nodes(graph)

@@ -77,7 +77,8 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """A microbatch's calls, producers first. `bind` maps the record's sizes to each binding's."""
+    """A microbatch's calls, producers first. `bind` maps the record's sizes to each binding's, as
+    the first TP rank has them."""
 
     calls: Sequence[Call]
     loss: Value

@@ -4,7 +4,7 @@ Ranks are world ranks. A `start` returns at once; `wait` returns the result.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.fx.node import has_side_effect
@@ -14,6 +14,18 @@ from optimus_fx.ir.grid import Collective
 Tensor = torch.Tensor
 Ranks = tuple[int, ...]
 Pending = Callable[[], Tensor]
+
+
+class Route(NamedTuple):
+    """Where the rows of one call of the experts go. All but `counts` is on the host."""
+
+    counts: Tensor  # the rows that each rank sends to each expert here
+    sends: list[int]  # by rank
+    receives: list[int]
+    rows: int  # that this rank has; it sends all or, for a padding microbatch, none
+
+
+PendingRoute = Callable[[], Route]
 
 
 class Transport(Protocol):
@@ -31,6 +43,15 @@ class Transport(Protocol):
 
     def reduce_scatter(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Gives each rank its piece of the sum."""
+
+    def exchange_counts(self, counts: Tensor, is_padding: bool, ranks: Ranks) -> PendingRoute:
+        """Tells the `ranks` that share experts how many rows each of theirs will get."""
+
+    def dispatch(self, rows: Tensor, route: Route, ranks: Ranks) -> Pending:
+        """Sends rows that are sorted by expert. Those that arrive are sorted by sender."""
+
+    def combine(self, rows: Tensor, route: Route, ranks: Ranks) -> Pending:
+        """Sends rows back the way that `dispatch` brought them."""
 
     def send(self, tensor: Tensor, to: int, channel: str) -> Pending: ...
 
@@ -54,10 +75,28 @@ def reduce_scatter(stacked: Tensor) -> Tensor:
     raise TypeError("reduce_scatter marks a place in a graph, and cannot be called")
 
 
+def exchange_counts(counts: Tensor) -> Route:
+    """Marks a `Transport.exchange_counts`."""
+    raise TypeError("exchange_counts marks a place in a graph, and cannot be called")
+
+
+def dispatch(rows: Tensor, route: Route) -> Tensor:
+    """Marks a `Transport.dispatch`."""
+    raise TypeError("dispatch marks a place in a graph, and cannot be called")
+
+
+def combine(rows: Tensor, route: Route) -> Tensor:
+    """Marks a `Transport.combine`."""
+    raise TypeError("combine marks a place in a graph, and cannot be called")
+
+
 COLLECTIVES: dict[object, Collective] = {
     all_reduce: "all-reduce",
     all_gather: "tp-all-gather",
     reduce_scatter: "tp-reduce-scatter",
+    exchange_counts: "ep-counts",
+    dispatch: "ep-dispatch",
+    combine: "ep-combine",
 }
 
 
@@ -74,6 +113,23 @@ def start_gather_shards(transport: Transport, shard: Tensor, ranks: Ranks) -> Pe
 @has_side_effect
 def start_scatter_sum(transport: Transport, stacked: Tensor, ranks: Ranks) -> Pending:
     return transport.scatter_sum(stacked.contiguous(), ranks)
+
+
+@has_side_effect
+def start_counts(
+    transport: Transport, counts: Tensor, is_padding: bool, ranks: Ranks
+) -> PendingRoute:
+    return transport.exchange_counts(counts, is_padding, ranks)
+
+
+@has_side_effect
+def start_dispatch(transport: Transport, rows: Tensor, route: Route, ranks: Ranks) -> Pending:
+    return transport.dispatch(rows, route, ranks)
+
+
+@has_side_effect
+def start_combine(transport: Transport, rows: Tensor, route: Route, ranks: Ranks) -> Pending:
+    return transport.combine(rows, route, ranks)
 
 
 @has_side_effect

@@ -41,9 +41,16 @@ def take_shard(whole: Tensor, dim: int, spans: Spans, unit: int, tp_rank: int) -
     return local.flatten(dim, dim + 2)
 
 
+def widen_shard(local: Tensor, dim: int, spans: Spans, tp_rank: int) -> Tensor:
+    """Pads a short shard with zeros to the first rank's length."""
+    own, sizes = _length(spans[tp_rank]), list(local.shape)
+    sizes[dim] = sizes[dim] * (_length(spans[0]) - own) // own
+    return torch.cat([local, local.new_zeros(sizes)], dim) if sizes[dim] else local
+
+
 def pad_shard(local: Tensor, dim: int, spans: Spans, unit: int, tp_rank: int) -> Tensor:
     """Pads a shard to the whole shape with zeros, which makes it a partial sum."""
-    zeros = torch.zeros_like(local)
+    zeros = torch.zeros_like(local := widen_shard(local, dim, spans, tp_rank))
     shards = [local if rank == tp_rank else zeros for rank in range(len(spans))]
     return join_shards(shards, dim, spans, unit)
 
@@ -60,9 +67,11 @@ def stack_shards(whole: Tensor, dim: int, spans: Spans, unit: int) -> Tensor:
 
 
 def join_shards(stacked: Iterable[Tensor], dim: int, spans: Spans, unit: int) -> Tensor:
+    """All of the shards have the first rank's length, as from `widen_shard`."""
     pieces: dict[int, Tensor] = {}
     for local, owned in zip(stacked, spans, strict=True):
         starts, lengths = zip(*owned, strict=True)
+        local = local.narrow(dim, 0, local.shape[dim] * sum(lengths) // _length(spans[0]))
         cycles = _in_cycles(local, dim, sum(lengths), unit)
         pieces.update(zip(starts, cycles.split(lengths, dim + 1), strict=True))
     return torch.cat([pieces[start] for start in sorted(pieces)], dim + 1).flatten(dim, dim + 2)
@@ -135,7 +144,11 @@ class Conversions:
     def _gather(self, node: Node, like: Node) -> Node:
         state, dtype = self.state(node), value(node).dtype
         sizes = [max(state.owners) + 1, *state.local_shape(shape(node))]
-        stacked = emit(self._graph, like, all_gather, node, val=blank(sizes, dtype))
+        own = node
+        if state.shortfall:
+            args = node, state.dim, state.spans(), self.tp_rank()
+            own = emit(self._graph, like, widen_shard, *args, val=blank(sizes[1:], dtype))
+        stacked = emit(self._graph, like, all_gather, own, val=blank(sizes, dtype))
         call: Any = aten.reshape.default, stacked, list(shape(node))
         if not _lies_in_rank_order(state, shape(node)):
             call = join_shards, stacked, *_division(state)
@@ -166,4 +179,4 @@ def _division(shard: Shard) -> tuple[int, Spans, Size]:
 def _lies_in_rank_order(shard: Shard, sizes: Sequence[Size]) -> bool:
     is_once = sizes[shard.dim] == len(shard.owners) * shard.unit
     is_sorted = shard.owners == bytes(sorted(shard.owners))
-    return math.prod(sizes[: shard.dim]) == 1 and is_once and is_sorted
+    return math.prod(sizes[: shard.dim]) == 1 and is_once and is_sorted and not shard.shortfall

@@ -16,6 +16,7 @@ from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes import communication, rank_graph
 from optimus_fx.passes.calls import Call, Lowered, Scope, Value
 from optimus_fx.passes.conversions import TP_RANK
+from optimus_fx.passes.experts import IS_PADDING, LOADS
 from optimus_fx.passes.rank_graph import RankGraph, Register
 from optimus_fx.passes.segment import SEED, SIZES, Segment
 from optimus_fx.passes.slices import Sliced, Span, pieces
@@ -26,6 +27,9 @@ _START_OF_COLLECTIVE = {
     "all-reduce": communication.start_all_reduce,
     "tp-all-gather": communication.start_gather_shards,
     "tp-reduce-scatter": communication.start_scatter_sum,
+    "ep-counts": communication.start_counts,
+    "ep-dispatch": communication.start_dispatch,
+    "ep-combine": communication.start_combine,
 }
 
 
@@ -52,6 +56,15 @@ def communications_only(program: Program, context: Context) -> RankGraph:
 def channel(send: Task) -> str:
     """Encoders have their own, so that the LLM's activations never queue behind their traffic."""
     return "llm" if send.is_llm else "encoder"
+
+
+def world_ranks(task: Task, layout: Layout, rank: int) -> tuple[int, ...]:
+    """Returns all the ranks that a communication joins `rank` to."""
+    if task.phase is None:
+        return layout.holders(layout.buckets[task.index], rank)
+    if task.is_exchange:
+        return layout.expert_group(rank)
+    return tuple(rank - rank % layout.llm.size + at for at in task.ranks)
 
 
 def node_name(verb: str, task: Task) -> str:
@@ -151,18 +164,16 @@ class _Writer:
 
     def start(self, action: Action) -> None:
         task = action.task
-        ranks = tuple(self._first_rank + rank for rank in task.ranks)
+        ranks = world_ranks(task, self._layout, self._rank)
         call: tuple[Any, ...]
         if task.kind in _START_OF_COLLECTIVE:
-            operand = self._input(self._segment(task).inputs[0], task)
-            call = _START_OF_COLLECTIVE[task.kind], operand, ranks
+            call = _START_OF_COLLECTIVE[task.kind], *self._operands(task), ranks
         elif task.kind == "all-gather":
             flat = self._item(self._state, "bucket", task.index)
-            call = communication.start_all_gather, flat, self._layout.in_all_replicas(task.ranks)
+            call = communication.start_all_gather, flat, ranks
         elif task.kind == "reduce-scatter":
             flat = self._item(self._state, "bucket_gradient", task.index)
-            holders = self._layout.in_all_replicas(task.ranks)
-            call = communication.start_reduce_scatter, flat, holders
+            call = communication.start_reduce_scatter, flat, ranks
         elif self._rank == ranks[0]:
             sent = self._input(self._sent_node(task), task)
             call = communication.start_send, sent, ranks[1], channel(task)
@@ -171,6 +182,12 @@ class _Writer:
             kind = self._sizes(node, task), value(node).dtype
             call = communication.start_receive, *kind, ranks[0], channel(task)
         self._pending[task] = self._act(action, call[0], self._transport, *call[1:])
+
+    def _operands(self, task: Task) -> list[int]:
+        operands = [self._input(node, task) for node in self._segment(task).inputs]
+        if task.kind == "ep-counts":
+            operands.append(self._source(IS_PADDING, self._call(task).scope, task))
+        return operands
 
     def wait(self, action: Action) -> None:
         task = action.task
@@ -220,13 +237,16 @@ class _Writer:
     def _source(self, source: Source, scope: Scope, task: Task) -> int:
         if source == TP_RANK:
             return self._tp_rank(task)
-        if source.kind in _MODEL_STATE:
+        may_be_padding = source.kind == "gradient" and self._layout.llm.ep > 1
+        if source.kind in _MODEL_STATE and not may_be_padding:
             return self._item(self._state, source.kind, source.name)
         if source.kind == "batch":
             self._graph.batch_inputs[task.microbatch].add(source.name)
         item = self._item(self._microbatches, task.microbatch, source.kind, source.name)
         if source == SEED:  # layers share their segments, but not their random numbers
             return self._graph.call(operator.add, item, scope.draw)
+        if source == LOADS:
+            return self._item(item, scope.module)
         return self._item(item, scope.binding) if source == SIZES else item
 
     def _item(self, register: Register, *keys: Any) -> Register:
@@ -245,6 +265,19 @@ class _CommunicationWriter(_Writer):
         self._graph.finish(())
         return self._graph
 
+    def _operands(self, task: Task) -> list[int]:
+        """It offers no rows, but it keeps to the routes that the ranks have agreed on."""
+        rows, *route = self._segment(task).inputs
+        operands: list[int] = [self._input(rows, task)]
+        operands += (self._values[task.microbatch, Value(self._call(task).scope, x)] for x in route)
+        if task.kind == "ep-combine":
+            operands[0] = self._graph.call(_as_many_as_received, *operands)
+        return [*operands, True] if task.kind == "ep-counts" else operands
+
     def _input(self, node: Node, task: Task) -> Register:
         zeros = functools.partial(torch.zeros, dtype=value(node).dtype, device=self._device)
         return self._graph.call(zeros, self._sizes(node, task))
+
+
+def _as_many_as_received(rows: torch.Tensor, route: communication.Route) -> torch.Tensor:
+    return rows.new_zeros(sum(route.receives), rows.shape[1])

@@ -13,12 +13,14 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from optimus_fx.capture.grouped import CHOICE_DOTS, SUM_CHOICES
 from optimus_fx.ir.dimensions import Labels, dimensions, tensor_arguments
 from optimus_fx.ir.graphs import (
     arguments,
     aten,
     calls,
     is_accumulation,
+    is_attention,
     is_layer,
     is_source,
     layer_backward,
@@ -30,10 +32,19 @@ from optimus_fx.ir.graphs import (
     source,
     value,
 )
-from optimus_fx.ir.sizes import Size, blank, is_symbolic, is_tensor, memory_order, quotient
+from optimus_fx.ir.sizes import (
+    IS_LAST_RANK,
+    Size,
+    blank,
+    is_symbolic,
+    is_tensor,
+    memory_order,
+    quotient,
+)
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.sharding import Shard, Unshardable, reshaped
 from optimus_fx.passes.conversions import Conversions, State
+from optimus_fx.passes.heads import share_heads
 from optimus_fx.passes.vocabulary import on_vocabulary_shards
 
 _LINEAR = (
@@ -83,6 +94,8 @@ class _Sharder(Conversions):
         for node in operations(self._graph):
             with self._graph.inserting_before(node):
                 self._cross_stages(node)
+                if is_attention(node):
+                    share_heads(node, self)
                 if (replacement := on_vocabulary_shards(node, self)) is None:
                     self.states[node] = self._visit(node)
                     continue
@@ -161,6 +174,10 @@ class _Sharder(Conversions):
             return self._visit_layer(node)
         if is_accumulation(node):
             return self._visit_accumulation(node)
+        if calls(node, SUM_CHOICES, CHOICE_DOTS) and self.state(arguments(node)[0]) == "partial":
+            # A token's choices are summed first, so that the all-reduce moves one row for each.
+            node.args = node.args[0], *map_arg(node.args[1:], lambda arg: self.whole(arg, node))
+            return "partial"
         if self._stays_partial(node):
             is_index = calls(node, aten.index_select_backward.default)
             node.args = map_arg(node.args, lambda arg: arg if is_index else self.partial(arg, node))
@@ -176,6 +193,9 @@ class _Sharder(Conversions):
         try:
             state = self._visit_sharded(node)
         except Unshardable:
+            if self._is_summed_next(node):
+                node.update_arg(0, self.partial(arguments(node)[0], node))
+                return "partial"
             node.args, node.kwargs = map_arg(
                 (node.args, node.kwargs), lambda x: self.whole(x, node)
             )
@@ -183,6 +203,11 @@ class _Sharder(Conversions):
         if not has_features and state != "partial":
             self.scattered.add(node)
         return state
+
+    def _is_summed_next(self, node: Node) -> bool:
+        """Whether it splits up repeated heads to sum them, after which less has to travel."""
+        is_summed = all(calls(user, aten.sum.dim_IntList) for user in node.users)
+        return is_summed and site(node).backward and calls(node, aten.reshape.default)
 
     def _reads_feature_shards(self, node: Node) -> bool:
         states = (self.state(arg) for arg in node.all_input_nodes if arg not in self.scattered)
@@ -223,7 +248,7 @@ class _Sharder(Conversions):
         """
         inputs = node.all_input_nodes
         partial = [arg for arg in inputs if self.state(arg) == "partial"]
-        if not partial or any(self._reads[arg] > 1 for arg in partial):
+        if not partial or any(self._reads.get(arg, len(arg.users)) > 1 for arg in partial):
             return False
         if calls(node, aten._to_copy.default):
             return site(node).backward and value(node).is_floating_point()
@@ -315,4 +340,4 @@ def _local(val: Any, state: Any) -> Any:
         return tuple(itertools.starmap(_local, zip(val, state, strict=True)))
     if not isinstance(state, Shard):
         return val
-    return blank(state.local_shape(val.shape), val.dtype, memory_order(val))
+    return blank(state.local_shape(val.shape, IS_LAST_RANK), val.dtype, memory_order(val))

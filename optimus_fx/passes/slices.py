@@ -135,7 +135,7 @@ def _can_slice(kernel: Node) -> bool:
     if symbolic_arguments(kernel):
         return False
     if is_triton(kernel) or is_accumulation(kernel):
-        return True
+        return kernel_name(kernel) in (*LEFT_OPERAND, *TRITON_ATTENTION)
     return kernel.target in _WITH_OUT and not kernel.kwargs
 
 

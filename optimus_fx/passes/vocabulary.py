@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from optimus_fx.ir.graphs import aten, is_accumulation, named, shape, value
-from optimus_fx.ir.sizes import blank
+from optimus_fx.ir.sizes import IS_LAST_RANK, blank
 from optimus_fx.partitioner.sharding import Shard
 from optimus_fx.passes.conversions import Conversions
 
@@ -76,7 +76,7 @@ def _embedding_backward(node: Node, ranks: Conversions) -> Node | None:
     indices = _localised(node, given["indices"], shard, padding, ranks)
     rows = _zeroed_elsewhere(node, ranks.whole(given["grad_output"], node), indices, ranks)
     valid = ranks.emit(node, "whole", aten.clamp_min.default, indices, 0)
-    args = rows, valid, shard.owners.count(0), -1, False
+    args = rows, valid, shard.local_shape(shape(node), IS_LAST_RANK)[0], -1, False
     return ranks.emit(node, shard, node.target, *args, val=value(node))
 
 

@@ -24,7 +24,7 @@ class Candidate:
         """Returns `plan` with this candidate's choices written into it."""
 
         def parallel(grid: Grid) -> Parallel:
-            return Parallel(world_size // grid.size, grid.pp, grid.tp)
+            return Parallel(world_size // grid.size, grid.pp, grid.tp, grid.ep)
 
         by_name = {name: parallel(grid) for name, grid in self.encoders}
         # A single layout names no module, so it also serves the model that a job stands for.
@@ -44,6 +44,7 @@ class Space:
     widest: int = 8  # a searched TP group stays within a server
     microbatches: Sequence[int] = (1,)
     recomputes: Sequence[str] = ("none", "selective", "full")
+    eps: Sequence[int] = (1,)  # those that suit the experts
 
     def __iter__(self) -> Iterator[Candidate]:
         """Yields candidates whose open encoders share one grid. `variations` lets them differ."""
@@ -69,7 +70,10 @@ class Space:
         widths = [llm.tp] if llm else [tp for tp in divisors(size) if tp <= self.widest]
         for tp in widths:
             for pp in [llm.pp] if llm else divisors(size // tp):
-                yield from (Grid(pp, tp, chunks) for chunks in self._chunks(pp))
+                eps = [llm.ep] if llm else [ep for ep in self.eps if size // (pp * tp) % ep == 0]
+                yield from (
+                    Grid(pp, tp, *rest) for rest in itertools.product(self._chunks(pp), eps)
+                )
 
     def _chunks(self, pp: int) -> list[int]:
         """Returns the chunk counts that give no pipeline rank more layers than one chunk does."""

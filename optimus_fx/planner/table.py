@@ -16,7 +16,7 @@ def ranking_table(
     mfu: Callable[[float], float] | None = None,
 ) -> str:
     """Formats a ranking. Only a job gives `mfu`, which adds the MFU and microbatch columns."""
-    rows = []
+    rows, has_experts = [], any(candidate.llm.ep > 1 for candidate in ranking.estimates)
     for place, (candidate, timeline) in enumerate(ranking.finalists, start=1):
         llm, peak = candidate.llm, timeline.fullest.peak
         row = {
@@ -24,6 +24,7 @@ def ranking_table(
             "dp": world_size // llm.size,
             "pp": llm.pp,
             "tp": llm.tp,
+            "ep": llm.ep if has_experts else None,
             "chunks": llm.chunks,
             "encoder pp,tp": " ".join(f"{g.pp},{g.tp}" for _, g in candidate.encoders) or None,
             "microbatch": mfu and candidate.microbatch,
@@ -46,5 +47,5 @@ def _describe(candidate: Candidate, has_microbatch: bool) -> str:
     llm = candidate.llm
     encoders = "".join(f" encoder={grid.pp},{grid.tp}" for _, grid in candidate.encoders)
     microbatch = f" microbatch={candidate.microbatch}" if has_microbatch else ""
-    degrees = f"pp={llm.pp} tp={llm.tp} chunks={llm.chunks}"
+    degrees = f"pp={llm.pp} tp={llm.tp}{f' ep={llm.ep}' * (llm.ep > 1)} chunks={llm.chunks}"
     return f"{degrees}{encoders}{microbatch} recompute={candidate.recompute}"

@@ -17,7 +17,9 @@ def job_summary(simulation: Simulation, figures: dict[str, Any]) -> str:
         f"{plan['microbatches']} microbatches of {job.microbatch} a replica, "
         f"{schedule_name(timeline)}, fill={plan['fill']!r}, recompute={plan['recompute']!r}."
     )
-    parts = [(name, gpus // g.size, g.pp, g.tp) for name, g in timeline.work.grids.items()]
+    columns = ("part", "dp", "pp", "tp", "ep")[: 5 if job.llm.experts else 4]
+    grids = timeline.work.grids.items()
+    parts = [(name, gpus // g.size, g.pp, g.tp, g.ep)[: len(columns)] for name, g in grids]
     seconds, bound = figures["step_seconds"], figures["lower_bound_seconds"]
     verdict = "" if figures["fits"] else f", MORE THAN the GPU's {in_bytes(job.cluster.memory)}"
     lines = [
@@ -33,7 +35,7 @@ def job_summary(simulation: Simulation, figures: dict[str, Any]) -> str:
         lines.insert(1, ("step with noise", f"{figures['noisy_step_seconds']:.4g} s"))
     sections = (
         heading,
-        tabulate(parts, ("part", "dp", "pp", "tp")),
+        tabulate(parts, columns),
         "\n".join(f"{name:<24}{text}" for name, text in lines),
         bubble_table(timeline, range(len(timeline.by_pp_rank))),
     )

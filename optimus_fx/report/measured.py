@@ -86,5 +86,5 @@ def _bubble(task: Task, is_before: bool, is_after: bool) -> str:
     if not task.is_llm:
         return _FOR_ENCODER
     if task.kind != "send":
-        return "TP"
+        return "EP" if task.is_exchange else "TP"
     return "PP warm-up" if is_before else "PP cool-down" if is_after else "PP wait"

@@ -8,7 +8,7 @@ from optimus_fx.schedule.timeline import Event, Timeline
 
 LLM_FORWARD, LLM_BACKWARD, LLM_WEIGHTS = "LLM forward", "LLM backward", "LLM weight gradients"
 ENCODER_FORWARD, ENCODER_BACKWARD = "encoder forward", "encoder backward"
-COMPUTE, TENSOR_LINK, DATA_LINK = "compute", "TP link", "DP link"
+COMPUTE, TENSOR_LINK, EXPERT_LINK, DATA_LINK = "compute", "TP link", "EP link", "DP link"
 WAITS = "waits"
 
 
@@ -61,7 +61,9 @@ def _span(timeline: Timeline, event: Event) -> Span:
     if (event.first, event.last) != (0, event.instruction.slicing.units):
         detail += f" (slices {event.first}-{event.last - 1} of {event.instruction.slicing.units})"
     if kind == COLLECTIVE:
-        track, category = TENSOR_LINK, "TP"
+        track, category = (
+            (EXPERT_LINK, "EP") if event.instruction.is_exchange else (TENSOR_LINK, "TP")
+        )
     elif kind == SEND:
         track, category = "LLM sends" if cursor.is_llm else "encoder sends", "PP"
     else:

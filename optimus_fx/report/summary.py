@@ -72,6 +72,9 @@ def _stages(step: CompiledStep, rank: int | None) -> str:
 
 def _notes(step: CompiledStep) -> str:
     notes = []
+    if (ep := step.layout.llm.ep) > 1:
+        held = sorted({x.local_shape[0] for x in step.layout.parameters.values() if x.ep > 1})
+        notes.append(f"ep={ep}: a rank holds {' or '.join(map(str, held))} of a layer's experts.")
     for name, part in step.layout.parts.items():
         if part.whole_blocks:
             module, reason = next(reversed(part.whole_blocks.items()))

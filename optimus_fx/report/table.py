@@ -4,6 +4,7 @@ from tabulate import tabulate
 
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.ir.graphs import is_within
+from optimus_fx.report.experts import Loads, experts_view
 from optimus_fx.report.kernels import kernels_view
 from optimus_fx.report.measured import profile_summary
 from optimus_fx.report.nodes import after_table, before_table
@@ -11,7 +12,7 @@ from optimus_fx.report.summary import summary
 from optimus_fx.runtime.timing.profiling import Measured
 from optimus_fx.words import spans_of, suggest
 
-VIEWS = ("summary", "before", "after", "kernels", "traces")
+VIEWS = ("summary", "before", "after", "kernels", "traces", "experts")
 
 
 def table(
@@ -22,6 +23,7 @@ def table(
     part: str | None,
     microbatch: int | None,
     measured: Measured | None = None,
+    loads: Loads | None = None,
 ) -> str:
     is_filtered = part is not None or microbatch is not None
     view = view or ("after" if is_filtered else "summary")
@@ -32,9 +34,13 @@ def table(
     if measured and rank is not None and rank not in measured.times:
         profiled = spans_of(list(measured.times))
         raise ValueError(f"This rank's profile has ranks {profiled}, its replica.")
-    if view in ("summary", "traces"):
+    if view in ("summary", "traces", "experts"):
         if is_filtered:
             raise ValueError(f"part and microbatch filter the other views, not the {view}.")
+        if view == "experts":
+            if rank not in (None, own_rank):
+                raise ValueError(f"Only rank {rank} knows its experts' loads. Ask there.")
+            return experts_view(loads or {}, step.layout.ep_rank(own_rank))
         if view == "traces":
             headers = "trace", "seconds", "of", "made because"
             return tabulate(step.history, headers, floatfmt=".1f")

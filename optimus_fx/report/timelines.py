@@ -1,6 +1,7 @@
 """Exports a step's timeline, before and after filling."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from optimus_fx.report.perfetto import write_trace
@@ -21,7 +22,8 @@ def check_path(path: Path) -> None:
 
 
 def before_and_after(timeline: Timeline, fill: str) -> dict[str, Timeline]:
-    before = {} if fill == "none" else {"fill='none'": schedule(timeline.work, Request("none"))}
+    work = replace(timeline.work, turns=None)
+    before = {} if fill == "none" else {"fill='none'": schedule(work, Request("none"))}
     return {**before, f"fill={fill!r}": timeline}
 
 

@@ -7,6 +7,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -64,6 +65,7 @@ class Engine:
         self.learner = learning.Learner(world)
         self.steps_run = 0
         self.measured: Measured | None = None
+        self.loads: dict[str, list[Any]] = {}  # of this rank's experts, in the latest step
         self._executor, self._probe = Executor(objective, self.store, world), LinkProbe(world)
         self._has_trained = self._is_promised = False
         self._warnings: set[str] = set()
@@ -118,7 +120,8 @@ class Engine:
         if layout.llm.size > 1:
             world.make_channels()
         world.connect_groups("tensor", layout.tensor_groups())
-        world.connect_groups("data", map(layout.holders, layout.buckets))
+        world.connect_groups("data", layout.data_groups())
+        world.connect_groups("expert", sorted(set(map(layout.expert_group, world.everyone))))
         self.compiler.use_layout(layout)
         world.agree(lambda: self.store.adopt(layout))
         self._note_free_memory()
@@ -139,7 +142,7 @@ class Engine:
         It uses `uncut()` instead if cutting a dict would change the result."""
         world, polled = self.world, self.world.polled_seconds
         if self.compiler.plan.llm is None:
-            self._choose_llm(begin_step(world, cut, {})[0], mode.predicted)
+            self._choose_llm(begin_step(world, cut, {}), mode.predicted)
         is_timed = mode.profile or (mode.backward and self.learner.is_due(self.steps_run))
         pending = Preparation(self._context(), cut, mode._replace(is_timed=is_timed))
         if (agreed := pending.agree()) is None:
@@ -207,7 +210,7 @@ class Engine:
     def run(self, prepared: Prepared) -> dict[int, torch.Tensor]:
         """Collective. Returns the results of the microbatches that end on this rank."""
         world, agreed = self.world, prepared.agreed
-        transport = StepTransport(world, prepared.step, prepared.is_idle)
+        transport = StepTransport(world, prepared.step)
         learns = prepared.backward and self.learner.is_due(self.steps_run)
         is_timed = learns or agreed.is_profiled or is_profiler_running()
         stopwatch = Stopwatch(world.device) if is_timed else None
@@ -222,6 +225,7 @@ class Engine:
             self._learn(prepared.step, stopwatch.times())
         if prepared.backward:
             self.store.add_gradients(results.gradients, self._reached(agreed, results))
+            self.loads = results.loads
             self.steps_run, self._has_trained = self.steps_run + 1, True
         return results.outputs
 
@@ -256,7 +260,7 @@ class Engine:
     def calibrate(self, prepared: Prepared) -> None:
         """Collective. Times a dry run, whose kernels are whole and meet no communication."""
         world, timeline = self.world, prepared.step.timeline
-        links = Links(*(replace(link, slowdown=0.0) for link in vars(timeline.work.links).values()))
+        links = Links(*(x and replace(x, slowdown=0.0) for x in vars(timeline.work.links).values()))
         whole = retime(
             replace(timeline.work, links=links),
             replace(timeline.policy, slices=False, slices_passes=False),

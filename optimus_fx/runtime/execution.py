@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from optimus_fx.capture.opaque import REACHED
 from optimus_fx.capture.record import Record
 from optimus_fx.capture.trace import LOSS_SCALE, pooled_count
 from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.partitioner.layout import Layout
+from optimus_fx.passes.experts import IS_PADDING, LOADS
 from optimus_fx.passes.features import KEPT
 from optimus_fx.passes.segment import SEED, SIZES
 from optimus_fx.runtime.features import Lookup
@@ -23,10 +26,11 @@ from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.stopwatch import Stopwatch
 from optimus_fx.runtime.uploads import Uploader
 from optimus_fx.runtime.weights.parameters import ParameterStore
+from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.torch_private import autograd_bookkeeping
 
 Tensor = torch.Tensor
-_OF_A_STEP = "activations", "gradients"
+_REDUCING = 1.5  # gloo receives as many bytes as it sends, and sums them into a new piece
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Prepared:
     lookups: list[Lookup]
     places: list[tuple[int, int]]  # each microbatch's replica and index, from before any move
     agreed: Agreement
-    is_idle: bool  # the replica has no data, and runs only to keep in step
+    is_padding: list[bool]
     backward: bool
     waited: float  # seconds, for the last rank to bring its batch
 
@@ -48,6 +52,7 @@ class Results(NamedTuple):
     gradients: dict[int, Tensor]  # this rank's piece of each bucket
     kept: list[dict[str, Tensor]]  # the features that each microbatch computed
     reached: set[int]  # the ids of the parameters that opaque modules gave a gradient
+    loads: dict[str, list[Any]]  # of the experts
 
 
 class Executor:
@@ -61,38 +66,39 @@ class Executor:
         store = self._store
         store.publish_masters()
         if self._world.device.type == "cpu":
-            peak = prepared.step.order.fullest.at_peak.items()
-            self._heap.keep(sum(size for name, size in peak if name.endswith(_OF_A_STEP)))
+            self._heap.keep(_bytes_of_a_step(prepared.step.order))
         flats, gradients = store.zero_gradients() if prepared.backward else ({}, {})
-        state = {
+        discarded = _Discarded(gradients, prepared.step.layout)
+        totals = [discarded if is_padding else gradients for is_padding in prepared.is_padding]
+        state: dict[str, Any] = {
             "parameter": store.weights,
-            "gradient": gradients,
+            "gradient": totals[0],  # with EP, each microbatch has its own
             "buffer": dict(self._model.named_buffers()),
             "module": _Modules(self._model),
             "bucket": store.flats,
             "bucket_gradient": flats,
         }
-        kept: list[dict[str, Tensor]] = [{} for _ in prepared.records]
-        reached: set[int] = set()
-        inputs = transport, state, list(self._inputs(prepared, steps_run, kept, reached))
-        with self._isolated(), only_reading(state["buffer"].values()):  # type: ignore[attr-defined]
+        results = Results({}, flats, [{} for _ in prepared.records], set(), defaultdict(list))
+        inputs = transport, state, list(self._inputs(prepared, steps_run, totals, results))
+        with self._isolated(), only_reading(state["buffer"].values()):
             graph = prepared.step.graph(self._world.rank)
             if stopwatch:
                 stopwatch.mark()
             outputs, reduced = graph(*inputs, around=stopwatch)
-        return Results(outputs, flats | reduced, kept, reached)
+        return results._replace(outputs=outputs, gradients=flats | reduced)
 
     def drain(self, prepared: Prepared, transport: Any) -> None:
         """Runs only the step's communications, so that no rank waits for a failed one."""
         state = {"bucket": self._store.flats, "bucket_gradient": _Zeros(self._store)}
-        inputs = [{SIZES.kind: {SIZES.name: sizes}} for sizes in prepared.step.sizes]
+        inputs = [{SIZES.kind: {SIZES.name: x}} for x in prepared.step.sizes_on(self._world.rank)]
         prepared.step.communications(self._world.rank)(transport, state, inputs)
 
     def _inputs(
-        self, prepared: Prepared, steps_run: int, kept: list[dict[str, Tensor]], reached: set[int]
+        self, prepared: Prepared, steps_run: int, totals: list[Any], results: Results
     ) -> Iterator[dict[str, Any]]:
         device, agreed = self._world.device, prepared.agreed
         read = prepared.step.graph(self._world.rank).batch_inputs
+        sizes = prepared.step.sizes_on(self._world.rank)
 
         @functools.cache
         def scalar(number: float) -> Tensor:
@@ -101,18 +107,19 @@ class Executor:
         for index, record in enumerate(prepared.records):
             trace = prepared.step.microbatches[index].analysis.trace
             tensors = {**trace.inputs(record), **prepared.lookups[index].features}
-            counts = (
-                [1.0] * len(record.pooling.counts) if prepared.is_idle else agreed.pooled[index]
-            )
+            counts, is_padding = agreed.pooled[index], prepared.is_padding[index]
             yield {
                 "batch": self._uploader.start({name: tensors[name] for name in read[index]}),
                 "constant": trace.constants,
+                "gradient": totals[index],
                 "scalar": {
                     **{pooled_count(at).name: scalar(count) for at, count in enumerate(counts)},
                     LOSS_SCALE.name: scalar(1 / agreed.microbatches),
-                    SIZES.name: prepared.step.sizes[index],
-                    KEPT.name: kept[index],
-                    REACHED.name: reached,
+                    SIZES.name: sizes[index],
+                    KEPT.name: results.kept[index],
+                    REACHED.name: set() if is_padding else results.reached,
+                    LOADS.name: results.loads,
+                    IS_PADDING.name: is_padding,
                     SEED.name: hash((agreed.seed, steps_run, *prepared.places[index])),
                 },
             }
@@ -130,12 +137,33 @@ class Executor:
             yield
 
 
+def _bytes_of_a_step(timeline: Timeline) -> int:
+    """The most that a step on a CPU allocates at a time."""
+    peak = timeline.fullest.at_peak.items()
+    activations, gradients = (
+        sum(size for name, size in peak if name.endswith(kind))
+        for kind in ("activations", "gradients")
+    )
+    return gradients + max(activations, int(_REDUCING * gradients * bool(timeline.work.reductions)))
+
+
 class _Modules:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
     def __getitem__(self, path: str) -> nn.Module:
         return self._model.get_submodule(path)
+
+
+class _Discarded:
+    """A padding microbatch's totals. Only divided experts keep theirs, from others' tokens."""
+
+    def __init__(self, totals: dict[str, Tensor], layout: Layout) -> None:
+        self._totals, self._layout = totals, layout
+
+    def __getitem__(self, name: str) -> Tensor:
+        is_kept = self._layout.parameters[name].ep > 1
+        return self._totals[name] if is_kept else torch.zeros_like(self._totals[name])
 
 
 class _Zeros:

@@ -19,9 +19,11 @@ from optimus_fx.capture.record import Record
 from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.compiler import Compiler
 from optimus_fx.compiler.step import CompiledStep
+from optimus_fx.errors import PlanError
 from optimus_fx.runtime.balance import Load, load_of, trade
 from optimus_fx.runtime.execution import Prepared
 from optimus_fx.runtime.features import FeatureCache, Lookup
+from optimus_fx.runtime.padding import padding
 from optimus_fx.runtime.ranks import agreement
 from optimus_fx.runtime.ranks.agreement import Agreement, Report, Start
 from optimus_fx.runtime.ranks.world import World
@@ -81,9 +83,8 @@ class Preparation:
         self._context, self._mode, self._changes = context, mode, context.store.take_changes()
         self._cut, self._start, self._report = map(once, (cut, self._new_start, self._new_report))
         self._microbatches: list[Microbatch] = []
-        self._kept: list[Record] = []  # from before microbatches were traded
+        self._kept: list[Record] = []  # from before microbatches were traded or added
         self._loads: list[Load] = []
-        self.is_idle = False  # whether the microbatches are borrowed from another replica
         self.records: list[Record] = []
         self._order: list[int] = []  # in which the microbatches run
         self.traced: list[TracedMicrobatch] = []  # in that order
@@ -94,9 +95,14 @@ class Preparation:
         """Collective. Returns None if a dict has been cut, and that would change the loss."""
         try:
             agreed = self._agree_by_polls() or self._agree_in_full()
-            if agreed and agreed.is_uneven:
-                self._balance()
+            if agreed and (agreed.is_uneven or agreed.needs_padding):
+                self._pad() if agreed.needs_padding else self._balance()
                 agreed = self._agree_by_polls() or self._agree_in_full()
+            if agreed and agreed.needs_padding:
+                raise PlanError(
+                    "Replicas that share experts call them differently, even on one microbatch. "
+                    "Make the model's forward the same on every rank, or use ep=1."
+                )
             return agreed
         finally:
             del self._start, self._report  # they refer back here, and would keep the batch alive
@@ -104,12 +110,25 @@ class Preparation:
     def _balance(self) -> None:
         """Collective. Trades microbatches with other replicas. The rest keep their records."""
         world, size, given = self._context.world, len(self._context.replica), self._microbatches
-        seeds = [record.seed for record in self.records]
-        stay, arrived = trade(world, size, given, self._loads, seeds)
-        if arrived or len(stay) < len(given):
-            homes = [Home(world.rank // size, index, seeds[index]) for index in stay]
-            kept = [replace(given[home.place], home=home) for home in homes]
-            self._cut, self._kept = lambda: kept + arrived, [self.records[index] for index in stay]
+        stay, arrived = trade(world, size, given, self._loads, [x.seed for x in self.records])
+        self._go_on_with(stay, arrived)
+
+    def _pad(self) -> None:
+        """Collective."""
+        signatures = self._context.compiler.signatures(self.traced)
+        signed = list(zip(signatures, map(self._with_home, self._order), strict=True))
+        self._go_on_with(range(len(self.records)), padding(self._context.world, signed))
+
+    def _with_home(self, index: int) -> Microbatch:
+        replica = self._context.world.rank // len(self._context.replica)
+        return replace(
+            self._microbatches[index], home=Home(replica, index, self.records[index].seed)
+        )
+
+    def _go_on_with(self, stay: Sequence[int], added: list[Microbatch]) -> None:
+        if added or len(stay) < len(self._microbatches):
+            kept = list(map(self._with_home, stay))
+            self._cut, self._kept = lambda: kept + added, [self.records[index] for index in stay]
             self._start, self._report = map(once, (self._new_start, self._new_report))
             self.records = []
 
@@ -122,8 +141,10 @@ class Preparation:
             return [items[index] for index in self._order if items]
 
         given = ordered(self.records), ordered(self.lookups), ordered(places)
-        agreed = agreed._replace(pooled=ordered(agreed.pooled))  # none, if the replica is idle
-        return Prepared(step, *given, agreed, self.is_idle, self._mode.backward, waited)
+        ones = [[1.0] * len(x.pooling.counts) for x in self.records[len(agreed.pooled) :]]
+        agreed = agreed._replace(pooled=ordered(agreed.pooled + ones))  # padding comes last
+        is_padding = ordered([microbatch.is_padding for microbatch in self._microbatches])
+        return Prepared(step, *given, agreed, is_padding, self._mode.backward, waited)
 
     def _agree_by_polls(self) -> Agreement | None:
         world, replica = self._context.world, self._context.replica
@@ -149,7 +170,7 @@ class Preparation:
             self._context.replica,
             self._context.features,
         )
-        self._microbatches, self.is_idle = agreement.begin_step(world, self._cut, self._changes)
+        self._microbatches = agreement.begin_step(world, self._cut, self._changes)
         starts = world.agree(self._start)
         agreement.check_starts(starts, len(replica))
         if any(start.unknown for start in starts):
@@ -188,7 +209,11 @@ class Preparation:
         return Report(
             trainable=bytes(parameter.requires_grad for parameter in store.parameters.values()),
             training=bytes(module.training for module in model.modules()),
-            counts=[] if self.is_idle else [pooling.counts for pooling in poolings],
+            counts=[
+                x.counts
+                for x, y in zip(poolings, self._microbatches, strict=True)
+                if not y.is_padding
+            ],
             single_only=next(filter(None, (pooling.obstacle for pooling in poolings)), None),
             must_not_cut=any(
                 x.is_cut and not y.may_cut
@@ -205,13 +230,16 @@ class Preparation:
             has_stale_features=self._context.note_frozen_weights(),
             is_profiled=mode.profile,
             milliseconds=self._weigh(traced),
+            signatures=compiler.signatures(self.traced),
         )
 
     def _weigh(self, microbatches: list[TracedMicrobatch]) -> int | None:
         """Notes each microbatch's load. Returns their sum, or None if they must stay here: a cache
-        or a counter in `forward` belongs to its replica."""
+        or a counter in `forward` belongs to its replica, and replicas that share experts run in
+        lockstep."""
         _, world, replica, compiler, _, features, _, _ = self._context
-        must_stay = self.is_idle or self._mode.is_dry or compiler.host.is_stateful
+        must_stay = self._mode.is_dry or compiler.host.is_stateful or compiler.layout.llm.ep > 1
+        must_stay |= any(microbatch.is_padding for microbatch in self._microbatches)
         if must_stay or self._mode.predicted or features is not None or len(replica) == world.size:
             return None
         seconds = (compiler.seconds(traced) / len(replica) for traced in microbatches)

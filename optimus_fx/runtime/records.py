@@ -43,7 +43,7 @@ class StepRecords:
             replica.index(world.rank) :: len(replica)
         ]
         if host.is_stateful and len(replica) > 1:
-            self.unknown.update(range(len(microbatches)))
+            self.unknown.update(range(len(known), len(microbatches)))
         elif share:
             self._record(share, [torch.initial_seed()], may_trace=len(replica) == 1)
 

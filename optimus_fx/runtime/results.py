@@ -21,7 +21,7 @@ def pooled_scalars(
     places = {name: at for at, name in enumerate(agreed.metrics, start=1)}
     totals = torch.zeros(2, 1 + len(places), dtype=torch.float64, device=device)
     sums, counts = totals
-    for index, result in () if prepared.is_idle else results.items():
+    for index, result in _without_padding(prepared, results).items():
         outputs = prepared.records[index].outputs
         loss, *metrics = result.view(-1)
         sums[0] += loss
@@ -38,8 +38,7 @@ def shared_predictions(
     world: World, replica: tuple[int, ...], prepared: Prepared, results: Mapping[int, Tensor]
 ) -> list[dict[str, Any]]:
     """Collective in a replica. Returns each microbatch's outputs, in the order that they came."""
-    if prepared.is_idle:
-        return []
+    results = _without_padding(prepared, results)
     held = world.exchange({index: len(x) for index, x in results.items()}, replica)
     predictions = {}
     for owner, lengths in zip(replica, held, strict=True):
@@ -55,3 +54,7 @@ def shared_predictions(
                 joined = world.receive([length], outputs.dtype, owner, "llm")()
             predictions[prepared.places[index]] = split_named(joined, outputs)
     return [predictions[place] for place in sorted(predictions)]
+
+
+def _without_padding(prepared: Prepared, results: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    return {index: result for index, result in results.items() if not prepared.is_padding[index]}

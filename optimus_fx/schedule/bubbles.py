@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from optimus_fx.schedule.filling import Cursor
 from optimus_fx.schedule.stage_passes import RUN
 from optimus_fx.schedule.timeline import Event, Timeline
 
-KINDS = ("DP all-gather", "PP warm-up", "PP wait", "TP", "PP cool-down", "DP reduce-scatter")
+KINDS = ("DP all-gather", "PP warm-up", "PP wait", "TP", "EP", "PP cool-down", "DP reduce-scatter")
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ def encoder_in_bubbles(timeline: Timeline) -> float:
     return inside / total if total else 0.0
 
 
+def _collective(cursor: Cursor, position: int) -> tuple[float, str]:
+    """Returns the end and the kind of the collective at `position`, or 0 if there is none."""
+    end = cursor.ends.get(position, 0.0)
+    return end, "EP" if end and cursor.instructions[position].is_exchange else "TP"
+
+
 def _waits(timeline: Timeline, pp_rank: int) -> Iterator[tuple[str, float, float]]:
     """Yields the kind, start and end of each wait. Where waits overlap, the first one counts."""
     kernels = list(filter(is_llm_pass, timeline.by_pp_rank[pp_rank]))
@@ -83,8 +90,8 @@ def _waits(timeline: Timeline, pp_rank: int) -> Iterator[tuple[str, float, float
     for previous, event in itertools.pairwise(kernels):
         cursor, instruction = event.cursor, event.instruction
         waits = [
-            (previous.cursor.ends.get(previous.position + 1, 0.0), "TP"),
-            (cursor.ends[instruction.after], "TP"),
+            _collective(previous.cursor, previous.position + 1),
+            _collective(cursor, instruction.after),
             (cursor.llm_arrival, "PP wait"),
             (instruction.not_before, "DP all-gather"),
         ]

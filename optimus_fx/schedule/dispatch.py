@@ -14,10 +14,12 @@ from math import inf
 
 from optimus_fx.clock import collector_paused
 from optimus_fx.errors import ScheduleError
+from optimus_fx.ir.grid import LLM
 from optimus_fx.schedule.filling import Cursor, CursorBuilder, Policy
 from optimus_fx.schedule.rank_state import RankState
 from optimus_fx.schedule.stage_passes import COLLECTIVE, WEIGHT_GRADIENT
 from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
+from optimus_fx.schedule.turns import Turns
 
 # Passes that take turns hide each other's collectives. More than this only delay the first.
 _OPEN_PASSES = 3
@@ -55,7 +57,13 @@ class Dispatcher:
         self._written = [0.0] * len(self._unreduced)
         # With fill="none" nothing overlaps an encoder, so reductions wait for all its passes.
         self._blockers = len(fillers) if policy.fill == "none" else 0
+        # They also wait for all exchanges, so that replicas agree on which comes first.
+        self._blockers += sum(
+            x.exchanges for g in self._passes.groups[LLM] for x in g.passes.values()
+        )
         self._unblocked = 0.0
+        order = self._passes.work.turns
+        self._turns = Turns(order, orders) if order else None
 
     def run(self) -> Timeline:
         for gather, times in zip(self._passes.gathers, self._passes.gather_times, strict=True):
@@ -103,6 +111,9 @@ class Dispatcher:
                 return self._compute(rank, cursor, now)
         head = rank.llm_order[0] if rank.llm_order else None
         deadline, ready = (head.deadline, head.ready) if head else (inf, inf)
+        if self._turns and head:
+            head = self._turns.most_pressing(rank.llm_passes, head, now)
+            ready = head.ready if head else inf
         encoder = None
         if rank.encoder_passes and (ready > now or rank.encoder_passes[0].deadline <= deadline):
             for cursor in rank.encoder_passes[:_OPEN_ENCODER_PASSES]:
@@ -193,6 +204,8 @@ class Dispatcher:
     def _communicate(self, rank: RankState, cursor: Cursor, now: float) -> None:
         """Starts a cursor's next send or collective, or moves `cursor.ready` if it must wait."""
         instruction, links = cursor.instructions[cursor.position], rank.links
+        if instruction.is_exchange and not self._take_turn(cursor, now):
+            return
         if instruction.kind != COLLECTIVE:
             seconds, receivers = cursor.sends[cursor.position]
             end = links.send(cursor.is_llm, now, seconds)
@@ -211,6 +224,21 @@ class Dispatcher:
         rank.free_bytes -= instruction.kept if cursor.is_llm else 0
         rank.issuing.remove(cursor)
         self._advance(rank, cursor, now)
+
+    def _take_turn(self, cursor: Cursor, now: float) -> bool:
+        if self._turns:
+            if not self._turns.take(cursor, now):
+                return False
+            for pp_rank in range(len(self._ranks)):
+                self._wake(pp_rank, now)
+        self._unblock(now)
+        return True
+
+    def _unblock(self, time: float) -> None:
+        self._blockers -= 1
+        self._unblocked = max(self._unblocked, time)
+        if not self._blockers:
+            heapq.heappush(self._wakes, (self._unblocked, _REDUCTIONS))
 
     def _reduce(self, index: int, now: float) -> None:
         reduction = self._unreduced.pop(index)
@@ -250,10 +278,8 @@ class Dispatcher:
         end = max(now, *cursor.ends.values())
         for follower in cursor.followers:
             self._deliver(follower, end)
-        if self._blockers and not cursor.is_llm:
-            self._blockers -= 1
-            self._unblocked = max(self._unblocked, end)
-            heapq.heappush(self._wakes, (self._unblocked, _REDUCTIONS))
+        if self._policy.fill == "none" and not cursor.is_llm:
+            self._unblock(end)
 
     def _deliver(self, cursor: Cursor, time: float) -> None:
         cursor.arrival = max(cursor.arrival, time)
@@ -267,9 +293,13 @@ class Dispatcher:
         cursor.ready = max(cursor.arrival, cursor.instructions[0].not_before)
         passes = rank.llm_passes if cursor.is_llm else rank.encoder_passes
         bisect.insort(passes, cursor, key=_by_deadline)
-        if (wake := max(cursor.ready, rank.free_at)) < rank.wake_at:
+        self._wake(cursor.pp_rank, cursor.ready)
+
+    def _wake(self, pp_rank: int, time: float) -> None:
+        rank = self._ranks[pp_rank]
+        if (wake := max(time, rank.free_at)) < rank.wake_at:
             rank.wake_at = wake
-            heapq.heappush(self._wakes, (wake, cursor.pp_rank))
+            heapq.heappush(self._wakes, (wake, pp_rank))
 
 
 def _urgency(cursor: Cursor) -> tuple[bool, float]:

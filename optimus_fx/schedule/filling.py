@@ -7,7 +7,7 @@ import bisect
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from optimus_fx.ir.grid import LLM
@@ -21,6 +21,7 @@ from optimus_fx.schedule.stage_passes import (
     StagePasses,
     peak_bytes,
 )
+from optimus_fx.schedule.turns import finished_before
 
 _NO_PASS = StagePass(())
 
@@ -118,6 +119,7 @@ class CursorBuilder:
     def __init__(self, passes: StagePasses) -> None:
         self.passes = passes
         self.llm_only = functools.cache(functools.partial(LlmOnly, passes))
+        self._may_wait_for = functools.cache(finished_before(passes.work.turns))
 
     def build(self, policy: Policy) -> tuple[list[list[Cursor]], list[Cursor]]:
         """Returns each pipeline rank's LLM cursors in pipeline order, and the encoders' cursors."""
@@ -139,7 +141,8 @@ class CursorBuilder:
         for groups in map(self.passes.groups.__getitem__, self.passes.work.encoders):
             _set_deadlines(groups, llm_only, policy.encoder_lead, cursors)
             if policy.is_bounded:
-                _bound_memory(groups, llm_only.pipeline.depth + policy.window, orders, cursors)
+                window = llm_only.pipeline.depth + policy.window
+                _bound_memory(groups, window, self._may_wait_for, orders, cursors)
         if not policy.is_bounded:
             self._keep_apart(fillers, orders, policy.fill)
         return orders, fillers
@@ -201,7 +204,11 @@ def _set_deadlines(
 
 
 def _bound_memory(
-    groups: list[MicrobatchGroup], window: int, orders: list[list[Cursor]], cursors: _Cursors
+    groups: list[MicrobatchGroup],
+    window: int,
+    may_wait_for: Callable[[int], float],
+    orders: list[list[Cursor]],
+    cursors: _Cursors,
 ) -> None:
     """Makes each encoder forward wait for the microbatches that are `window` or more older.
 
@@ -210,7 +217,7 @@ def _bound_memory(
     last_passes = [{cursor.microbatches[0]: cursor for cursor in order} for order in orders]
     unfinished: dict[tuple[int, int], list[Cursor]] = defaultdict(list)  # by pp_rank and stage
     for microbatches, passes in groups:
-        old = microbatches[0] - window
+        old = int(min(microbatches[0] - window, *map(may_wait_for, microbatches)))
         for key in passes:
             cursor = cursors[microbatches[0], key]
             waiting = unfinished[cursor.pp_rank, key.stage]

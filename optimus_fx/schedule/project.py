@@ -90,6 +90,7 @@ class _Projector:
                 everything = tuple(dict.fromkeys(itertools.chain(*needs.values())))
                 task = self._timed(event, Task(operation.collective, *where, ranks, everything))
                 self._start_collective(task)
+                self._syncs += [task] * task.is_exchange
                 done_by.update(dict.fromkeys(ranks, task))
                 continue
             for rank in ranks:

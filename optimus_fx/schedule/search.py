@@ -103,13 +103,13 @@ class _Search:
 
         It also looks at the best of the fill below, so more filling is never predicted slower.
         """
-        best = self._climb(self._start(fill))
+        best, llm = self._climb(self._start(fill)), self._work.llm
         depth = self._builder.llm_only(best.extra_warm_up).pipeline.depth
         # The fills below "fine" hold every microbatch's encoder activations.
         would_grow = self._work.encoders and len(self._work.microbatches) > depth + self._window
         if fill == "none" or not self._effort or (fill == "fine" and would_grow):
             return best
-        if fill == "fine" and self._is_large and self._work.llm.tp > 1 and self._work.encoders:
+        if fill == "fine" and self._is_large and llm.tp * llm.ep > 1 and self._work.encoders:
             return best  # lower fills leave thousands of bubbles empty, so are not worth simulating
         lower = self.best(FILLS[FILLS.index(fill) - 1])
         own, other = self._score(best), self._score(lower)
@@ -136,7 +136,7 @@ class _Search:
                 llm_runs_ahead=True,
                 max_overrun=math.inf,
                 slices=True,
-                slices_passes=llm.tp > 1,
+                slices_passes=llm.tp * llm.ep > 1,
             )
         usual = replace(usual, is_zero_bubble=is_zero_bubble)
 

@@ -46,6 +46,7 @@ class Instruction:
     kept: int = 0
     scratch: int = 0
     slicing: Slicing = field(default_factory=Slicing)
+    is_exchange: bool = False
 
     def slice_seconds(self, first: int, last: int) -> float:
         share = self.seconds * (last - first) / self.slicing.units
@@ -80,6 +81,10 @@ class StagePass:
     def peak(self) -> int:
         """The most bytes that the pass adds at any time, if no instruction is deferred."""
         return peak_bytes((i.kept, i.scratch) for i in self.instructions)
+
+    @functools.cached_property
+    def exchanges(self) -> int:
+        return sum(instruction.is_exchange for instruction in self.instructions)
 
     @functools.cached_property
     def sends(self) -> list[int]:
@@ -184,6 +189,7 @@ class StagePasses:
             kept=operation.kept,
             scratch=operation.scratch,
             slicing=operation.slicing,
+            is_exchange=operation.is_exchange,
         )
 
 

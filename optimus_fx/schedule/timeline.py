@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from optimus_fx.schedule.filling import Cursor, Policy
 from optimus_fx.schedule.stage_passes import COLLECTIVE, Instruction, StagePasses, Transfer
-from optimus_fx.schedule.work import Operation, Work
+from optimus_fx.schedule.turns import turn_of
+from optimus_fx.schedule.work import Operation, Turn, Work
 
 
 class Event(NamedTuple):
@@ -89,6 +90,11 @@ class Timeline:
     @property
     def fullest(self) -> Memory:
         return max(self.memory, key=lambda memory: memory.peak)
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        """The order of its exchanges, which other replicas can follow."""
+        return tuple(turn_of(x.cursor) for x in self.events if x.instruction.is_exchange)
 
     def excess(self, memory_limit: int | None) -> int:
         """Returns the bytes by which the fullest rank is over the limit, or 0."""

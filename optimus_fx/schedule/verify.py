@@ -4,9 +4,14 @@ NCCL ignores tags, so messages match by order. A communicator runs its operation
 send ends only once its receive runs. Launches on different communicators need one order across
 ranks. The check therefore gives each rank a single queue, and lets a communication happen only
 when it heads the queue of all its ranks. What passes is safe however they map to communicators.
+
+Each replica is checked alone, with the tasks that it shares with others held to their order. If all
+have the same order, each can reach the next such task whatever the others do, so none is stuck.
 """
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from itertools import zip_longest
 
 from optimus_fx.errors import ScheduleError
 from optimus_fx.ir.program import Action, Program, Task
@@ -16,7 +21,27 @@ def verify(program: Program) -> None:
     _check_complete(program)
     _check_dependencies(program)
     _check_matching(program)
+    _check_shared(program)
     _check_progress(program)
+
+
+def shared_order(program: Program) -> list[str]:
+    """Names the tasks that other replicas share, in terms that do not depend on the batch."""
+    return [
+        f"{x.kind} of stage {x.stage}, {x.phase}{x.microbatch}" if x.is_exchange else repr(x)
+        for x in program.syncs
+    ]
+
+
+def verify_replicas(orders: Sequence[Sequence[str]]) -> None:
+    """Takes each replica's `shared_order`."""
+    for replica, order in enumerate(orders):
+        for first, own in zip_longest(orders[0], order, fillvalue="nothing"):
+            if first != own:
+                raise ScheduleError(
+                    f"Messages match by order, so {first} on replica 0 would meet {own} on "
+                    f"replica {replica}."
+                )
 
 
 def _check_complete(program: Program) -> None:
@@ -67,6 +92,13 @@ def _check_matching(program: Program) -> None:
                         f"Messages match by order, so {theirs} on rank {first_rank} would meet "
                         f"{ours} on rank {rank}."
                     )
+
+
+def _check_shared(program: Program) -> None:
+    listed = set(program.syncs)
+    for task in program.tasks:
+        if task.is_exchange and task not in listed:
+            raise ScheduleError(f"{task} has no place in the order that replicas share.")
 
 
 def _check_progress(program: Program) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from optimus_fx.cost.hardware import Links, Slicing
-from optimus_fx.ir.grid import LLM, Collective, Grid, Phase
+from optimus_fx.ir.grid import EXCHANGES, LLM, Collective, Grid, Phase
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Operation:
-    """A segment, or a tensor-parallel collective. Every rank of its stage takes part.
+    """A segment, or a collective of TP or EP. Every rank of its stage takes part.
 
     It needs `scratch` more bytes while it runs, and leaves `kept` more (negative if it frees some).
     """
@@ -36,6 +37,18 @@ class Operation:
     slicing: Slicing = field(default_factory=Slicing)
     label: str = ""
     collective: Collective = "all-reduce"  # its kind, if `is_collective`
+
+    @property
+    def is_exchange(self) -> bool:
+        return self.is_collective and self.collective in EXCHANGES
+
+
+class Turn(NamedTuple):
+    """Stands for the next exchange of one of the LLM's passes."""
+
+    microbatch: int
+    stage: int
+    backward: bool
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,8 @@ class Work:
     `resident` has, for each pipeline rank, the bytes that a rank always holds, by what they are.
     `update_seconds` is the optimizer's time after the step, where that is modelled.
     All replicas must start the reductions in one order. That is the one given, unless
-    `reorders_reductions` lets each start when it is ready, because the others will follow.
+    `reorders_reductions` lets each start when it is ready, because the others will follow. The same
+    goes for the exchanges, with `turns` and without. They all come before the reductions.
     """
 
     grids: Mapping[str, Grid]
@@ -68,6 +82,7 @@ class Work:
     resident: tuple[Mapping[str, int], ...] = ()
     update_seconds: float = 0.0
     reorders_reductions: bool = False
+    turns: tuple[Turn, ...] | None = None
 
     @property
     def llm(self) -> Grid:

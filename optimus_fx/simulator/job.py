@@ -10,7 +10,8 @@ from optimus_fx.plan import Plan
 
 @dataclass(frozen=True)
 class Transformer:
-    """The LLM, or an encoder, which has no vocabulary. `tokens` are those of one sample."""
+    """The LLM, or an encoder, which has no vocabulary. `tokens` are those of one sample.
+    With `experts`, `mlp` is the width of each, and `shared_mlp` that of one for all tokens."""
 
     layers: int
     hidden: int
@@ -24,23 +25,39 @@ class Transformer:
     frozen: bool = False
     lora: int = 0  # the rank of the adapters in its layers, which alone train
     trains_head: bool = False  # even if it is frozen; an encoder's head is its projector
+    head_dim: int = 0  # unless the heads divide `hidden` among them
+    experts: int = 0
+    experts_per_token: int = 0
+    shared_mlp: int = 0
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim or self.hidden
 
     @property
     def kv_width(self) -> int:
-        return self.hidden * self.kv_heads // self.heads
+        return self.query_width * self.kv_heads // self.heads
+
+    @property
+    def may_share_heads(self) -> bool:
+        """Whether a server's TP ranks can outnumber the key-value heads, and then share them."""
+        return self.kv_heads in (1, 2, 4)
 
     @property
     def layer_parameters(self) -> int:
-        widths = 2 * self.hidden + 2 * self.kv_width + (2 + self.gated) * self.mlp
+        """Those that a token meets."""
+        mlp = max(self.experts_per_token, 1) * self.mlp + self.shared_mlp
+        widths = 2 * self.query_width + 2 * self.kv_width + (2 + self.gated) * mlp + self.experts
         return self.hidden * widths
 
     def splits_by(self, tp: int) -> bool:
-        return self.heads % tp == 0 and (self.kv_heads % tp == 0 or self.kv_heads == 1)
+        is_shared = self.may_share_heads and tp % self.kv_heads == 0
+        return self.heads % tp == 0 and (self.kv_heads % tp == 0 or is_shared)
 
     @property
     def sample_flops(self) -> float:
         """What a sample needs, as MFU counts it: no recomputation, and attention in full."""
-        token = 2 * self.layers * (self.layer_parameters + 2 * self.tokens * self.hidden)
+        token = 2 * self.layers * (self.layer_parameters + 2 * self.tokens * self.query_width)
         passes = 3 if not (self.frozen or self.lora) else 2 if self.lora or self.vocab else 1
         return passes * self.tokens * (token + 2 * self.hidden * self.vocab)
 

@@ -63,6 +63,7 @@ class _Shape(Table):
     heads: Annotated[int, count(1 << 12)]
     kv_heads: Annotated[int, count(1 << 12)] = 0
     mlp: Annotated[int, count(1 << 21)] = 0
+    head_dim: Annotated[int, count(1 << 12)] = 0
     gated: Flag = False
     frozen: Flag = False
     attention: Annotated[str, one_of(("flash", "unfused"))] = "flash"
@@ -78,7 +79,7 @@ class _Shape(Table):
             if "model" in given:
                 model = values.text(given["model"])
                 config = presets.read_config(model, folder)
-                return presets.shape_of(config, model, cls is _Llm) | given
+                return presets.shape_of(config, cls is _Llm) | given
         except ValueError as error:
             raise BadKey("preset" if "preset" in given else "model", str(error)) from None
         return given
@@ -86,7 +87,7 @@ class _Shape(Table):
     @model_validator(mode="after")
     def _check_heads(self) -> Any:
         self.kv_heads, self.mlp = self.kv_heads or self.heads, self.mlp or 4 * self.hidden
-        for key, whole in (("heads", "hidden"), ("kv_heads", "heads")):
+        for key, whole in (("heads", "hidden"), ("kv_heads", "heads"))[bool(self.head_dim) :]:
             if (size := getattr(self, whole)) % getattr(self, key):
                 raise BadKey(key, f"is {getattr(self, key)}, which does not divide {whole}, {size}")
         return self
@@ -100,6 +101,17 @@ class _Llm(_Shape):
     vocab: Annotated[int, count(1 << 24)] = 51200
     tokens: Annotated[int, count(1 << 25)] = Field(2048, alias="sequence")
     lora: Annotated[int, count(1 << 12)] = 0
+    experts: Annotated[int, count(1 << 12)] = 0
+    experts_per_token: Annotated[int, count(1 << 12)] = 0
+    shared_mlp: Annotated[int, count(1 << 21)] = 0
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Any:
+        if (self.experts_per_token or self.shared_mlp) and not self.experts:
+            raise BadKey("experts", "is missing, and experts_per_token or shared_mlp needs it")
+        if self.experts and not 0 < self.experts_per_token <= self.experts:
+            raise BadKey("experts_per_token", f"must be given, from 1 to {self.experts}")
+        return self
 
 
 class _Encoder(_Shape):
@@ -187,11 +199,11 @@ def job_of_model(
     """Describes a Hugging Face model by its configuration, as `optimus-fx train` would train it."""
     try:
         config = presets.read_config(model, Path())
-        shape = presets.shape_of(config, model, is_llm=True) | {"frozen": "llm" in freeze}
+        shape = presets.shape_of(config, is_llm=True) | {"frozen": "llm" in freeze}
         llm = _Llm.model_validate(shape | {"sequence": sequence}).shape()
         encoders = {}
         if presets.tower_of(config) is not None:
-            shape = presets.shape_of(config, model, is_llm=False)
+            shape = presets.shape_of(config, is_llm=False)
             shape["tokens"] = image_tokens or shape.get("tokens", _IMAGE_TOKENS)
             encoder = _Encoder.model_validate(shape).shape()
             is_frozen = bool(lora) or "encoder" in freeze

@@ -1,5 +1,7 @@
 """Refuses the layouts that a job's shapes rule out, and the jobs that are too large to simulate."""
 
+import math
+
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.grid import LLM
 from optimus_fx.partitioner.balance import check_layers
@@ -47,6 +49,12 @@ def check_candidate(job: Job, candidate: Candidate, timelines: int) -> int:
         except PlanError as error:
             raise Infeasible(str(error), TOO_MANY_STAGES) from None
     replicas = job.cluster.gpus // candidate.llm.size
+    if max(job.llm.experts, 1) % (ep := candidate.llm.ep):
+        fitting = divisors(math.gcd(max(job.llm.experts, 1), replicas))
+        raise Infeasible(
+            f"plan.llm has ep={ep}, but the LLM has {job.llm.experts or 'no'} experts. Use ep in "
+            f"{fitting}."
+        )
     count, rest = divmod(job.batch, replicas * candidate.microbatch)
     if rest:
         raise Infeasible(
@@ -64,7 +72,8 @@ def _check_size(job: Job, samples: int, count: int, timelines: int) -> None:
         raise Infeasible(message, _TOO_LARGE)
     for name, part in job.parts.items():
         scores = part.heads * part.tokens * (part.attention == "unfused")
-        widest = max(part.vocab, part.mlp, 3 * part.hidden, job.llm.hidden, scores)
+        rows = max(part.experts_per_token, 1) * max(2 * part.mlp, part.hidden)
+        widest = max(part.vocab, rows, 3 * part.query_width, job.llm.hidden, scores)
         if max(samples, TRACED_SAMPLES[-1]) * part.tokens * widest > _MOST_ELEMENTS:
             raise Infeasible(
                 f"A tensor of {name!r} would be larger than PyTorch allows. Use fewer tokens or a "

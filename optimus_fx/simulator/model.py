@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from optimus_fx.capture.batch import Microbatch
 from optimus_fx.capture.cache import TraceCache
+from optimus_fx.capture.grouped import run_experts
 from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.clock import collector_paused
 from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch, analyse
@@ -41,22 +42,54 @@ class _Adapted(nn.Module):
         return self.base(x) + 2 * self.lora_up(self.lora_down(x))
 
 
+class _Mlp(nn.Module):
+    def __init__(self, shape: Transformer, width: int, linear: Any) -> None:
+        super().__init__()
+        self.gate = linear(shape.hidden, width) if shape.gated else None
+        self.up, self.down = linear(shape.hidden, width), linear(width, shape.hidden)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = self.up(x)
+        return self.down(F.gelu(inner) if self.gate is None else F.silu(self.gate(x)) * inner)
+
+
+class _Experts(nn.Module):
+    def __init__(self, shape: Transformer, linear: Any) -> None:
+        super().__init__()
+        self.choices, self.is_gated = shape.experts_per_token, shape.gated
+        self.router, width = _Linear(shape.hidden, shape.experts), (1 + shape.gated) * shape.mlp
+        self.up = nn.Parameter(torch.empty(shape.experts, shape.hidden, width))
+        self.down = nn.Parameter(torch.empty(shape.experts, shape.mlp, shape.hidden))
+        self.shared = _Mlp(shape, shape.shared_mlp, linear) if shape.shared_mlp else None
+
+    def activate(self, inner: Tensor) -> Tensor:
+        if not self.is_gated:
+            return F.gelu(inner)
+        gate, up = inner.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1)
+        weights, choices = self.router(rows).softmax(-1).topk(self.choices)
+        out = run_experts(rows, choices, weights, (self.up, None), self.activate, (self.down, None))
+        return out.view_as(x) if self.shared is None else out.view_as(x) + self.shared(x)
+
+
 class _Layer(nn.Module):
     """Megatron-LM's transformer layer, on tensors of [tokens, samples, hidden]."""
 
     def __init__(self, shape: Transformer, checkpoints_scores: bool) -> None:
         super().__init__()
         self.is_causal, self.is_fused = bool(shape.vocab), shape.attention == "flash"
-        self.width, self.checkpoints_scores = shape.hidden // shape.heads, checkpoints_scores
+        self.width, self.checkpoints_scores = shape.query_width // shape.heads, checkpoints_scores
         self.norm1, self.norm2 = nn.LayerNorm(shape.hidden), nn.LayerNorm(shape.hidden)
         linear: Any = functools.partial(_Adapted, rank=shape.lora) if shape.lora else _Linear
-        # TP cannot divide a single key-value head, so that has a projection of its own.
-        self.splits = [shape.hidden, shape.kv_width, shape.kv_width]
-        fused = [sum(self.splits)] if shape.kv_heads > 1 else self.splits
+        # TP does not divide key-value heads that ranks share, so they have their own projections.
+        self.splits = [shape.query_width, shape.kv_width, shape.kv_width]
+        fused = self.splits if shape.may_share_heads else [sum(self.splits)]
         self.qkv = nn.ModuleList(linear(shape.hidden, width) for width in fused)
-        self.out = linear(shape.hidden, shape.hidden)
-        self.gate = linear(shape.hidden, shape.mlp) if shape.gated else None
-        self.up, self.down = linear(shape.hidden, shape.mlp), linear(shape.mlp, shape.hidden)
+        self.out = linear(shape.query_width, shape.hidden)
+        self.mlp = _Experts(shape, linear) if shape.experts else _Mlp(shape, shape.mlp, linear)
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm1(x)
@@ -72,10 +105,7 @@ class _Layer(nn.Module):
         else:
             attended = _unfused_attention(query, key, value)
         x = x + _dropout(self.out(attended.permute(2, 0, 1, 3).flatten(2)))
-        normed = self.norm2(x)
-        inner = self.up(normed)
-        inner = F.gelu(inner) if self.gate is None else F.silu(self.gate(normed)) * inner
-        return x + _dropout(self.down(inner))
+        return x + _dropout(self.mlp(self.norm2(x)))
 
 
 def _unfused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

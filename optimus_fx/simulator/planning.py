@@ -52,6 +52,7 @@ def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
         widest=job.cluster.gpus_per_server,
         microbatches=sorted(microbatches or [job.microbatch]),
         recomputes=("none", "selective", "full") if has_scores else ("none", "full"),
+        eps=divisors(max(job.llm.experts, 1)),
     )
 
 
@@ -140,6 +141,7 @@ def with_update(work: Work, cluster: Cluster) -> Work:
     """Adds the time of the optimizer's update, which is no part of a compiled step."""
     encoder = max((work.grids[name].size for name in work.encoders), default=0)
     shares = {"LLM gradients": work.llm.size, "encoder gradients": encoder}
+    shares["expert gradients"] = work.llm.size * work.llm.ep
     passes = {name: 1 + _UPDATE_PASSES * size / cluster.gpus for name, size in shares.items()}
     moved = (sum(held.get(name, 0) * n for name, n in passes.items()) for held in work.resident)
     return replace(work, update_seconds=cluster.hardware(1, 1).kernel_seconds(0, max(moved)))

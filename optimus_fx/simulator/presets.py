@@ -1,9 +1,11 @@
-"""Shapes by name: the Optimus paper's models, and Hugging Face configurations."""
+"""Shapes by name: the Optimus paper's models, Qwen3-VL's, and Hugging Face configurations."""
 
 from pathlib import Path
 from typing import Any
 
 _GPT = {"vocab": 51200}
+_QWEN3_MOE = {"kv_heads": 4, "head_dim": 128, "gated": True, "vocab": 151936}
+_QWEN3_MOE |= {"experts": 128, "experts_per_token": 8}
 LLMS: dict[str, dict[str, Any]] = {
     "gpt-11b": {"layers": 80, "hidden": 3072, "heads": 24, **_GPT},
     "gpt-175b": {"layers": 96, "hidden": 12288, "heads": 96, **_GPT},
@@ -11,18 +13,27 @@ LLMS: dict[str, dict[str, Any]] = {
         **{"layers": 80, "hidden": 8192, "heads": 64, "kv_heads": 8},
         **{"mlp": 28672, "gated": True, "vocab": 32000},
     },
+    "qwen3-30b-a3b": {"layers": 48, "hidden": 2048, "heads": 32, "mlp": 768, **_QWEN3_MOE},
+    "qwen3-235b-a22b": {"layers": 94, "hidden": 4096, "heads": 64, "mlp": 1536, **_QWEN3_MOE},
 }
 ENCODERS: dict[str, dict[str, Any]] = {
     name: {"layers": 48, "hidden": hidden, "heads": hidden // 128}
     for name, hidden in {"vit-3b": 2304, "vit-5b": 3072, "vit-11b": 4096, "vit-22b": 6144}.items()
-}
+} | {"qwen3-vit": {"layers": 27, "hidden": 1152, "heads": 16, "mlp": 4304}}
 
 _CONFIG_NAMES = {
     "layers": ("encoder_layers", "depth", "num_hidden_layers"),
     "hidden": ("embed_dim", "d_model", "hidden_size"),
     "heads": ("encoder_attention_heads", "num_heads", "num_attention_heads"),
     "kv_heads": ("num_key_value_heads",),
-    "mlp": ("encoder_ffn_dim", "n_inner", "intermediate_size"),
+    "mlp": ("encoder_ffn_dim", "n_inner", "moe_intermediate_size", "intermediate_size"),
+}
+_LLM_NAMES = {
+    "vocab": ("vocab_size",),
+    "head_dim": ("head_dim",),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
+    "experts_per_token": ("num_experts_per_tok",),
+    "shared_mlp": ("shared_expert_intermediate_size",),
 }
 
 
@@ -48,14 +59,8 @@ def tower_of(config: Any) -> Any:
     return next(filter(None, towers), None)
 
 
-def shape_of(config: Any, model: str, is_llm: bool) -> dict[str, Any]:
-    """Raises ValueError if a job cannot describe it."""
+def shape_of(config: Any, is_llm: bool) -> dict[str, Any]:
     config = config.get_text_config() if is_llm else tower_of(config) or config
-    if any(
-        getattr(config, name, 0)
-        for name in ("num_local_experts", "num_experts", "n_routed_experts")
-    ):
-        raise ValueError(f"{model!r} is a mixture of experts, which jobs do not describe")
 
     def first(*names: str) -> Any:
         return next(filter(None, (getattr(config, name, None) for name in names)), None)
@@ -63,7 +68,9 @@ def shape_of(config: Any, model: str, is_llm: bool) -> dict[str, Any]:
     shape = {key: first(*names) for key, names in _CONFIG_NAMES.items()}
     shape["gated"] = first("hidden_act") in ("silu", "swish") or bool(first("hidden_activation"))
     if is_llm:
-        shape["vocab"] = first("vocab_size")
+        shape |= {key: first(*names) for key, names in _LLM_NAMES.items()}
+        if shared := first("n_shared_experts"):
+            shape["shared_mlp"] = shape["shared_mlp"] or shared * shape["mlp"]
     elif isinstance(first("image_size"), int) and isinstance(first("patch_size"), int):
         shape["tokens"] = (config.image_size // config.patch_size) ** 2
     else:

@@ -64,7 +64,8 @@ class Simulation:
             "mfu": self.job.mfu(timeline.seconds),
             "scheduling_seconds": self.scheduling_seconds,
             "plan": {
-                "llm": {"dp": self.job.cluster.gpus // llm.size, "pp": llm.pp, "tp": llm.tp},
+                "llm": {"dp": self.job.cluster.gpus // llm.size, "pp": llm.pp, "tp": llm.tp}
+                | ({"ep": llm.ep} if self.job.llm.experts else {}),
                 "encoder": {n: {"pp": g.pp, "tp": g.tp} for n, g in grids.items() if n != LLM},
                 "microbatch": self.job.microbatch,
                 "microbatches": len(timeline.work.microbatches),
@@ -124,7 +125,7 @@ def _as_megatron(job: Job, system: str, timelines: int) -> tuple[Candidate, Time
         chosen = settled(job, _best(job, JobSubject(job, timelines))).plan
         job = job.with_plan(llm=chosen.llm, recompute=chosen.recompute)
     assert job.plan.llm is not None
-    job = job.with_plan(encoder=replace(job.plan.llm, dp=None, pp=1))
+    job = job.with_plan(encoder=replace(job.plan.llm, dp=None, pp=1, ep=1))
     check_space(job, space_of(job), timelines)
     subject = MegatronSubject(job, system == "megatron-balanced", timelines)
     options = ((x, schedule(subject.work(x), Request("none"))) for x in space_of(job))
@@ -146,7 +147,10 @@ def _without_encoders(work: Work) -> Work:
     return replace(
         work,
         grids={LLM: work.llm},
-        resident=tuple({"LLM gradients": held["LLM gradients"]} for held in work.resident),
+        resident=tuple(
+            {name: held.get(name, 0) for name in ("LLM gradients", "expert gradients")}
+            for held in work.resident
+        ),
         microbatches=(microbatch,) * len(work.microbatches),
         gathers=tuple(sync for sync in work.gathers if sync.part == LLM),
         reductions=tuple(sync for sync in work.reductions if sync.part == LLM),

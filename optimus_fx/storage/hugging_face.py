@@ -2,15 +2,19 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from optimus_fx.errors import CheckpointError
 from optimus_fx.ir.graphs import is_within
+from optimus_fx.storage.assembled import Assembled, concatenated
+from optimus_fx.storage.chunks import Stored
+
+_FOLLOWED = "MergeModulelist", "Concatenate", "Transpose"  # of transformers' conversions
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -31,10 +35,19 @@ def download(name: str, patterns: list[str], commit: str | None = None) -> Path:
         raise CheckpointError(f"Cannot read weights: {message}") from error
 
 
-def renamer(model: Any) -> Callable[[str], str]:
+class Renamed(NamedTuple):
+    """A file's key as the model has it. If a `converter` makes that weight, the key is one of those
+    that match its `pattern`."""
+
+    name: str
+    converter: Any = None
+    pattern: str | None = None
+
+
+def renamer(model: Any) -> Callable[[str], Renamed]:
     """Returns a map from a file's keys to the model's. Many files have older releases' names."""
     if not is_pretrained_model(model):
-        return str
+        return Renamed
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -43,18 +56,38 @@ def renamer(model: Any) -> Callable[[str], str]:
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     state = model.state_dict(keep_vars=True)
 
-    def rename(key: str) -> str:
-        name, is_converted = loading.rename_source_key(
-            key, renamings, converters, model.base_model_prefix, state
-        )
-        if is_converted and key not in state:
+    def rename(key: str, converters: list[Any]) -> tuple[str, str | None]:
+        return loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+
+    def renamed(key: str) -> Renamed:
+        name, pattern = rename(key, converters)
+        if pattern is None:
+            return Renamed(name)
+        converter = next(rule for rule in converters if rename(key, [rule])[1] is not None)
+        if all(type(step).__name__ in _FOLLOWED for step in converter.operations):
+            return Renamed(name, converter, pattern)
+        if key not in state:
             raise CheckpointError(
-                f"transformers has to split, join or reorder {key} to make {name}. Load the model "
+                f"transformers has to split or reorder {key} to make {name}. Load the model "
                 "once, and write it with save_pretrained(folder, save_original_format=False)."
             )
-        return key if is_converted else name
+        return Renamed(key)
 
-    return rename
+    return renamed
+
+
+def converted(converter: Any, parts: Mapping[Any, list[Stored]], shape: torch.Size) -> Stored:
+    """Follows a converter's steps without reading any values. `parts` are by pattern, in order."""
+    patterns = (pattern for pattern in converter.source_patterns if pattern in parts)
+    groups = [list(map(Assembled.of, parts[pattern])) for pattern in patterns]
+    for step in converter.operations:
+        if (kind := type(step).__name__) == "MergeModulelist":
+            groups = [[concatenated([x.unsqueezed(step.dim) for x in g], step.dim)] for g in groups]
+        elif kind == "Concatenate":
+            groups = [[concatenated([x for group in groups for x in group], step.dim)]]
+        elif groups[0][0].shape != shape or not getattr(step, "check_dims", False):
+            groups = [[x.transposed(step.dim0, step.dim1) for x in group] for group in groups]
+    return groups[0][0]
 
 
 def compute_buffer(model: nn.Module, name: str) -> torch.Tensor | None:

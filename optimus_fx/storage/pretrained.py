@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from torch import nn
 
 from optimus_fx.errors import CheckpointError, PlanError
 from optimus_fx.storage import hugging_face
+from optimus_fx.storage.assembled import Assembled
 from optimus_fx.storage.chunks import Chunk, Stored
 from optimus_fx.storage.folders import failing_as
 from optimus_fx.storage.pointer import is_checkpoint
@@ -53,7 +55,7 @@ class Source(NamedTuple):
 
 def find_weights(
     model: nn.Module, weights: Weights, checks_ties: bool, downloads: Mapping[str, Path]
-) -> tuple[dict[str, Pretrained], list[Source]]:
+) -> tuple[dict[str, Stored], list[Source]]:
     """Maps the model's parameter and buffer names to their values in files, which may lack some.
 
     An inner module's files outrank those of a module around it. `downloads` has the folder of each
@@ -61,7 +63,7 @@ def find_weights(
     """
     names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
     modules = dict(model.named_modules())
-    by_name: dict[str, Pretrained] = {}
+    by_name: dict[str, Stored] = {}
     sources = []
     for path, location in sorted(_by_module(weights).items(), key=lambda pair: len(pair[0])):
         if path not in modules:
@@ -72,14 +74,13 @@ def find_weights(
             listed, unused = _listed(files, state, modules[path])
         if not listed:
             raise CheckpointError(f"{location} has none of the weights of {path or 'the model'}.")
-        here: dict[str, Pretrained] = {}
-        for key, (file, stored_key, shape) in listed.items():
-            if torch.Size(shape) != state[key].shape:
+        here: dict[str, Stored] = {}
+        for key, stored in listed.items():
+            if stored.shape != state[key].shape:
                 raise CheckpointError(
-                    f"{location} holds another model: {stored_key} has shape {tuple(shape)} "
+                    f"{location} holds another model: {key} has shape {tuple(stored.shape)} "
                     f"there, and {tuple(state[key].shape)} here."
                 )
-            stored = Pretrained(file, stored_key, shape, state[key].dtype)
             first = here.setdefault(names[id(state[key])], stored)
             if checks_ties and not first.equals(stored):
                 raise CheckpointError(f"{location} holds another model: {key} is not tied there.")
@@ -90,18 +91,36 @@ def find_weights(
 
 def _listed(
     files: Sequence[Path], state: Mapping[str, torch.Tensor], module: nn.Module
-) -> tuple[dict[str, tuple[Path, str, list[int]]], frozenset[str]]:
-    """Returns each `state` tensor's file, key and shape, and the keys that `module` lacks."""
-    listed, unused, rename = {}, set(), hugging_face.renamer(module)
+) -> tuple[dict[str, Stored], frozenset[str]]:
+    """Returns where the files have each `state` tensor, and the keys that `module` lacks."""
+    listed: dict[str, Stored] = {}
+    parts: dict[str, dict[str, tuple[hugging_face.Renamed, Stored]]] = defaultdict(dict)
+    unused, rename = set(), hugging_face.renamer(module)
     for path in files:
         with safe_open(path, "pt") as file:
             for key in sorted(file.keys()):
-                if (name := rename(key)) in state or (name := key) in state:
-                    _check_not_quantised(key, file.get_slice(key).get_dtype(), state[name])
-                    listed[name] = path.absolute(), key, file.get_slice(key).get_shape()
-                else:
+                renamed = rename(key)
+                if (name := renamed.name) not in state and (name := key) not in state:
                     unused.add(key)
+                    continue
+                _check_not_quantised(key, file.get_slice(key).get_dtype(), state[name])
+                shape = file.get_slice(key).get_shape()
+                listed[name] = Pretrained(path.absolute(), key, shape, state[name].dtype)
+                if renamed.converter and name == renamed.name:
+                    parts[name][key] = renamed, listed[name]
+    for name, by_key in parts.items():
+        by_pattern = defaultdict(list)
+        for key in sorted(by_key, key=lambda key: (len(key), key)):  # expert 9 comes before 10
+            renamed, stored = by_key[key]
+            by_pattern[renamed.pattern].append(stored)
+        listed[name] = hugging_face.converted(renamed.converter, by_pattern, state[name].shape)
     return listed, frozenset(unused)
+
+
+def folders_of(stored: Stored) -> set[Path]:
+    """Returns the folders that a weight is still to be read from."""
+    parts = [part.stored for part in stored.parts] if isinstance(stored, Assembled) else [stored]
+    return {part.file.parent.resolve() for part in parts if isinstance(part, Pretrained)}
 
 
 def _check_not_quantised(key: str, kind: str, target: torch.Tensor) -> None:

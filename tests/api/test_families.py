@@ -4,7 +4,6 @@ import families
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers as hf
 from models import Block, Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import check_plan
 from torch import nn
@@ -76,18 +75,6 @@ class DenselyRouted(Routed):
         return x + share * torch.where(expert == 0, self.mlp(x), F.silu(x))
 
 
-def mixtral(experts):
-    model = llava(hf.MixtralConfig, layers=2, num_local_experts=4)
-    model.model.language_model.set_experts_implementation(experts)
-    return model
-
-
 @pytest.mark.parametrize("plan", PLANS)
 def test_routing_with_fixed_shapes_matches_eager(plan):
     check_plan(Plain(block=DenselyRouted), PLANS[plan], steps_of(plain_microbatch, 2))
-
-
-@pytest.mark.parametrize("plan", ["PP", "TP"])
-def test_grouped_experts_match_eager(plan):
-    """They are opaque where PyTorch cannot infer their shapes, as older releases in float32."""
-    check_plan(mixtral("grouped_mm"), PLANS[plan], steps_of(microbatch, 2))

@@ -125,9 +125,12 @@ def test_an_expert_that_gets_no_token_has_no_gradient(plan):
 
 
 @pytest.mark.parametrize("plan", PLANS)
-def test_mixtral_with_a_loop_over_its_experts_matches_eager(plan):
+def test_mixtral_with_a_loop_of_the_users_own_over_its_experts_matches_eager(plan):
     model = llava(hf.MixtralConfig, layers=2, num_local_experts=4)
     model.model.language_model.set_experts_implementation("eager")
+    own = type("Own", (type(model.model.language_model.layers[0].mlp.experts),), {})
+    for layer in model.model.language_model.layers:
+        layer.mlp.experts.__class__ = own
     table = check_plan(model, PLANS[plan], steps_of(FAMILIES["LLaVA"][1], 2))[0].table()
     assert "opaque" in table.lower() and "experts" in table
     assert plan != "TP" or tp_blocks(table) >= 2

@@ -145,7 +145,7 @@ def test_smolvlms_architecture_with_a_padding_image():
         (Plan(llm=Parallel(pp=2), encoder=Parallel(tp=2)), 2, r"divide the LLM's tp=1.*\[1\]"),
         (Plan(llm=Parallel(pp=5)), 5, r"Plan.llm has pp=5.*4 layers.*Use pp=4 or less"),
         (Plan(llm=Parallel(pp=4), encoder=Parallel(pp=4)), 4, r"Plan.encoder.*vision_tower.*pp=2"),
-        (Plan(llm=Parallel(tp=3)), 3, r"4 heads.*self_attn.*Use tp in \[1, 2\]"),
+        (Plan(llm=Parallel(tp=3)), 3, r"4 heads.*self_attn.*Use tp in \[1, 2, 4\]"),
         (Plan(encoder={"vision_tower": Parallel()}), 1, "Did you mean 'model.vision_tower'"),
         (Plan(encoder_modules=["model"]), 1, "holds the LLM's token embedding"),
     ],

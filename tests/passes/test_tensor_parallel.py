@@ -135,6 +135,31 @@ def test_no_rank_holds_the_whole_vocabulary(build):
     assert not any(words in sizes for sizes in matrices)
 
 
+class OnlyMlp(Block):
+    def forward(self, x):
+        return x + self.mlp(x)
+
+
+@pytest.mark.parametrize("kind", [Smoothed, ClassWeighted])
+def test_a_vocabulary_that_tp_does_not_divide_is_sharded_all_the_same(kind):
+    model = kind((), block=OnlyMlp)
+    plan, steps = Plan(llm=Parallel(tp=3)), [[plain_microbatch(seed, ())] for seed in range(2)]
+    placed = check_plan(model, plan, steps)[0]._engine.layout.parameters.values()
+    rows = [[x.shape_on(rank)[0] for rank in range(3)] for x in placed if x.shape[0] == 20]
+    assert len(rows) >= 2 and all(own == [7, 7, 6] for own in rows)
+
+
+def test_an_odd_tied_vocabulary_trains_and_predicts():
+    model = causal_lm(hf.Gemma2Config, "eager", vocab_size=71, tie_word_embeddings=True)
+    batches = [microbatch(seed, images=False, length=9 + seed) for seed in range(2)]
+    for batch in batches:
+        batch["input_ids"][0, -2:] = batch["labels"][0, -2:] = torch.tensor([70, 36])
+    plan = Plan(llm=Parallel(dp=2, tp=2), sequence_parallel=True)
+    check_plan(model, plan, [batches] * 2)
+    for (predicted,) in on_ranks(model, plan, lambda c: c.predict(batches[:1], ["logits"])):
+        torch.testing.assert_close(predicted["logits"], model(**batches[0]).logits)
+
+
 @pytest.mark.parametrize("name", ["text", "labels"])
 def test_an_id_outside_the_vocabulary_is_refused_before_the_step(name):
     def run(compiled):
@@ -154,8 +179,19 @@ def test_a_single_key_head_is_shared():
 
 
 def test_key_heads_that_do_not_divide_are_refused():
-    with pytest.raises(PlanError, match=r"Plan.llm has tp=4.*self_attn.*Use tp in \[1, 2\]"):
-        explain(causal_lm(hf.LlamaConfig), Plan(llm=Parallel(tp=4)), microbatch(0, images=False))
+    model = causal_lm(hf.LlamaConfig, num_attention_heads=6, num_key_value_heads=3, hidden_size=48)
+    with pytest.raises(PlanError, match=r"Plan.llm has tp=2.*self_attn.*Use tp in \[1, 3, 6\]"):
+        explain(model, Plan(llm=Parallel(tp=2)), microbatch(0, images=False))
+
+
+def test_more_ranks_than_key_heads_share_them():
+    """A mask makes the model repeat its heads, and without one the kernel takes them grouped."""
+    model = causal_lm(hf.Qwen3Config, num_attention_heads=8)
+    batches = [microbatch(seed, images=False, length=40, padded=not seed) for seed in range(2)]
+    batches.append(microbatch(2, images=False, length=6, padded=True))
+    placed = check_plan(model, Plan(llm=Parallel(tp=4)), [batches] * 2)[0]._engine.layout.parameters
+    sharded = {name.split(".")[-2] for name, x in placed.items() if x.shard and "attn" in name}
+    assert sharded == {"q_proj", "o_proj"}
 
 
 class NoResidual(Block):

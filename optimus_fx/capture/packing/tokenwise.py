@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import sympy
 from torch.fx import Node
 
+from optimus_fx.capture.grouped import GROUPED_MM, ROUTING
 from optimus_fx.capture.template import Template
 from optimus_fx.ir.dimensions import dimensions, tensor_arguments
 from optimus_fx.ir.graphs import (
@@ -31,7 +32,7 @@ from optimus_fx.ir.graphs import (
     symbolic_arguments,
     value,
 )
-from optimus_fx.ir.sizes import Size, is_symbolic, is_tensor, quotient
+from optimus_fx.ir.sizes import Size, is_symbolic, is_tensor, plain, quotient
 
 # For each symbol, its dimension and the product of the factors inside it in that dimension.
 Places = dict[sympy.Symbol, tuple[int, Size]]
@@ -141,6 +142,8 @@ class _Prover:
             found: list[Places] = [{} for _ in outputs]
         elif calls(node, aten.reshape.default):
             found = [self._reshaped(node)]
+        elif calls(node, GROUPED_MM, *ROUTING):
+            found = self._through_experts(node, outputs)
         else:
             found = self._by_labels(node)
         if node.op == "placeholder" or is_fill or calls(node, aten.expand.default):
@@ -192,6 +195,18 @@ class _Prover:
             for places, labels in zip(found, dims.outputs, strict=True):
                 places[axis] = labels.index(label), inner
         return found
+
+    def _through_experts(self, node: Node, outputs: list[Any]) -> list[Places]:
+        """The experts' rows are sorted, but each belongs to one token and goes back to it."""
+        first, *others = (arg for arg in node.all_input_nodes if self._places[arg])
+
+        def like_first(rows: Size) -> Places:
+            ratio, places = sympy.cancel(rows / shape(first)[0]), self._places[first].items()
+            return {axis: (0, plain(inner * ratio)) for axis, (_, inner) in places}
+
+        if any(self._places[arg] != like_first(shape(arg)[0]) for arg in (first, *others)):
+            raise self._mixes(node)
+        return [like_first(x.shape[0]) if self._in(x.shape[0]) else {} for x in outputs]
 
     def _attend(self, node: Node) -> list[Places]:
         *samples, tokens = self._axes

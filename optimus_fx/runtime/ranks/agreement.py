@@ -3,7 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ class Report:
 
     trainable: bytes
     training: bytes
-    counts: list[tuple[Count, ...]]  # of each microbatch
+    counts: list[tuple[Count, ...]]  # of each microbatch that is no padding
     single_only: str | None
     must_not_cut: bool  # a dict was cut, but that changes the loss
     gradients: bytes
@@ -48,6 +48,7 @@ class Report:
     has_stale_features: bool
     is_profiled: bool
     milliseconds: int | None  # of its microbatches, if they may move to other replicas
+    signatures: tuple[int, ...]  # of its microbatches' exchanges, if replicas share experts
 
 
 class Agreement(NamedTuple):
@@ -64,6 +65,7 @@ class Agreement(NamedTuple):
     is_compiled: bool
     is_profiled: bool
     is_uneven: bool  # whether moving microbatches between replicas may pay
+    needs_padding: bool = False  # before the replicas make the same exchanges
 
 
 _FLAGS = 10  # how many of a poll's numbers come before the counts
@@ -76,10 +78,10 @@ _MUST_AGREE = {
 
 def begin_step(
     world: World, cut: Callable[[], list[Microbatch]], changes: Mapping[str, int]
-) -> tuple[list[Microbatch], bool]:
-    """Collective. Returns the microbatches, and whether they are only borrowed: a replica with no
-    data must still gather weights and reduce gradients in step with the others. `changes` counts
-    the writes to each parameter since the last step."""
+) -> list[Microbatch]:
+    """Collective. Returns the microbatches. A replica with no data borrows one as padding, since it
+    must still gather weights and reduce gradients in step with the others. `changes` counts the
+    writes to each parameter since the last step."""
     microbatches: list[Microbatch] = []
 
     def describe() -> tuple[int, int]:
@@ -96,13 +98,13 @@ def begin_step(
             "holds only a piece of it. Make every change, and step the optimizer, on every rank."
         )
     if all(sizes):
-        return microbatches, False
+        return microbatches
     if not any(sizes):
         raise BatchError("The batch is an empty list on every rank. Pass at least one microbatch.")
     lender = sizes.index(max(sizes))
     offered = microbatches[0].portable() if world.rank == lender else None
     lent = world.exchange(offered, world.everyone)
-    return (microbatches, False) if microbatches else ([Microbatch.of(lent[lender])], True)
+    return microbatches or [replace(Microbatch.of(lent[lender]), is_padding=True)]
 
 
 def by_poll(
@@ -116,7 +118,7 @@ def by_poll(
                 names = {tuple(count.name for count in counts) for counts in report.counts}
                 given = {x for counts in report.counts for x in counts if x.use == "given"}
                 flags = report.trainable, report.training, report.gradients, report.loss_dtype
-                outputs = report.metrics, report.unpooled, report.predicted
+                outputs = report.metrics, report.unpooled, report.predicted, report.signatures
                 same = repr((sorted(names), sorted(given), changes, flags, outputs)).encode()
                 numbers = [0, not report.is_compiled, report.is_profiled, report.may_reach_more]
                 numbers += divmod(report.seed if world.rank == 0 else 0, 2**32)
@@ -166,6 +168,7 @@ def of_reports(reports: Sequence[Report], replica: tuple[int, ...]) -> Agreement
         is_profiled=any(report.is_profiled for report in reports),
         is_uneven=None not in loads
         and is_uneven(len(loads), sum(loads), sum(x**2 for x in loads), len(counts)),
+        needs_padding=len({report.signatures for report in reports}) > 1,
     )
 
 

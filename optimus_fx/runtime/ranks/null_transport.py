@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 
 from optimus_fx.passes.communication import Pending, Ranks
+from optimus_fx.runtime.ranks.experts import ExpertExchanges
 
 
-class NullTransport:
+class NullTransport(ExpertExchanges):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -25,6 +26,16 @@ class NullTransport:
 
     def scatter_sum(self, stacked: torch.Tensor, ranks: Ranks) -> Pending:
         return lambda: stacked[0]
+
+    def swap_rows(
+        self,
+        rows: torch.Tensor,
+        sends: list[int],
+        out: torch.Tensor,
+        receives: list[int],
+        ranks: Ranks,
+    ) -> Pending:
+        return lambda: out.copy_(rows)
 
     def send(self, tensor: torch.Tensor, to: int, channel: str) -> Pending:
         return lambda: tensor

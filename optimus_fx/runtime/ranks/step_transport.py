@@ -15,7 +15,7 @@ import torch
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.errors import RankError
 from optimus_fx.ir.program import Task
-from optimus_fx.passes.communication import Pending, Ranks
+from optimus_fx.passes.communication import Pending, Route
 from optimus_fx.passes.interleave import node_name
 from optimus_fx.runtime.ranks.world import World
 
@@ -34,23 +34,18 @@ class _WaitNode(NamedTuple):
 
 
 class StepTransport:
-    def __init__(self, world: World, step: CompiledStep, is_idle: bool) -> None:
-        self._world, self._step, self._is_idle = world, step, is_idle
+    def __init__(self, world: World, step: CompiledStep) -> None:
+        self._world, self._step = world, step
         self._starts = step.starts(world.rank)
         self._started = 0
         self._open: dict[int, Pending] = {}
+        self._routes: dict[int, Route] = {}  # the other ranks keep to these, so a drain must too
         self._repeats: list[int] | None = None  # while draining, the starts that were already made
 
     def __getattr__(self, name: str) -> Callable[..., Pending]:
         """Wraps the world's `Transport` method of this name in `_start`."""
         vars(self)[name] = functools.partial(self._start, getattr(self._world, name))
         return vars(self)[name]
-
-    def reduce_scatter(self, flat: torch.Tensor, ranks: Ranks) -> Pending:
-        """A replica with no data of its own adds nothing to the gradients."""
-        return self._start(
-            self._world.reduce_scatter, flat.zero_() if self._is_idle else flat, ranks
-        )
 
     def run(self, step: Callable[[], Any], drain: Callable[[], object]) -> Any:
         """Collective. Returns `step()`. If that raises on any rank, all ranks raise."""
@@ -100,10 +95,12 @@ class StepTransport:
 
     def _wait(self, index: int) -> Any:
         if (pending := self._open.pop(index, None)) is None:
-            return None  # it ended before the failure
+            return self._routes.get(index)  # it ended before the failure
         world, (task, ranks) = self._world, self._starts[index]
         with world.watchdog.waiting(ranks, _WaitNode(task)):
             result = pending()
+        if type(result) is Route:
+            self._routes[index] = result
         if world.device.type == "cuda":
             event = torch.cuda.current_stream().record_event()
             world.watchdog.wait_on_device(ranks, _WaitNode(task), event)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from optimus_fx.passes.communication import Pending, Ranks
 from optimus_fx.runtime.ranks.exchanges import Exchanges
+from optimus_fx.runtime.ranks.experts import ExpertExchanges
 
 Tensor = torch.Tensor
 Route = tuple[int, int, str]  # sender, receiver and channel
@@ -24,7 +25,7 @@ _REDUCE_SCATTER = (
 )
 
 
-class World(Exchanges):
+class World(Exchanges, ExpertExchanges):
     """A `Transport`, and the exchanges by which its ranks agree."""
 
     def __init__(self, rank: int, size: int, device: torch.device, store: dist.Store) -> None:
@@ -34,11 +35,15 @@ class World(Exchanges):
         self._connected: set[Route] = set()
 
     def connect_groups(self, purpose: str, groups: Iterable[Ranks]) -> None:
-        """Collective. Creates "tensor" or "data" groups. NCCL connects an algorithm at its first
-        use, which blocks and takes memory, so each collective of a step is run now."""
+        """Collective. Creates "tensor", "expert" or "data" groups. NCCL connects an algorithm at
+        its first use, which blocks and takes memory, so each collective of a step runs now."""
         for ranks in self.make_groups(purpose, groups):
             for nbytes in _WARM_UP_BYTES if self.is_nccl else ():
                 rows = torch.zeros(len(ranks), -(-nbytes // 4 // len(ranks)), device=self.device)
+                if purpose == "expert":
+                    ones = [1] * len(ranks)
+                    self.swap_rows(rows, ones, torch.empty_like(rows), ones, ranks)()
+                    continue
                 if purpose == "tensor":
                     self.all_reduce(rows, ranks)()
                 self._gather(rows, rows[ranks.index(self.rank)], purpose, ranks)()
@@ -86,6 +91,13 @@ class World(Exchanges):
             dist.all_to_all_single(received, sent, list(lengths), list(map(len, parcels)), group)
         return list(received.split(list(lengths)))
 
+    def swap_rows(
+        self, rows: Tensor, sends: list[int], out: Tensor, receives: list[int], ranks: Ranks
+    ) -> Pending:
+        group = self._groups["expert", ranks]
+        work = dist.all_to_all_single(out, rows, receives, sends, group, async_op=True)
+        return _pending(work, out, rows)
+
     def all_reduce(self, tensor: Tensor, ranks: Ranks) -> Pending:
         group = self._groups["tensor", ranks]
         return _pending(dist.all_reduce(tensor, group=group, async_op=True), tensor)
@@ -97,7 +109,13 @@ class World(Exchanges):
         return self._scatter_sum(stacked, self._groups["tensor", ranks])
 
     def all_gather(self, flat: Tensor, ranks: Ranks) -> Pending:
-        return self._gather(flat, flat.chunk(len(ranks))[ranks.index(self.rank)], "data", ranks)
+        pieces = flat.chunk(len(ranks))
+        if self.is_nccl:
+            return self._gather(flat, pieces[ranks.index(self.rank)], "data", ranks)
+        # gloo's own all-gather fills a new buffer of the whole size, and then copies that.
+        group, pairs = self._groups["data", ranks], zip(pieces, ranks, strict=True)
+        waits = [_pending(dist.broadcast(*pair, group, async_op=True), flat) for pair in pairs]
+        return lambda: [wait() for wait in waits][0]  # noqa: RUF015
 
     def _gather(self, whole: Tensor, piece: Tensor, purpose: str, ranks: Ranks) -> Pending:
         gather, group = getattr(dist, _ALL_GATHER), self._groups[purpose, ranks]

@@ -23,7 +23,7 @@ _RUNS = 5
 
 def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
     """Collective. Returns the same links on every rank: the median of what the ranks measured."""
-    tp, links = layout.llm.tp, assumed
+    tp, links = layout.llm.tp, replace(assumed, expert=None)
     if world.size > 1:
         share = (world.size - 1) / world.size
         reduce = functools.partial(world.reduce_scatter, ranks=world.everyone)

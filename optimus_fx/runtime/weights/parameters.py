@@ -71,9 +71,9 @@ class ParameterStore:
     def adopt(self, layout: Layout) -> None:
         """Shards the parameters that `layout` places for the first time."""
         self.update_synced(layout)
-        aliases = Aliases()
+        aliases, rank = Aliases(), self._world.rank
         for index, bucket in enumerate(layout.buckets):
-            if bucket.names[0] not in self._places and self._world.rank in layout.holders(bucket):
+            if bucket.names[0] not in self._places and rank in layout.holders(bucket, rank):
                 self._allocate(index, bucket, layout)
                 for name in bucket.names:
                     self._place(name, aliases)
@@ -93,8 +93,11 @@ class ParameterStore:
                 become(self.parameters[name], stored.whole(self.parameters[name].dtype))
 
     def _allocate(self, index: int, bucket: Bucket, layout: Layout) -> None:
-        holders, first = layout.holders(bucket), self.parameters[bucket.names[0]]
-        sizes = [math.prod(layout.parameters[name].local_shape) for name in bucket.names]
+        holders, first = layout.holders(bucket, self._world.rank), self.parameters[bucket.names[0]]
+        ranks = bucket.tp_rank, layout.ep_rank(self._world.rank) % bucket.ep
+        sizes = [
+            math.prod(layout.parameters[name].shape_on(bucket.tp_rank)) for name in bucket.names
+        ]
         total = sum(_round_up(size, _ALIGNMENT) for size in sizes)
         piece = _round_up(total, len(holders) * _ALIGNMENT) // len(holders)
         start = piece * holders.index(self._world.rank)
@@ -108,7 +111,7 @@ class ParameterStore:
             edges = (min(max(edge - offset, 0), size) for edge in (start, start + piece))
             owned = range(*edges) if len(holders) > 1 else None
             placement, at = layout.parameters[name], max(offset - start, 0)
-            self._slots[name] = Slot(index, offset, placement, bucket.tp_rank, owned, at)
+            self._slots[name] = Slot(index, offset, placement, *ranks, owned, at)
             self.weights[name] = self._shards[name] = self._slots[name].shard_in(flat)
             offset += _round_up(size, _ALIGNMENT)
 

@@ -1,5 +1,6 @@
 """Where a rank's part of a parameter lies: in its bucket, and in the whole parameter."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ Tensor = torch.Tensor
 
 @dataclass(frozen=True)
 class Slot:
-    """A parameter's tensor-parallel shard, at `offset` in a bucket that this rank holds.
+    """A parameter's shard under TP and EP, at `offset` in a bucket that this rank holds.
 
     `owned` are the shard's flat elements that this rank optimizes; None means all, in shape. They
     are at `piece_offset` in the rank's piece of the bucket.
@@ -24,15 +25,20 @@ class Slot:
     offset: int
     placement: Placement
     tp_rank: int
+    ep_rank: int
     owned: range | None
     piece_offset: int
 
+    @functools.cached_property
+    def shape(self) -> list[int]:
+        return self.placement.shape_on(self.tp_rank)
+
     @property
     def piece_shape(self) -> list[int]:
-        return self.placement.local_shape if self.owned is None else [len(self.owned)]
+        return self.shape if self.owned is None else [len(self.owned)]
 
     def shard_in(self, flat: Tensor) -> Tensor:
-        return _view(flat, self.offset, self.placement.local_shape)
+        return _view(flat, self.offset, self.shape)
 
     def piece_in(self, piece_of_bucket: Tensor) -> Tensor:
         return _view(piece_of_bucket, self.piece_offset, self.piece_shape)
@@ -43,10 +49,13 @@ class Slot:
     def chunks_of_piece(self, piece: Tensor) -> list[Chunk]:
         if self.owned is None:
             return self.chunks_of_shard(piece)
-        sizes = self.placement.local_shape
+        sizes = self.shape
         return list(self._in_whole(chunks_of_run(piece, self.owned.start, sizes)))
 
     def _in_whole(self, local: Iterable[Chunk]) -> Iterator[Chunk]:
+        if self.ep_rank:
+            first = self.ep_rank * self.shape[0]
+            local = (Chunk((first + at[0], *at[1:]), values) for at, values in local)
         if (shard := self.placement.shard) is None:
             yield from local
             return
