@@ -73,7 +73,10 @@ def _distributed(build: Callable[[], hf.PreTrainedModel], **degrees: object) -> 
     hf.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         folder, whole = ranks.gather(folder)[0], build()
-        whole.save_pretrained(folder)
+        # Its EP reads Qwen3-VL's experts only as the hub's files have them, which is transposed.
+        items = whole.state_dict().items()
+        state = {name: x.mT.contiguous() if ".experts." in name else x for name, x in items}
+        whole.save_pretrained(folder, state_dict=state, save_original_format=False)
         ranks.barrier()
         config = DistributedConfig(**degrees)
         model = type(whole).from_pretrained(folder, distributed_config=config).train()

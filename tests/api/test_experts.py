@@ -7,7 +7,6 @@ import peft
 import pytest
 import torch
 import transformers as hf
-import varied
 from mixtures import MIXTURES, mixtral, qwen3_vl_moe
 from models import llava, microbatch, steps_of
 from parity import (
