@@ -131,6 +131,16 @@ def _speed_ups(runs: dict[str, Simulation]) -> Iterator[str]:
         yield ", ".join(f"{slow / runs[fill].timeline.seconds:.2f}x" for fill in ("fine", "full"))
 
 
+def experts() -> str:
+    rows = []
+    for name in ("qwen3-vl-30b-a3b", "qwen3-vl-235b-a22b"):
+        job = example(name)
+        none, full = (simulate(job.with_plan(fill=fill)).figures() for fill in ("none", "full"))
+        seconds = none["step_seconds"], full["step_seconds"], full["lower_bound_seconds"]
+        rows.append((name, *seconds, seconds[0] / seconds[1], f"{full['mfu']:.1%}"))
+    return tabulate(rows, ("job", "none, s", "full, s", "bound, s", "gain", "MFU"), floatfmt=".2f")
+
+
 def korthikanti_runs() -> Iterator[tuple[str, float, float]]:
     """Each run's name, published seconds and simulated seconds."""
     for name, run in PUBLISHED["korthikanti"].items():
@@ -179,6 +189,7 @@ SECTIONS = {
     "weak": weak_scaling,
     "two-encoders": two_encoders,
     "memory": encoder_memory,
+    "experts": experts,
     "korthikanti": korthikanti,
 }
 

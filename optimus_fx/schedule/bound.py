@@ -25,7 +25,17 @@ def lower_bound(passes: StagePasses) -> float:
     for transfer in (*passes.gathers, *passes.reductions):
         data_link.update(dict.fromkeys(transfer.pp_ranks, transfer.seconds))
     busiest = _busiest_rank(work, first_starts) + _last_reduction(work)
-    return max(longest_chain, busiest, *data_link.values()) + work.update_seconds
+    links = *data_link.values(), *_collective_seconds(work).values()
+    return max(longest_chain, busiest, *links) + work.update_seconds
+
+
+def _collective_seconds(work: Work) -> dict[int, float]:
+    """Sums the LLM's collectives of TP and EP, which each pipeline rank runs one at a time."""
+    counts, seconds = Counter(map(id, work.microbatches)), defaultdict[int, float](float)
+    for key, operations in work.distinct().items():
+        for op in (op for op in operations if op.is_collective and op.part == LLM):
+            seconds[op.stage % work.llm.pp] += counts[key] * op.seconds
+    return seconds
 
 
 def _last_reduction(work: Work) -> float:

@@ -12,6 +12,7 @@ import decoders
 import torch
 import torch.nn.functional as F
 import varied
+from mixtures import mixtral
 from models import Block, Plain, llava, microbatch, plain_microbatch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -204,6 +205,13 @@ def packed_layers_take_no_mask_and_a_wide_head_runs_in_chunks(shim):
     names = [kernel_name(node) for node in compiled.nodes]
     assert "ranged_attention_backward" in names and not attention_of(compiled)
     assert names.count("nll_loss_backward") == 4
+
+
+@case
+def experts_take_cudas_grouped_kernel(shim):
+    with pretending(shim, "h100"):
+        compiled = checked(mixtral(), [varied.llava_microbatch(0)], tp=2)
+    assert {"grouped_mm", "add_grouped_outer_"} <= set(map(kernel_name, compiled.nodes))
 
 
 class Biased(Block):

@@ -13,6 +13,7 @@ from optimus_fx.ir.graphs import (
 )
 from optimus_fx.ir.sizes import evaluate, resized
 from optimus_fx.passes.conversions import TP_RANK
+from optimus_fx.passes.experts import LOADS
 from optimus_fx.passes.segment import SEED, SIZES, reseed
 from optimus_fx.torch_private import (
     FakeTensorMode,
@@ -110,6 +111,8 @@ def run_checked(body, sizes, constants, device):
             return sizes
         if node.op == "placeholder" and source(node) in (SEED, TP_RANK):
             return 1
+        if node.op == "placeholder" and source(node) == LOADS:
+            return []
         if is_source(node, "constant"):
             return mode.from_tensor(constants[source(node).name])
         with outside_tracing():

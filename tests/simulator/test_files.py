@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
+from mixtures import qwen3_5_moe
 
 from optimus_fx import OptimusError, Parallel, Plan, PlanError
 from optimus_fx.simulator.job_file import read_job
@@ -167,9 +168,22 @@ def test_shapes_come_from_a_hugging_face_folder(read, tmp_path):
 
 def test_the_examples_read():
     jobs = {path.stem: read_job(path) for path in EXAMPLES.glob("*.toml")}
-    assert len(jobs) == 11
+    assert len(jobs) == 13
     assert jobs["strong-3072"].llm.layer_parameters * 96 == pytest.approx(175e9, rel=0.01)
     assert jobs["weak-64"].llm.layer_parameters * 80 == pytest.approx(70e9, rel=0.03)
+    assert jobs["qwen3-vl-235b-a22b"].llm.layer_parameters * 94 == pytest.approx(21e9, rel=0.02)
+
+
+def test_experts_come_from_a_hugging_face_folder(read, tmp_path):
+    (model := qwen3_5_moe()).config.save_pretrained(tmp_path / "mixture")
+    text = '[cluster]\ngpu = "a100-80gb"\ngpus = 8\n[batch]\nglobal = 8\n[llm]\nmodel = "mixture"\n'
+    llm, mlp = read(text).llm, model.model.language_model.layers[0].mlp
+    assert (llm.experts, llm.hidden, llm.mlp) == mlp.experts.down_proj.shape
+    assert (llm.experts_per_token, llm.shared_mlp, llm.head_dim) == (2, 16, 8)
+    with pytest.raises(OptimusError, match="experts_per_token must be given, from 1 to 4"):
+        read(text + "experts_per_token = 5")
+    with pytest.raises(OptimusError, match=r"has 4 experts. Use ep in \[1, 2, 4\]"):
+        simulate(read(text + "[plan]\nllm = { ep = 8 }"))
 
 
 parallels = st.builds(Parallel, st.none() | st.integers(1, 9), st.integers(1, 9), st.integers(1, 9))

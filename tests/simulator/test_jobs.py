@@ -313,3 +313,16 @@ def test_a_job_that_cannot_run_is_refused_before_it_is_traced(
     job = replace(SMALL, **changes)
     with pytest.raises(PlanError, match=message):
         plan_job(job, ["llm"], 1, False) if system == "plan" else simulate(job, system)
+
+
+def test_a_mixtures_experts_are_divided_and_filling_hides_their_exchanges():
+    job = example("qwen3-vl-30b-a3b")
+    job = replace(job, llm=replace(job.llm, layers=12), batch=64).with_plan(chunks=2)
+    none, full = (simulate(job.with_plan(fill=fill)) for fill in ("none", "full"))
+    verify(project(full.timeline))
+    assert full.figures()["lower_bound_seconds"] <= full.timeline.seconds
+    assert full.timeline.seconds < none.timeline.seconds / 1.15
+    held = sum(rank["expert weights"] for rank in full.timeline.work.resident)
+    assert held == 12 * (128 // 4) * 3 * 2048 * 768 * 2
+    open_job = replace(job, cluster=replace(job.cluster, gpus=8), batch=16)
+    assert plan_job(open_job, (), 1, False).finalists[0].candidate.llm.ep > 1
