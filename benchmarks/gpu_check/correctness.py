@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import families
+import mixtures
 import models
 import torch
 from kernel_cases import CASES
@@ -28,6 +29,8 @@ MODELS = {
     "padded LLaVA": (models.llava, lambda seed: models.microbatch(seed, padded=True)),
     "Qwen2.5-VL": (families.qwen_vl, families.qwen_vl_microbatch),
     "Qwen2-Audio": (families.qwen_audio, families.qwen_audio_microbatch),
+    # Every token takes every expert, so that rounding cannot change a choice.
+    "Mixtral": (lambda: mixtures.mixtral(num_experts_per_tok=4), models.microbatch),
 }
 _MOST_CONFIGS = 3
 _MOST_WORKERS = 12

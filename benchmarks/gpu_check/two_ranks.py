@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from faults import BeforeProducts
+from mixtures import mixtral
 from models import llava, microbatch, steps_of
 from parity import train_compiled, train_eager
 
@@ -25,6 +26,7 @@ PLANS = [
     Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2), kernels="triton"),
     Plan(llm=Parallel(pp=2), chunks=2, kernels="triton"),
     Plan(llm=Parallel(pp=2), schedule="zero-bubble", recompute="full"),
+    Plan(llm=Parallel(ep=2)),
 ]
 
 
@@ -53,9 +55,10 @@ def check_a_long_run(rank: int, steps: list, checkpoint: Path) -> None:
 
 def check_training(profile: Path, device: torch.device) -> None:
     world, steps = join(), steps_of(microbatch, 4)
-    history, weights = train_eager(llava(), steps)
     for plan in PLANS if device.type == "cuda" else PLANS[:1]:
-        actual = train_compiled(optimus_fx.compile(llava(), plan), steps)
+        build = mixtral if plan.llm.ep > 1 else llava
+        history, weights = train_eager(build(), steps)
+        actual = train_compiled(optimus_fx.compile(build(), plan), steps)
         torch.testing.assert_close(actual[0], history, rtol=1e-4, atol=0, check_device=False)
         if world.rank == 0:
             torch.testing.assert_close(actual[1], dict(weights), rtol=1e-3, atol=2e-5)

@@ -2,18 +2,27 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from models import Block, Plain, llava, plain_microbatch, steps_of
-from parity import assert_same_training, check_plan, on_ranks, train_compiled, train_eager
+from parity import (
+    assert_as_accurate,
+    assert_same_training,
+    check_plan,
+    on_ranks,
+    train_compiled,
+    train_eager,
+)
 from torch import nn
 from varied import FAMILIES
 
 import optimus_fx
 from optimus_fx import Parallel, Plan
+from optimus_fx.runtime.weights.standins import whole
 
 PLANS = {
     "DP": Plan(llm=Parallel(dp=2)),
@@ -122,6 +131,41 @@ def test_an_expert_that_gets_no_token_has_no_gradient(plan):
 
     # A rank may also lack the gradient of a parameter that another rank optimizes.
     assert set.intersection(*on_ranks(model, PLANS[plan], without_gradient)) == unused
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_loop_over_experts_in_bfloat16_is_as_accurate_as_eager(plan):
+    """The routing is given by position, so that rounding cannot change a choice."""
+
+    class ByPosition(Experts):
+        def forward(self, x):
+            chosen = (torch.arange(x.shape[-2]) % 3).expand(x.shape[:-1])
+            shares, result = self.router(x).softmax(-1), torch.zeros_like(x)
+            for index in (chosen + 0 * shares.argmax(-1)).unique().tolist():
+                where = torch.where(chosen == index)
+                output = self.experts[index](x[where]) * shares[..., index][where][:, None]
+                result = result.index_put(where, output.to(x.dtype), accumulate=True)
+            return result
+
+    model, batches = holding(ByPosition), [plain_microbatch(0), plain_microbatch(0)]
+
+    def gradients(owner):
+        named = ((name, x.grad) for name, x in owner.named_parameters() if x.grad is not None)
+        return {name: whole(x).flatten().float() for name, x in named}
+
+    def eager(dtype):
+        copied = copy.deepcopy(model).to(dtype)
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            loss = copied(**batches[0])
+        loss.backward()
+        return gradients(copied)
+
+    def run(compiled):
+        compiled.step(batches[compiled.dp_rank :: compiled.dp_size])
+        return gradients(compiled)
+
+    actual = on_ranks(model, replace(PLANS[plan], dtype=torch.bfloat16), run)[0]
+    assert_as_accurate(actual, eager(torch.bfloat16), eager(torch.float32))
 
 
 @pytest.mark.parametrize("plan", PLANS)

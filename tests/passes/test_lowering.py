@@ -60,7 +60,7 @@ def test_a_familys_encoder_is_wholly_lowered_and_matches_eager(family, all_token
     assert not (HEAVY | LIGHT) & set(kernels(compiled))
     assert not any(name.startswith("triton") for name in kernels(compiled, of_llm=True))
     masks = [node.args[3] for node in calls_of(compiled, "attention")]
-    assert len(masks) == 2 and all(masks) == (family == "SmolVLM")  # it reads its padded patches
+    assert len(masks) == 2 and all(masks) == (family in ("SmolVLM", "Qwen2-Audio"))
 
 
 def test_llavas_kernels_are_fused(all_tokens):

@@ -30,6 +30,7 @@ _LEAST_GAIN = 0.03
 _LEAST_DRIFT = 0.1  # of the costs since the last search, to search again
 _UNEXPLAINED = 1.15  # a step this far from what its kernels explain puts the links in doubt
 _LINK_CHANGE = 1.5
+_MEASURED = "tensor", "pipeline", "data"  # EP's exchanges take the data link
 
 
 class TimedStep(NamedTuple):
@@ -114,7 +115,8 @@ def _corrected(step: CompiledStep, correction: Correction, links: Links) -> Work
     slower = _slower(links, work.links)
 
     def rescaled(operation: Operation, signature: int) -> Operation:
-        factor = slower["tensor"] if operation.is_collective else correction[signature]
+        link = "data" if operation.is_exchange else "tensor"
+        factor = slower[link] if operation.is_collective else correction[signature]
         return replace(operation, seconds=operation.seconds * factor)
 
     scaled: dict[int, tuple[Operation, ...]] = {}
@@ -133,7 +135,7 @@ def _corrected(step: CompiledStep, correction: Correction, links: Links) -> Work
 
 def _slower(new: Links, old: Links) -> Mapping[str, float]:
     """Returns, by kind of link, how many times as long a byte takes on `new` as on `old`."""
-    return {name: link.bandwidth / getattr(new, name).bandwidth for name, link in vars(old).items()}
+    return {name: getattr(old, name).bandwidth / getattr(new, name).bandwidth for name in _MEASURED}
 
 
 def _is_within(ratio: float, factor: float) -> bool:
