@@ -282,7 +282,7 @@ class _Step:
             host.is_stateful |= bool(counters)
             host._set_by_forward |= changes.keys()
             host._verified.setdefault(record.structure, None)
-        if host.is_stateful and not self._is_dry:
+        if host.is_stateful and not (self._is_dry or microbatch.is_padding):
             self._attributes = SavedAttributes(self._watched)
         self._restore()
         return record

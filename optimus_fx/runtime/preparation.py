@@ -175,7 +175,9 @@ class Preparation:
         agreement.check_starts(starts, len(replica))
         if any(start.unknown for start in starts):
             unknown = sorted(set().union(*(starts[rank].unknown for rank in replica)))
-            world.agree(lambda: self._shares.trace(unknown, [starts[r].seed for r in replica]))
+            seeds = [starts[rank].seed for rank in replica]
+            # A replica that added no padding has its records, and must not count them again.
+            world.agree(lambda: None if self.records else self._shares.trace(unknown, seeds))
         self.records = self.records or self._shares.gathered()
         reports = world.agree(self._report)
         if any(report.must_not_cut for report in reports):

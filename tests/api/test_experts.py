@@ -160,12 +160,34 @@ def test_evaluate_and_predict_leave_out_the_padding():
         torch.testing.assert_close(actual, (loss, [{"logits": x.logits} for x in outputs[rank::2]]))
 
 
-@pytest.mark.parametrize("failing_call", [6])
-def test_a_failure_between_a_dispatch_and_its_combine_ends_on_every_rank(failing_call, monkeypatch):
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixture, self.calls = mixtral(), 0
+
+    def forward(self, **batch):
+        self.calls += 1
+        return self.mixture(**batch).loss
+
+
+@pytest.mark.parametrize("llm", [Parallel(dp=2), Parallel(tp=2, ep=2)], ids=["DP", "EP and TP"])
+def test_padding_adds_to_no_counter_and_to_no_profiles_tokens(llm):
+    def run(compiled):
+        for counts in (3, 1), (2, 0):
+            compiled.step([microbatch(0)] * counts[compiled.dp_rank], profile=True)
+        tokens = compiled.profile.tokens_per_second * compiled.profile.step_seconds
+        return compiled._engine.model.calls, round(tokens)
+
+    tokens = 2 * microbatch(0)["input_ids"].numel()
+    expected = [(5, tokens)] * llm.tp + [(1, tokens)] * llm.tp
+    assert on_ranks(Counting(), Plan(llm=llm, encoder=Parallel()), run) == expected
+
+
+def test_a_failure_between_a_dispatch_and_its_combine_ends_on_every_rank(monkeypatch):
     steps, calls = steps_of(microbatch, 4), itertools.count(1)
 
     def by_expert(rows, order):
-        if next(calls) == failing_call:
+        if next(calls) == 6:
             raise MemoryError("too many tokens")
         return rows[order]
 

@@ -22,6 +22,7 @@ from optimus_fx import Parallel, Plan
 from optimus_fx.capture import ranged
 from optimus_fx.capture.batch import split
 from optimus_fx.ir.graphs import shape
+from optimus_fx.runtime.records import Mode
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
 
@@ -52,7 +53,7 @@ def run(model, *batches):
     for batch in batches:
         assert_step_matches(compiled, eager, batch, **EXACT)
     engine = compiled._engine
-    prepared = engine.prepare(lambda: split([batch], 1), True)
+    prepared = engine.prepare(lambda: split([batch], 1), Mode(backward=True))
     with Products() as products:
         engine.dry_run(prepared)
     return compiled.table(), products

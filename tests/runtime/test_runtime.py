@@ -25,6 +25,7 @@ from optimus_fx import (
     RankError,
 )
 from optimus_fx.capture.batch import split
+from optimus_fx.runtime.records import Mode
 
 STEPS = steps_of(plain_microbatch, 4)
 
@@ -146,7 +147,8 @@ def test_dropout_masks_differ_between_steps_and_microbatches_but_not_in_evaluate
 def test_a_dry_run_changes_nothing():
     def run(compiled):
         engine = compiled._engine
-        engine.dry_run(engine.prepare(lambda: split(STEPS[0][compiled.dp_rank :: 2], 1), True))
+        own = STEPS[0][compiled.dp_rank :: 2]
+        engine.dry_run(engine.prepare(lambda: split(own, 1), Mode(backward=True)))
         return train_compiled(compiled, STEPS)
 
     actual = on_ranks(Plain(), Plan(llm=Parallel(2, 2, 2)), run)[0]

@@ -1,6 +1,7 @@
 """Gathers what the ranks measured in one step."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -54,8 +55,9 @@ def gather_measurements(
     step, size = prepared.step, prepared.step.layout.llm.size
     replica = tuple(range(world.rank // size * size, (world.rank // size + 1) * size))
     totals = totals_of(step, world.rank, times)
-    by_microbatch = map(functools.cache(_tokens_and_flops), step.microbatches)
-    amount = [sum(column) for column in zip(*by_microbatch, strict=True)]
+    real = itertools.compress(step.microbatches, (not x for x in prepared.is_padding))
+    by_microbatch = map(functools.cache(_tokens_and_flops), real)
+    amount = [sum(column) for column in zip((0, 0), *by_microbatch, strict=True)]
     peak, basis = world.agree(lambda: _peak(world.device, _compute_type(step)))[world.rank]
     report = RankTimes(totals, prepared.waited), times[-1], amount, peak
     ranks, ends, amounts, peaks = zip(*world.exchange(report, world.everyone), strict=True)
