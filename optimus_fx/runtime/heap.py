@@ -6,7 +6,7 @@ the allocator changes, and other tensors may use the memory between steps. mallo
 tensor there if it finds room.
 """
 
-import torch
+import numpy as np
 
 _BLOCK = 96 << 10  # bytes; glibc maps a block of 128 KiB on its own, outside the heap
 _MARGIN = 1.25  # for gaps between tensors, and for the next step's being larger
@@ -16,7 +16,7 @@ _SETTLING_STEPS = 3  # in which lasting tensors, such as the optimizer's state, 
 
 class Heap:
     def __init__(self) -> None:
-        self._nbytes, self._last_block = _LEAST, torch.empty(0)
+        self._nbytes, self._last_block = _LEAST, np.empty(0, np.uint8)
         self._steps = 0
 
     def keep(self, nbytes: int) -> None:
@@ -24,6 +24,6 @@ class Heap:
         nbytes, self._steps = min(nbytes, _MOST), self._steps + 1
         if nbytes > self._nbytes or (nbytes > _LEAST and self._steps <= _SETTLING_STEPS):
             self._nbytes = max(self._nbytes, int(_MARGIN * nbytes))
-            count = self._nbytes // _BLOCK
-            blocks = [torch.empty(_BLOCK, dtype=torch.uint8, device="cpu") for _ in range(count)]
-            self._last_block = max(blocks, key=torch.Tensor.data_ptr)
+            # They are never written to, so they should not show as tensors in a memory profile.
+            blocks = [np.empty(_BLOCK, np.uint8) for _ in range(self._nbytes // _BLOCK)]
+            self._last_block = max(blocks, key=lambda block: block.ctypes.data)

@@ -97,7 +97,7 @@ def test_a_job_as_people_save_it_reads_the_same(read, variant):
     [
         ("hidden =", "hiden =", "llm.hiden is not a known key. Did you mean 'hidden'"),
         ("[batch]", "[bacth]", "Did you mean 'batch'"),
-        ("tp = 2 }", "tp = 2, ep = 2 }", "plan.llm.ep is not a known key"),
+        ("tp = 2 }", "tp = 2, xp = 2 }", "plan.llm.xp is not a known key"),
         ("h100-80gb", "h100", "Did you mean 'h100-80gb'"),
         ("vit-3b = {", "vit-3 = {", "Did you mean 'vit-3b'"),
         ("gpus = 16", "gpus = 16\nGPUs = 8", "cluster.gpus is given twice"),
