@@ -20,7 +20,7 @@ PLANS = {
     "TP": Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2)),
 }
 STEPS, SETTLED = 5, 3  # no step after the latter may make a template
-MOST_RECORDS = 8
+MOST_RECORDS = 10  # each mix of padded and whole parts is traced with fixed sizes, then open ones
 
 
 def plans_of(name):
