@@ -20,7 +20,9 @@ PLANS = {
     "TP": Plan(llm=Parallel(tp=2), encoder=Parallel(tp=2)),
 }
 STEPS, SETTLED = 5, 3  # no step after the latter may make a template
-MOST_RECORDS = 10  # each mix of padded and whole parts is traced with fixed sizes, then open ones
+MOST_RECORDS = 8
+# Its batches fall on both sides of packing's threshold in both parts, and each mix is a record.
+MORE_RECORDS = {"Qwen2-Audio": 10}
 
 
 def plans_of(name):
@@ -37,14 +39,14 @@ def eager_gradients(model, steps):
     return {name: parameter.grad for name, parameter in items if parameter.grad is not None}
 
 
-def compiled_gradients(model, plan, steps):
+def compiled_gradients(model, plan, steps, most_records):
     """On rank 0. They take the weights' place, to be gathered."""
     compiled, traces = optimus_fx.compile(model, plan), []
     for step in steps:
         compiled.step(step[compiled.dp_rank :: compiled.dp_size])
         traces.append([own.traced for own in compiled.explanation._step.history])
     assert set(traces[-1][len(traces[SETTLED - 1]) :]) <= {"the record"}, traces
-    assert traces[-1].count("the record") <= MOST_RECORDS, compiled.table(view="traces")
+    assert traces[-1].count("the record") <= most_records, compiled.table(view="traces")
     summary = compiled.table()
     assert "No template" not in summary, summary
     parts = compiled._engine.layout.parts.values()
@@ -63,8 +65,9 @@ def main():
         if not RANK:
             with float64_copy(build()) as model:
                 exact = eager_gradients(model, [list(map(widened, step)) for step in steps])
+        most_records = MORE_RECORDS.get(name, MOST_RECORDS)
         for label in plans_of(name):
-            actual = compiled_gradients(build(), PLANS[label], steps)
+            actual = compiled_gradients(build(), PLANS[label], steps, most_records)
             shared = [eager]
             torch.distributed.broadcast_object_list(shared, 1)
             if not RANK:

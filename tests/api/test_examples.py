@@ -12,7 +12,8 @@ def test_the_demo_learns_to_name_digits():
 
 def test_a_graph_encoder_is_found_and_learns_graphs_of_any_size():
     output = torchrun.run(2, "examples/graphs.py")
-    assert re.search(r"^encoder +[12] +[12] +1 ", output, re.M) and "opaque" not in output
+    # Measured times choose between two copies of the encoder and two stages of one.
+    assert re.search(r"^encoder +(2 +1|1 +2) +1 ", output, re.M) and "opaque" not in output
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 90
 
 
