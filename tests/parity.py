@@ -8,6 +8,7 @@ from threads import run_ranks
 from torch.overrides import TorchFunctionMode
 
 from optimus_fx import CompiledModel, Parallel
+from optimus_fx.runtime.weights.standins import whole
 
 MAX_NORM = 0.5
 # A result may be off by this many times eager's own error, and this many epsilons of its scale.
@@ -87,6 +88,22 @@ def results_of(model, batches, run=None):
     for name, parameter in model.named_parameters():
         results[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     return results | dict(model.named_buffers())
+
+
+def flat_gradients(model):
+    """Those that exist, whole, of an eager or a compiled model."""
+    return {
+        name: whole(x.grad).flatten() for name, x in model.named_parameters() if x.grad is not None
+    }
+
+
+def eager_gradients_in(dtype, model, batches):
+    """Those of the batches' mean loss, computed in `dtype` and returned in float32."""
+    model = copy.deepcopy(model).to(dtype)
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        loss = sum(loss_of(model(**batch)) for batch in batches) / len(batches)
+    loss.backward()
+    return {name: x.float() for name, x in flat_gradients(model).items()}
 
 
 def widened(batch):

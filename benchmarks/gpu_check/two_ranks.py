@@ -1,6 +1,7 @@
 """On two ranks, training equals eager over NCCL. It adds the link's rates to the profile."""
 
 import contextlib
+import functools
 import tempfile
 from pathlib import Path
 
@@ -55,9 +56,10 @@ def check_a_long_run(rank: int, steps: list, checkpoint: Path) -> None:
 
 def check_training(profile: Path, device: torch.device) -> None:
     world, steps = join(), steps_of(microbatch, 4)
+    eager = functools.cache(lambda build: train_eager(build(), steps))
     for plan in PLANS if device.type == "cuda" else PLANS[:1]:
         build = mixtral if plan.llm.ep > 1 else llava
-        history, weights = train_eager(build(), steps)
+        history, weights = eager(build)
         actual = train_compiled(optimus_fx.compile(build(), plan), steps)
         torch.testing.assert_close(actual[0], history, rtol=1e-4, atol=0, check_device=False)
         if world.rank == 0:

@@ -14,6 +14,8 @@ from parity import (
     assert_as_accurate,
     assert_same_training,
     check_plan,
+    eager_gradients_in,
+    flat_gradients,
     label_count,
     on_ranks,
     train_compiled,
@@ -26,7 +28,6 @@ import optimus_fx
 from optimus_fx import CompiledModel, Parallel, Plan, PlanError, RankError
 from optimus_fx.capture import grouped
 from optimus_fx.passes import experts
-from optimus_fx.runtime.weights.standins import whole
 
 EP = Plan(llm=Parallel(ep=2))
 PLANS = {
@@ -49,10 +50,7 @@ CASES = {
 
 def gradients_of(compiled, microbatches):
     loss = compiled.step(microbatches[compiled.dp_rank :: compiled.dp_size])
-    named = compiled.named_parameters()
-    return {"loss": loss} | {
-        name: whole(x.grad).flatten() for name, x in named if x.grad is not None
-    }
+    return {"loss": loss} | flat_gradients(compiled)
 
 
 @pytest.mark.parametrize(("family", "plan"), [(x, plan) for x in CASES for plan in CASES[x]])
@@ -103,22 +101,14 @@ def test_the_routers_loss_is_averaged_over_the_microbatches(plan):
 def test_bfloat16_is_as_accurate_as_eager():
     """Every token takes every expert, so that rounding cannot change a choice."""
     model, batches = mixtral(num_experts_per_tok=4), [microbatch(0), microbatch(4)]
-
-    def results(model, dtype):
-        model = copy.deepcopy(model).to(dtype)
-        model.set_experts_implementation("eager")
-        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
-            loss = sum(model(**batch).loss for batch in batches) / 2
-        loss.backward()
-        named = ((name, x.grad) for name, x in model.named_parameters() if x.grad is not None)
-        return {name: x.flatten().float() for name, x in named}
-
     plan = Plan(llm=Parallel(ep=2), dtype=torch.bfloat16)
     actual = on_ranks(model, plan, lambda c: gradients_of(c, batches))[0]
     assert actual.pop("loss") == pytest.approx(
         sum(model(**x).loss.item() for x in batches) / 2, 1e-2
     )
-    assert_as_accurate(actual, results(model, torch.bfloat16), results(model, torch.float32))
+    model.set_experts_implementation("eager")
+    eager, exact = (eager_gradients_in(x, model, batches) for x in (torch.bfloat16, torch.float32))
+    assert_as_accurate(actual, eager, exact)
 
 
 def test_lora_on_attention_trains_with_frozen_experts_and_lora_on_experts_needs_them_whole():

@@ -13,6 +13,8 @@ from parity import (
     assert_as_accurate,
     assert_same_training,
     check_plan,
+    eager_gradients_in,
+    flat_gradients,
     on_ranks,
     train_compiled,
     train_eager,
@@ -22,7 +24,6 @@ from varied import FAMILIES
 
 import optimus_fx
 from optimus_fx import Parallel, Plan
-from optimus_fx.runtime.weights.standins import whole
 
 PLANS = {
     "DP": Plan(llm=Parallel(dp=2)),
@@ -141,6 +142,7 @@ def test_a_loop_over_experts_in_bfloat16_is_as_accurate_as_eager(plan):
         def forward(self, x):
             chosen = (torch.arange(x.shape[-2]) % 3).expand(x.shape[:-1])
             shares, result = self.router(x).softmax(-1), torch.zeros_like(x)
+            # The loop still reads the router, so it stays opaque.
             for index in (chosen + 0 * shares.argmax(-1)).unique().tolist():
                 where = torch.where(chosen == index)
                 output = self.experts[index](x[where]) * shares[..., index][where][:, None]
@@ -149,23 +151,14 @@ def test_a_loop_over_experts_in_bfloat16_is_as_accurate_as_eager(plan):
 
     model, batches = holding(ByPosition), [plain_microbatch(0), plain_microbatch(0)]
 
-    def gradients(owner):
-        named = ((name, x.grad) for name, x in owner.named_parameters() if x.grad is not None)
-        return {name: whole(x).flatten().float() for name, x in named}
-
-    def eager(dtype):
-        copied = copy.deepcopy(model).to(dtype)
-        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
-            loss = copied(**batches[0])
-        loss.backward()
-        return gradients(copied)
-
     def run(compiled):
         compiled.step(batches[compiled.dp_rank :: compiled.dp_size])
-        return gradients(compiled)
+        return flat_gradients(compiled), compiled.table()
 
-    actual = on_ranks(model, replace(PLANS[plan], dtype=torch.bfloat16), run)[0]
-    assert_as_accurate(actual, eager(torch.bfloat16), eager(torch.float32))
+    actual, table = on_ranks(model, replace(PLANS[plan], dtype=torch.bfloat16), run)[0]
+    eager, exact = (eager_gradients_in(x, model, batches) for x in (torch.bfloat16, torch.float32))
+    assert_as_accurate(actual, eager, exact)
+    assert "opaque" in table.lower() and "stubborn" in table
 
 
 @pytest.mark.parametrize("plan", PLANS)
