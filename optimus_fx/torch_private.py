@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -337,7 +338,9 @@ def compile_with_inductor(module: GraphModule, examples: list[Any]) -> Any:
     import torch._inductor  # slow to import
 
     # AOTAutograd watches a compiled graph's first call with a mode, and traces by autograd's views.
-    with outside_tracing(), autograd_bookkeeping(True):
+    with outside_tracing(), autograd_bookkeeping(True), warnings.catch_warnings():
+        # Its advice is about the graphs that it sees, such as a rotary table's float32 product.
+        warnings.filterwarnings("ignore", r"TensorFloat32|\s*Online softmax", UserWarning)
         return torch._inductor.compile(module, examples)
 
 

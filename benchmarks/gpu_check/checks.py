@@ -37,6 +37,7 @@ FIRST = Check("whole-step", numerics.whole_step)
 TOGETHER = [
     Check("kernels", correctness.check_all),
     Check("padding", numerics.padding),
+    Check("windows", numerics.windows),
     Check("attention-dropout", numerics.attention_dropout),
     Check("master-weights", numerics.master_weights),
     Check("repeat-interleave", numerics.repeat_interleave),
@@ -86,7 +87,8 @@ NAMES = [
 def _prepare_to_fork() -> None:
     """Pays once for the imports and caches that every check of a smoke run needs."""
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    explain(llava(), None, microbatch(0))
+    if not torch.version.cuda:  # with a CUDA build, a trace starts autograd's threads
+        explain(llava(), None, microbatch(0))
     gc.freeze()
 
 

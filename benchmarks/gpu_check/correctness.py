@@ -112,7 +112,7 @@ def _run(device: torch.device, check: tuple) -> str:
             check[0](device, *check[1:])
         assert not warning.called, warning.call_args  # such as that Inductor failed
     except Exception:
-        return traceback.format_exc(limit=-3)
+        return traceback.format_exc(limit=-8)
     return ""
 
 

@@ -40,6 +40,8 @@ def _trainer(name: str, device: torch.device) -> Step:
     sizes = SIZES if is_gpu else TINY
     with mock.patch.object(varied_images, "HEADS", _HEADS if is_gpu else 4), device:
         model = qwen3_vl(sizes)
+    # cuDNN's attention builds a plan for each new length, which makes eager five times as slow.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     # Dynamo would take most of the smoke run's time.
     forward = torch.compile(model, dynamic=True) if name == "torch.compile" and is_gpu else model
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import attention_cases
 import torch
 from parity import adamw, train_compiled, train_eager
 from torch import nn
@@ -58,6 +59,15 @@ def padding(device: torch.device, tp: int = 1) -> None:
         ranks.say(check_accuracy(f"{length} tokens, padded on the {side}", *results))
         for parameter in compiled.parameters():
             parameter.grad = None
+
+
+def windows(device: torch.device) -> None:
+    """Packed tokens attend through CUDA's flash and memory-efficient kernels, called directly."""
+    for dtype in attention_cases.TOLERANCES:
+        for is_causal in (False, True):
+            attention_cases.check_windows(is_causal, device, dtype)
+        for name in attention_cases.RANGES:
+            attention_cases.check_ranges(name, device, dtype)
 
 
 def attention_dropout(device: torch.device) -> None:

@@ -79,7 +79,7 @@ def _run_rank(check: Check, device: torch.device, log: Path, deadline: float) ->
         check.function(device)
         ranks.barrier()
     except Exception:
-        traceback.print_exc(limit=-6)
+        traceback.print_exc(limit=-12)
         os._exit(1)  # an orderly exit could wait for the other rank
 
 

@@ -13,12 +13,11 @@ from torch import nn
 
 from optimus_fx.api.backend.dynamo import optimus
 from optimus_fx.clock import time_runs
+from optimus_fx.cost.hardware import cluster_of
 from optimus_fx.passes.slices import bounds
 from optimus_fx.triton_kernels import devices, linear, norm
 from optimus_fx.triton_kernels.attention import attention
 from optimus_fx.triton_kernels.attention_backward import attention_backward
-
-SLICE_SECONDS = 1e-4
 
 
 class Size(NamedTuple):
@@ -163,17 +162,18 @@ def slicing_table(size: Size, device: torch.device) -> str:
     make, rows = maker(device), size.samples * size.tokens
     product = make(rows, size.width), make(4 * size.width, size.width).T, None
     heads = *(_heads(make, size) for _ in range(3)), None, None, 0.1, False
-    lines = []
-    for kernel, args, count in ((linear.linear, product, rows), (attention, heads, size.heads)):
+    hardware, lines = cluster_of(device, 1).hardware(1, 1), []
+    cases = (linear.linear, product, rows, product[1].nbytes), (attention, heads, size.heads, 0)
+    for kernel, args, count, repeated_bytes in cases:
         run = functools.partial(_sliced, kernel, args, count)
         (whole,) = seconds(device, functools.partial(run, 1))
-        slices = min(max(round(whole / SLICE_SECONDS), 2), count)
-        ways = [(1,), (slices,), (1, devices.NCCL_MULTIPROCESSORS)]
-        whole, cut, shared = seconds(device, *(functools.partial(run, *way) for way in ways))
-        extra = f"{cut / whole - 1:+.0%}", f"{shared / whole - 1:+.0%}"
-        lines.append((kernel.__name__, 1e3 * whole, slices, *extra))
+        slices = min(max(hardware.slicing(whole, rows, repeated_bytes).units, 2), count)
+        ways = [(1,), (2,), (slices,), (1, devices.NCCL_MULTIPROCESSORS)]
+        whole, *others = seconds(device, *(functools.partial(run, *way) for way in ways))
+        halves, finest, shared = (f"{own / whole - 1:+.0%}" for own in others)
+        lines.append((kernel.__name__, 1e3 * whole, halves, f"{finest} in {slices}", shared))
     free = f"whole, with {devices.NCCL_MULTIPROCESSORS} SMs free"
-    return tabulate(lines, ("kernel", "whole ms", "slices", "sliced", free), floatfmt=".3f")
+    return tabulate(lines, ("kernel", "whole ms", "halved", "finest", free), floatfmt=".3f")
 
 
 def report(device: torch.device, has_time: Callable[[], bool]) -> None:

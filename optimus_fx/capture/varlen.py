@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optimus_fx.capture.window_kernels import empty_gradients, empty_results, kernels_for
+from optimus_fx.capture.window_kernels import (
+    FLASH,
+    Kernels,
+    empty_gradients,
+    empty_results,
+    kernels_for,
+)
+from optimus_fx.ir.graphs import aten
 
 Tensor = torch.Tensor
 
@@ -75,14 +82,7 @@ def _batches(bounds: Sequence[int]) -> Iterator[_Batch]:
             start, remaining = start + windows * length, remaining - windows
 
 
-def _in_batches(
-    kernel: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Tensor],
-    results: Sequence[Tensor],
-    bounds: Tensor,
-    *options: Any,
-) -> None:
-    """Fills `results` with one call of `kernel` for each batch of windows."""
+def _checked(bounds: Tensor, inputs: Sequence[Tensor]) -> list[int]:
     if bounds.dim() != 1 or bounds.is_floating_point():
         raise ValueError(f"The bounds must be a 1-D tensor of integers, but they are {bounds}.")
     on_host, tokens = window_bounds(bounds), inputs[0].shape[2]
@@ -90,37 +90,69 @@ def _in_batches(
     if any(tensor.shape[0] != 1 or tensor.shape[2] != tokens for tensor in inputs):
         shapes = [tuple(tensor.shape) for tensor in inputs]
         raise ValueError(f"Attention's tensors must be (1, heads, {tokens}, width), not {shapes}.")
-    for batch in _batches(on_host):
+    return on_host
+
+
+def _in_batches(
+    kernel: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    bounds: Sequence[int],
+    *options: Any,
+) -> Any:
+    """Fills `results` with one call of `kernel` for each batch of windows."""
+    for batch in _batches(bounds):
         parts = kernel(*map(batch.of, inputs), *options)
         for result, part in zip(results, parts, strict=True):
             batch.of(result).copy_(part)
+    return results
+
+
+def _for_one_launch(kernels: Kernels, bounds: Tensor, on_host: list[int], like: Tensor) -> Any:
+    """Returns the windows as CUDA's flash kernel takes them all at once, or None if it cannot."""
+    longest = max((end - start for start, end in itertools.pairwise(on_host)), default=0)
+    # With single queries it takes a path for decoding, whose logsumexp has another shape.
+    if kernels is not FLASH or longest < 2 or len(on_host) > _MAX_BATCH:
+        return None
+    edges = bounds.to(like.device, torch.int32, non_blocking=True)
+    return edges, edges, longest, longest
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)
+
+
+def _by_head(tensor: Tensor) -> Tensor:
+    return tensor[None].transpose(1, 2)
 
 
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float, is_causal: bool
 ) -> tuple[Tensor, Tensor]:
-    kernels, results = kernels_for(query, key, value), empty_results(query, key, value)
+    kernels, on_host = kernels_for(query, key, value), _checked(bounds, (query, key, value))
     inputs = [kernels.prepare(tensor) for tensor in (query, key, value)]
-    _in_batches(kernels.forward, inputs, results, bounds, scale, is_causal, None)
-    return results
+    if windows := _for_one_launch(kernels, bounds, on_host, query):
+        out, logsumexp, *_ = aten._flash_attention_forward.default(
+            *map(_by_token, inputs), *windows, 0.0, is_causal, False, scale=scale
+        )
+        return _by_head(out), logsumexp[None]
+    results = empty_results(query, key, value)
+    return _in_batches(kernels.forward, inputs, results, on_host, scale, is_causal, None)
 
 
-def _attention_backward(
-    grad_out: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bounds: Tensor,
-    out: Tensor,
-    logsumexp: Tensor,
-    scale: float,
-    is_causal: bool,
-) -> tuple[Tensor, ...]:
-    kernels = kernels_for(query, key, value)
-    results = empty_gradients(grad_out, query, key, value)
-    inputs = [kernels.prepare(tensor) for tensor in (grad_out, query, key, value, out)]
-    _in_batches(kernels.backward, [*inputs, logsumexp], results, bounds, scale, is_causal, None)
-    return results
+def _attention_backward(*args: Any) -> tuple[Tensor, ...]:
+    dy, q, k, v, bounds, y, logsumexp, scale, is_causal = args
+    kernels, on_host = kernels_for(q, k, v), _checked(bounds, (dy, q, k, v, y, logsumexp))
+    inputs = [kernels.prepare(tensor) for tensor in (dy, q, k, v, y)]
+    if windows := _for_one_launch(kernels, bounds, on_host, q):
+        no_seed = q.new_empty(2, dtype=torch.uint64)
+        saved = *map(_by_token, inputs), logsumexp[0].contiguous()
+        gradients = aten._flash_attention_backward.default(
+            *saved, *windows, 0.0, is_causal, no_seed, no_seed[0], scale=scale
+        )
+        return tuple(map(_by_head, gradients))
+    results, options = empty_gradients(dy, q, k, v), (scale, is_causal, None)
+    return _in_batches(kernels.backward, [*inputs, logsumexp], results, on_host, *options)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

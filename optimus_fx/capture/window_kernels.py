@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from optimus_fx.capture.strides import aligned_bias
+from optimus_fx.capture.strides import ALIGNED_BYTES, aligned_bias
 from optimus_fx.ir.graphs import aten
 
 Tensor = torch.Tensor
@@ -67,7 +67,13 @@ def _empty(like: Tensor, width: int) -> Tensor:
 
 
 def _packed(tensor: Tensor) -> Tensor:
-    return _empty(tensor, tensor.shape[3]).copy_(tensor)
+    """Gives it the alignment that CUDA's kernels need, and the strides that a backward assumes."""
+    _, heads, tokens, width = tensor.shape
+    is_packed = tensor.stride()[1:] == (width, heads * width, 1)
+    is_packed &= len(tensor) == 1 or tensor.stride(0) == tokens * heads * width
+    if is_packed and not tensor.data_ptr() % ALIGNED_BYTES:
+        return tensor
+    return _empty(tensor, width).copy_(tensor)
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:
@@ -156,7 +162,6 @@ def _unfused_backward(*args: Any) -> Any:
 
 
 CPU = Kernels(_with_dense_rows, _cpu, _cpu_backward)
-# A fresh copy has the alignment that the kernels need, and the strides that the backward assumes.
 FLASH = Kernels(_packed, _flash, _flash_backward)
 CUDA = Kernels(_packed, _cuda, _cuda_backward)
 UNFUSED = Kernels(lambda tensor: tensor, _unfused, _unfused_backward)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from optimus_fx.ir.graphs import calls, is_attention, is_random, is_view, value
+from optimus_fx.ir.sizes import is_symbolic, is_tensor
 from optimus_fx.torch_private import (
     OpOverload,
     compile_symbolically,
@@ -92,8 +93,8 @@ class _Code:
 class Fused(nn.Module):
     """A run of ATen nodes that Inductor compiles. Modules with the same code share compilations.
 
-    It takes tensors and ints. The first call compiles for its own sizes. A later call that none can
-    serve compiles with a symbol for each size, stride and int that this module has seen change.
+    It takes tensors and ints. A call that no compilation can serve compiles with a symbol for each
+    size that is one in the graph, and each other size, stride and int that it has seen change.
     """
 
     def __init__(self, inputs: list[Node], nodes: list[Node], outputs: list[Node]) -> None:
@@ -106,6 +107,7 @@ class Fused(nn.Module):
         self.graph.output(tuple(copies[node] for node in outputs))
         self._code = _Code(self.graph.python_code("self").src, self.graph)
         self._first: _Kinds | None = None
+        self._varies = [_varying(node) for node in inputs]
         self._changed: set[int] = set()  # positions among a call's numbers
         self._compilations = 0
 
@@ -121,6 +123,7 @@ class Fused(nn.Module):
         )
         if self._first is None:
             self._first = kinds
+            self._changed.update(_positions(kinds, self._varies))
         shared = _compiled(self._code)
         function = shared.remembered.get(kinds)
         if function is None:
@@ -152,6 +155,20 @@ class Fused(nn.Module):
         else:
             shared.versions.append(version)
         return function
+
+
+def _varying(node: Node) -> list[bool]:
+    """Says of each of an input's sizes, or of the input if it is a size, whether it is symbolic."""
+    val = node.meta.get("val")
+    return list(map(is_symbolic, val.shape if is_tensor(val) else [val]))
+
+
+def _positions(kinds: _Kinds, varies: Sequence[list[bool]]) -> Iterator[int]:
+    at = 0
+    for kind, flags in zip(kinds, varies, strict=True):
+        if count := len(_split((kind,))[1]):
+            yield from itertools.compress(itertools.count(at), flags)
+        at += count
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ class _Writer:
         busy_until = 0.0  # when the collectives that were started are predicted to end
         for action in program.actions[self._rank - self._first_rank]:
             start, end = program.times[action.task]
-            if action.verb == "run" and self._segment(action.task).has_heavy_triton:
+            if action.verb == "run" and self._segment(action.task).has_triton_product:
                 self._leave_free(devices.NCCL_MULTIPROCESSORS * (busy_until > (start + end) / 2))
             elif action.verb == "start" and action.task.kind != "send":
                 busy_until = max(busy_until, end)

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import has_side_effect, map_aggregate, map_arg
 
 from optimus_fx.capture.strides import restore_layouts, restorers
-from optimus_fx.cost.kernels import flops
+from optimus_fx.cost.kernels import LEFT_OPERAND, flops
 from optimus_fx.ir.graphs import (
     Site,
     Source,
@@ -26,6 +26,7 @@ from optimus_fx.ir.graphs import (
     is_random,
     is_triton,
     is_view,
+    kernel_name,
     operations,
     site,
     source,
@@ -68,8 +69,8 @@ class Segment:
         return COLLECTIVES.get(self.nodes[0].target)
 
     @functools.cached_property
-    def has_heavy_triton(self) -> bool:
-        return any(is_triton(node) and flops(node) for node in self.nodes)
+    def has_triton_product(self) -> bool:
+        return any(is_triton(node) and kernel_name(node) in LEFT_OPERAND for node in self.nodes)
 
     @functools.cached_property
     def code(self) -> str:
@@ -128,6 +129,8 @@ def _compute_sizes(graph: Graph, sizes: Node) -> None:
     with graph.inserting_before(operations(graph)[0]):
         values = graph.call_function(evaluator(needed), (sizes,))
         each = {x: graph.call_function(operator.getitem, (values, i)) for i, x in enumerate(needed)}
+    for size, node in each.items():
+        node.meta["val"] = size
     for node in nodes:
         node.args, node.kwargs = map_aggregate(
             (node.args, node.kwargs), lambda item: each[item] if is_symbolic(item) else item

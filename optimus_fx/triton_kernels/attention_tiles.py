@@ -170,12 +170,13 @@ class Problem:
     def launch(
         self, kernel: Kernel, configs: Sequence[Config], by_keys: bool, *tensors: Any
     ) -> None:
-        """Launches a task for each tile of a head's queries, or if `by_keys`, of its keys."""
+        """Launches a program for each tile of a head's queries, or if `by_keys`, of its keys. It
+        leaves no multiprocessor free: it is only quick with several programs on each."""
         heads = self.key_heads * (1 if by_keys else self.group)
 
         def programs(config: Config) -> int:
             blocks = triton.cdiv(self.lengths[by_keys], config["TILE_K" if by_keys else "TILE_Q"])
-            return devices.programs(self.sequences * heads * blocks, self._device)
+            return self.sequences * heads * blocks
 
         if not self._device.capability:
             configs = _INTERPRETER
@@ -187,7 +188,7 @@ class Problem:
         kernel.launch_tuned(
             self._like,
             programs,
-            *(*tensors, self._mask, self._bounds, self.sequences, heads, self.lengths, self._scale),
+            *(*tensors, self._mask, self._bounds, heads, self.lengths, self._scale),
             configs=configs,
             problem=(*(size.bit_length() for size in sizes), len(self._mask or ())),
             **self._options,

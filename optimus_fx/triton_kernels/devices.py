@@ -31,7 +31,7 @@ def describe(device: torch.device) -> Device:
 
 @has_side_effect
 def leave_free(multiprocessors: int) -> None:
-    """Until the next call, matrix products and attention stay off this many multiprocessors."""
+    """Until the next call, matrix products stay off this many multiprocessors."""
     global _left_free
     _left_free = multiprocessors
 

@@ -31,16 +31,14 @@ from optimus_fx.triton_kernels.launch import Kernel
 @pytest.fixture
 def compilations(monkeypatch):
     """The code of each graph that Inductor compiles, with its inputs' layouts."""
-    seen, compile_with_inductor = [], fuse.compile_with_inductor
+    seen, compile_one = [], fuse._compile
     monkeypatch.setattr(fuse.logger, "warning", lambda *args: pytest.fail(str(args)))
 
-    def spy(module, examples):
-        described = module.code, *((item.shape, item.stride()) for item in examples)
-        compiled = compile_with_inductor(module, examples)
-        seen.append(described)
-        return compiled
+    def spy(graph, kinds, changed):
+        seen.append((graph.python_code("self").src, kinds))
+        return compile_one(graph, kinds, changed)
 
-    monkeypatch.setattr(fuse, "compile_with_inductor", spy)
+    monkeypatch.setattr(fuse, "_compile", spy)
     fuse._compiled.cache_clear()
     yield seen
     fuse._compiled.cache_clear()
@@ -64,7 +62,7 @@ def test_inductor_compiles_each_distinct_segment_once_and_changes_no_result(comp
 
 def test_a_segment_that_inductor_cannot_compile_runs_as_it_is(compilations, monkeypatch):
     warnings = []
-    monkeypatch.setattr(fuse, "compile_with_inductor", lambda *_: 1 / 0)
+    monkeypatch.setattr(fuse, "_compile", lambda *_: 1 / 0)
     monkeypatch.setattr(fuse.logger, "warning", lambda *args: warnings.append(args))
     check_plan(llava(), Plan(llm=Parallel(pp=2), inductor=True), steps_of(microbatch, 2))
     assert warnings

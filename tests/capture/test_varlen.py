@@ -133,15 +133,6 @@ def test_the_cuda_path_fits_the_shapes_of_its_kernels(kernels):
     assert [x.shape for x in (out, *gradients)] == [x.shape for x in (query, query, key, value)]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_it_matches_on_a_gpu(dtype, is_causal):
-    inputs = problem(key_heads=2, dtype=dtype)
-    results = with_autograd(*(tensor.cuda() for tensor in inputs), is_causal)
-    assert_right([result.cpu() for result in results], inputs, is_causal)
-
-
 def test_the_operators_pass_opcheck():
     *inputs, gradient, bounds = problem(key_heads=2)
     saved = VARLEN_ATTENTION(*inputs, bounds, SCALE, True)

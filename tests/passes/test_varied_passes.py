@@ -141,5 +141,8 @@ def test_inductor_compiles_nothing_more_once_a_length_has_varied(monkeypatch, pa
     for length in (7, 9, 5, 12, 30):
         assert_step_matches(compiled, eager, {"x": torch.randn(2, length, 4)})
         counts.append(len(compilations))
-    assert counts[2] == counts[-1] and any(names["sin"] for names in compilations[counts[0] :])
+    assert counts[2] == counts[-1]
+    # A template's sizes are symbols from the start, so its segments are compiled only once.
+    with_sines = [at for at, names in enumerate(compilations) if names["sin"]]
+    assert with_sines and max(with_sines) < counts[0]
     assert passes["template"]
