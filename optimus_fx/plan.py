@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from optimus_fx.errors import PlanError
-from optimus_fx.files.plans import CHOICES, Degrees, PlanFile, PlanTable, write_plan
+from optimus_fx.files.plans import CHOICES, HOST, Degrees, PlanFile, PlanTable, write_plan
 from optimus_fx.files.tables import read_file
 from optimus_fx.words import suggest
 
@@ -30,12 +30,17 @@ def divisors(number: int) -> list[int]:
 @dataclass(frozen=True)
 class Parallel:
     """Data, pipeline and tensor parallel degrees. `dp=None` takes the ranks that are left. Each
-    `ep` of the LLM's replicas divide its experts among them."""
+    `ep` of the LLM's replicas divide its experts among them, and `cp` ranks divide a sequence.
+
+    `fsdp` shards the weights over all replicas, over those of a "host", or over so many.
+    """
 
     dp: int | None = None
     pp: int = 1
     tp: int = 1
     ep: int = 1
+    cp: int = 1
+    fsdp: bool | int | str = False
 
     def __post_init__(self) -> None:
         if self.dp is not None:
@@ -43,6 +48,30 @@ class Parallel:
         require_count("Parallel.pp", self.pp)
         require_count("Parallel.tp", self.tp)
         require_count("Parallel.ep", self.ep)
+        require_count("Parallel.cp", self.cp)
+        is_count = type(self.fsdp) is int and self.fsdp > 1
+        if not (is_count or isinstance(self.fsdp, bool) or self.fsdp == HOST):
+            raise PlanError(
+                f"Parallel.fsdp must be True, False, {HOST!r} or a number of replicas, 2 or more, "
+                f"not {self.fsdp!r}."
+            )
+
+    @property
+    def replica_size(self) -> int:
+        return self.pp * self.tp * self.cp
+
+    @property
+    def degrees(self) -> str:
+        """Such as "pp=2 tp=1 fsdp=True". It leaves out `dp`, and the rarer axes if unused."""
+        rare = {"ep": self.ep > 1, "cp": self.cp > 1, "fsdp": self.fsdp}
+        shown = ("pp", "tp", *(axis for axis, is_used in rare.items() if is_used))
+        return " ".join(f"{axis}={getattr(self, axis)}" for axis in shown)
+
+    @property
+    def least_ranks(self) -> int:
+        """The smallest world that it fits."""
+        sharers = self.fsdp if isinstance(self.fsdp, int) else 1
+        return self.replica_size * (self.dp or math.lcm(self.ep, sharers or 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +106,11 @@ class Plan:
                 )
             if parallel.ep > 1 and name != "Plan.llm":
                 raise PlanError(f"{name} has ep={parallel.ep}, which is for the LLM. Use ep=1.")
+            if parallel.cp > 1 and name != "Plan.llm":
+                raise PlanError(
+                    f"{name} has cp={parallel.cp}. Give it to the LLM alone: the encoders of its "
+                    "cp ranks then share the images and frames."
+                )
         modules = self.encoder_modules
         if modules is not None and not isinstance(modules, list | tuple):
             raise PlanError(f"Plan.encoder_modules must be a list of paths, not {modules!r}.")
@@ -101,6 +135,16 @@ class Plan:
     def load(path: str | os.PathLike[str]) -> "Plan":
         """Reads a plan file, or a job file's plan."""
         return plan_in(read_file(Path(path), PlanFile, PlanError).plan, Path(path))
+
+    @property
+    def is_lockstep(self) -> bool:
+        """Whether replicas meet in mid-step, and so must run as many microbatches."""
+        return any(parallel.fsdp or parallel.ep > 1 for parallel in self._parallels().values())
+
+    @property
+    def is_frugal(self) -> bool:
+        """Whether any FSDP is the user's own choice, with no limit to say what it may spend."""
+        return self.llm is not None and self.memory_limit is None
 
     def _parallels(self) -> dict[str, Parallel]:
         given: dict[str, Parallel | None] = {"Plan.llm": self.llm}
@@ -146,6 +190,8 @@ def check_degrees(plan: Plan, world_size: int, other_size: str = "") -> None:
     """Refuses degrees that do not fit. `other_size` replaces the advice to use torchrun."""
     for name, parallel in plan._parallels().items():
         _check_world_size(name, parallel, world_size, other_size)
+        if plan.llm and type(parallel.fsdp) is int:
+            _check_sharers(name, parallel.fsdp, world_size // plan.llm.replica_size)
         for axis in ("pp", "tp") if plan.llm else ():
             degree, llm_degree = getattr(parallel, axis), getattr(plan.llm, axis)
             if llm_degree % degree:
@@ -155,19 +201,30 @@ def check_degrees(plan: Plan, world_size: int, other_size: str = "") -> None:
                 )
 
 
-def _check_world_size(name: str, parallel: Parallel, world_size: int, other_size: str) -> None:
-    replica = parallel.pp * parallel.tp
-    if world_size % replica:
-        launch = f"Launch with `torchrun --nproc-per-node {replica * (parallel.dp or parallel.ep)}`"
+def _check_sharers(name: str, fsdp: int, replicas: int) -> None:
+    if replicas % fsdp:
+        others = "".join(f", {count}" for count in divisors(replicas)[1:])
         raise PlanError(
-            f"{name} has pp={parallel.pp} and tp={parallel.tp}, so it needs a multiple of "
-            f"{replica} ranks, but the world size is {world_size}. {other_size or launch}, or "
-            f"make pp * tp one of {divisors(world_size)}."
+            f"{name} has fsdp={fsdp}, which must divide the LLM's dp={replicas}. Use one of "
+            f"True, {HOST!r}{others}."
+        )
+
+
+def _check_world_size(name: str, parallel: Parallel, world_size: int, other_size: str) -> None:
+    replica, cp = parallel.replica_size, parallel.cp
+    degrees = f"pp={parallel.pp} and tp={parallel.tp}"
+    degrees = f"pp={parallel.pp}, tp={parallel.tp} and cp={cp}" if cp > 1 else degrees
+    if world_size % replica:
+        launch = f"Launch with `torchrun --nproc-per-node {parallel.least_ranks}`"
+        raise PlanError(
+            f"{name} has {degrees}, so it needs a multiple of {replica} ranks, but the world size "
+            f"is {world_size}. {other_size or launch}, or make pp * tp{' * cp' * (cp > 1)} one of "
+            f"{divisors(world_size)}."
         )
     if parallel.dp not in (None, world_size // replica):
         raise PlanError(
-            f"{name} has dp={parallel.dp}, pp={parallel.pp} and tp={parallel.tp}, whose product "
-            f"is not the world size, {world_size}. Use dp={world_size // replica}, or dp=None."
+            f"{name} has dp={parallel.dp}, {degrees}, whose product is not the world size, "
+            f"{world_size}. Use dp={world_size // replica}, or dp=None."
         )
     if (replicas := world_size // replica) % parallel.ep:
         raise PlanError(

@@ -171,7 +171,7 @@ def on_ranks(model, plan, function, size=None, example=None, **options):
     def run(world):
         return function(CompiledModel(copy.deepcopy(model), plan, world, example, **options))
 
-    return run_ranks(size or (llm.dp or llm.ep) * llm.pp * llm.tp, run)
+    return run_ranks(size or llm.least_ranks, run)
 
 
 def check_plan(model, plan, steps, weight=label_count, optimize=sgd):

@@ -162,7 +162,7 @@ def slicing_table(size: Size, device: torch.device) -> str:
     make, rows = maker(device), size.samples * size.tokens
     product = make(rows, size.width), make(4 * size.width, size.width).T, None
     heads = *(_heads(make, size) for _ in range(3)), None, None, 0.1, False
-    hardware, lines = cluster_of(device, 1).hardware(1, 1), []
+    hardware, lines = cluster_of(device, 1).hardware(), []
     cases = (linear.linear, product, rows, product[1].nbytes), (attention, heads, size.heads, 0)
     for kernel, args, count, repeated_bytes in cases:
         run = functools.partial(_sliced, kernel, args, count)

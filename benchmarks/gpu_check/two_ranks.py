@@ -28,6 +28,9 @@ PLANS = [
     Plan(llm=Parallel(pp=2), chunks=2, kernels="triton"),
     Plan(llm=Parallel(pp=2), schedule="zero-bubble", recompute="full"),
     Plan(llm=Parallel(ep=2)),
+    Plan(llm=Parallel(fsdp=True), memory_limit="4GiB"),
+    Plan(llm=Parallel(fsdp=True)),
+    Plan(llm=Parallel(cp=2, fsdp=True)),
 ]
 
 
@@ -69,8 +72,8 @@ def check_training(profile: Path, device: torch.device) -> None:
     with tempfile.TemporaryDirectory() as own:
         check_a_long_run(world.rank, steps, Path(world.exchange(own, world.everyone)[0]))
 
-    guess = cluster_of(world.device, world.size).hardware(1, 2).links
-    link = measure_links(world, empty_layout(PLANS[0], world.size), guess).tensor
+    layout = empty_layout(PLANS[0], cluster := cluster_of(world.device, world.size))
+    link = measure_links(world, layout, cluster.hardware(layout.llm).links).tensor
     if world.rank == 0:
         own = {"server_bandwidth": link.bandwidth, "server_latency": link.latency}
         rates.append(profile, own | {"tensor_slowdown": link.slowdown})

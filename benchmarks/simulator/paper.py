@@ -3,7 +3,7 @@
 import argparse
 import statistics
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -112,7 +112,7 @@ def encoder_memory() -> str:
     counts = 8, 80, 160
 
     def peak(job: Job, count: int) -> float:
-        replicas = job.cluster.gpus // (job.plan.llm.pp * job.plan.llm.tp)
+        replicas = job.cluster.gpus // job.plan.llm.replica_size
         run = simulate(replace(job, batch=count * replicas * job.microbatch))
         return run.figures()["peak_encoder_activation_bytes"] / 2**30
 
@@ -160,10 +160,25 @@ def korthikanti_runs() -> Iterator[tuple[str, float, float]]:
             yield f"{name}, {recompute}", run[recompute], simulate(job, "megatron").timeline.seconds
 
 
-def korthikanti() -> str:
-    runs = list(korthikanti_runs())
+def automodel_jobs() -> Iterator[tuple[str, float, Job]]:
+    """Each run's name, published seconds and job. Those runs fill no bubbles."""
+    models = PUBLISHED["automodel"]["models"]
+    for name, run in PUBLISHED["automodel"]["runs"].items():
+        given = {"tokens": run["sequence"], "lora": run.get("lora", 0), "gated": True}
+        options = {key: run[key] for key in ("recompute", "sequence_parallel") if key in run}
+        plan = Plan(llm=Parallel(**run.get("llm", {})), fill="none", **options)
+        cluster = replace(GPUS["h100-80gb"], gpus=run["gpus"])
+        llm = Transformer(**models[run["model"]], **given)
+        yield name, run["seconds"], Job(cluster, llm, {}, run["batch"], run["microbatch"], plan)
+
+
+def automodel_runs() -> Iterator[tuple[str, float, float]]:
+    return ((name, x, simulate(job).timeline.seconds) for name, x, job in automodel_jobs())
+
+
+def errors(runs: Iterable[tuple[str, float, float]]) -> str:
     rows = [(name, theirs, own, f"{own / theirs - 1:+.1%}") for name, theirs, own in runs]
-    mean = statistics.fmean(abs(own / theirs - 1) for _, theirs, own in runs)
+    mean = statistics.fmean(abs(own / theirs - 1) for _, theirs, own, _ in rows)
     table = tabulate(rows, ("run", "published s", "simulated s", "error"), floatfmt=".2f")
     return f"{table}\nMean absolute error: {mean:.1%}."
 
@@ -190,7 +205,8 @@ SECTIONS = {
     "two-encoders": two_encoders,
     "memory": encoder_memory,
     "experts": experts,
-    "korthikanti": korthikanti,
+    "korthikanti": lambda: errors(korthikanti_runs()),
+    "automodel": lambda: errors(automodel_runs()),
 }
 
 

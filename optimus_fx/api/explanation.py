@@ -4,6 +4,7 @@ import functools
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,8 +12,9 @@ from torch.fx import GraphModule
 
 from optimus_fx.capture.batch import Batch, from_example
 from optimus_fx.capture.objective import Loss, Objective
-from optimus_fx.compiler.compiler import Compiler, SingleProcess
+from optimus_fx.compiler.compiler import Compiler
 from optimus_fx.compiler.lowering import check_triton
+from optimus_fx.compiler.peers import SingleProcess
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import cluster_named
 from optimus_fx.plan import NO_PLAN, Parallel, Plan, check_fit, divisors, require_count
@@ -38,8 +40,7 @@ def explain(
     """
     plan = NO_PLAN if plan is None else plan
     if world_size is None:
-        llm = getattr(plan, "llm", None) or Parallel()
-        world_size = (llm.dp or llm.ep) * llm.pp * llm.tp
+        world_size = (getattr(plan, "llm", None) or Parallel()).least_ranks
     require_count("world_size", world_size)
     check_fit(plan, model, world_size)
     check_triton(plan)
@@ -49,12 +50,16 @@ def explain(
     compiler = Compiler(Objective(model, loss), plan, device, world_size, False, cluster)
     peers = SingleProcess()
     microbatches = from_example(example, plan.microbatches)
-    with compiler.host.recording(backward=True, is_dry=True) as record:
-        records = {id(x): record(x, 0, True) for x in dict.fromkeys(microbatches)}
-    traced = compiler.trace([records[id(x)] for x in microbatches])  # type: ignore[misc]
-    traced = [traced[index] for index in compiler.running_order(traced)]
+
+    def records() -> list[Any]:
+        with compiler.host.recording(backward=True, is_dry=True) as record:
+            made = {id(x): record(x, 0, True) for x in dict.fromkeys(microbatches)}
+        return [made[id(x)] for x in microbatches]
+
     if plan.llm is None:
-        compiler.choose_llm(traced, divisors(world_size), peers)
+        compiler.choose_llm(records, divisors(world_size), peers)
+    traced = compiler.trace(records())
+    traced = [traced[index] for index in compiler.running_order(traced)]
     while (layout := compiler.grown_layout(traced, peers)) is not None:
         compiler.use_layout(layout)
     synced = compiler.layout.buckets_with(traced[0].analysis.trace.trainable)

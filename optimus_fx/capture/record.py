@@ -53,6 +53,7 @@ class Provenance(NamedTuple):
     carries: tuple[str, ...] = ()
     role: Role = ""
     is_packed: bool = False  # whether it has a row for each live token, or the like
+    is_divided: bool = False  # whether it stacks a tensor for each CP rank
 
 
 class Structure(NamedTuple):
@@ -125,11 +126,13 @@ class Outputs(NamedTuple):
 
 class Skipped(NamedTuple):
     """What packing saved, for the tables. `layers` has each packed layer's sizes from before, and
-    `products` the FLOPs by module. An obstacle is a reason, its first module and their number."""
+    `products` the FLOPs by module. An obstacle is a reason, its first module and their number.
+    Those that are `undivided` keep layers whole under CP."""
 
     layers: tuple[Sizes, ...] = ()
     products: tuple[tuple[str, int], ...] = ()
     obstacles: tuple[tuple[str, str, int], ...] = ()
+    undivided: tuple[tuple[str, str, int], ...] = ()
 
 
 class BatchView(NamedTuple):
@@ -257,7 +260,10 @@ def make_record(
         encoded_lines.append(Line(name, args, kwargs, tuple(map(values.get, results)), context))
     loss = encoded(loss)
     taken = [inputs[index] for index in used]
-    shapes = (list(map(Varying, x.shape)) if origin.is_packed else x.shape for x, origin in taken)
+    shapes = (
+        list(map(Varying, x.shape[origin.is_divided :])) if origin.is_packed else x.shape
+        for x, origin in taken
+    )
     described = tuple((x.dtype, encoded(next(shapes)), origin) for x, origin in taken)
     structure = Structure(described, tuple(encoded_lines), loss, media, backward)
     tensors = tuple(tensor.detach().contiguous() for tensor, _ in taken)

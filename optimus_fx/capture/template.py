@@ -77,6 +77,14 @@ class Joint:
         return self.summed - {int(source(total).name) for total in certain}
 
     @functools.cached_property
+    def opaque_inputs(self) -> frozenset[int]:
+        """The places of the weights that opaque modules take."""
+        given = (
+            x for node in filter(is_opaque, operations(self.graph)) for x in node.all_input_nodes
+        )
+        return frozenset(int(source(x).name) for x in given if is_source(x, "parameter"))
+
+    @functools.cached_property
     def opaque(self) -> dict[str, str]:
         """Maps each opaque module's path within the layer to the reason why it is opaque."""
         nodes = filter(is_opaque, operations(self.graph))
@@ -104,6 +112,7 @@ class Template:
     trace_backward: Callable[[tuple[bool, ...]], Graph] | None
     has_custom_backward: bool  # from an autograd.Function or a tensor's hook
     base: "Template | None" = None  # the one that it is rewritten from
+    is_divided: bool = False  # whether it takes one CP rank's share of the tokens
     _rewrite: Any = None
 
     def __post_init__(self) -> None:

@@ -108,9 +108,10 @@ class Trace:
     def layers(self) -> list[Node]:
         return self.graph.find_nodes(op="call_function", target=layer_forward)
 
-    def inputs(self, record: Record) -> dict[str, Tensor]:
+    def inputs(self, record: Record, cp_rank: int = 0) -> dict[str, Tensor]:
         """Returns the values of the graph's "batch" placeholders for this record."""
-        tensors = {str(index): tensor for index, tensor in enumerate(record.inputs)}
+        pairs = enumerate(zip(record.inputs, record.structure.inputs, strict=True))
+        tensors = {str(at): x[cp_rank] if kind[2].is_divided else x for at, (x, kind) in pairs}
         for index, dtype in self.lifted.items():
             tensors[f"number_{index}"] = torch.tensor(record.numbers[index], dtype=dtype)
         return tensors

@@ -41,7 +41,7 @@ def follow_decisions(
     def can_follow() -> bool:
         nonlocal decisions
         first = read(0)
-        decisions = first and read(world.rank - world.rank % first[0].llm.size)
+        decisions = first and read(world.rank - world.rank % first[0].llm.replica_size)
         return decisions is not None and engine.can_take(decisions[0])
 
     if all(world.agree(can_follow)) and decisions:

@@ -113,7 +113,7 @@ def _random_state(
     def of_rank(rank: int) -> dict[str, Any]:
         return saving.decode(_bytes(tensors[f"random.{rank}"])) if rank < header["ranks"] else {}
 
-    rank, size = engine.world.rank, engine.layout.llm.size
+    rank, size = engine.world.rank, engine.layout.llm.replica_size
     if (header["ranks"], header["replica_size"]) != (engine.world.size, size):
         rank = rank // size * header["replica_size"]
     shared = {

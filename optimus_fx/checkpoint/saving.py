@@ -148,7 +148,7 @@ def _header(
         "steps": engine.steps_run,
         "extra": with_wholes(extra),
         "ranks": world.size,
-        "replica_size": engine.layout.llm.size,
+        "replica_size": engine.layout.llm.replica_size,
         "shared_generators": [
             name
             for name, first in checksums[0].items()

@@ -5,10 +5,9 @@ Methods that take `Peers` are collective. `explain` makes the same calls in a si
 
 import functools
 import weakref
-import zlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import torch
 from cachetools import LRUCache
@@ -22,49 +21,33 @@ from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch, analyse
 from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.estimates import estimated_seconds
 from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
+from optimus_fx.compiler.keeping import leaner
+from optimus_fx.compiler.lockstep import Lockstep, check_replicas
 from optimus_fx.compiler.lowering import Target, lower, lowering_key, packing_of, tries_kernels
-from optimus_fx.compiler.orders import Key, Order, Orders, SharedTurns, StepSizes, is_large
-from optimus_fx.compiler.planning import choose_llm, empty_layout, plan_layout
+from optimus_fx.compiler.orders import Key, Order, Orders, StepSizes, is_large
+from optimus_fx.compiler.peers import Peers
+from optimus_fx.compiler.planning import (
+    choose_llm,
+    context_degrees,
+    empty_layout,
+    plain_replicas,
+    plan_layout,
+)
 from optimus_fx.compiler.step import CompiledStep
-from optimus_fx.compiler.workload import work_of
+from optimus_fx.compiler.workload import streamed_weights, work_of
 from optimus_fx.cost.hardware import Cluster, Links, cluster_of
 from optimus_fx.cost.model import CostModel, Timings
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.partitioner.partition import covers
 from optimus_fx.passes.calls import Lowered
 from optimus_fx.passes.lowering.choices import KernelChoices
-from optimus_fx.plan import DefaultPlan, Parallel, Plan
+from optimus_fx.plan import DefaultPlan, Plan
+from optimus_fx.planner.candidates import parallel_of
 from optimus_fx.schedule.filling import Policy
 from optimus_fx.schedule.memory import check_memory
 from optimus_fx.schedule.search import retime, schedule
 from optimus_fx.schedule.timeline import Timeline
-from optimus_fx.schedule.verify import shared_order, verify_replicas
 from optimus_fx.schedule.work import Turn, Work
-
-Result = TypeVar("Result")
-_MORE_RECOMPUTE = {"none": "selective", "selective": "full"}
-
-
-class Peers(Protocol):
-    rank: int
-    everyone: tuple[int, ...]
-
-    def agree(self, compute: Callable[[], Result]) -> list[Result]: ...
-
-    def exchange(self, item: Any, ranks: tuple[int, ...]) -> list[Any]: ...
-
-
-class SingleProcess:
-    """The `Peers` of `explain`, in which one process stands for all ranks."""
-
-    rank = 0
-    everyone: tuple[int, ...] = (0,)
-
-    def agree(self, compute: Callable[[], Result]) -> list[Result]:
-        return [compute()]
-
-    def exchange(self, item: Any, ranks: tuple[int, ...]) -> list[Any]:
-        return [item]
 
 
 class Compiler:
@@ -83,19 +66,19 @@ class Compiler:
         self.given_plan, self._device, self._is_live = plan, device, is_live
         target = torch.device("cuda") if cluster else device
         self.host = HostPass(model, device, plan.dtype, packing_of(plan, target))
-        self.layout = empty_layout(plan, world_size)
         self._target = Target(
             plan,
             target,
             cluster or cluster_of(device, world_size),
             KernelChoices(device) if is_live and tries_kernels(plan, device) else None,
+            is_frugal=plan.is_frugal,
         )
-        llm = self.layout.llm
-        hardware = self._target.cluster.hardware(llm.pp, llm.tp, llm.ep)
+        self.layout = empty_layout(plan, self._target.cluster)
+        hardware = self._target.cluster.hardware(self.layout.llm)
         self._costs = CostModel(hardware, device if is_live and not is_reproducible() else None)
         self._traces = TraceCache(self.host, device)
         self._costing, self._orders = Costing(self._costs), Orders()
-        self._turns = SharedTurns()
+        self._lockstep = Lockstep()
         self._lowered: LRUCache[object, Lowered] = LRUCache(MAX_TRACES)
         self._covered: weakref.WeakSet[Analysis] = weakref.WeakSet()  # by the layout
         self._synced: Collection[int] = frozenset()
@@ -125,23 +108,32 @@ class Compiler:
         """Replaces the costs, and drops the schedules that were made with the old costs."""
         self._costs.timings = timings
         self._costing.forget_times()
+        self._forget_orders()
+
+    def _forget_orders(self) -> None:
         self._orders.clear()
-        self._turns.expire()
+        self._lockstep.expire()
 
     def use_layout(self, layout: Layout) -> None:
         """Replaces the layout. Lowered graphs are kept if it has only grown."""
         old, self.layout = self.layout, layout
         if self.given_plan.llm is None:
-            llm = Parallel(pp=layout.llm.pp, tp=layout.llm.tp, ep=layout.llm.ep)
-            plan = replace(self.plan, llm=llm, recompute=layout.recompute)
-            self._target = self._target._replace(plan=plan)
+            llm = parallel_of(layout.llm, layout.llm, layout.world_size)
+            self._use_plan(replace(self.plan, llm=llm, recompute=layout.recompute))
         pairs = (layout.parts, old.parts), (layout.parameters, old.parameters)
         has_grown = all(before.items() <= after.items() for after, before in pairs)
         if not has_grown or (layout.llm, layout.recompute) != (old.llm, old.recompute):
             self._lowered.clear()
             self._covered.clear()
-        self._orders.clear()
-        self._turns.expire()
+        self._lockstep.forget_sweeps()
+        self._forget_orders()
+
+    def _use_plan(self, plan: Plan) -> None:
+        self._target = self._target._replace(plan=plan)
+        self._record_for(plan.llm.cp if plan.llm else 1)
+
+    def _record_for(self, cp: int) -> None:
+        self.host.packing = self.host.packing and self.host.packing._replace(ranks=cp)
 
     def trace(self, records: Sequence[Record]) -> list[TracedMicrobatch]:
         """Finds or makes each record's trace, and finds the part of each of its nodes."""
@@ -160,12 +152,13 @@ class Compiler:
 
     def signatures(self, microbatches: Sequence[TracedMicrobatch]) -> tuple[int, ...]:
         """Returns what each microbatch's exchanges depend on, or nothing if it makes none."""
-        shares_experts = self.layout.llm.ep > 1
-        return tuple(x.analysis.experts.signature for x in microbatches if shares_experts)
+        if self.layout.llm.ep > 1:
+            return tuple(traced.analysis.experts.signature for traced in microbatches)
+        return (0,) * len(microbatches) * self.plan.is_lockstep  # all make the same sweeps
 
     def running_order(self, microbatches: Sequence[TracedMicrobatch]) -> list[int]:
         """Returns their indices. A large step is sorted by kind and cost, so that it is like the
-        steps before, and can reuse their order of work. Replicas that share experts sort too, so
+        steps before, and can reuse their order of work. Replicas in lockstep sort too, so
         that microbatches that make the same exchanges, and take about as long, run together."""
 
         def kind_and_cost(index: int) -> tuple[object, ...]:
@@ -178,20 +171,29 @@ class Compiler:
         return sorted(indices, key=kind_and_cost) if is_large(microbatches) else indices
 
     def choose_llm(
-        self, microbatches: Sequence[TracedMicrobatch], sizes: Collection[int], peers: Peers
+        self, record: Callable[[], Sequence[Record]], sizes: Collection[int], peers: Peers
     ) -> str:
-        """Has rank 0 set the LLM's degrees, with a replica size in `sizes`. Returns its ranking."""
+        """Has rank 0 set the LLM's degrees, with a replica size in `sizes`. Returns its ranking.
+        Every rank records for each `cp`, so that those of a future replica have the same traces."""
+        by_cp: dict[int, Sequence[TracedMicrobatch]] = {}
 
-        def choose() -> Any:
-            if peers.rank:
-                return None
-            prefers_replicas = isinstance(self.plan, DefaultPlan)
-            return choose_llm(microbatches, self._target, sizes, prefers_replicas)
+        def trace(cp: int) -> None:
+            self._record_for(cp)
+            by_cp[cp] = self.trace(record())
 
-        plan, self._ranking = peers.agree(choose)[0]
-        self._target = self._target._replace(plan=plan)
-        self.layout = empty_layout(plan, self.layout.world_size)
-        self._costs.hardware = self._target.cluster.hardware(plan.llm.pp, plan.llm.tp, plan.llm.ep)
+        def on_first(compute: Callable[[], Any]) -> Any:
+            return peers.agree(lambda: None if peers.rank else compute())[0]
+
+        peers.agree(functools.partial(trace, 1))
+        prefers_replicas = isinstance(self.plan, DefaultPlan)
+        plan = on_first(lambda: prefers_replicas and plain_replicas(by_cp[1], self._target))
+        if not plan:
+            for cp in on_first(lambda: context_degrees(by_cp[1], sizes)):
+                peers.agree(functools.partial(trace, cp))
+            plan, self._ranking = on_first(lambda: choose_llm(by_cp, self._target, sizes))
+        self._use_plan(plan)
+        self.layout = empty_layout(plan, self._target.cluster)
+        self._costs.hardware = self._target.cluster.hardware(self.layout.llm)
         return self._ranking
 
     def grown_layout(self, microbatches: Sequence[TracedMicrobatch], peers: Peers) -> Layout | None:
@@ -229,8 +231,8 @@ class Compiler:
         lowered: Any = tuple(self._lowered.get(lowering_key(x, self.layout)) for x in microbatches)
         if None in lowered or not all(map(self._costing.knows, lowered)):
             return None
-        turns = self._turns.get((self.signatures(microbatches), backward))
-        if self.layout.llm.ep > 1 and turns is None:
+        turns = self._lockstep.known_turns((self.signatures(microbatches), backward))
+        if self._follows and turns is None:
             return None
         key, sizes = (lowered, backward), tuple(traced.sizes for traced in microbatches)
         order = self._orders.searched_for(key, sizes)
@@ -238,7 +240,8 @@ class Compiler:
         if order is None and not needs_exact:
             summaries = list(map(self._costing.summary, lowered, sizes))
             limit = self._target.request.memory_limit or 0
-            has_bubbles = self.layout.llm.size * self.layout.llm.ep > 1
+            llm = self.layout.llm
+            has_bubbles = llm.replica_size * llm.ep > 1 or bool(self.layout.streamed)
             order = self._orders.close_enough(key, summaries, has_bubbles, limit)
         if order is None:
             return None
@@ -260,27 +263,24 @@ class Compiler:
         """Lowers, costs, schedules and verifies the step, unless it is `known` to the whole
         replica. The replica's first rank decides costs and schedule; each writes its graph."""
         self._note_synced(synced)
-        size = min(self.layout.llm.size, len(peers.everyone))
+        size = min(self.layout.llm.replica_size, len(peers.everyone))
         replica = tuple(range(peers.rank // size * size, (peers.rank // size + 1) * size))
         sizes = tuple(traced.sizes for traced in microbatches)
-        follows = self.layout.llm.ep > 1 and len(peers.everyone) > 1
         with collector_paused():
             while True:
                 key = self._lower(microbatches, size, peers), backward
                 self._share_costs(key[0], sizes, replica, peers)
-                turns = None
-                if follows:
-                    turns, are_new = self._agree_on_turns(microbatches, key, sizes, peers)
-                    known = None if are_new else known
+                turns, are_new = self._agree_on_exchanges(microbatches, key, sizes, peers)
+                known = None if are_new else known
                 like = None if is_reproducible() else self._orders.policy_to_follow(key, sizes)
                 of_ranks = peers.exchange((known is None, like is None), peers.everyone)
                 is_new, searches = map(any, zip(*(of_ranks[rank] for rank in replica), strict=True))
                 work = self._lazy_work(key, sizes, turns) if is_new else None
-                timeline, fits = self._schedule(work, None if searches else like, replica, peers)
-                if fits:
+                timeline, layout = self._schedule(work, None if searches else like, replica, peers)
+                if layout is None:
                     break
-                recompute, known = _MORE_RECOMPUTE[self.layout.recompute], None
-                self.use_layout(replace(self.layout, recompute=recompute))
+                known = None
+                self.use_layout(layout)
 
             def write() -> None:
                 nonlocal known
@@ -289,33 +289,44 @@ class Compiler:
 
             peers.agree(write)
         assert known is not None
-        if follows:
-            order = shared_order(known.program)
-            if len(set(peers.exchange(zlib.crc32(repr(order).encode()), peers.everyone))) > 1:
-                verify_replicas(peers.exchange(order, peers.everyone)[::size])
+        if self._follows:
+            check_replicas(known.program, size, peers)
         return known
 
-    def _agree_on_turns(
+    @property
+    def _follows(self) -> bool:
+        """Whether this replica must keep to an order of exchanges that others share."""
+        return self._is_live and self.plan.is_lockstep and self.layout.replicas > 1
+
+    def _agree_on_exchanges(
         self, microbatches: Sequence[TracedMicrobatch], key: Key, sizes: StepSizes, peers: Peers
-    ) -> tuple[tuple[Turn, ...], bool]:
-        """Returns the order of the step's exchanges, and whether it is new. A new one is that of
-        the best schedule for rank 0's batch."""
-        kind = self.signatures(microbatches), key[1]
-        if any(peers.exchange(self._turns.have_expired, peers.everyone)):
-            self._turns = SharedTurns()
+    ) -> tuple[tuple[Turn, ...] | None, bool]:
+        """Returns the order of the step's exchanges, and whether that or the sweeps are new. A new
+        order is that of the best schedule for rank 0's batch."""
+        operations = functools.partial(self._costing.operations, layout=self.layout)
+        given = dict(zip(key[0], sizes, strict=True)), operations, streamed_weights(self.layout)
+        has_grown = bool(self.layout.streamed) and self._lockstep.extend_sweeps(*given, peers)
+        if has_grown:
+            self._forget_orders()
+        if not self._follows:
+            return None, has_grown
+        if self._lockstep.drop_expired(peers):
             self._orders.clear()
-        if (known := self._turns.get(kind)) is not None:
+        kind = self.signatures(microbatches), key[1]
+        if (known := self._lockstep.known_turns(kind)) is not None:
             return known, False
-        work, request = self._lazy_work(key, sizes, None), self._target.request
-        turns = peers.agree(lambda: () if peers.rank else schedule(work(), request).turns)[0]
-        self._turns.add(kind, turns)
+        turns: tuple[Turn, ...] = ()
+        if self.layout.llm.ep > 1 or self.layout.streamed:
+            work, request = self._lazy_work(key, sizes, None), self._target.request
+            turns = peers.agree(lambda: () if peers.rank else schedule(work(), request).turns)[0]
+        self._lockstep.add_turns(kind, turns)
         return turns, True
 
     def _note_synced(self, synced: Collection[int]) -> None:
         """Sets the buckets that an optimizer may change. A new set drops the cached orders."""
         if synced != self._synced:
             self._synced = synced
-            self._orders.clear()
+            self._forget_orders()
 
     def _lower(
         self, microbatches: Sequence[TracedMicrobatch], replica_size: int, peers: Peers
@@ -354,33 +365,31 @@ class Compiler:
     ) -> Callable[[], Work]:
         """A step that reuses an order needs its `Work` only if a table asks for it."""
         (lowered, backward), layout, synced = key, self.layout, self._synced
+        sweeps = self._lockstep.sweeps
 
         @functools.cache
         def work() -> Work:
             operations = functools.cache(functools.partial(self._costing.operations, layout=layout))
             microbatches = list(map(operations, lowered, sizes))
-            return replace(
-                work_of(microbatches, layout, self._costs, synced, backward), turns=turns
-            )
+            made = work_of(microbatches, layout, self.links, synced, backward, sweeps)
+            return replace(made, turns=turns)
 
         return work
 
     def _schedule(
         self, work: Any, like: Policy | None, replica: tuple[int, ...], peers: Peers
-    ) -> tuple[Callable[[], Timeline], bool]:
-        """Returns a getter of the first rank's timeline, and False if any replica must recompute
-        more to fit. Given the policy `like`, other ranks predict its choice instead of waiting."""
-        request = self._target.request
-        may_recompute = (
-            self.given_plan.recompute == "auto" and self.layout.recompute in _MORE_RECOMPUTE
-        )
+    ) -> tuple[Callable[[], Timeline], Layout | None]:
+        """Returns a getter of the first rank's timeline, and a leaner layout if any replica needs
+        one to fit. Given the policy `like`, other ranks predict its choice instead of waiting."""
+        request, may_recompute = self._target.request, self.given_plan.recompute == "auto"
+        may_shrink = leaner(self.layout, 1, may_recompute, self._synced, self.links) is not None
         timelines: list[Timeline] = []
 
         def choose() -> tuple[Policy | None, int]:
             if work is None or not (peers.rank == replica[0] or like):
                 return None, 0
             timelines.append(schedule(work(), request, 0.0 if like else 1.0, like))
-            if not may_recompute:
+            if not may_shrink:
                 check_memory(timelines[0], self.plan.memory_limit)
             return timelines[0].policy, timelines[0].excess(request.memory_limit)
 
@@ -389,7 +398,7 @@ class Compiler:
             return timelines[0] if policies[peers.rank] == chosen else retime(work(), chosen)
 
         policies, excesses = zip(*peers.agree(choose), strict=True)
-        return timeline, not (may_recompute and any(excesses))
+        return timeline, leaner(self.layout, max(excesses), may_recompute, self._synced, self.links)
 
     def _write(
         self,
@@ -403,7 +412,7 @@ class Compiler:
         signatures = list(map(functools.cache(self._costing.signatures), lowered))
         context = self.plan, self._target.request, self.layout, self._costs, self._device
         notes = self._ranking, self.host.library.history, self.host.inlined
-        step = CompiledStep(*context, traced, lowered, signatures, timeline, *notes)
+        step = CompiledStep(*context, self._synced, traced, lowered, signatures, timeline, *notes)
         if self._is_live:  # `explain` writes a rank's graph only when it is asked for one
             step.graph(rank)
         summaries = list(map(functools.cache(self._costing.summary), lowered, sizes))

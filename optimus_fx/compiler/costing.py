@@ -20,7 +20,7 @@ from optimus_fx.cost.hardware import Hardware, Slicing
 from optimus_fx.cost.kernels import demands, flops, nbytes, traffic
 from optimus_fx.cost.model import CostModel
 from optimus_fx.ir.graphs import is_layer, is_triton, is_view, kernel_name, value
-from optimus_fx.ir.grid import EXCHANGES, LLM
+from optimus_fx.ir.grid import AXES, LLM
 from optimus_fx.ir.sizes import Sizes, evaluator
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.passes.calls import Body, Call, Lowered, Value
@@ -205,11 +205,14 @@ class Costing:
     ) -> tuple[float, int, Slicing, str]:
         segment, hardware = call.segment, self.costs.hardware
         reference, slicing = self._references[call.scope.body][segment], Slicing()
-        if segment.collective in EXCHANGES:
+        axis, llm = AXES.get(segment.collective or ""), layout.llm
+        if axis == "EP":
             link = hardware.links.expert or hardware.links.data
-            seconds = link.gather_seconds(costs.nbytes[segment.nodes[0]], layout.llm.ep)
-        elif segment.collective:
+            seconds = link.gather_seconds(costs.nbytes[segment.nodes[0]], llm.ep)
+        elif axis:
             link, ranks = hardware.links.tensor, layout.parts[call.site.part].grid.tp
+            if axis == "CP":
+                link, ranks = hardware.links.within(llm.tp * llm.cp), llm.cp
             whole = max(costs.nbytes[node] for node in (*segment.inputs, *segment.nodes))
             is_sum = segment.collective == "all-reduce"
             seconds = (link.all_reduce_seconds if is_sum else link.gather_seconds)(whole, ranks)

@@ -59,7 +59,7 @@ _ENCODER = "encoder"  # a template's graph is the same in any of them
 _MOST_BODIES = 32  # of one template
 _USUAL_TP = 8
 # Each chunk of a head reads the weight and writes its gradient, which these many rows make up for.
-_CPU_CHUNK_ROWS, _GPU_CHUNK_ROWS = 64, 512
+_CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 64, 512
 
 
 class Target(NamedTuple):
@@ -69,6 +69,7 @@ class Target(NamedTuple):
     device: torch.device
     cluster: Cluster
     choices: KernelChoices | None = None
+    is_frugal: bool = False  # as the plan was, before the planner filled it in
 
     @property
     def request(self) -> Request:
@@ -197,7 +198,8 @@ def _with_layers(
             now = tuple(evaluate(size, sizes) for size in bound)
             template = _lower_template(call.joint, variant, target, now)
             binding = bindings.setdefault(bound, len(bindings) + 1)
-            scopes[call] = Scope(template, binding, 1 + node.meta["draw"], origin(node).module)
+            where = 1 + node.meta["draw"], origin(node).module, call.template.is_divided
+            scopes[call] = Scope(template, binding, *where)
         scope = scopes[call]
         connect(record, scope, node)
         segment_calls += [
@@ -277,8 +279,9 @@ def _placed(joint: Joint, part: str) -> Graph:
 def packing_of(plan: Plan, device: torch.device) -> Packing:
     """Sequence parallelism needs lengths that TP divides, perhaps before its degree is chosen."""
     multiple = (plan.llm.tp if plan.llm else _USUAL_TP) if plan.sequence_parallel else 1
-    chunk_rows = _GPU_CHUNK_ROWS if device.type == "cuda" else _CPU_CHUNK_ROWS
-    return Packing(multiple, chunk_rows, spares_encoders=plan.encoder_cache is not None)
+    chunk_rows = GPU_CHUNK_ROWS if device.type == "cuda" else _CPU_CHUNK_ROWS
+    ranks = plan.llm.cp if plan.llm else 1
+    return Packing(multiple, chunk_rows, plan.encoder_cache is not None, ranks)
 
 
 def check_triton(plan: Plan) -> None:

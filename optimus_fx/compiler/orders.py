@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.costing import CostSummary
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.ir.sizes import Sizes
 from optimus_fx.passes.calls import Lowered
 from optimus_fx.schedule.filling import Policy
-from optimus_fx.schedule.work import Turn
 
 Key = tuple[tuple[Lowered, ...], bool]  # the microbatches, and whether the step has a backward
 StepSizes = tuple[Sizes, ...]  # of each microbatch
@@ -83,26 +81,6 @@ class Orders:
         if was_searched:
             self._policies[key[1]] = order.step.timeline.policy
             self._searches += 1
-
-
-class SharedTurns:
-    """The order of the exchanges for each kind of step. All ranks keep the same ones, so they drop
-    them only together, once those of any rank `have_expired`."""
-
-    def __init__(self) -> None:
-        self.have_expired = False
-        self._turns: dict[object, tuple[Turn, ...]] = {}
-
-    def expire(self) -> None:
-        self.have_expired = True
-
-    def get(self, kind: object) -> tuple[Turn, ...] | None:
-        return None if self.have_expired else self._turns.get(kind)
-
-    def add(self, kind: object, turns: tuple[Turn, ...]) -> None:
-        self._turns[kind] = turns
-        # A reproducible step must not depend on the steps before it.
-        self.have_expired = is_reproducible() or len(self._turns) > MAX_ORDERS
 
 
 def _growth(new: CostSummary, old: CostSummary) -> float:

@@ -1,7 +1,7 @@
 """A compiled step: what each rank of a replica runs, and what the tables report."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +35,7 @@ class CompiledStep:
     layout: Layout
     costs: CostModel
     device: torch.device
+    synced: Collection[int]  # the buckets that an optimizer may change
     microbatches: Sequence[TracedMicrobatch]
     lowered: Sequence[Lowered]
     signatures: Sequence[Sequence[int]]  # of each call's segment, under which it is timed
@@ -87,7 +88,7 @@ class CompiledStep:
         return self.lowered[task.microbatch].calls[task.index]
 
     def actions(self, rank: int) -> tuple[Action, ...]:
-        return self.program.actions[rank % self.layout.llm.size]
+        return self.program.actions[self.layout.position(rank)]
 
     def starts(self, rank: int) -> list[tuple[Task, tuple[int, ...]]]:
         """The communications that a rank starts, in order, each with its world ranks."""
@@ -98,4 +99,5 @@ class CompiledStep:
 
     def _context(self, rank: int) -> Context:
         inductor = uses_inductor(self.plan, self.device)
-        return Context(self.lowered, self.layout, rank, self.device, inductor)
+        rest = inductor, self.synced, self.plan.is_lockstep
+        return Context(self.lowered, self.layout, rank, self.device, *rest)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from cachetools import LRUCache
@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch
 from optimus_fx.compiler.costing import Costing
+from optimus_fx.compiler.keeping import kept_within, pinned, spare_bytes
 from optimus_fx.compiler.lowering import Target, lower, lowering_key
 from optimus_fx.compiler.workload import OPTIMIZER_COPIES, work_of
 from optimus_fx.cost.hardware import Links
@@ -25,7 +26,7 @@ from optimus_fx.passes.calls import Call, Lowered
 from optimus_fx.planner.candidates import Candidate
 from optimus_fx.planner.loads import Layers, Load, Sketch
 from optimus_fx.planner.ranking import TOO_MANY_STAGES, UNEVEN_HEADS, Infeasible
-from optimus_fx.schedule.search import cautious_cost
+from optimus_fx.schedule.search import cautious_cost, schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Operation, Work
 
@@ -55,13 +56,12 @@ class ModelSubject:
         self.layers = layers_of_parts(self.analyses[0].flow, self.analyses[0].part_of)
         self._layout, self._microbatches, self._costs = layout, microbatches, costs
         self._target, self._costing = target._replace(choices=None), Costing(costs)
-        self._links = functools.cache(
-            lambda llm: links or target.cluster.hardware(llm.pp, llm.tp, llm.ep).links
-        )
+        self._links = functools.cache(lambda llm: links or target.cluster.hardware(llm).links)
         self._kernels = functools.cache(lambda analysis: firsts[analysis].kernels())
         self._kernel_seconds = functools.cache(costs.kernel_seconds)  # like layers share kernels
         self._layouts: dict[object, Layout] = {}
         self._lowered: LRUCache[object, Lowered] = LRUCache(_MOST_LOWERED)
+        self._settled: dict[Candidate, Layout] = {}
         self._totals: dict[object, Layers | PlanError] = {}
 
     def step_of(self, candidate: Candidate) -> Sequence[TracedMicrobatch]:
@@ -76,7 +76,7 @@ class ModelSubject:
         return {name: grid.tp for name, grid in candidate.grids.items()}
 
     def batches(self, candidate: Candidate) -> int:
-        return self._layout.world_size // candidate.llm.size
+        return self._layout.world_size // candidate.llm.replica_size
 
     def cost(self, timeline: Timeline) -> float:
         return cautious_cost(timeline) * (1 + _CHUNK_WEIGHT) ** math.log2(timeline.work.llm.chunks)
@@ -107,13 +107,32 @@ class ModelSubject:
         kernels = self._kernels(self.analyses[0]).values()
         self._costs.calibrate(itertools.chain.from_iterable(kernels))
 
+    def settled_layout(self, candidate: Candidate) -> Layout:
+        """Returns the candidate's layout, with the sharded weights that are to be kept."""
+        layout, request = self.layout_of(candidate), self._target.request
+        new = layout.streamed.difference(range(len(self._layout.buckets)))
+        if new and candidate not in self._settled:
+            traces = (analysis.trace for analysis in self.analyses)
+            held = layout.pinned | pinned(layout, traces)
+            lean = replace(layout, kept=layout.kept | held, pinned=held)
+            timeline = schedule(self._work(candidate, lean), request, effort=0)
+            spare = spare_bytes(timeline, request.memory_limit, self._target.is_frugal)
+            given = lean, new - lean.kept, self._synced(layout), self._links(candidate.llm)
+            self._settled[candidate] = replace(lean, kept=lean.kept | kept_within(spare, *given))
+        return self._settled.get(candidate, layout)
+
+    def _synced(self, layout: Layout) -> frozenset[int]:
+        return layout.buckets_with(self.analyses[0].trace.trainable)
+
     def work(self, candidate: Candidate) -> Work:
+        return self._work(candidate, self.settled_layout(candidate))
+
+    def _work(self, candidate: Candidate, settled: Layout) -> Work:
         microbatches, layout = self.step_of(candidate), self.layout_of(candidate)
         costed = {x: self._costed(x, layout, candidate.llm)[1] for x in dict.fromkeys(microbatches)}
-        synced = layout.buckets_with(self.analyses[0].trace.trainable)
         backward = any(analysis.trace.gradients for analysis in self.analyses)
-        work = work_of([costed[x] for x in microbatches], layout, self._costs, synced, backward)
-        return replace(work, reorders_reductions=True)
+        given = settled, self._links(candidate.llm), self._synced(layout), backward
+        return replace(work_of([costed[x] for x in microbatches], *given), reorders_reductions=True)
 
     def _costed(
         self, traced: TracedMicrobatch, layout: Layout, llm: Grid
@@ -141,6 +160,7 @@ class ModelSubject:
             len(microbatches),
             self._layout.world_size // llm.size,
             self._links(llm),
+            self._target.is_frugal,
         )
 
     def _layer_totals(self, part: str, candidate: Candidate) -> Layers:
@@ -163,7 +183,7 @@ class ModelSubject:
     ) -> None:
         """Lowers the model with these TP degrees and a single stage, and sums it layer by layer."""
         grids = {name: Grid(tp=widths.get(name, 1)) for name in candidate.grids}
-        llm = replace(grids.pop(LLM), ep=candidate.llm.ep)
+        llm = replace(grids.pop(LLM), ep=candidate.llm.ep, cp=candidate.llm.cp)
         flat = Candidate(llm, tuple(grids.items()), candidate.recompute)
         replicas = self._layout.world_size // candidate.llm.size
         layout = self.layout_of(flat, [traced.analysis])
@@ -179,6 +199,25 @@ class ModelSubject:
                 )
             key = _totals_key(part, widths.get(part, 1), candidate, traced)
             self._totals[key] = Layers(loads)
+
+
+class Subjects:
+    """One subject for each degree of CP, since that changes the record itself."""
+
+    def __init__(self, make: Callable[[int], ModelSubject]) -> None:
+        self.at = functools.cache(make)
+
+    def sketch(self, candidate: Candidate) -> Sketch:
+        return self.at(candidate.llm.cp).sketch(candidate)
+
+    def work(self, candidate: Candidate) -> Work:
+        return self.at(candidate.llm.cp).work(candidate)
+
+    def batches(self, candidate: Candidate) -> int:
+        return self.at(candidate.llm.cp).batches(candidate)
+
+    def cost(self, timeline: Timeline) -> float:
+        return self.at(timeline.work.llm.cp).cost(timeline)
 
 
 def _totals_key(part: str, tp: int, candidate: Candidate, traced: TracedMicrobatch) -> object:
@@ -212,12 +251,14 @@ def _load(
     """The estimate takes all `replicas` to hold each weight, so experts' sizes are scaled."""
     selected = [operations[index] for index in indices]
     names = frozenset().union(*(operation.weights for operation in selected))
-    held = gathered = reduced = optimized = 0.0
+    held = gathered = reduced = optimized = swept = experts = 0.0
     for name in names:
         _, dtype, master, trains = traced.analysis.trace.weights[name]
         count, ep = math.prod(layout.parameters[name].local_shape), layout.parameters[name].ep
         sent = count * trains * ((replicas - ep) / (replicas - 1) if ep > 1 else 1)
         held += count * (dtype.itemsize + master.itemsize * trains)
+        swept += count * (2 * dtype.itemsize + master.itemsize * trains)
+        experts += count * (dtype.itemsize + master.itemsize * trains) * (ep > 1)
         gathered += sent * dtype.itemsize
         reduced += sent * master.itemsize
         optimized += ep * count * master.itemsize * (OPTIMIZER_COPIES * trains + (master != dtype))
@@ -231,4 +272,6 @@ def _load(
         reduced=reduced,
         resident=held,
         optimizer=optimized,
+        swept=swept,
+        experts=experts,
     )

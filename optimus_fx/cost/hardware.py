@@ -1,12 +1,14 @@
 """The rates that the formulas take."""
 
 import os
+import statistics
 from dataclasses import dataclass, replace
 
 import torch
 
 from optimus_fx.cost import formulas
 from optimus_fx.errors import PlanError
+from optimus_fx.ir.grid import Grid
 from optimus_fx.words import suggest
 
 
@@ -31,12 +33,24 @@ class Link:
         return formulas.ALL_REDUCE_SECONDS(nbytes=nbytes, ranks=ranks, **rates)
 
 
+MEASURED_LINKS = "tensor", "pipeline", "data"
+
+
 @dataclass(frozen=True)
 class Links:
     tensor: Link
     pipeline: Link
     data: Link
-    expert: Link | None = None  # where it is not the data link
+    # Where these are not the data link: that of EP, that within a server of `server_ranks`, and a
+    # rank's own card.
+    expert: Link | None = None
+    server: Link | None = None
+    network: Link | None = None
+    server_ranks: int = 0
+
+    def within(self, span: int) -> Link:
+        """Returns the link of groups that lie within blocks of `span` consecutive ranks."""
+        return self.server if self.server and self.server_ranks % span == 0 else self.data
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,7 @@ class Slicing:
 _MIN_SLICE_ROWS = 128
 _MIN_SLICE_OVERHEADS = 4
 _MAX_SLICES = 32
+_ONE_RANK = Grid()
 _TILE = 256 * 128  # the outputs of a matrix product that a multiprocessor computes at a time
 
 
@@ -109,10 +124,18 @@ class Cluster:
     network_latency: float = 5e-5
     tensor_slowdown: float = 0.15
     data_slowdown: float = 0.05
+    speed_spread: float = 0.0  # the standard deviation of the GPUs' speeds, as a share
 
-    def hardware(self, pp: int, tp: int, ep: int = 1) -> Hardware:
-        """Ranks count through TP, then PP, then DP, and fill one server after another."""
-        server = self.gpus_per_server
+    @property
+    def slowest_peak(self) -> float:
+        """A step waits for its slowest GPU. That one lies as far out as Blom's formula expects."""
+        deviations = statistics.NormalDist().inv_cdf((self.gpus - 0.375) / (self.gpus + 0.25))
+        return self.peak_flops / (1 + self.speed_spread * deviations)
+
+    def hardware(self, llm: Grid = _ONE_RANK) -> Hardware:
+        """Ranks count through TP, CP, PP and then DP, and fill one server after another."""
+        server, tp, ep, replica = self.gpus_per_server, llm.tp, llm.ep, llm.replica_size
+        holders = max(server // llm.size, min(llm.cp, server // tp))  # of a weight, in a server
 
         def link(span: int, cards: int, slowdown: float) -> Link:
             """The link of groups that lie within `span` ranks, with `cards` ranks a server."""
@@ -123,18 +146,21 @@ class Cluster:
 
         links = Links(
             tensor=link(tp, min(tp, server) if tp % server == 0 else 1, self.tensor_slowdown),
-            pipeline=link(pp * tp, 1, 0.0),
-            data=link(self.gpus, server // (pp * tp), self.data_slowdown),
+            pipeline=link(replica, 1, 0.0),
+            data=link(self.gpus, holders, self.data_slowdown),
         )
+        if self.gpus > server:
+            near, far = (link(span, 1, self.data_slowdown) for span in (server, self.gpus))
+            links = replace(links, server=near, network=far, server_ranks=server)
         if ep > 1:
             # An all-to-all cannot share cards as a ring does, but some of it stays in the server.
-            expert, near = link(pp * tp * ep, 1, 0.0), min(max(server // (pp * tp), 1), ep - 1)
-            bandwidth = min(expert.bandwidth * (ep - 1) / (ep - near), self.server_bandwidth)
+            expert, local = link(replica * ep, 1, 0.0), min(max(server // replica, 1), ep - 1)
+            bandwidth = min(expert.bandwidth * (ep - 1) / (ep - local), self.server_bandwidth)
             links = replace(links, expert=replace(expert, bandwidth=bandwidth))
         return Hardware(
             self.gpu,
-            self.peak_flops * self.matmul_efficiency,
-            self.peak_flops * self.attention_efficiency,
+            self.slowest_peak * self.matmul_efficiency,
+            self.slowest_peak * self.attention_efficiency,
             self.multiprocessors * _TILE / 2,  # on average, half of the last wave of tiles is empty
             self.memory_bandwidth,
             self.launch_seconds,
@@ -145,7 +171,11 @@ class Cluster:
 
 GPUS = {
     "a100-80gb": Cluster("a100-80gb", 108, 80 << 30, 312e12, 0.76, 0.60, 1.75e12, 2.3e11, 2.3e10),
-    "h100-80gb": Cluster("h100-80gb", 132, 80 << 30, 989e12, 0.72, 0.55, 3.0e12, 3.6e11, 4.6e10),
+    "h100-80gb": replace(
+        Cluster("h100-80gb", 132, 80 << 30, 989e12, 0.70, 0.29, 2.9e12, 3.6e11, 4.6e10),
+        data_slowdown=0.15,
+        speed_spread=0.02,
+    ),
 }
 
 USABLE = 0.9  # of a device's memory; the rest is for the runtime, NCCL and fragmentation
@@ -163,7 +193,8 @@ CPU = replace(
 def cluster_of(device: torch.device, world_size: int) -> Cluster:
     """Returns the rates assumed before anything is timed. Any GPU gets an H100's."""
     rates = CPU if device.type == "cpu" else GPUS["h100-80gb"]
-    return replace(rates, gpus=world_size, memory=capacity(device))
+    host = int(os.environ.get("LOCAL_WORLD_SIZE", rates.gpus_per_server))
+    return replace(rates, gpus=world_size, gpus_per_server=host, memory=capacity(device))
 
 
 def cluster_named(gpu: str, world_size: int) -> Cluster:

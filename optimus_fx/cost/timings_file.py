@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from optimus_fx.cost.hardware import Link, Links
+from optimus_fx.cost.hardware import MEASURED_LINKS, Link, Links
 from optimus_fx.cost.model import Timings
 from optimus_fx.errors import PlanError
 from optimus_fx.files.tables import write_file
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 def write_timings(timings: Timings, path: Path) -> None:
     content = {"version": FORMAT_VERSION, **dataclasses.asdict(timings)}
-    del content["links"]["expert"]  # a live run has none
+    content["links"] = {name: content["links"][name] for name in MEASURED_LINKS}
     write_file(path, json.dumps(content, indent=1))
 
 
@@ -37,7 +37,7 @@ def read_timings(path: Path) -> Timings:
 
 
 def _timings_from(content: Any) -> Timings:
-    links = {
+    links: dict[str, Any] = {
         name: Link(_number(x["latency"]), _number(x["bandwidth"], 1), _number(x["slowdown"]))
         for name, x in content["links"].items()
     }

@@ -10,9 +10,10 @@ import torch
 from pydantic import BeforeValidator, PlainValidator, TypeAdapter
 
 from optimus_fx.files.tables import FORMAT_VERSION, File, Table, write_file
-from optimus_fx.files.values import Flag, Size, choice, count, folded, is_auto, one_of
+from optimus_fx.files.values import Flag, Size, choice, count, folded, is_auto, number, one_of
 
 MAX_RANKS = 1 << 20
+HOST = "host"
 CHOICES = {
     "schedule": ("auto", "1f1b", "interleaved", "zero-bubble"),
     "fill": ("none", "coarse", "fine", "full"),
@@ -29,6 +30,17 @@ _OR_AUTO = BeforeValidator(lambda value: None if is_auto(value) else value)
 _Degree = Annotated[int, count(MAX_RANKS)]
 
 
+def _sharers(value: object) -> bool | int | str:
+    words: dict[str, bool | str] = {"true": True, "false": False, HOST: HOST}
+    if (word := folded(str(value))) in words:
+        return words[word]
+    if (replicas := number(value, {})) is None or replicas < 2 or replicas != int(replicas):
+        raise ValueError(
+            f'must be true, false, "{HOST}" or a number of replicas, 2 or more, not {value!r}'
+        )
+    return int(replicas)
+
+
 class Degrees(Table):
     """The arguments of a `Parallel`."""
 
@@ -36,6 +48,8 @@ class Degrees(Table):
     pp: _Degree = 1
     tp: _Degree = 1
     ep: _Degree = 1
+    cp: _Degree = 1
+    fsdp: Annotated[Any, PlainValidator(_sharers)] = False
 
 
 _BY_PATH = TypeAdapter(dict[str, Annotated[Degrees | None, _OR_AUTO]])
@@ -109,7 +123,8 @@ def write_plan(fields: Mapping[str, Any], path: Path) -> None:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {axis: n for axis, n in vars(value).items() if n and (axis, n) != ("ep", 1)}
+        unused = ("ep", 1), ("cp", 1)
+        return {axis: n for axis, n in vars(value).items() if n and (axis, n) not in unused}
     if isinstance(value, Mapping):
         return {path: _plain(parallel) for path, parallel in value.items()} or "auto"
     if isinstance(value, torch.dtype):

@@ -39,8 +39,8 @@ def dimensions(node: Node) -> Dimensions | None:
     if not isinstance(node.target, OpOverload):
         return None
     if node.target.namespace != "aten":
-        is_grouped = node.target.namespace == "optimus_fx" and kernel_name(node) in _GROUPED
-        return _grouped(node) if is_grouped else None
+        own = _OWN_RULES.get(kernel_name(node)) if node.target.namespace == "optimus_fx" else None
+        return own and own(node)
     rule = _RULES.get(kernel_name(node))
     if rule is not None:
         return rule(node)
@@ -91,6 +91,13 @@ def _grouped(node: Node) -> Dimensions:
     *inputs, output = _GROUPED[kernel_name(node)]
     given = zip(inputs, node.args, strict=True)
     return Dimensions([labels for labels, arg in given if arg is not None], [output])
+
+
+def _among_ranks(node: Node) -> Dimensions:
+    """CP's collectives add or remove a first dimension, which counts its ranks."""
+    counts = len(shape(node.args[0])), len(shape(node))
+    given, made = ((None,) * (n - min(counts)) + _all_but(min(counts)) for n in counts)
+    return Dimensions([given], [made])
 
 
 def _rows(node: Node) -> Dimensions:
@@ -156,6 +163,10 @@ _GROUPED: dict[str, list[Labels]] = {
     "grouped_mm": [(None,), (None, "out"), (None, "in"), (None, "in", "out"), (None, "out")],
     "grouped_outer": [(None,), (None, "left"), (None, "right"), (None, "left", "right")],
     "grouped_sum": [(None,), (None, "out"), (None, "out")],
+}
+_OWN_RULES = dict.fromkeys(_GROUPED, _grouped) | {
+    "gather_ranks": _among_ranks,
+    "scatter_ranks": _among_ranks,
 }
 _RULES: dict[str, Callable[[Node], Dimensions | None]] = {
     name: rule

@@ -1,7 +1,7 @@
 """Where work runs: the parts of a model, their stages, and the ranks of each."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 LLM = "llm"
 
@@ -13,28 +13,50 @@ Home = tuple[str, int]  # a part and one of its stages
 # Forward, backward, and the part of backward that only computes weight gradients.
 Phase = Literal["F", "B", "W"]
 
-# The all-to-alls among the replicas that share experts, and the collectives within a TP group.
-Exchange = Literal["ep-counts", "ep-dispatch", "ep-combine"]
-Collective = Literal["all-reduce", "tp-all-gather", "tp-reduce-scatter"] | Exchange
-EXCHANGES = frozenset(get_args(Exchange))
+# The ranks among which a collective runs. Those of EP and FSDP belong to several replicas.
+Axis = Literal["TP", "CP", "EP", "FSDP"]
+Collective = Literal[
+    "all-reduce",
+    "tp-all-gather",
+    "tp-reduce-scatter",
+    "cp-all-gather",
+    "cp-reduce-scatter",
+    "ep-counts",
+    "ep-dispatch",
+    "ep-combine",
+    "fsdp-all-gather",
+    "fsdp-reduce-scatter",
+]
+AXES: dict[str, Any] = {kind: kind.split("-")[0].upper() for kind in get_args(Collective)}
+AXES["all-reduce"] = "TP"
+EXCHANGES = frozenset(kind for kind, axis in AXES.items() if axis in ("EP", "FSDP"))
 
 
 @dataclass(frozen=True)
 class Grid:
     """A part's pipeline: `pp` pipeline ranks, each a TP group of `tp` that holds `chunks` stages.
 
-    A rank of the replica is `pp_rank * tp + tp_rank`, and stage `s` is on pipeline rank `s % pp`.
-    Each `ep` consecutive replicas divide the experts among them.
+    A *position* in it is `pp_rank * tp + tp_rank`, and stage `s` is on pipeline rank `s % pp`. In
+    the LLM's, `cp` ranks have each position, and run one program on their own tokens. Each `ep`
+    consecutive replicas of the LLM divide the experts among them. Each `fsdp` of them shard this
+    part's weights; with 0, none do.
     """
 
     pp: int = 1
     tp: int = 1
     chunks: int = 1
     ep: int = 1
+    cp: int = 1
+    fsdp: int = 0
 
     @property
     def size(self) -> int:
+        """The number of positions."""
         return self.pp * self.tp
+
+    @property
+    def replica_size(self) -> int:
+        return self.size * self.cp
 
     @property
     def stages(self) -> int:

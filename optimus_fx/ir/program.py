@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from optimus_fx.ir.grid import EXCHANGES, LLM, Collective, Phase
+from optimus_fx.ir.grid import AXES, EXCHANGES, LLM, Axis, Collective, Phase
 
 Kind = Literal["compute", "send", "all-gather", "reduce-scatter"] | Collective
 
@@ -12,6 +12,7 @@ Kind = Literal["compute", "send", "all-gather", "reduce-scatter"] | Collective
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Task:
     """A segment on one rank, or a communication among several (for a send: source, destination).
+    Ranks are positions in the LLM's grid.
 
     `index` is the operation's position in its microbatch (for a send, the producer's), or a
     bucket's in the layout. `needs` are the tasks whose results it reads. A slice of a
@@ -36,6 +37,10 @@ class Task:
     @property
     def is_exchange(self) -> bool:
         return self.kind in EXCHANGES
+
+    @property
+    def axis(self) -> Axis | None:
+        return AXES.get(self.kind)
 
     @property
     def is_slice(self) -> bool:

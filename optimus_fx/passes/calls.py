@@ -57,6 +57,7 @@ class Scope:
     binding: int
     draw: int = 0  # identifies the scope, and seeds its random numbers
     module: str = ""
+    is_divided: bool = False  # whether each CP rank runs it on its own tokens
     given: dict[Node, "Value | Source"] = field(default_factory=dict)
 
     def resolve(self, node: Node) -> Value | Source:

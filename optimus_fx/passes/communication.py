@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.fx.node import has_side_effect
 
+from optimus_fx.capture.context import GATHER_RANKS, SCATTER_RANKS
 from optimus_fx.ir.grid import Collective
 
 Tensor = torch.Tensor
@@ -33,16 +34,22 @@ class Transport(Protocol):
         """Sums in place."""
 
     def gather_shards(self, shard: Tensor, ranks: Ranks) -> Pending:
-        """Stacks the shards of the tensor-parallel `ranks`."""
+        """Stacks the shards of the `ranks` of a TP or CP group."""
 
     def scatter_sum(self, stacked: Tensor, ranks: Ranks) -> Pending:
-        """Gives the i-th of the tensor-parallel `ranks` the sum of `stacked[i]`."""
+        """Gives the i-th of those `ranks` the sum of `stacked[i]`."""
 
     def all_gather(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Fills `flat` in place, from the equal piece that each rank holds."""
 
     def reduce_scatter(self, flat: Tensor, ranks: Ranks) -> Pending:
         """Gives each rank its piece of the sum."""
+
+    def unshard(self, shard: Tensor, sharers: Ranks, copies: Ranks) -> Pending:
+        """Joins the `sharers`' shards in a new tensor. First, the `copies` of this one fill it."""
+
+    def reshard(self, flat: Tensor, sharers: Ranks, copies: Ranks) -> Pending:
+        """Gives this rank its shard of the `sharers`' sum, reduced in turn among any `copies`."""
 
     def exchange_counts(self, counts: Tensor, is_padding: bool, ranks: Ranks) -> PendingRoute:
         """Tells the `ranks` that share experts how many rows each of theirs will get."""
@@ -94,6 +101,8 @@ COLLECTIVES: dict[object, Collective] = {
     all_reduce: "all-reduce",
     all_gather: "tp-all-gather",
     reduce_scatter: "tp-reduce-scatter",
+    GATHER_RANKS: "cp-all-gather",
+    SCATTER_RANKS: "cp-reduce-scatter",
     exchange_counts: "ep-counts",
     dispatch: "ep-dispatch",
     combine: "ep-combine",
@@ -140,6 +149,16 @@ def start_all_gather(transport: Transport, flat: Tensor, ranks: Ranks) -> Pendin
 @has_side_effect
 def start_reduce_scatter(transport: Transport, flat: Tensor, ranks: Ranks) -> Pending:
     return transport.reduce_scatter(flat, ranks)
+
+
+@has_side_effect
+def start_unshard(transport: Transport, shard: Tensor, sharers: Ranks, copies: Ranks) -> Pending:
+    return transport.unshard(shard, sharers, copies)
+
+
+@has_side_effect
+def start_reshard(transport: Transport, flat: Tensor, sharers: Ranks, copies: Ranks) -> Pending:
+    return transport.reshard(flat, sharers, copies)
 
 
 @has_side_effect

@@ -159,7 +159,7 @@ class Fused(nn.Module):
 
 def _varying(node: Node) -> list[bool]:
     """Says of each of an input's sizes, or of the input if it is a size, whether it is symbolic."""
-    val = node.meta.get("val")
+    val: Any = node.meta.get("val")
     return list(map(is_symbolic, val.shape if is_tensor(val) else [val]))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from optimus_fx.passes.experts import IS_PADDING, LOADS
 from optimus_fx.passes.rank_graph import RankGraph, Register
 from optimus_fx.passes.segment import SEED, SIZES, Segment
 from optimus_fx.passes.slices import Sliced, Span, pieces
+from optimus_fx.passes.unsharded import Unsharded, unless_padding
 from optimus_fx.triton_kernels import devices
 
 _MODEL_STATE = ("parameter", "gradient", "buffer", "module")
@@ -27,6 +28,8 @@ _START_OF_COLLECTIVE = {
     "all-reduce": communication.start_all_reduce,
     "tp-all-gather": communication.start_gather_shards,
     "tp-reduce-scatter": communication.start_scatter_sum,
+    "cp-all-gather": communication.start_gather_shards,
+    "cp-reduce-scatter": communication.start_scatter_sum,
     "ep-counts": communication.start_counts,
     "ep-dispatch": communication.start_dispatch,
     "ep-combine": communication.start_combine,
@@ -39,6 +42,8 @@ class Context(NamedTuple):
     rank: int
     device: torch.device
     inductor: bool
+    synced: Collection[int]
+    may_pad: bool  # whether any microbatch may be padding, and not only all of them
 
 
 def interleave(program: Program, context: Context) -> RankGraph:
@@ -60,11 +65,13 @@ def channel(send: Task) -> str:
 
 def world_ranks(task: Task, layout: Layout, rank: int) -> tuple[int, ...]:
     """Returns all the ranks that a communication joins `rank` to."""
+    if task.axis == "FSDP" or (task.phase is None and task.index in layout.kept):
+        return layout.sharers(layout.buckets[task.index], rank)
     if task.phase is None:
-        return layout.holders(layout.buckets[task.index], rank)
-    if task.is_exchange:
-        return layout.expert_group(rank)
-    return tuple(rank - rank % layout.llm.size + at for at in task.ranks)
+        return layout.copies(layout.buckets[task.index], rank)
+    if task.axis in ("CP", "EP"):
+        return layout.context_group(rank) if task.axis == "CP" else layout.expert_group(rank)
+    return tuple(layout.rank_at(position, rank) for position in task.ranks)
 
 
 def node_name(verb: str, task: Task) -> str:
@@ -78,8 +85,12 @@ class _Writer:
     def __init__(self, context: Context) -> None:
         self._graph = RankGraph()
         self._transport, self._state, self._microbatches = self._graph.inputs
-        self._lowered, self._layout, self._rank, self._device, self._inductor = context
-        self._first_rank = self._rank - self._rank % self._layout.llm.size
+        self._lowered, self._layout, self._rank, self._device, self._inductor = context[:5]
+        self._synced, self._may_pad = context.synced, context.may_pad
+        self._position = self._layout.position(self._rank)
+        self._cp_rank = self._layout.cp_rank(self._rank)
+        new_total = functools.partial(self._item, self._state, "new_total")
+        self._unsharded = Unsharded(self._graph, self._layout, self._rank, new_total)
         self._results: dict[int, Register] = {}
         self._reduced: dict[int, Register] = {}
         self._free_multiprocessors = 0
@@ -90,7 +101,8 @@ class _Writer:
 
     def write(self, program: Program) -> RankGraph:
         busy_until = 0.0  # when the collectives that were started are predicted to end
-        for action in program.actions[self._rank - self._first_rank]:
+        for action in program.actions[self._position]:
+            self._unsharded.note_needs(action.task)
             start, end = program.times[action.task]
             if action.verb == "run" and self._segment(action.task).has_triton_product:
                 self._leave_free(devices.NCCL_MULTIPROCESSORS * (busy_until > (start + end) / 2))
@@ -168,12 +180,8 @@ class _Writer:
         call: tuple[Any, ...]
         if task.kind in _START_OF_COLLECTIVE:
             call = _START_OF_COLLECTIVE[task.kind], *self._operands(task), ranks
-        elif task.kind == "all-gather":
-            flat = self._item(self._state, "bucket", task.index)
-            call = communication.start_all_gather, flat, ranks
-        elif task.kind == "reduce-scatter":
-            flat = self._item(self._state, "bucket_gradient", task.index)
-            call = communication.start_reduce_scatter, flat, ranks
+        elif task.kind != "send":
+            call = self._bucket_collective(task, ranks)
         elif self._rank == ranks[0]:
             sent = self._input(self._sent_node(task), task)
             call = communication.start_send, sent, ranks[1], channel(task)
@@ -182,6 +190,22 @@ class _Writer:
             kind = self._sizes(node, task), value(node).dtype
             call = communication.start_receive, *kind, ranks[0], channel(task)
         self._pending[task] = self._act(action, call[0], self._transport, *call[1:])
+
+    def _bucket_collective(self, task: Task, ranks: tuple[int, ...]) -> tuple[Any, ...]:
+        index, layout, gathers = task.index, self._layout, task.kind.endswith("all-gather")
+        if task.kind == "fsdp-reduce-scatter":
+            return communication.start_reshard, self._unsharded.take_total(task), ranks, ()
+        flat = self._item(self._state, "bucket" if gathers else "bucket_gradient", index)
+        if task.kind == "fsdp-all-gather":
+            return communication.start_unshard, flat, ranks, ()
+        if index not in layout.kept:
+            start = (
+                communication.start_all_gather if gathers else communication.start_reduce_scatter
+            )
+            return start, flat, ranks
+        copies = layout.copies(layout.buckets[index], self._rank) if index in self._synced else ()
+        start_both = communication.start_unshard if gathers else communication.start_reshard
+        return start_both, flat, ranks, copies
 
     def _operands(self, task: Task) -> list[int]:
         operands = [self._input(node, task) for node in self._segment(task).inputs]
@@ -196,9 +220,17 @@ class _Writer:
             self._define(task, self._segment(task).outputs[0], result)
         elif task.kind == "reduce-scatter":
             self._reduced[task.index] = result
-        elif task.kind == "send" and self._rank == self._first_rank + task.ranks[1]:
+        elif task.kind == "fsdp-reduce-scatter":
+            self._add_to_total(task.index, result)
+        elif task.axis or (task.kind == "all-gather" and task.index in self._layout.kept):
+            self._unsharded.note_gathered(task, result)
+        elif task.kind == "send" and self._position == task.ranks[1]:
             received = Value(self._call(task).scope, self._sent_node(task))
             self._values[task.microbatch, received] = result
+
+    def _add_to_total(self, bucket: int, shard: Register) -> None:
+        total = self._item(self._state, "bucket_gradient", bucket)
+        self._graph.call(torch.Tensor.add_, total, shard)
 
     def _call(self, task: Task) -> Call:
         assert task.microbatch is not None
@@ -224,7 +256,8 @@ class _Writer:
         assert task.microbatch is not None
         defined = Value(self._call(task).scope, node)
         self._values[task.microbatch, defined] = register
-        if defined == self._lowered[task.microbatch].loss and self._tp_rank(task) == 0:
+        is_first = self._tp_rank(task) == self._cp_rank == 0
+        if is_first and defined == self._lowered[task.microbatch].loss:
             self._results[task.microbatch] = register
 
     def _input(self, node: Node, task: Task) -> int:
@@ -237,14 +270,22 @@ class _Writer:
     def _source(self, source: Source, scope: Scope, task: Task) -> int:
         if source == TP_RANK:
             return self._tp_rank(task)
-        may_be_padding = source.kind == "gradient" and self._layout.llm.ep > 1
+        if source.kind == "parameter" and self._unsharded.has_weight(source.name):
+            return self._unsharded.weight(source.name, task)
+        if source.kind == "gradient" and self._unsharded.has_total(source.name):
+            total = self._unsharded.total(source.name, task)
+            if self._layout.parameters[source.name].ep > 1:  # other replicas' tokens add to it
+                return total
+            return self._graph.call(unless_padding, total, self._source(IS_PADDING, scope, task))
+        may_be_padding = source.kind == "gradient" and self._may_pad
         if source.kind in _MODEL_STATE and not may_be_padding:
             return self._item(self._state, source.kind, source.name)
         if source.kind == "batch":
             self._graph.batch_inputs[task.microbatch].add(source.name)
         item = self._item(self._microbatches, task.microbatch, source.kind, source.name)
         if source == SEED:  # layers share their segments, but not their random numbers
-            return self._graph.call(operator.add, item, scope.draw)
+            stream = scope.draw + (self._cp_rank * scope.is_divided << 32)
+            return self._graph.call(operator.add, item, stream)
         if source == LOADS:
             return self._item(item, scope.module)
         return self._item(item, scope.binding) if source == SIZES else item
@@ -259,7 +300,7 @@ class _Writer:
 
 class _CommunicationWriter(_Writer):
     def write(self, program: Program) -> RankGraph:
-        for action in program.actions[self._rank - self._first_rank]:
+        for action in program.actions[self._position]:
             if action.verb != "run":
                 getattr(self, action.verb)(action)
         self._graph.finish(())
@@ -273,6 +314,9 @@ class _CommunicationWriter(_Writer):
         if task.kind == "ep-combine":
             operands[0] = self._graph.call(_as_many_as_received, *operands)
         return [*operands, True] if task.kind == "ep-counts" else operands
+
+    def _add_to_total(self, bucket: int, shard: Register) -> None:
+        pass
 
     def _input(self, node: Node, task: Task) -> Register:
         zeros = functools.partial(torch.zeros, dtype=value(node).dtype, device=self._device)

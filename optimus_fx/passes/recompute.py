@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
+from optimus_fx.capture.context import GATHER_RANKS
 from optimus_fx.cost.kernels import flops
 from optimus_fx.ir.graphs import (
     ancestors,
     aten,
     calls,
+    is_backward,
     is_layer,
     is_view,
     operations,
@@ -20,12 +22,14 @@ from optimus_fx.ir.graphs import (
 from optimus_fx.ir.sizes import is_symbolic
 from optimus_fx.passes.communication import COLLECTIVES, all_reduce
 from optimus_fx.passes.conversions import on_first_rank
+from optimus_fx.passes.heads import own_head
 
 
 def recompute(graph: Graph, mode: str) -> None:
     """Needs sites. "full" keeps only what enters a layer. "selective" also keeps the results of
     products with weights, of attention and of collectives, and repeats the cheap rest. What the
-    model has checkpointed is repeated in full, whatever the `mode`.
+    model has checkpointed is repeated in full, whatever the `mode`. The keys and values that CP has
+    gathered are always gathered again, so that a rank keeps only its own.
 
     A copy has its original's position, so a random kernel draws the same numbers again.
     """
@@ -51,6 +55,10 @@ def recompute(graph: Graph, mode: str) -> None:
                         missing.insert(missing.index(node) + 1, getitem)
         for node in saved:
             reader.replace_input_with(node, copies[node])
+    first = next((node for node in graph.nodes if is_backward(node)), None)
+    for copy in (copy for copy in copies.values() if calls(copy, GATHER_RANKS)):
+        if first and copy is not first and not is_backward(copy.all_input_nodes[0]):
+            first.prepend(copy)  # the backward of the rest of the layer then hides it
     for node in sorted([*copies, *copies.values()], reverse=True):
         if not node.users:
             graph.erase_node(node)
@@ -59,6 +67,8 @@ def recompute(graph: Graph, mode: str) -> None:
 def _is_repeatable(node: Node, mode: str) -> bool:
     if node.op == "placeholder" or site(node).backward or is_layer(node):
         return False
+    if site(node).layer is not None and _is_gathered(node):
+        return True
     is_checkpointed = bool(origin(node).checkpoint)
     if not is_checkpointed and (mode == "none" or site(node).layer is None):
         return False
@@ -67,6 +77,12 @@ def _is_repeatable(node: Node, mode: str) -> bool:
     if calls(node, all_reduce) and not _is_repeatable(_storage_of(node), mode):
         return False  # it sums in place, so a tensor that is kept would be summed twice
     return _stays_in_layer(node, mode) and (mode == "full" or is_checkpointed or _is_cheap(node))
+
+
+def _is_gathered(node: Node) -> bool:
+    while is_view(node) or calls(node, aten.index_select.default, aten.clone.default, own_head):
+        node = node.all_input_nodes[0]
+    return calls(node, GATHER_RANKS)
 
 
 def _storage_of(collective: Node) -> Node:

@@ -4,18 +4,21 @@ import torch
 
 from optimus_fx.ir.grid import MAX_BUCKETS
 from optimus_fx.planner.loads import Columns
+from optimus_fx.planner.sharding import Sharding
 
 Tensor = torch.Tensor
 
 
 class Encoder:
-    """Each candidate's `index`th encoder. Times are per microbatch group, with equal stages."""
+    """Each candidate's `index`th encoder. Times are per microbatch group, with equal stages.
+    Under FSDP each pass gathers the share `streamed` of its weights."""
 
-    def __init__(self, columns: Columns, index: int) -> None:
+    def __init__(self, columns: Columns, index: int, streamed: Tensor) -> None:
         each, encoders = columns.each, [sketch.encoders[index] for sketch in columns.sketches]
         tables = [layers.stages(grid.pp) for grid, layers in encoders]
-        whole = columns.loads([table.sum(0) for table in tables])
-        largest = columns.loads([table.amax(0) for table in tables])
+        sharding = Sharding(columns, lambda sketch: sketch.encoders[index])
+        whole = sharding.slowed(columns.loads([table.sum(0) for table in tables]), streamed)
+        largest = sharding.slowed(columns.loads([table.amax(0) for table in tables]), streamed)
         stages = each(lambda s: s.encoders[index][0].pp)
         self.copies = each(lambda s: s.encoders[index][0].copies_per_tp_group(s.llm))
         self.pipelines = each(lambda s: s.llm.pp) / stages
@@ -23,6 +26,8 @@ class Encoder:
 
         holders = each(lambda s: s.replicas) * self.copies * self.pipelines
         self.fixed_bytes, self.kept = largest.resident + largest.optimizer / holders, largest.kept
+        self.fixed_bytes += sharding.layer_bytes - sharding.saved_bytes(largest)
+        self.keepable_bytes = largest.resident * sharding.is_used
         self.gather = largest.gathered * columns.ring_seconds(holders)
         self.reduction = largest.reduced * columns.ring_seconds(holders)
 

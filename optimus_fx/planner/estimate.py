@@ -16,6 +16,7 @@ from optimus_fx.ir.grid import MAX_BUCKETS
 from optimus_fx.planner import waves
 from optimus_fx.planner.encoders import Encoder, exposed_seconds
 from optimus_fx.planner.loads import Columns, Sketch
+from optimus_fx.planner.sharding import FRUGAL_SHARE, Sharding
 from optimus_fx.schedule.pipeline import Pipeline
 from optimus_fx.schedule.search import USUAL_BUDGET, Request
 
@@ -64,24 +65,40 @@ class _Batch:
         each, stages = columns.each, pipeline.pp * pipeline.chunks
         tables = [s.layers.stages(pipeline.pp, pipeline.chunks) for s in columns.sketches]
         self._stage = columns.loads(tables)
+        self._gradient_bytes = self._by_pp_rank(self._stage.reduced).amax(0)
         self._count = each(lambda s: s.microbatches)
         self._buckets = each(lambda s: min(max(s.layers.count // stages, 1), MAX_BUCKETS))
         self._send = columns.send_seconds(lambda s: s.layers.output_bytes) * (pipeline.pp > 1)
         replicas = each(lambda s: s.replicas)
-        self._gather = self._stage.gathered * columns.ring_seconds(replicas)
-        self._reduction = self._stage.reduced * columns.ring_seconds(replicas)
-        self._encoders = [Encoder(columns, i) for i in range(len(columns.sketches[0].encoders))]
+        sharding = Sharding(columns, lambda sketch: (sketch.llm, sketch.layers))
+        self._encoders = self._encoders_at(torch.ones_like(replicas))
         self._is_apart = request.fill in ("none", "coarse")
         self._overlaps_nothing = request.fill == "none" and bool(self._encoders)
 
         lean = self._held_bytes(replace(pipeline, extra_warm_up=0))
-        fixed = self._by_pp_rank(self._stage.resident + self._stage.optimizer / replicas)
+        resident = self._stage.resident - sharding.saved_bytes(self._stage)
+        fixed = self._by_pp_rank(resident + self._stage.optimizer / replicas) + sharding.layer_bytes
         in_flight = self._count if self._is_apart else self._count.clamp(max=pipeline.depth)
         encoders = self._total(lambda e: e.fixed_bytes + e.most_groups(in_flight) * e.kept)
         self.least_bytes = (fixed + lean).amax(0) + encoders
         self._held = self._held_bytes(pipeline)
         spare_bytes = (request.memory_limit or torch.inf) - self.least_bytes
         self._budget = torch.minimum(lean.amax(0) + spare_bytes, USUAL_BUDGET * self._held.amax(0))
+
+        keepable = self._by_pp_rank(self._stage.resident).amax(0) * sharding.is_used
+        keepable = keepable + self._total(lambda e: e.keepable_bytes)
+        if keepable.any():
+            frugal = torch.minimum(spare_bytes, FRUGAL_SHARE * self._budget)
+            spent = torch.where(each(lambda s: s.is_frugal) > 0, frugal, spare_bytes)
+            streamed = 1 - (spent / keepable.clamp(min=1)).clamp(0, 1)
+            self._encoders = self._encoders_at(streamed)
+            self._stage = sharding.slowed(self._stage, streamed)
+        self._gather = self._stage.gathered * columns.ring_seconds(replicas)
+        self._reduction = self._stage.reduced * columns.ring_seconds(replicas)
+
+    def _encoders_at(self, streamed: Tensor) -> list[Encoder]:
+        count = len(self._columns.sketches[0].encoders)
+        return [Encoder(self._columns, index, streamed) for index in range(count)]
 
     def seconds(self) -> Tensor:
         """Returns each candidate's step time. Rounds after the first `_ROUNDS` are extrapolated."""
@@ -94,8 +111,8 @@ class _Batch:
             seconds = seconds + further * torch.maximum(per_round / pp, self._least_pace())
         data_link = self._by_pp_rank(self._gather + self._reduction).amax(0)
         data_link = data_link + self._total(lambda e: e.gather + e.reduction)
-        each, gradients = self._columns.each, self._by_pp_rank(self._stage.reduced).amax(0)
-        seconds = seconds + each(lambda s: s.update_pace) * gradients
+        each = self._columns.each
+        seconds = seconds + each(lambda s: s.update_pace) * self._gradient_bytes
         return seconds + each(lambda s: s.links.data.slowdown) * data_link
 
     def _by_chunk(self, by_stage: Tensor) -> Tensor:

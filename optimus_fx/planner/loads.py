@@ -32,6 +32,8 @@ class Load(NamedTuple):
     reduced: float
     resident: float
     optimizer: float  # before it is sharded
+    swept: float  # what FSDP moves for each microbatch
+    experts: float  # the part of `resident` that EP has divided
 
     @staticmethod
     def of(operations: Iterable[tuple[int, Operation]], **sizes: float) -> "Load":
@@ -80,6 +82,7 @@ class Layers:
         self.count = len(loads)
         self.output_bytes = loads[len(loads) // 2].output
         self.feature_bytes = loads[-1].output
+        self.largest_bytes = max(load.resident for load in loads)
         self.growth = max(load.growth for load in loads)
         self._totals = torch.cat([torch.zeros_like(table[:1]), table.cumsum(0)])
         self._costs = [sum(load[:4]) + load.backward_blocks for load in loads]
@@ -98,8 +101,9 @@ class Sketch:
     layers: Layers
     encoders: tuple[tuple[Grid, Layers], ...]
     microbatches: int
-    replicas: int
+    replicas: int  # with their CP ranks
     links: Links
+    is_frugal: bool
     update_pace: float = 0.0  # the optimizer's seconds for each byte of gradient, if it is modelled
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from optimus_fx.planner.candidates import parallel_of
 from optimus_fx.report.bubbles import bubble_table, schedule_name
 from optimus_fx.simulator.simulation import Simulation
 from optimus_fx.words import in_bytes
@@ -17,9 +18,13 @@ def job_summary(simulation: Simulation, figures: dict[str, Any]) -> str:
         f"{plan['microbatches']} microbatches of {job.microbatch} a replica, "
         f"{schedule_name(timeline)}, fill={plan['fill']!r}, recompute={plan['recompute']!r}."
     )
-    columns = ("part", "dp", "pp", "tp", "ep")[: 5 if job.llm.experts else 4]
-    grids = timeline.work.grids.items()
-    parts = [(name, gpus // g.size, g.pp, g.tp, g.ep)[: len(columns)] for name, g in grids]
+    grids, columns = (
+        timeline.work.grids,
+        ["part", "dp", "pp", "tp", *["ep"] * bool(job.llm.experts)],
+    )
+    columns += ["cp"] * (timeline.work.llm.cp > 1) + ["fsdp"] * any(x.fsdp for x in grids.values())
+    parallels = {name: parallel_of(x, timeline.work.llm, gpus) for name, x in grids.items()}
+    parts = [(name, *map(vars(x).get, columns[1:])) for name, x in parallels.items()]
     seconds, bound = figures["step_seconds"], figures["lower_bound_seconds"]
     verdict = "" if figures["fits"] else f", MORE THAN the GPU's {in_bytes(job.cluster.memory)}"
     lines = [

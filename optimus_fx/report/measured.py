@@ -85,6 +85,6 @@ def _bubble(task: Task, is_before: bool, is_after: bool) -> str:
         return f"DP {task.kind}"
     if not task.is_llm:
         return _FOR_ENCODER
-    if task.kind != "send":
-        return "EP" if task.is_exchange else "TP"
+    if task.axis:
+        return task.axis
     return "PP warm-up" if is_before else "PP cool-down" if is_after else "PP wait"

@@ -29,7 +29,7 @@ def before_table(
     for outer in operations(graph):
         at, within = site(outer), origin(outer).module if is_layer(outer) else ""
         groups = layout.parts[at.part].grid.groups(layout.llm, at.stage)
-        is_on_rank = rank is None or any(rank % layout.llm.size in group for group in groups)
+        is_on_rank = rank is None or any(layout.position(rank) in group for group in groups)
         for node in at_position[outer.meta["position"]]:
             duration = 1e3 * seconds(node)
             if is_on_rank and at.part in parts:
@@ -49,7 +49,7 @@ def after_table(
     measured: Sequence[float] = (),
 ) -> str:
     """Lists a rank's actions. A start shows the communication's time, a wait the rank's idling."""
-    local = rank % step.layout.llm.size
+    local = step.layout.position(rank)
     bubbles = find_bubbles(step.order, local // step.layout.llm.tp)
     nodes = (node for node in step.graph(rank).graph_module.graph.nodes if "action" in node.meta)
     rows = []
@@ -57,7 +57,7 @@ def after_table(
         verb, task = node.meta["action"]
         start, end = step.program.times[task] if verb == "start" else span
         if task.part in parts and microbatch in (None, task.microbatch):
-            what = _kernels(step, task) if verb == "run" else _collective(verb, task, local, rank)
+            what = _kernels(step, task) if verb == "run" else _collective(verb, task, step, rank)
             where = task.part, task.stage, task.phase, task.microbatch
             spans = [(start, end), *itertools.pairwise(measured[index : index + 2])]
             times = [1e3 * time for first, last in spans for time in (first, last - first)]
@@ -81,8 +81,8 @@ def _fills(task: Task, bubbles: list[Bubble], start: float, end: float) -> str |
     return met[-1][0].kind if met else None
 
 
-def _collective(verb: str, task: Task, local: int, rank: int) -> str:
+def _collective(verb: str, task: Task, step: CompiledStep, rank: int) -> str:
     if task.kind != "send":
         return f"{verb} {task.kind}"
-    sender, receiver = (rank - local + member for member in task.ranks)
+    sender, receiver = (step.layout.rank_at(position, rank) for position in task.ranks)
     return f"{verb} send to {receiver}" if sender == rank else f"{verb} receive from {sender}"

@@ -20,15 +20,17 @@ _COLOURS = {
     names.ENCODER_FORWARD: "#F0C442",
     names.ENCODER_BACKWARD: "#D55E00",
     "TP": "#999999",
+    "CP": "#000000",
     "EP": "#cc79a7",
+    "FSDP": "#E69F00",
     "DP": "#CC79A7",
 }
-_LEGEND = {"TP": "TP collectives", "EP": "EP all-to-alls", "DP": "DP collectives"}
+_LEGEND = {axis: f"{axis} collectives" for axis in ("TP", "CP", "FSDP", "DP")}
+_LEGEND["EP"] = "EP all-to-alls"
 # Each track's offset and height within its row.
 _TRACKS = {
     names.COMPUTE: (-0.42, 0.6),
-    names.TENSOR_LINK: (0.2, 0.1),
-    names.EXPERT_LINK: (0.2, 0.1),
+    **dict.fromkeys(names.LINKS.values(), (0.2, 0.1)),
     names.DATA_LINK: (0.32, 0.1),
 }
 _INCHES_A_ROW = 0.42

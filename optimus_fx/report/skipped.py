@@ -20,7 +20,7 @@ def skipped_table(step: CompiledStep) -> str:
     """A token counts as skipped if no layer runs on it. FLOPs are of products and attention."""
     parts: dict[str, Counter[str]] = defaultdict(Counter)
     for traced, count in Counter(step.microbatches).items():
-        for part, figures in _figures(traced).items():
+        for part, figures in _figures(traced, step.layout.llm.cp).items():
             parts[part].update({name: count * figure for name, figure in figures.items()})
     if not any(figures["saved"] for figures in parts.values()):
         return ""
@@ -43,6 +43,23 @@ def obstacles(step: CompiledStep) -> list[str]:
     ]
 
 
+def undivided(step: CompiledStep) -> list[str]:
+    """Says how CP divides the layers, and why it leaves any whole."""
+    if (cp := step.layout.llm.cp) == 1:
+        return []
+    layers = (node for x in step.microbatches for node in x.analysis.trace.layers)
+    paths = {origin(node).module for node in layers if layer_call(node).template.is_divided}
+    found = {entry[0]: entry for x in step.microbatches for entry in x.skipped.undivided}
+    return [
+        f"cp={cp}: each of {cp} ranks runs {len(paths)} layers on its share of the tokens.",
+        *(
+            f"{module}{f' and {count - 1} more' * (count > 1)}: cp does not divide it, so it runs "
+            f"whole on each rank, since {why}."
+            for why, module, count in found.values()
+        ),
+    ]
+
+
 def _share(part: float, whole: float) -> str:
     return f"{max(part, 0) / whole:.1%}" if whole else ""
 
@@ -51,7 +68,7 @@ def _flops(graph: Graph, sizes: Sizes) -> int:
     return round(sum(map(flops, at_sizes(graph, sizes).values())))
 
 
-def _figures(traced: TracedMicrobatch) -> dict[str, Counter[str]]:
+def _figures(traced: TracedMicrobatch, ranks: int) -> dict[str, Counter[str]]:
     part_of, before = traced.analysis.part_of, iter(traced.skipped.layers)
     of_modules = {origin(node).module: part for node, part in part_of.items()}
     parts: dict[str, Counter[str]] = defaultdict(Counter)
@@ -67,9 +84,12 @@ def _figures(traced: TracedMicrobatch) -> dict[str, Counter[str]]:
             figures.setdefault("tokens", math.prod(shape[:-1]))
             continue
         whole, proof = next(before), prove(base)
-        saved = _flops(base.joint(call.graded).graph, whole) - _flops(call.joint.graph, sizes)
+        saved = _flops(base.joint(call.graded).graph, whole) - ranks * _flops(
+            call.joint.graph, sizes
+        )
         figures["saved"] += saved
+        figures["done"] += (ranks - 1) * _flops(call.joint.graph, sizes)
         if "tokens" not in figures:
             figures["tokens"] = evaluate(proof.samples or 1, whole) * evaluate(proof.tokens, whole)
-            figures["dead"] = figures["tokens"] - evaluate(proof.tokens, sizes)
+            figures["dead"] = figures["tokens"] - ranks * evaluate(proof.tokens, sizes)
     return parts

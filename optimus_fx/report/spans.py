@@ -8,7 +8,8 @@ from optimus_fx.schedule.timeline import Event, Timeline
 
 LLM_FORWARD, LLM_BACKWARD, LLM_WEIGHTS = "LLM forward", "LLM backward", "LLM weight gradients"
 ENCODER_FORWARD, ENCODER_BACKWARD = "encoder forward", "encoder backward"
-COMPUTE, TENSOR_LINK, EXPERT_LINK, DATA_LINK = "compute", "TP link", "EP link", "DP link"
+COMPUTE, DATA_LINK = "compute", "DP link"
+LINKS = {"TP": "TP link", "CP": "CP link", "EP": "EP link", "FSDP": DATA_LINK}
 WAITS = "waits"
 
 
@@ -32,7 +33,7 @@ class Chart(NamedTuple):
 
 def chart_of(timeline: Timeline) -> Chart:
     """Returns a chart with a row for each pipeline rank."""
-    pp, tp = timeline.work.llm.pp, timeline.work.llm.tp
+    pp, tp = timeline.work.llm.pp, timeline.work.llm.tp * timeline.work.llm.cp
     rows = [f"rank {i}" if tp == 1 else f"ranks {i * tp}-{(i + 1) * tp - 1}" for i in range(pp)]
     return Chart(rows, list(_spans(timeline)), timeline.seconds)
 
@@ -58,12 +59,12 @@ def _span(timeline: Timeline, event: Event) -> Span:
     phase = "W" if kind == WEIGHT_GRADIENT else "B" if backward else "F"
     name = f"{part}:{stage} {phase}{'+'.join(map(str, cursor.microbatches))}"
     detail = next((operation.label for *_, operation in timeline.operations(event)), "")
+    if move := event.instruction.move:
+        detail = f"{'reduce-scatter' if move.reduces else 'all-gather'} {move.unit}"
     if (event.first, event.last) != (0, event.instruction.slicing.units):
         detail += f" (slices {event.first}-{event.last - 1} of {event.instruction.slicing.units})"
     if kind == COLLECTIVE:
-        track, category = (
-            (EXPERT_LINK, "EP") if event.instruction.is_exchange else (TENSOR_LINK, "TP")
-        )
+        track = LINKS[category := str(event.instruction.axis)]
     elif kind == SEND:
         track, category = "LLM sends" if cursor.is_llm else "encoder sends", "PP"
     else:

@@ -1,6 +1,7 @@
 """One screen: who holds what, and how far each kind of bubble is filled."""
 
 import math
+from collections.abc import Iterator
 
 from tabulate import tabulate
 
@@ -10,7 +11,7 @@ from optimus_fx.ir.graphs import joined, origin
 from optimus_fx.ir.grid import LLM
 from optimus_fx.report.bubbles import bubble_table, schedule_name
 from optimus_fx.report.kernels import lowered_share, nodes_of
-from optimus_fx.report.skipped import obstacles, skipped_table
+from optimus_fx.report.skipped import obstacles, skipped_table, undivided
 from optimus_fx.schedule.bound import lower_bound
 from optimus_fx.words import in_bytes, shortened, spans_of
 
@@ -19,7 +20,7 @@ _MAX_STAGES = 8
 
 def summary(step: CompiledStep, rank: int | None) -> str:
     layout, timeline = step.layout, step.timeline
-    pp_ranks = range(layout.llm.pp) if rank is None else [rank % layout.llm.size // layout.llm.tp]
+    pp_ranks = range(layout.llm.pp) if rank is None else [layout.position(rank) // layout.llm.tp]
     peak = max(timeline.memory[pp_rank].peak for pp_rank in pp_ranks)
     heading = (
         f"{layout.world_size} ranks, {len(step.microbatches)} microbatches a replica, "
@@ -41,7 +42,7 @@ def _parts(step: CompiledStep) -> str:
         shares = shortened(list(map(str, step.timeline.shares(name))), "+")
         share = lowered_share(nodes_of(step, name))
         kernels = f"Triton, {share:.1%} of FLOPs" if share else "ATen"
-        degrees = layout.world_size // grid.size, grid.pp, grid.tp
+        degrees = layout.world_size // grid.replica_size, grid.pp, grid.tp
         rows.append((name, *degrees, layout.parts[name].sharded_blocks, shares, kernels))
     return tabulate(rows, ("part", "dp", "pp", "tp", "TP blocks", "microbatches", "kernels"))
 
@@ -54,8 +55,9 @@ def _stages(step: CompiledStep, rank: int | None) -> str:
         stages: list[tuple[object, ...]] = []
         for stage in range(part.grid.stages):
             ranks = [r for group in part.grid.groups(layout.llm, stage) for r in group]
-            if rank is not None and rank % layout.llm.size not in ranks:
+            if rank is not None and layout.position(rank) not in ranks:
                 continue
+            ranks = sorted(x for at in ranks for x in layout.context_group(layout.rank_at(at)))
             layers = [index for index, at in enumerate(part.layers.values()) if at == stage]
             held = (p for p in layout.parameters.values() if (name, stage) in p.homes)
             weights = sum(math.prod(placement.local_shape) for placement in held)
@@ -70,8 +72,29 @@ def _stages(step: CompiledStep, rank: int | None) -> str:
     return tabulate(rows, headers, disable_numparse=True, colalign=alignments)
 
 
+def _sharding_notes(step: CompiledStep) -> Iterator[str]:
+    layout = step.layout
+    for name in (name for name, part in layout.parts.items() if part.grid.fsdp):
+        own = {at: x for at, x in enumerate(layout.buckets) if x.part == name and x.shards > 1}
+        if not own:
+            yield f"{name}: fsdp shards nothing, since no other rank is in step with its holders."
+            continue
+        total, kept, pinned = (
+            sum(own[at].nbytes for at in own.keys() & chosen)
+            for chosen in (own, layout.kept, layout.pinned)
+        )
+        largest = max(own.values(), key=lambda bucket: bucket.nbytes)
+        copies = layout.holder_count(largest) // largest.shards
+        yield (
+            f"{name}: fsdp shards its weights over {largest.shards} ranks"
+            f"{f', in {copies} copies' * (copies > 1)}. {kept / total:.0%} of them are gathered "
+            f"once a step{f' ({pinned / total:.0%} for opaque modules)' * bool(pinned)}, and the "
+            "rest for each pass."
+        )
+
+
 def _notes(step: CompiledStep) -> str:
-    notes = []
+    notes = [*_sharding_notes(step), *undivided(step)]
     if (ep := step.layout.llm.ep) > 1:
         held = sorted({x.local_shape[0] for x in step.layout.parameters.values() if x.ep > 1})
         notes.append(f"ep={ep}: a rank holds {' or '.join(map(str, held))} of a layer's experts.")

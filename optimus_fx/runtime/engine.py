@@ -14,7 +14,6 @@ import torch
 from optimus_fx.capture.batch import LIST_ADVICE, Microbatch
 from optimus_fx.capture.objective import Objective
 from optimus_fx.clock import is_reproducible
-from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.compiler import Compiler
 from optimus_fx.compiler.step import CompiledStep
 from optimus_fx.cost.hardware import Links
@@ -92,11 +91,11 @@ class Engine:
     def promise_replica_size(self) -> int:
         """Fixes and returns the replica size, since the user may shard data by it."""
         self._is_promised = True
-        return self.layout.llm.size
+        return self.layout.llm.replica_size
 
     def can_take(self, layout: Layout) -> bool:
         """Whether `take` is safe. After a step, optimizer state may have the old shards' shapes."""
-        is_free = not self._is_promised or layout.llm.size == self.layout.llm.size
+        is_free = not self._is_promised or layout.replicas == self.layout.replicas
         # A checkpoint cannot fill again the weights that only the loss function uses.
         is_free &= len(self.objective.roots) == 1 or not self.layout.parts
         return bool(layout.parts) and (layout == self.layout or (is_free and not self._has_trained))
@@ -109,7 +108,7 @@ class Engine:
             self._form_replicas()
 
     def _form_replicas(self) -> None:
-        world, size = self.world, self.layout.llm.size
+        world, size = self.world, self.layout.llm.replica_size
         replicas = [tuple(range(first, first + size)) for first in range(0, world.size, size)]
         self.replica = replicas[world.rank // size]
         world.make_groups("host", replicas if size < world.size else [])
@@ -117,7 +116,7 @@ class Engine:
     def _adopt(self, layout: Layout) -> None:
         """Collective. Connects the layout's groups, and shards the parameters that it places."""
         world = self.world
-        if layout.llm.size > 1:
+        if layout.llm.replica_size > 1:
             world.make_channels()
         world.connect_groups("tensor", layout.tensor_groups())
         world.connect_groups("data", layout.data_groups())
@@ -173,14 +172,11 @@ class Engine:
         is_promised = any(world.exchange(self._is_promised, world.everyone))
         # Plan for training, even in `evaluate`. Every rank records, so that the ranks of a
         # future replica have the same traces.
-        traced: list[TracedMicrobatch] = []
         mode = Mode(backward=True, is_dry=True, predicted=predicted)
         record = functools.partial(self._context().record, microbatches, mode)
-        world.agree(lambda: traced.extend(self.compiler.trace(record().gathered())))
         self._note_free_memory()
-        ranking = self.compiler.choose_llm(
-            traced, [1] if is_promised else replica_sizes(starts), world
-        )
+        sizes = [1] if is_promised else replica_sizes(starts)
+        ranking = self.compiler.choose_llm(lambda: record().gathered(), sizes, world)
         if ranking and not world.rank:
             print(ranking, file=sys.stderr)
         self._form_replicas()
@@ -189,7 +185,7 @@ class Engine:
         """Collective."""
         world, compiler, known = self.world, self.compiler, pending.step
         if not self._knows_links:
-            if self.layout.llm.size > 1:
+            if self.layout.llm.replica_size > 1:
                 world.make_channels()
             compiler.use_links(measure_links(world, self.layout, compiler.links))
             self._knows_links = True
@@ -202,9 +198,8 @@ class Engine:
         step = compiler.compile_step(pending.traced, backward, self.store.synced, known, world)
         if step is not known:
             sends = (task for task in step.program.tasks if task.kind == "send")
-            world.connect(
-                (self.replica[t.ranks[0]], self.replica[t.ranks[1]], channel(t)) for t in sends
-            )
+            rank_at = functools.partial(self.layout.rank_at, beside=world.rank)
+            world.connect((rank_at(x.ranks[0]), rank_at(x.ranks[1]), channel(x)) for x in sends)
         return step
 
     def run(self, prepared: Prepared) -> dict[int, torch.Tensor]:

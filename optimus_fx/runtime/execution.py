@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,16 +67,18 @@ class Executor:
         store.publish_masters()
         if self._world.device.type == "cpu":
             self._heap.keep(_bytes_of_a_step(prepared.step.order))
-        flats, gradients = store.zero_gradients() if prepared.backward else ({}, {})
-        discarded = _Discarded(gradients, prepared.step.layout)
+        layout = prepared.step.layout
+        flats, gradients = store.zero_gradients(layout.streamed) if prepared.backward else ({}, {})
+        discarded = _Discarded(gradients, layout)
         totals = [discarded if is_padding else gradients for is_padding in prepared.is_padding]
         state: dict[str, Any] = {
             "parameter": store.weights,
-            "gradient": totals[0],  # with EP, each microbatch has its own
+            "gradient": totals[0],  # in lockstep, each microbatch has its own
             "buffer": dict(self._model.named_buffers()),
             "module": _Modules(self._model),
             "bucket": store.flats,
             "bucket_gradient": flats,
+            "new_total": store.zero_total,
         }
         results = Results({}, flats, [{} for _ in prepared.records], set(), defaultdict(list))
         inputs = transport, state, list(self._inputs(prepared, steps_run, totals, results))
@@ -89,7 +91,9 @@ class Executor:
 
     def drain(self, prepared: Prepared, transport: Any) -> None:
         """Runs only the step's communications, so that no rank waits for a failed one."""
-        state = {"bucket": self._store.flats, "bucket_gradient": _Zeros(self._store)}
+        store, streamed = self._store, prepared.step.layout.streamed
+        state = {"bucket": store.flats, "new_total": store.zero_total}
+        state["bucket_gradient"] = _Zeros(store, streamed)
         inputs = [{SIZES.kind: {SIZES.name: x}} for x in prepared.step.sizes_on(self._world.rank)]
         prepared.step.communications(self._world.rank)(transport, state, inputs)
 
@@ -99,6 +103,7 @@ class Executor:
         device, agreed = self._world.device, prepared.agreed
         read = prepared.step.graph(self._world.rank).batch_inputs
         sizes = prepared.step.sizes_on(self._world.rank)
+        cp_rank = prepared.step.layout.cp_rank(self._world.rank)
 
         @functools.cache
         def scalar(number: float) -> Tensor:
@@ -106,7 +111,7 @@ class Executor:
 
         for index, record in enumerate(prepared.records):
             trace = prepared.step.microbatches[index].analysis.trace
-            tensors = {**trace.inputs(record), **prepared.lookups[index].features}
+            tensors = {**trace.inputs(record, cp_rank), **prepared.lookups[index].features}
             counts, is_padding = agreed.pooled[index], prepared.is_padding[index]
             yield {
                 "batch": self._uploader.start({name: tensors[name] for name in read[index]}),
@@ -140,11 +145,12 @@ class Executor:
 def _bytes_of_a_step(timeline: Timeline) -> int:
     """The most that a step on a CPU allocates at a time."""
     peak = timeline.fullest.at_peak.items()
-    activations, gradients = (
+    activations, gradients, gathered = (
         sum(size for name, size in peak if name.endswith(kind))
-        for kind in ("activations", "gradients")
+        for kind in ("activations", "gradients", ("kept weights", "gathered layers"))
     )
-    return gradients + max(activations, int(_REDUCING * gradients * bool(timeline.work.reductions)))
+    reducing = int(_REDUCING * gradients * bool(timeline.work.reductions))
+    return gradients + max(activations + gathered, reducing)
 
 
 class _Modules:
@@ -169,8 +175,8 @@ class _Discarded:
 class _Zeros:
     """Allocates zero gradients one at a time, since the step may have run out of memory."""
 
-    def __init__(self, store: ParameterStore) -> None:
-        self._store = store
+    def __init__(self, store: ParameterStore, streamed: Collection[int]) -> None:
+        self._store, self._streamed = store, streamed
 
     def __getitem__(self, bucket: int) -> Tensor:
-        return self._store.zero_total(bucket)
+        return self._store.zero_total(bucket, bucket not in self._streamed)

@@ -1,7 +1,7 @@
-"""Pads the steps of replicas that share experts, until all make the same exchanges.
+"""Pads the steps of replicas that share experts or weights, until all make the same exchanges.
 
 A padding microbatch sends no token away, and its loss and gradients are dropped. While it runs, the
-rank's experts serve the other replicas' tokens.
+rank's experts serve the other replicas' tokens, and its shards their gathers.
 """
 
 import functools

@@ -237,10 +237,10 @@ class Preparation:
 
     def _weigh(self, microbatches: list[TracedMicrobatch]) -> int | None:
         """Notes each microbatch's load. Returns their sum, or None if they must stay here: a cache
-        or a counter in `forward` belongs to its replica, and replicas that share experts run in
-        lockstep."""
+        or a counter in `forward` belongs to its replica, and replicas that share experts or
+        weights run in lockstep."""
         _, world, replica, compiler, _, features, _, _ = self._context
-        must_stay = self._mode.is_dry or compiler.host.is_stateful or compiler.layout.llm.ep > 1
+        must_stay = self._mode.is_dry or compiler.host.is_stateful or compiler.plan.is_lockstep
         must_stay |= any(microbatch.is_padding for microbatch in self._microbatches)
         if must_stay or self._mode.predicted or features is not None or len(replica) == world.size:
             return None

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from optimus_fx.ir.grid import LLM, Home
+from optimus_fx.schedule.shares import even
 from optimus_fx.schedule.stage_passes import StagePasses
 from optimus_fx.schedule.work import Operation, Work
 
@@ -24,13 +25,15 @@ def lower_bound(passes: StagePasses) -> float:
     data_link: Counter[int] = Counter()
     for transfer in (*passes.gathers, *passes.reductions):
         data_link.update(dict.fromkeys(transfer.pp_ranks, transfer.seconds))
+    for group, key, pp_rank in passes.placed(even(passes)) if work.sweeps else ():
+        data_link[pp_rank] += sum(x.seconds for x in group.passes[key].instructions if x.move)  # type: ignore[assignment]
     busiest = _busiest_rank(work, first_starts) + _last_reduction(work)
     links = *data_link.values(), *_collective_seconds(work).values()
     return max(longest_chain, busiest, *links) + work.update_seconds
 
 
 def _collective_seconds(work: Work) -> dict[int, float]:
-    """Sums the LLM's collectives of TP and EP, which each pipeline rank runs one at a time."""
+    """Sums the LLM's collectives of TP, CP and EP, which each pipeline rank runs one at a time."""
     counts, seconds = Counter(map(id, work.microbatches)), defaultdict[int, float](float)
     for key, operations in work.distinct().items():
         for op in (op for op in operations if op.is_collective and op.part == LLM):

@@ -9,7 +9,10 @@ from optimus_fx.schedule.filling import Cursor
 from optimus_fx.schedule.stage_passes import RUN
 from optimus_fx.schedule.timeline import Event, Timeline
 
-KINDS = ("DP all-gather", "PP warm-up", "PP wait", "TP", "EP", "PP cool-down", "DP reduce-scatter")
+KINDS = (
+    *("DP all-gather", "PP warm-up", "PP wait", "TP", "CP", "EP", "FSDP"),
+    *("PP cool-down", "DP reduce-scatter"),
+)
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,13 @@ def encoder_in_bubbles(timeline: Timeline) -> float:
     return inside / total if total else 0.0
 
 
-def _collective(cursor: Cursor, position: int) -> tuple[float, str]:
-    """Returns the end and the kind of the collective at `position`, or 0 if there is none."""
+def _collective(cursor: Cursor, position: int, is_awaited: bool = True) -> tuple[float, str]:
+    """Returns the end and the kind of the collective at `position`, or 0 if there is none. A move
+    holds its pass up only if it `is_awaited`, or until it can start."""
+    if not is_awaited and position in cursor.ends and cursor.instructions[position].move:
+        position = cursor.instructions[position].after
     end = cursor.ends.get(position, 0.0)
-    return end, "EP" if end and cursor.instructions[position].is_exchange else "TP"
+    return end, str(end and cursor.instructions[position].axis)
 
 
 def _waits(timeline: Timeline, pp_rank: int) -> Iterator[tuple[str, float, float]]:
@@ -90,7 +96,7 @@ def _waits(timeline: Timeline, pp_rank: int) -> Iterator[tuple[str, float, float
     for previous, event in itertools.pairwise(kernels):
         cursor, instruction = event.cursor, event.instruction
         waits = [
-            _collective(previous.cursor, previous.position + 1),
+            _collective(previous.cursor, previous.position + 1, is_awaited=False),
             _collective(cursor, instruction.after),
             (cursor.llm_arrival, "PP wait"),
             (instruction.not_before, "DP all-gather"),

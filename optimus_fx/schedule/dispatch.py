@@ -14,7 +14,6 @@ from math import inf
 
 from optimus_fx.clock import collector_paused
 from optimus_fx.errors import ScheduleError
-from optimus_fx.ir.grid import LLM
 from optimus_fx.schedule.filling import Cursor, CursorBuilder, Policy
 from optimus_fx.schedule.rank_state import RankState
 from optimus_fx.schedule.stage_passes import COLLECTIVE, WEIGHT_GRADIENT
@@ -51,19 +50,16 @@ class Dispatcher:
         self._syncs: list[SyncEvent] = []
         self._unreduced = dict(enumerate(self._passes.reductions))
         # By reduction: how many kernels have yet to add to it, and when the latest one ended.
-        groups = itertools.chain(*self._passes.groups.values())
-        writes = (one.reductions for group in groups for one in group.passes.values())
-        self._writers = Counter(itertools.chain.from_iterable(writes))
+        passes = [group.passes[key] for group, key, _ in self._passes.placed(policy.shares)]
+        self._writers = Counter(itertools.chain.from_iterable(one.reductions for one in passes))
         self._written = [0.0] * len(self._unreduced)
         # With fill="none" nothing overlaps an encoder, so reductions wait for all its passes.
         self._blockers = len(fillers) if policy.fill == "none" else 0
         # They also wait for all exchanges, so that replicas agree on which comes first.
-        self._blockers += sum(
-            x.exchanges for g in self._passes.groups[LLM] for x in g.passes.values()
-        )
+        self._blockers += sum(one.exchanges for one in passes)
         self._unblocked = 0.0
         order = self._passes.work.turns
-        self._turns = Turns(order, orders) if order else None
+        self._turns = Turns(order, self._cursors, len(orders)) if order else None
 
     def run(self) -> Timeline:
         for gather, times in zip(self._passes.gathers, self._passes.gather_times, strict=True):
@@ -116,7 +112,10 @@ class Dispatcher:
             ready = head.ready if head else inf
         encoder = None
         if rank.encoder_passes and (ready > now or rank.encoder_passes[0].deadline <= deadline):
-            for cursor in rank.encoder_passes[:_OPEN_ENCODER_PASSES]:
+            passes = rank.encoder_passes
+            if self._turns:
+                passes = [cursor for cursor in passes if cursor not in self._turns.waiting]
+            for cursor in passes[:_OPEN_ENCODER_PASSES]:
                 if cursor.ready <= now:
                     encoder = cursor
                     break
@@ -214,6 +213,9 @@ class Dispatcher:
                 if cursor.is_llm:
                     receiver.llm_arrival = max(receiver.llm_arrival, end)
                 self._deliver(receiver, end)
+        elif instruction.move:
+            start = max(now, links.data)
+            end = links.data = cursor.ends[cursor.position] = start + instruction.seconds
         elif cursor.is_llm or links.tensor <= now:
             start = max(now, links.tensor)
             end = links.tensor = cursor.ends[cursor.position] = start + instruction.seconds
@@ -275,7 +277,8 @@ class Dispatcher:
         (rank.llm_passes if cursor.is_llm else rank.encoder_passes).remove(cursor)
         if cursor.is_llm:
             rank.llm_order.remove(cursor)
-        end = max(now, *cursor.ends.values())
+        ends = (end for at, end in cursor.ends.items() if not cursor.instructions[at].move)
+        end = max(now, *ends, 0.0)  # nothing waits for a sweep's last reduction
         for follower in cursor.followers:
             self._deliver(follower, end)
         if self._policy.fill == "none" and not cursor.is_llm:

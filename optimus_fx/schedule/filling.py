@@ -5,6 +5,7 @@ Deadlines are times in the LLM's pipeline as it would run with no encoder (`LlmO
 
 import bisect
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,13 +16,13 @@ from optimus_fx.schedule.pipeline import Pipeline, Slot
 from optimus_fx.schedule.stage_passes import (
     Instruction,
     MicrobatchGroup,
-    PassKey,
     Shares,
     StagePass,
     StagePasses,
     peak_bytes,
 )
 from optimus_fx.schedule.turns import finished_before
+from optimus_fx.schedule.work import PassKey
 
 _NO_PASS = StagePass(())
 
@@ -135,6 +136,8 @@ class CursorBuilder:
                 cursors[microbatch, key] = cursor
         for cursor, stage_pass in passes.items():
             self._connect(cursor, stage_pass, cursors)
+        if self.passes.work.sweeps and self.passes.work.turns is None:
+            _chain(cursors)
 
         orders = [_llm_order(order, llm_only, cursors) for order in llm_only.pipeline.orders]
         fillers = [cursor for cursor in passes if not cursor.is_llm]
@@ -176,6 +179,24 @@ class CursorBuilder:
                     order[-1].then(filler)
                 else:
                     filler.then(order[0])
+
+
+def _chain(cursors: _Cursors) -> None:
+    """Makes a microbatch's passes wait for each other even where they send nothing. Their turns
+    then suit a replica whose microbatch does send something."""
+    passes: dict[int, dict[str, list[Cursor]]] = defaultdict(lambda: defaultdict(list))
+    for (microbatch, key), cursor in cursors.items():
+        passes[microbatch][key.part].append(cursor)
+    for parts in passes.values():
+        llm = parts.pop(LLM, [])
+        for encoder in parts.values() or [[]]:
+            for earlier, later in itertools.pairwise(sorted([*encoder, *llm], key=_lateness)):
+                earlier.then(later)
+
+
+def _lateness(cursor: Cursor) -> tuple[bool, bool, int]:
+    _, stage, backward = cursor.key
+    return backward, cursor.is_llm != backward, -stage if backward else stage
 
 
 def _llm_order(slots: list[Slot], llm_only: LlmOnly, cursors: _Cursors) -> list[Cursor]:

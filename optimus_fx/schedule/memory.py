@@ -6,13 +6,14 @@ from optimus_fx.words import in_bytes
 
 
 def check_memory(timeline: Timeline, limit: int | None, called: str = "memory_limit") -> None:
-    fullest, tp = timeline.fullest, timeline.work.llm.tp
+    fullest, llm = timeline.fullest, timeline.work.llm
     if limit is None or fullest.peak <= limit:
         return
     largest = sorted(fullest.at_peak.items(), key=lambda pair: -pair[1])
     parts = ", ".join(f"{in_bytes(size)} of {name}" for name, size in largest if size)
+    rank = fullest.pp_rank * llm.tp * llm.cp
     raise PlanError(
-        f"Rank {fullest.pp_rank * tp} needs {in_bytes(fullest.peak)} with the least filling, "
+        f"Rank {rank} needs {in_bytes(fullest.peak)} with the least filling, "
         f"which is {in_bytes(fullest.peak - limit)} over {called}. It holds {parts}. "
         f"{_remedy(largest[0][0], timeline)}"
     )
@@ -24,6 +25,6 @@ def _remedy(largest: str, timeline: Timeline) -> str:
             "Use fill='fine' or 'full', which hold only a few microbatches of encoder activations."
         )
     if largest.endswith("activations"):
-        return "Use smaller microbatches, recompute='full', or a larger tp."
+        return "Use smaller microbatches, recompute='full', or a larger tp or cp."
     owner = "an encoder" if largest.startswith("encoder") else "the LLM"
-    return f"Use a larger pp or tp for {owner}, or more ranks."
+    return f"Use fsdp=True or a larger pp or tp for {owner}, or more ranks."

@@ -7,10 +7,13 @@ order, which rules out deadlock.
 import itertools
 from collections import defaultdict, deque
 
-from optimus_fx.ir.program import Action, Program, Task
+from optimus_fx.ir.grid import Phase
+from optimus_fx.ir.program import Action, Kind, Program, Task
+from optimus_fx.schedule.filling import Cursor
 from optimus_fx.schedule.stage_passes import COLLECTIVE, SEND
+from optimus_fx.schedule.sweeps import unit_of_weights
 from optimus_fx.schedule.timeline import Event, SyncEvent, Timeline
-from optimus_fx.schedule.work import Operation
+from optimus_fx.schedule.work import Move, Operation
 
 # A send holds its tensor until its wait, so a rank leaves only so many open for each other rank.
 _OPEN_SENDS = 4
@@ -26,6 +29,8 @@ class _Rank:
         self.unwaited: dict[Task, None] = {}  # communications, in the order they were started
         self.sends: deque[Task] = deque()
         self.last_collective: tuple[Task, ...] = ()
+        self.moves: dict[Cursor, list[tuple[Task, ...]]] = {}  # of each pass that has more to make
+        self.last_moves: list[tuple[Task, ...]] = []  # of the others, if they may be open
 
     def wait(self, tasks: tuple[Task, ...]) -> None:
         for task in tasks:
@@ -52,6 +57,21 @@ class _Rank:
         self.actions.insert(position, Action("start", task))
         self.unwaited[task] = None
 
+    def start_move(self, cursor: Cursor, tasks: tuple[Task, ...], count: int) -> None:
+        """Starts one of a pass's `count` moves. Their tensors are freed by a wait: for the pass's
+        last move but one, and for those of passes that have made all theirs."""
+        moves = self.moves.setdefault(cursor, [])
+        ended = len(self.last_moves) - (not moves)  # a pass's first follows closely on the last
+        for earlier in (*moves[-2:-1], *self.last_moves[:ended]):
+            self.wait(earlier)
+        del self.last_moves[:ended]
+        for task in tasks:
+            self.wait(task.needs)
+            self.start(task)
+        moves.append(tasks)
+        if len(moves) == count:
+            self.last_moves += self.moves.pop(cursor)[-2:]
+
 
 class _Projector:
     def __init__(self, timeline: Timeline) -> None:
@@ -64,11 +84,17 @@ class _Projector:
         self._received: dict[tuple[int, str, int], Task] = {}
         self._gather_of: dict[tuple[str, int], Task] = {}
         self._writers: dict[tuple[str, int], list[Task]] = defaultdict(list)
+        # The same for the weights that each pass gathers, by pass, name and rank.
+        self._streamed = unit_of_weights(self._work.units).keys()
+        self._gather_in: dict[tuple[Cursor, str, int], Task] = {}
+        self._writers_in: dict[tuple[Cursor, str, int], list[Task]] = defaultdict(list)
 
     def run(self) -> Program:
         for event in self._timeline.in_issue_order():
             if isinstance(event, SyncEvent):
                 self._sync(event)
+            elif event.instruction.move:
+                self._move(event, event.instruction.move)
             elif event.instruction.kind == SEND:
                 self._send(event)
             else:
@@ -79,11 +105,11 @@ class _Projector:
         return Program(tuple(self._times), tuple(self._syncs), actions, self._times)
 
     def _operate(self, event: Event) -> None:
-        instruction, llm = event.instruction, self._work.llm
+        instruction, cursor, llm = event.instruction, event.cursor, self._work.llm
         span = (event.first, event.last, instruction.slicing.units)
         for copy, microbatch, index, operation in self._timeline.operations(event):
-            ranks = self._work.grids[operation.part].ranks(llm, event.cursor.pp_rank, copy)
-            needs = {rank: self._needs(operation, microbatch, index, rank) for rank in ranks}
+            ranks = self._work.grids[operation.part].ranks(llm, cursor.pp_rank, copy)
+            needs = {x: self._needs(operation, cursor, microbatch, index, x) for x in ranks}
             where = operation.part, operation.stage, operation.phase, microbatch, index
             done_by = self._done_by[microbatch, index]
             if instruction.kind == COLLECTIVE:
@@ -98,11 +124,39 @@ class _Projector:
                 self._ranks[rank].wait(task.needs)
                 self._ranks[rank].actions.append(Action("run", task))
                 done_by[rank] = task
-                for name in operation.gradients if self._work.reductions else ():
-                    self._writers[name, rank].append(task)
+                for name in operation.gradients:
+                    if name in self._streamed:
+                        self._writers_in[cursor, name, rank].append(task)
+                    elif self._work.reductions:
+                        self._writers[name, rank].append(task)
+
+    def _move(self, event: Event, move: Move) -> None:
+        cursor, tp = event.cursor, self._work.llm.tp
+        kind: Kind = "fsdp-reduce-scatter" if move.reduces else "fsdp-all-gather"
+        phase: Phase = "B" if cursor.key.backward else "F"
+        where = cursor.key.part, cursor.key.stage, phase, cursor.microbatches[0]
+        ranks, tasks = range(cursor.pp_rank * tp, (cursor.pp_rank + 1) * tp), []
+        for sync in self._work.units[move.unit].syncs(move):
+            own = tuple(rank for rank in sync.ranks if rank in ranks)
+            keys = list(itertools.product([cursor], sorted(sync.names), own))
+            # A gather needs the shard that the step's own gather among its copies has filled.
+            needs = [self._gather_of.get(key[1:]) for key in keys]
+            if move.reduces:
+                needs = [writer for key in keys for writer in self._writers_in.pop(key, ())]
+            task = Task(kind, *where, sync.bucket, own, tuple(dict.fromkeys(filter(None, needs))))
+            tasks.append(self._timed(event, task))
+            for key in keys:
+                if move.reduces:
+                    self._writers[key[1:]].append(task)
+                else:
+                    self._gather_in[key] = task
+        self._syncs += tasks
+        for rank in ranks:
+            started = tuple(task for task in tasks if rank in task.ranks)
+            self._ranks[rank].start_move(cursor, started, len(self._work.sweeps[cursor.key]))
 
     def _needs(
-        self, operation: Operation, microbatch: int, index: int, rank: int
+        self, operation: Operation, cursor: Cursor, microbatch: int, index: int, rank: int
     ) -> tuple[Task, ...]:
         if earlier_slice := self._done_by[microbatch, index].get(rank):
             return (earlier_slice,)
@@ -111,7 +165,10 @@ class _Projector:
             or self._received[microbatch, read.value, rank]
             for read in operation.inputs
         ]
-        gathers = (self._gather_of.get((name, rank)) for name in sorted(operation.weights))
+        gathers = (
+            self._gather_in.get((cursor, name, rank)) or self._gather_of.get((name, rank))
+            for name in sorted(operation.weights)
+        )
         return tuple(dict.fromkeys((*inputs, *filter(None, gathers))))
 
     def _start_collective(self, task: Task) -> None:
@@ -158,6 +215,7 @@ class _Projector:
             self._syncs.append(task)
             self._gather_of.update(dict.fromkeys(pairs if event.kind == "all-gather" else (), task))
             for rank in sync.ranks:
+                self._ranks[rank].wait(task.needs)
                 self._ranks[rank].start(task)
 
     def _timed(self, event: Event | SyncEvent, task: Task) -> Task:

@@ -109,6 +109,8 @@ class _Search:
         would_grow = self._work.encoders and len(self._work.microbatches) > depth + self._window
         if fill == "none" or not self._effort or (fill == "fine" and would_grow):
             return best
+        if self._work.swept_encoders:
+            return best  # their turns follow from the fill, so all replicas must have one
         if fill == "fine" and self._is_large and llm.tp * llm.ep > 1 and self._work.encoders:
             return best  # lower fills leave thousands of bubbles empty, so are not worth simulating
         lower = self.best(FILLS[FILLS.index(fill) - 1])
@@ -136,7 +138,7 @@ class _Search:
                 llm_runs_ahead=True,
                 max_overrun=math.inf,
                 slices=True,
-                slices_passes=llm.tp * llm.ep > 1,
+                slices_passes=llm.tp * llm.ep * llm.cp > 1,
             )
         usual = replace(usual, is_zero_bubble=is_zero_bubble)
 

@@ -31,13 +31,14 @@ def by_llm_span(passes: StagePasses, llm_only: LlmOnly) -> Shares:
 
 def nearby(passes: StagePasses, shares: Shares) -> Iterator[Shares]:
     """Yields `shares` with one group moved to another pipeline, then with two adjacent swapped."""
-    for name, owners in shares.items():
+    free = {name: x for name, x in shares.items() if name not in passes.work.swept_encoders}
+    for name, owners in free.items():
         # Later pipelines come first: they sit on later stages, whose bubbles are longer.
         for pipeline in reversed(range(_pipelines(passes, name))):
             for index in reversed(range(len(owners))):
                 if owners[index] != pipeline:
                     yield {**shares, name: (*owners[:index], pipeline, *owners[index + 1 :])}
-    for name, owners in shares.items():
+    for name, owners in free.items():
         for index in range(len(owners) - 1):
             first, second = owners[index : index + 2]
             if first != second:
@@ -50,7 +51,7 @@ def _pipelines(passes: StagePasses, name: str) -> int:
 
 def _deal(passes: StagePasses, llm_loads: list[float]) -> Shares:
     """Gives each group in turn to the pipeline in which it leaves the lowest peak load."""
-    work = passes.work
+    work, swept = passes.work, passes.work.swept_encoders
     taken = [0.0] * work.llm.pp
     owners: dict[str, list[int]] = {name: [] for name in work.encoders}
     groups = [(name, group) for name in owners for group in passes.groups[name]]
@@ -65,7 +66,8 @@ def _deal(passes: StagePasses, llm_loads: list[float]) -> Shares:
             round(max(loads[first + stage] + cost for stage, cost in enumerate(costs)), 12)
             for first in range(0, work.llm.pp, grid.pp)
         ]
-        owners[name].append(peaks.index(min(peaks)))
+        in_turn = len(owners[name]) % len(peaks)
+        owners[name].append(in_turn if name in swept else peaks.index(min(peaks)))
         for stage, cost in enumerate(costs):
             taken[owners[name][-1] * grid.pp + stage] += cost
     return {name: tuple(pipelines) for name, pipelines in owners.items()}

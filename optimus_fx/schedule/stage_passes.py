@@ -13,19 +13,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from optimus_fx.cost.hardware import Slicing
-from optimus_fx.ir.grid import LLM
-from optimus_fx.schedule.work import Input, Operation, Sync, Work
+from optimus_fx.ir.grid import AXES, LLM, Axis
+from optimus_fx.schedule.sweeps import Weaver, moves_for, unit_of_weights, weavers
+from optimus_fx.schedule.work import Input, Move, Operation, PassKey, Sync, Work
 
 RUN, WEIGHT_GRADIENT, COLLECTIVE, SEND = range(4)
 
 # For each encoder, which of its pipelines takes each microbatch group.
 Shares = Mapping[str, tuple[int, ...]]
-
-
-class PassKey(NamedTuple):
-    part: str
-    stage: int
-    backward: bool
 
 
 class Message(NamedTuple):
@@ -46,7 +41,13 @@ class Instruction:
     kept: int = 0
     scratch: int = 0
     slicing: Slicing = field(default_factory=Slicing)
-    is_exchange: bool = False
+    axis: Axis | None = None  # of a collective
+    move: Move | None = None  # of a sweep, in which all copies take part
+    unsharded: int = 0  # the change in the bytes of gathered weights and of their gradients
+
+    @property
+    def is_exchange(self) -> bool:
+        return self.axis in ("EP", "FSDP")
 
     def slice_seconds(self, first: int, last: int) -> float:
         share = self.seconds * (last - first) / self.slicing.units
@@ -64,11 +65,12 @@ class StagePass:
     @functools.cached_property
     def seconds(self) -> float:
         """How long the pass takes on a pipeline rank that does nothing else."""
-        clock, link, ends = 0.0, 0.0, {-1: 0.0}
+        clock, links, ends = 0.0, [0.0, 0.0], {-1: 0.0}
         for position, instruction in enumerate(self.instructions):
             clock = max(clock, ends[instruction.after])
             if instruction.kind == COLLECTIVE:
-                link = ends[position] = max(clock, link) + instruction.seconds
+                link = instruction.move is not None
+                links[link] = ends[position] = max(clock, links[link]) + instruction.seconds
             else:
                 clock += instruction.seconds
         return clock
@@ -118,6 +120,11 @@ class StagePasses:
         self.gather_times = _queue_up(self.gathers)
         self.gathered = max((end for _, end in self.gather_times), default=0.0)
         self._gather_of, self._reduction_of = map(_by_weight, (self.gathers, self.reductions))
+        self._unit_of = unit_of_weights(work.units)
+        self._move_seconds = {
+            move: sum(x.seconds for x in _transfers(work.units[move.unit].syncs(move), work.llm.tp))
+            for move in itertools.chain(*work.sweeps.values())
+        }
         by_id = {key: self._passes(operations) for key, operations in work.distinct().items()}
         self.groups = {part: self._groups(part, by_id) for part in work.grids}
 
@@ -153,7 +160,7 @@ class StagePasses:
 
     def _passes(self, operations: Sequence[Operation]) -> dict[PassKey, StagePass]:
         """Splits one microbatch into passes, with a send wherever another stage reads a value."""
-        keys = [PassKey(op.part, op.stage, op.phase != "F") for op in operations]
+        keys = [operation.key for operation in operations]
         messages: dict[int, dict[object, Message]] = defaultdict(dict)
         for key, operation in zip(keys, operations, strict=True):
             for read in operation.inputs:
@@ -162,21 +169,32 @@ class StagePasses:
 
         by_pass: dict[PassKey, list[Instruction]] = defaultdict(list)
         collectives: dict[tuple[PassKey, int], int] = {}
+        sweeps = {
+            key: _Sweep(weaver, by_pass[key], self._move_seconds)
+            for key, weaver in weavers(operations, self.work.sweeps, self.work.units).items()
+        }
         for index, (key, operation) in enumerate(zip(keys, operations, strict=True)):
-            instructions = by_pass[key]
+            instructions, moves = by_pass[key], []
+            if key in sweeps:
+                sweeps[key].add_moves(index, moves := moves_for(operation, self._unit_of))
             if operation.is_collective:
                 if not instructions:  # a pass begins with compute
                     instructions.append(Instruction(RUN))
                 collectives[key, index] = len(instructions)
             waits = (collectives.get((key, read.producer), -1) for read in operation.inputs)
-            instructions.append(self._instruction(index, operation, max(waits, default=-1)))
+            instructions.append(self._instruction(index, operation, max(waits, default=-1), moves))
             if index in messages:
                 sent, after = tuple(messages[index].values()), collectives.get((key, index), -1)
                 instructions.append(Instruction(SEND, messages=sent, after=after))
+        for sweep in sweeps.values():
+            sweep.close(len(operations))
         return {key: StagePass(tuple(instructions)) for key, instructions in by_pass.items()}
 
-    def _instruction(self, index: int, operation: Operation, after: int) -> Instruction:
-        compute = WEIGHT_GRADIENT if operation.phase == "W" else RUN
+    def _instruction(
+        self, index: int, operation: Operation, after: int, moves: Sequence[Move]
+    ) -> Instruction:
+        # A weight gradient that was put off would keep its layer's whole tensors alive.
+        compute = WEIGHT_GRADIENT if operation.phase == "W" and not moves else RUN
         written = {self._reduction_of.get(name, -1) for name in operation.gradients} - {-1}
         gathers = {self._gather_of.get(name, -1) for name in operation.weights} - {-1}
         return Instruction(
@@ -189,8 +207,36 @@ class StagePasses:
             kept=operation.kept,
             scratch=operation.scratch,
             slicing=operation.slicing,
-            is_exchange=operation.is_exchange,
+            axis=AXES[operation.collective] if operation.is_collective else None,
         )
+
+
+class _Sweep:
+    """Adds a weaver's moves to the `instructions` of its pass."""
+
+    def __init__(
+        self, weaver: Weaver, instructions: list[Instruction], seconds: Mapping[Move, float]
+    ) -> None:
+        self._weaver, self._instructions, self._seconds = weaver, instructions, seconds
+        self._positions: dict[Move, int] = {}
+        self._awaited = -1
+        instructions.append(Instruction(RUN))  # a pass begins with compute
+
+    def add_moves(self, index: int, needed: Sequence[Move]) -> None:
+        """Adds what comes before the operation at `index`, and a wait for the weights it reads."""
+        for move, nbytes in self._weaver.steps_before(index, needed):
+            after = [-1, -1, *self._positions.values()][-2]
+            self._positions[move] = len(self._instructions)
+            own = Instruction(COLLECTIVE, self._seconds[move], after=after, axis="FSDP")
+            self._instructions.append(replace(own, move=move, unsharded=nbytes))
+        latest = max((self._positions[move] for move in needed if not move.reduces), default=-1)
+        if latest > self._awaited:
+            self._awaited = latest
+            self._instructions.append(Instruction(RUN, after=latest))
+
+    def close(self, count: int) -> None:
+        self.add_moves(count, ())
+        self._instructions.append(Instruction(RUN, unsharded=-self._weaver.held_bytes))
 
 
 def peak_bytes(sizes: Iterable[tuple[int, int]]) -> int:
@@ -238,8 +284,13 @@ def _side_by_side(copies: list[dict[PassKey, StagePass]]) -> dict[PassKey, Stage
     return {key: _zipped([c.get(key, empty).instructions for c in copies], fullest) for key in keys}
 
 
+def _precedence(instruction: Instruction) -> tuple[bool, int]:
+    return instruction.move is not None, instruction.kind
+
+
 def _zipped(copies: list[tuple[Instruction, ...]], fullest: int) -> StagePass:
-    """Pairs up instructions of one kind. Time is the slowest copy's, and memory the fullest's."""
+    """Pairs up instructions of one kind. Time is the slowest copy's, and memory the fullest's.
+    All copies make the same moves, and meet at each."""
     instructions: list[Instruction] = []
     places: list[list[int]] = [[] for _ in copies]  # where each copy's instructions have gone
     while upcoming := {
@@ -247,10 +298,10 @@ def _zipped(copies: list[tuple[Instruction, ...]], fullest: int) -> StagePass:
         for copy, done in enumerate(places)
         if len(done) < len(copies[copy])
     }:
-        kind = min(i.kind for i in upcoming.values())
-        taken = {copy: i for copy, i in upcoming.items() if i.kind == kind}
+        first = min(upcoming.values(), key=_precedence)
+        taken = {copy: i for copy, i in upcoming.items() if _precedence(i) == _precedence(first)}
         merged = replace(
-            taken.get(fullest, Instruction(kind)),
+            taken.get(fullest, Instruction(first.kind, axis=first.axis)),
             seconds=max(i.seconds for i in taken.values()),
             operations=tuple((copy, op) for copy, i in taken.items() for _, op in i.operations),
             messages=tuple(m._replace(copy=copy) for copy, i in taken.items() for m in i.messages),

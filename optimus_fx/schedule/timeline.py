@@ -126,13 +126,15 @@ class Timeline:
             yield copy, microbatch, index, self.work.microbatches[microbatch][index]
 
     def _memory(self, pp_rank: int) -> Memory:
-        llm = encoder = encoder_peak = 0
-        peak, at_peak = 0, (0, 0)
+        llm = encoder = unsharded = encoder_peak = 0
+        peak, at_peak = 0, (0, 0, 0)
         for _, _, cursor, position, _, last in self.by_pp_rank[pp_rank]:
             instruction = cursor.instructions[position]
-            if llm + encoder + instruction.scratch > peak:
-                peak = llm + encoder + instruction.scratch
-                at_peak = (peak - encoder, encoder) if cursor.is_llm else (llm, peak - llm)
+            unsharded += instruction.unsharded
+            if llm + encoder + unsharded + (scratch := instruction.scratch) > peak:
+                peak = llm + encoder + unsharded + scratch
+                own = (llm + scratch, encoder) if cursor.is_llm else (llm, encoder + scratch)
+                at_peak = *own, unsharded
             if last < instruction.slicing.units:
                 continue
             if cursor.is_llm:
@@ -142,4 +144,5 @@ class Timeline:
                 encoder += instruction.kept
         resident = self.work.resident[pp_rank] if self.work.resident else {}
         activations = {"LLM activations": at_peak[0], "encoder activations": at_peak[1]}
-        return Memory(pp_rank, {**resident, **activations}, encoder_peak)
+        layers = {"gathered layers": at_peak[2]} if self.work.sweeps else {}
+        return Memory(pp_rank, {**resident, **layers, **activations}, encoder_peak)

@@ -1,4 +1,4 @@
-"""The order in which replicas that share experts start their exchanges.
+"""The order in which replicas that share experts or weights start their exchanges.
 
 Each replica schedules its own batch, and all start their exchanges in one given order. Any replica
 can follow any order that some replica made, because the pass that has the next turn always runs,
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 def turn_of(cursor: "Cursor") -> Turn:
-    return Turn(cursor.microbatches[0], cursor.key.stage, cursor.key.backward)
+    return Turn(cursor.key, cursor.microbatches)
 
 
 def finished_before(order: Sequence[Turn] | None) -> Callable[[int], float]:
     """Returns a function that gives, for a microbatch, the last one up to which all have made all
     their exchanges before it makes any. It may wait for those alone."""
-    first = {turn.microbatch: at for at, turn in reversed(list(enumerate(order or ())))}
-    last = {turn.microbatch: at for at, turn in enumerate(order or ())}
+    places = [(index, at) for at, turn in enumerate(order or ()) for index in turn.microbatches]
+    first, last = dict(reversed(places)), dict(places)
 
     def latest(microbatch: int) -> float:
         start = first.get(microbatch, math.inf)
@@ -35,36 +35,38 @@ def finished_before(order: Sequence[Turn] | None) -> Callable[[int], float]:
 
 
 class Turns:
-    """Keeps a dispatcher to an `order`. `orders` has each pipeline rank's LLM passes."""
+    """Keeps a dispatcher to an `order` of the exchanges of its `passes`."""
 
-    def __init__(self, order: Sequence[Turn], orders: Sequence[Sequence["Cursor"]]) -> None:
-        cursors = {turn_of(cursor): cursor for of_rank in orders for cursor in of_rank}
+    def __init__(self, order: Sequence[Turn], passes: Sequence["Cursor"], pp: int) -> None:
+        cursors = {turn_of(cursor): cursor for cursor in passes}
         own = Counter(x for x, c in cursors.items() for i in c.instructions if i.is_exchange)
         for turn in (own - Counter(order)) + (Counter(order) - own):
             raise ScheduleError(f"Replicas make different numbers of exchanges in {turn}.")
         self._holders = deque(cursors[turn] for turn in order)
         self._of_ranks = [
-            deque(cursor for cursor in self._holders if cursor.pp_rank == pp_rank)
-            for pp_rank in range(len(orders))
+            deque(x for x in self._holders if x.is_llm and x.pp_rank == pp_rank)
+            for pp_rank in range(pp)
         ]
+        self._binds_llm = any(self._of_ranks)
         self._left = Counter(self._holders)
-        self._unstarted = {turn.microbatch for turn in order}
-        self._unstarted -= {turn.microbatch for turn in order[:1]}
-        self._waiting: set[Cursor] = set()
+        self._unstarted = {index for turn in order for index in turn.microbatches}
+        self._unstarted.difference_update(order[0].microbatches)
+        self.waiting: set[Cursor] = set()
 
     def take(self, cursor: "Cursor", now: float) -> bool:
         """Takes the cursor's turn if it has come. If not, the cursor is not ready until it has."""
         if cursor is not self._holders[0]:
             cursor.ready = math.inf
-            self._waiting.add(cursor)
+            self.waiting.add(cursor)
             return False
         self._holders.popleft()
-        self._of_ranks[cursor.pp_rank].popleft()
+        if cursor.is_llm:
+            self._of_ranks[cursor.pp_rank].popleft()
         self._left[cursor] -= 1
         if self._holders:
-            self._unstarted.discard((following := self._holders[0]).microbatches[0])
-            if following in self._waiting:
-                self._waiting.remove(following)
+            self._unstarted.difference_update((following := self._holders[0]).microbatches)
+            if following in self.waiting:
+                self.waiting.remove(following)
                 following.ready = now
         return True
 
@@ -78,6 +80,12 @@ class Turns:
         def presses(cursor: "Cursor") -> bool:
             if self._left[cursor]:
                 return cursor is holders[0]
-            return cursor is in_order or cursor.microbatches[0] not in self._unstarted
+            if self._binds_llm:
+                return cursor is in_order or cursor.microbatches[0] not in self._unstarted
+            # Only encoders take turns, so the LLM leaves its order only if both may be stuck.
+            is_stuck = bool(in_order.missing and self._holders and self._holders[0].missing)
+            return cursor is in_order or (
+                is_stuck and cursor.microbatches[0] <= self._holders[0].microbatches[-1]
+            )
 
         return min(filter(presses, passes), key=lambda x: max(x.ready, now), default=None)

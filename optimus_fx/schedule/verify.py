@@ -28,7 +28,7 @@ def verify(program: Program) -> None:
 def shared_order(program: Program) -> list[str]:
     """Names the tasks that other replicas share, in terms that do not depend on the batch."""
     return [
-        f"{x.kind} of stage {x.stage}, {x.phase}{x.microbatch}" if x.is_exchange else repr(x)
+        f"{x.kind} of stage {x.stage}, {x.phase}{x.microbatch}" if x.axis == "EP" else repr(x)
         for x in program.syncs
     ]
 

@@ -1,11 +1,11 @@
 """What the scheduler is given: the operations of each microbatch, and the ranks they may use."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from optimus_fx.cost.hardware import Links, Slicing
-from optimus_fx.ir.grid import EXCHANGES, LLM, Collective, Grid, Phase
+from optimus_fx.ir.grid import LLM, Collective, Grid, Phase
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Operation:
-    """A segment, or a collective of TP or EP. Every rank of its stage takes part.
+    """A segment, or a collective of TP, CP or EP. Every rank of its stage takes part.
 
     It needs `scratch` more bytes while it runs, and leaves `kept` more (negative if it frees some).
     """
@@ -39,16 +39,31 @@ class Operation:
     collective: Collective = "all-reduce"  # its kind, if `is_collective`
 
     @property
-    def is_exchange(self) -> bool:
-        return self.is_collective and self.collective in EXCHANGES
+    def key(self) -> "PassKey":
+        return PassKey(self.part, self.stage, self.phase != "F")
+
+
+class PassKey(NamedTuple):
+    part: str
+    stage: int
+    backward: bool
 
 
 class Turn(NamedTuple):
-    """Stands for the next exchange of one of the LLM's passes."""
+    """Stands for the next exchange of a pass."""
 
-    microbatch: int
-    stage: int
-    backward: bool
+    key: PassKey
+    microbatches: tuple[int, ...]
+
+
+class Move(NamedTuple):
+    """The all-gather of a unit's weights, or the reduce-scatter of their gradients."""
+
+    unit: str
+    reduces: bool = False
+
+
+Sweeps = Mapping[PassKey, tuple[Move, ...]]
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,19 @@ class Sync:
 
 
 @dataclass(frozen=True)
+class Unit:
+    """The buckets of a layer that each pass gathers. Its bytes are those of one rank."""
+
+    gathers: tuple[Sync, ...]
+    reductions: tuple[Sync, ...]
+    weight_bytes: int
+    gradient_bytes: int
+
+    def syncs(self, move: Move) -> tuple[Sync, ...]:
+        return self.reductions if move.reduces else self.gathers
+
+
+@dataclass(frozen=True)
 class Work:
     """One step of one replica. Each microbatch lists its operations, producers first.
 
@@ -71,7 +99,8 @@ class Work:
     `update_seconds` is the optimizer's time after the step, where that is modelled.
     All replicas must start the reductions in one order. That is the one given, unless
     `reorders_reductions` lets each start when it is ready, because the others will follow. The same
-    goes for the exchanges, with `turns` and without. They all come before the reductions.
+    goes for the exchanges, with `turns` and without. They all come before the reductions. Every
+    microbatch makes the moves of all `sweeps`, whichever of the `units` it uses.
     """
 
     grids: Mapping[str, Grid]
@@ -83,6 +112,8 @@ class Work:
     update_seconds: float = 0.0
     reorders_reductions: bool = False
     turns: tuple[Turn, ...] | None = None
+    units: Mapping[str, Unit] = field(default_factory=dict)
+    sweeps: Sweeps = field(default_factory=dict)
 
     @property
     def llm(self) -> Grid:
@@ -91,6 +122,24 @@ class Work:
     @property
     def encoders(self) -> list[str]:
         return [name for name in self.grids if name != LLM]
+
+    @property
+    def swept_encoders(self) -> set[str]:
+        """Those whose passes make exchanges, and so run on the same ranks in every replica."""
+        return {key.part for key in self.sweeps} - {LLM}
+
+    def with_syncs(self, factor: float) -> "Work":
+        """Returns it with the buckets' collectives taking `factor` times as long."""
+
+        def scaled(syncs: tuple[Sync, ...]) -> tuple[Sync, ...]:
+            return tuple(replace(sync, seconds=factor * sync.seconds) for sync in syncs)
+
+        def of(owner: Any) -> Any:
+            return replace(
+                owner, gathers=scaled(owner.gathers), reductions=scaled(owner.reductions)
+            )
+
+        return replace(of(self), units={name: of(unit) for name, unit in self.units.items()})
 
     def distinct(self) -> dict[int, tuple[Operation, ...]]:
         """Returns the microbatches by `id`. Equal ones share a tuple, so each is handled once."""

@@ -21,10 +21,12 @@ class MegatronSubject(JobSubject):
         assert job.plan.llm is not None
         vocab = job.llm.vocab + -job.llm.vocab % job.plan.llm.tp  # Megatron-LM pads it
         shapes = replace(job.llm, vocab=vocab), tuple(job.encoders.items())
-        self._traced = traced_job(*shapes, job.plan.recompute == "selective")
+        self._traced = traced_job(
+            *shapes, job.plan.recompute == "selective", job.plan.llm.cp, chunks=1
+        )
         self._apart, self._is_balanced = self._traced.microbatch(1).analysis, is_balanced
         self._chain = Analysis(self._apart.flow, dict.fromkeys(self._apart.part_of, LLM))
-        super().__init__(job, timelines)
+        super().__init__(job, timelines, job.plan.llm.cp)
 
     def microbatch_of(self, samples: int, is_brief: bool = False) -> TracedMicrobatch:
         return self._traced.microbatch(samples)._replace(analysis=self._chain)

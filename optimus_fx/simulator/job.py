@@ -7,11 +7,14 @@ from optimus_fx.cost.hardware import USABLE, Cluster
 from optimus_fx.ir.grid import LLM
 from optimus_fx.plan import Plan
 
+_WHOLE_FRAMES = 14  # on each rank; then one more leaves them as even as `compile` asks
+
 
 @dataclass(frozen=True)
 class Transformer:
-    """The LLM, or an encoder, which has no vocabulary. `tokens` are those of one sample.
-    With `experts`, `mlp` is the width of each, and `shared_mlp` that of one for all tokens."""
+    """The LLM, or an encoder, which has no vocabulary. A sample has `frames` of so many `tokens`,
+    which attend within their own. With `experts`, `mlp` is the width of each, and `shared_mlp` that
+    of one for all tokens."""
 
     layers: int
     hidden: int
@@ -29,6 +32,17 @@ class Transformer:
     experts: int = 0
     experts_per_token: int = 0
     shared_mlp: int = 0
+    frames: int = 1
+
+    @property
+    def is_llama(self) -> bool:
+        return self.gated and bool(self.vocab)
+
+    def share(self, cp: int) -> tuple[int, int, int]:
+        """Returns a CP rank's tokens and frames, and how many ranks gather their keys."""
+        if self.frames >= _WHOLE_FRAMES * cp or self.frames % cp == 0:
+            return self.tokens, -(-self.frames // cp), 1
+        return -(-self.tokens // cp), self.frames, cp
 
     @property
     def query_width(self) -> int:
@@ -59,7 +73,7 @@ class Transformer:
         """What a sample needs, as MFU counts it: no recomputation, and attention in full."""
         token = 2 * self.layers * (self.layer_parameters + 2 * self.tokens * self.query_width)
         passes = 3 if not (self.frozen or self.lora) else 2 if self.lora or self.vocab else 1
-        return passes * self.tokens * (token + 2 * self.hidden * self.vocab)
+        return passes * self.frames * self.tokens * (token + 2 * self.hidden * self.vocab)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ class _Rates(Table):
     network_latency: _Delay = None
     tensor_slowdown: _Slowdown = None
     data_slowdown: _Slowdown = None
+    speed_spread: _Slowdown = None
 
 
 class _Cluster(_Rates):
@@ -118,6 +119,7 @@ class _Encoder(_Shape):
     PRESETS = presets.ENCODERS
     name: Text = ""
     tokens: Annotated[int, count(1 << 25)]
+    frames: Annotated[int, count(1 << 16)] = 1
 
 
 class _Batch(Table):
@@ -167,7 +169,7 @@ def read_job(path: Path, plan_file: Path | None = None, profile: Path | None = N
     if plan.microbatch_size and not (table.microbatches and plan.llm):
         microbatch = plan.microbatch_size
     elif table.microbatches and plan.llm:
-        replicas = cluster.gpus // (plan.llm.pp * plan.llm.tp)
+        replicas = cluster.gpus // plan.llm.replica_size
         size, rest = divmod(samples, replicas * plan.microbatches)
         is_own = "microbatch" in file.batch.given() and not plan_file
         if rest or (size != microbatch and is_own) or plan.microbatch_size not in (None, size):

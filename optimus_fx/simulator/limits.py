@@ -48,7 +48,7 @@ def check_candidate(job: Job, candidate: Candidate, timelines: int) -> int:
             check_layers(key, name, grid, shape.layers)
         except PlanError as error:
             raise Infeasible(str(error), TOO_MANY_STAGES) from None
-    replicas = job.cluster.gpus // candidate.llm.size
+    replicas = job.cluster.gpus // candidate.llm.replica_size
     if max(job.llm.experts, 1) % (ep := candidate.llm.ep):
         fitting = divisors(math.gcd(max(job.llm.experts, 1), replicas))
         raise Infeasible(
@@ -74,7 +74,7 @@ def _check_size(job: Job, samples: int, count: int, timelines: int) -> None:
         scores = part.heads * part.tokens * (part.attention == "unfused")
         rows = max(part.experts_per_token, 1) * max(2 * part.mlp, part.hidden)
         widest = max(part.vocab, rows, 3 * part.query_width, job.llm.hidden, scores)
-        if max(samples, TRACED_SAMPLES[-1]) * part.tokens * widest > _MOST_ELEMENTS:
+        if max(samples, TRACED_SAMPLES[-1]) * part.frames * part.tokens * widest > _MOST_ELEMENTS:
             raise Infeasible(
                 f"A tensor of {name!r} would be larger than PyTorch allows. Use fewer tokens or a "
                 "smaller batch.microbatch.",

@@ -10,14 +10,15 @@ import torch
 
 from optimus_fx.compiler.analysis import TracedMicrobatch
 from optimus_fx.compiler.lowering import Target
-from optimus_fx.compiler.subject import ModelSubject
+from optimus_fx.compiler.subject import ModelSubject, Subjects
+from optimus_fx.compiler.workload import OPTIMIZER_COPIES
 from optimus_fx.cost.hardware import Cluster
 from optimus_fx.cost.model import CostModel
 from optimus_fx.errors import PlanError
 from optimus_fx.ir.grid import Grid
 from optimus_fx.partitioner.layout import Layout
 from optimus_fx.plan import divisors
-from optimus_fx.planner.candidates import Candidate, Space, grid_of
+from optimus_fx.planner.candidates import Candidate, Space
 from optimus_fx.planner.loads import Sketch
 from optimus_fx.planner.ranking import (
     Ranker,
@@ -28,11 +29,12 @@ from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Work
 from optimus_fx.simulator.job import Job
 from optimus_fx.simulator.limits import check_candidate, check_space
-from optimus_fx.simulator.model import traced_job
+from optimus_fx.simulator.model import chunks_of, traced_job
 
 # What `plan` searches, with the value that leaves each field of a plan open.
 SEARCHED = {"llm": None, "encoder": None, "chunks": None, "schedule": "auto", "recompute": "auto"}
 _LARGEST_MICROBATCH = 16
+_LEAST_CP_TOKENS = 4096  # of a sample, for each rank
 _TRIED_PER_FINALIST = 3
 _AS_JOBS_RUN: dict[str, Any] = {"kernels": "aten", "encoder_cache": None}
 # A rank zeroes all its gradients, and moves 38 bytes for each float32 weight that it optimizes.
@@ -42,17 +44,21 @@ _UPDATE_PASSES = 38 / 4
 def space_of(job: Job, microbatches: Collection[int] = ()) -> Space:
     """Returns the candidates that the job's plan allows."""
     asked = job.plan.encoder
-    parallels = {n: asked.get(n) if isinstance(asked, Mapping) else asked for n in job.encoders}
+    encoders = {n: asked.get(n) if isinstance(asked, Mapping) else asked for n in job.encoders}
     has_scores = any(part.attention == "unfused" for part in job.parts.values())
     return Space(
         job.plan,
         job.cluster.gpus,
         job.llm.layers,
-        {name: grid_of(parallel) for name, parallel in parallels.items()},
+        encoders,
+        job.cluster.gpus_per_server,
         widest=job.cluster.gpus_per_server,
         microbatches=sorted(microbatches or [job.microbatch]),
         recomputes=("none", "selective", "full") if has_scores else ("none", "full"),
         eps=divisors(max(job.llm.experts, 1)),
+        cps=[
+            1 << power for power in range(max(job.llm.tokens // _LEAST_CP_TOKENS, 1).bit_length())
+        ],
     )
 
 
@@ -75,7 +81,7 @@ def plan_job(job: Job, keep: Collection[str], count: int, shows_progress: bool) 
     """Ranks the best `count` candidates and the job's plan. Estimates are a few percent off, so
     several times as many get a quick schedule first."""
     check_space(job, space := open_space(job, keep), timelines=count + 1)
-    subject = JobSubject(job, timelines=count + 1)
+    subject = subjects_of(job.with_plan(memory_limit=job.memory_aim), timelines=count + 1)
     ranker = Ranker(subject, request_of(space.plan, job.memory_aim), shows_progress)
     given = []
     with contextlib.suppress(PlanError):  # the search may yet find one that runs
@@ -90,26 +96,36 @@ def settled(job: Job, candidate: Candidate) -> Job:
     plan = candidate.settle(job.plan, job.cluster.gpus)
     plan = replace(
         plan,
-        microbatches=job.batch * candidate.llm.size // job.cluster.gpus // candidate.microbatch,
+        microbatches=job.batch
+        * candidate.llm.replica_size
+        // job.cluster.gpus
+        // candidate.microbatch,
         microbatch_size=candidate.microbatch,
     )
     return replace(job, plan=plan, microbatch=candidate.microbatch)
+
+
+def subjects_of(job: Job, timelines: int = 1) -> Subjects:
+    return Subjects(functools.partial(JobSubject, job, timelines))
 
 
 class JobSubject(ModelSubject):
     """Lowers and costs a job's model with the compiler. It refuses a candidate if the search and
     this many further `timelines` would not fit in the host's memory."""
 
-    def __init__(self, job: Job, timelines: int = 1) -> None:
-        self._job, self._timelines = job, timelines
+    def __init__(self, job: Job, timelines: int = 1, cp: int = 1) -> None:
+        self._job, self._timelines, self._cp = job, timelines, cp
         self._microbatch = functools.cache(self.microbatch_of)
-        target = Target(replace(job.plan, **_AS_JOBS_RUN), torch.device("cuda"), job.cluster)
-        layout, costs = Layout(job.cluster.gpus, Grid()), CostModel(job.cluster.hardware(1, 1))
+        plan = replace(job.plan, **_AS_JOBS_RUN)
+        target = Target(plan, torch.device("cuda"), job.cluster, is_frugal=plan.is_frugal)
+        layout, costs = Layout(job.cluster.gpus, Grid()), CostModel(job.cluster.hardware())
         super().__init__(layout, [self._microbatch(job.microbatch)], target, costs)
 
     def microbatch_of(self, samples: int, is_brief: bool = False) -> TracedMicrobatch:
         job = self._job
-        return traced_job(job.llm, tuple(job.encoders.items()), False).microbatch(samples, is_brief)
+        chunks = chunks_of(job.llm, job.microbatch, self._cp)  # so that all sizes share a trace
+        traced = traced_job(job.llm, tuple(job.encoders.items()), False, self._cp, chunks)
+        return traced.microbatch(samples, is_brief)
 
     def step_of(self, candidate: Candidate) -> Sequence[TracedMicrobatch]:
         count = check_candidate(self._job, candidate, self._timelines)
@@ -129,8 +145,8 @@ class JobSubject(ModelSubject):
         return timeline.seconds
 
     def sketch(self, candidate: Candidate) -> Sketch:
-        cluster = self._job.cluster
-        passes = 1 + _UPDATE_PASSES * candidate.llm.size / cluster.gpus
+        cluster, llm = self._job.cluster, candidate.llm
+        passes = 1 / max(llm.fsdp * llm.cp, 1) + _UPDATE_PASSES * llm.size / cluster.gpus
         return replace(super().sketch(candidate), update_pace=passes / cluster.memory_bandwidth)
 
     def work(self, candidate: Candidate) -> Work:
@@ -139,9 +155,9 @@ class JobSubject(ModelSubject):
 
 def with_update(work: Work, cluster: Cluster) -> Work:
     """Adds the time of the optimizer's update, which is no part of a compiled step."""
-    encoder = max((work.grids[name].size for name in work.encoders), default=0)
-    shares = {"LLM gradients": work.llm.size, "encoder gradients": encoder}
-    shares["expert gradients"] = work.llm.size * work.llm.ep
-    passes = {name: 1 + _UPDATE_PASSES * size / cluster.gpus for name, size in shares.items()}
-    moved = (sum(held.get(name, 0) * n for name, n in passes.items()) for held in work.resident)
-    return replace(work, update_seconds=cluster.hardware(1, 1).kernel_seconds(0, max(moved)))
+    moved = (
+        sum(nbytes for name, nbytes in held.items() if name.endswith("gradients"))
+        + _UPDATE_PASSES * held.get("optimizer state", 0) / OPTIMIZER_COPIES
+        for held in work.resident
+    )
+    return replace(work, update_seconds=cluster.hardware().kernel_seconds(0, max(moved)))

@@ -1,11 +1,13 @@
 """Simulates a job, as this project or one of its baselines would run it."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from optimus_fx.ir.grid import LLM
-from optimus_fx.planner.candidates import Candidate
+from optimus_fx.compiler.subject import Subjects
+from optimus_fx.ir.grid import LLM, Grid
+from optimus_fx.planner.candidates import Candidate, parallel_of
 from optimus_fx.planner.ranking import CLOSE_CALL, Ranker, request_of
 from optimus_fx.schedule.bound import lower_bound
 from optimus_fx.schedule.bubbles import encoder_in_bubbles
@@ -16,7 +18,7 @@ from optimus_fx.schedule.work import Operation, Work
 from optimus_fx.simulator.baselines import MegatronSubject
 from optimus_fx.simulator.job import Job
 from optimus_fx.simulator.limits import check_space
-from optimus_fx.simulator.planning import JobSubject, settled, space_of, with_update
+from optimus_fx.simulator.planning import settled, space_of, subjects_of, with_update
 
 SYSTEMS = ("optimus", "megatron", "megatron-balanced")
 _FINALISTS = 2
@@ -41,7 +43,7 @@ class Simulation:
         if not self.job.encoders:
             return 0.0
         is_ours = self.system == "optimus"
-        work = self.timeline.work if is_ours else JobSubject(self.job).work(self.candidate)
+        work = self.timeline.work if is_ours else subjects_of(self.job).work(self.candidate)
         kernels = (x for x in work.microbatches[0] if x.part != LLM and not x.is_collective)
         rank_seconds = sum(kernel.seconds * work.grids[kernel.part].tp for kernel in kernels)
         mean = rank_seconds * len(work.microbatches) / work.llm.size
@@ -50,7 +52,15 @@ class Simulation:
 
     def figures(self) -> dict[str, Any]:
         timeline, llm = self.timeline, self.candidate.llm
-        grids = timeline.work.grids
+        gpus, has_experts = self.job.cluster.gpus, bool(self.job.llm.experts)
+
+        def degrees(grid: Grid, *axes: str) -> dict[str, Any]:
+            """Gives these axes, and `cp` and `fsdp` where they are used."""
+            given = vars(parallel_of(grid, llm, gpus))
+            axes += ("cp",) * (grid.cp > 1) + ("fsdp",) * bool(grid.fsdp)
+            return {axis: given[axis] for axis in axes}
+
+        encoders = ((name, x) for name, x in timeline.work.grids.items() if name != LLM)
         return {
             "system": self.system,
             "step_seconds": timeline.seconds,
@@ -64,9 +74,8 @@ class Simulation:
             "mfu": self.job.mfu(timeline.seconds),
             "scheduling_seconds": self.scheduling_seconds,
             "plan": {
-                "llm": {"dp": self.job.cluster.gpus // llm.size, "pp": llm.pp, "tp": llm.tp}
-                | ({"ep": llm.ep} if self.job.llm.experts else {}),
-                "encoder": {n: {"pp": g.pp, "tp": g.tp} for n, g in grids.items() if n != LLM},
+                "llm": degrees(llm, "dp", "pp", "tp", *["ep"] * has_experts),
+                "encoder": {name: degrees(grid, "pp", "tp") for name, grid in encoders},
                 "microbatch": self.job.microbatch,
                 "microbatches": len(timeline.work.microbatches),
                 "schedule": timeline.schedule,
@@ -90,7 +99,7 @@ def simulate(job: Job, system: str = "optimus", is_drawn: bool = False) -> Simul
 
 def _as_optimus(job: Job, timelines: int) -> tuple[Candidate, Timeline]:
     check_space(job, space_of(job), timelines)
-    subject = JobSubject(job, timelines)
+    subject = subjects_of(job, timelines)
     ranker = Ranker(subject, request_of(job.plan, job.cluster.memory))
     finalists = ranker.schedule_each([_best(job, subject)], effort=1.0)
     first = finalists[0]
@@ -106,7 +115,7 @@ def _merit(job: Job, timeline: Timeline) -> tuple[int, float]:
     return timeline.excess(job.memory_limit), timeline.seconds
 
 
-def _best(job: Job, subject: JobSubject) -> Candidate:
+def _best(job: Job, subject: Subjects) -> Candidate:
     """Returns the best candidate that the job's plan allows."""
     space = space_of(job)
     if len(candidates := list(space)) == 1:
@@ -122,14 +131,18 @@ def _as_megatron(job: Job, system: str, timelines: int) -> tuple[Candidate, Time
     encoders share the LLM's TP, and it has no zero-bubble schedule."""
     if job.plan.llm is None or job.plan.recompute == "auto":
         check_space(job, space_of(job), timelines)
-        chosen = settled(job, _best(job, JobSubject(job, timelines))).plan
+        chosen = settled(job, _best(job, subjects_of(job, timelines))).plan
         job = job.with_plan(llm=chosen.llm, recompute=chosen.recompute)
     assert job.plan.llm is not None
-    job = job.with_plan(encoder=replace(job.plan.llm, dp=None, pp=1, ep=1))
+    job = job.with_plan(encoder=replace(job.plan.llm, dp=None, pp=1, ep=1, cp=1))
     check_space(job, space_of(job), timelines)
     subject = MegatronSubject(job, system == "megatron-balanced", timelines)
     options = ((x, schedule(subject.work(x), Request("none"))) for x in space_of(job))
     return min(options, key=lambda option: _merit(job, option[1]))
+
+
+def _without_encoder_bytes(held: Mapping[str, int]) -> dict[str, int]:
+    return {name: nbytes for name, nbytes in held.items() if not name.startswith("encoder")}
 
 
 def _without_encoders(work: Work) -> Work:
@@ -147,10 +160,8 @@ def _without_encoders(work: Work) -> Work:
     return replace(
         work,
         grids={LLM: work.llm},
-        resident=tuple(
-            {name: held.get(name, 0) for name in ("LLM gradients", "expert gradients")}
-            for held in work.resident
-        ),
+        resident=tuple(map(_without_encoder_bytes, work.resident)),
+        sweeps={key: sweep for key, sweep in work.sweeps.items() if key.part == LLM},
         microbatches=(microbatch,) * len(work.microbatches),
         gathers=tuple(sync for sync in work.gathers if sync.part == LLM),
         reductions=tuple(sync for sync in work.reductions if sync.part == LLM),

@@ -61,7 +61,7 @@ def test_following_its_own_order_costs_a_replica_little():
 def test_the_verifier_rejects_replicas_that_go_their_own_ways():
     work = work_of(Grid(ep=2), [True] * 4, {0})
     first = schedule(work, Request("none"))
-    forwards_first = tuple(sorted(first.turns, key=lambda turn: turn.backward))
+    forwards_first = tuple(sorted(first.turns, key=lambda turn: turn.key.backward))
     programs = [project(first), project(schedule(replace(work, turns=forwards_first), Request()))]
     with pytest.raises(ScheduleError, match=r"ep-dispatch of stage 0, .* would meet .* replica 1"):
         verify_replicas(list(map(shared_order, programs)))

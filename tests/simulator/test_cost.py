@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from models import Plain, plain_microbatch
@@ -13,7 +15,7 @@ from optimus_fx.cost.kernels import flops
 from optimus_fx.ir.graphs import is_matmul
 from optimus_fx.runtime.timing import links
 
-CPU_CORE = CPU.hardware(1, 1)
+CPU_CORE = CPU.hardware()
 
 
 def traced_nodes(model):
@@ -57,7 +59,7 @@ def test_links_are_fitted_to_their_timings(monkeypatch):
             return meet(purpose, ranks, item)
 
         world._meet = counting
-        layout = empty_layout(Plan(llm=Parallel(tp=2)), 2)
+        layout = empty_layout(Plan(llm=Parallel(tp=2)), replace(CPU, gpus=2))
         return links.measure_links(world, layout, CPU_CORE.links)
 
     monkeypatch.setattr(links, "time_runs", clock)

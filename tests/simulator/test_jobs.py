@@ -16,6 +16,7 @@ from benchmarks.simulator.paper import example, korthikanti_runs
 from optimus_fx import Parallel, Plan, PlanError, explain
 from optimus_fx.api.cli import main
 from optimus_fx.cost.hardware import GPUS
+from optimus_fx.ir.grid import Grid
 from optimus_fx.planner.estimate import estimate
 from optimus_fx.planner.ranking import TOO_LARGE, Ranker
 from optimus_fx.schedule.project import project
@@ -126,7 +127,7 @@ def test_a_frozen_encoder_costs_no_backward_and_no_optimizer_state():
 
 def test_links_between_servers_are_slower_than_within():
     cluster = replace(GPUS["h100-80gb"], gpus=64)
-    within, between = cluster.hardware(2, 4).links, cluster.hardware(2, 16).links
+    within, between = (cluster.hardware(Grid(tp=2, pp=pp)).links for pp in (2, 8))
     assert within.tensor.bandwidth == within.pipeline.bandwidth == cluster.server_bandwidth
     assert within.data.bandwidth == between.pipeline.bandwidth == cluster.network_bandwidth
     assert between.tensor.latency == cluster.network_latency

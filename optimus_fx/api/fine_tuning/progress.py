@@ -15,9 +15,8 @@ _WINDOW = 20  # lines, over which the pace is taken
 def plan_line(plan: Plan, replicas: int, microbatch: int, samples: int) -> str:
     assert plan.llm is not None
     dtype = str(plan.dtype or "float32").removeprefix("torch.")
-    ep = f" ep={plan.llm.ep}" if plan.llm.ep > 1 else ""
     return (
-        f"Plan: dp={replicas} pp={plan.llm.pp} tp={plan.llm.tp}{ep}, recompute={plan.recompute}, "
+        f"Plan: dp={replicas} {plan.llm.degrees}, recompute={plan.recompute}, "
         f"{dtype}. A step has {samples} samples, in microbatches of {microbatch}."
     )
 

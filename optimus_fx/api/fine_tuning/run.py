@@ -120,7 +120,7 @@ def _settle_sizes(
     options.microbatch_size = options.microbatch_size or plan.microbatch_size or 1
     planned = 0
     if plan.llm and plan.microbatch_size:
-        replicas = world.size // (plan.llm.pp * plan.llm.tp)
+        replicas = world.size // plan.llm.replica_size
         planned = replicas * plan.microbatches * plan.microbatch_size
     options.batch_size = options.batch_size or saved.get("--batch-size") or planned or _BATCH_SIZE
     if options.learning_rate is None:

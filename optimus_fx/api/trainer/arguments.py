@@ -9,7 +9,7 @@ import torch
 from optimus_fx.errors import PlanError
 from optimus_fx.plan import NO_PLAN, Plan
 
-_SHARDS = "The plan shards the model: pass plan=Plan(llm=Parallel(pp=..., tp=...))."
+_SHARDS = "The plan shards the model: pass plan=Plan(llm=Parallel(fsdp=True))."
 _COMPILES = "The model is compiled already; Plan.inductor and Plan.kernels choose its kernels."
 _SWITCHES = {
     "fp16": "Use bf16, which needs no loss scaling.",

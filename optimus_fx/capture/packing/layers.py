@@ -9,14 +9,21 @@ import torch
 
 from optimus_fx.capture.decisions import Library, NeedsTracing
 from optimus_fx.capture.loss.draft import Draft
-from optimus_fx.capture.packing.rows import Array, as_index, filled, positions, regridded, through
+from optimus_fx.capture.packing.attending import Attending, attending
+from optimus_fx.capture.packing.division import by_owner, owners_of
+from optimus_fx.capture.packing.rows import Array, Packing, filled, regridded, through
 from optimus_fx.capture.packing.templates import Variant, packed_template
 from optimus_fx.capture.packing.tokenwise import KeepsTokens, Proof, prove
-from optimus_fx.capture.packing.visibility import Visibility, compute_mask, visibility_of
-from optimus_fx.capture.ranged import CAUSAL, FULL, Window, cut_windows
+from optimus_fx.capture.packing.visibility import (
+    Visibility,
+    compute_mask,
+    visibility_of,
+    visibility_of_windows,
+)
 from optimus_fx.capture.record import Line, Provenance, Ref, Varying
 from optimus_fx.capture.template import Template
-from optimus_fx.ir.graphs import named, result, shape
+from optimus_fx.capture.varlen import VARLEN_ATTENTION
+from optimus_fx.ir.graphs import calls, named, result, shape
 from optimus_fx.ir.sizes import index_of
 
 # Below this share of dead rows, or of rows that are only keys, gathers cost more than they save.
@@ -57,18 +64,19 @@ class PackedCall:
         numbers = numbers if samples is None else np.moveaxis(numbers, samples, -2)
         # A table that all samples share has the same rows for each.
         by_row = np.tile(numbers.reshape(-1, own), len(self.needed) // own)
-        return np.concatenate([through(self.ids, rows) for rows in by_row]), count, packed
+        return np.concatenate([through(self.ids, rows) for rows in by_row], -1), count, packed
 
 
 class Layers:
     """Plans the layer calls of one host pass. Most repeat an earlier one's plan."""
 
-    def __init__(self, draft: Draft, library: Library, multiple: int, may_trace: bool) -> None:
+    def __init__(self, draft: Draft, library: Library, how: Packing, may_trace: bool) -> None:
         self._draft, self._library = draft, library
-        self._multiple, self._may_trace = multiple, may_trace
+        self._multiple, self.ranks, self._may_trace = how.multiple, how.ranks, may_trace
         self._visibilities: dict[object, Visibility] = {}
         self._plans: dict[object, PackedCall | None] = {}
         self._orders: dict[bytes, Array] = {}
+        self._owners: dict[bytes, Array] = {}  # so that all layers of a stack divide rows alike
 
     def plan(self, line: Line, live: Array) -> PackedCall | None:
         """Returns None if packing would not pay, and raises `KeepsTokens` if it is not proven."""
@@ -87,11 +95,13 @@ class Layers:
         samples = 1 if proof.samples is None else sizes[index_of(proof.samples)]
         tokens = sizes[index_of(proof.tokens)]
         live = needed = regridded(live, samples * tokens)
-        is_worthwhile, seen = False, None
+        is_worthwhile, seen = self.ranks > 1, None
+        if not is_worthwhile and live.all() and calls(proof.attention, VARLEN_ATTENTION):
+            return None
         if proof.attention is not None:
             seen = self._visibility(template, proof, line, samples, tokens)
             needed = seen.needed_for(live)
-            is_worthwhile = seen.is_dense or not (seen.is_key | needed).all()
+            is_worthwhile |= seen.is_dense or not (seen.is_key | needed).all()
         is_worthwhile |= needed.mean() <= 1 - WORTH_PACKING
         needed = needed if is_worthwhile else np.ones_like(live)
         selects = seen is not None and live.sum() <= (1 - WORTH_PACKING) * needed.sum()
@@ -119,7 +129,11 @@ class Layers:
                 proof.mask, tuple(sizes), given, template.constants
             )
             is_causal = named(proof.attention)["is_causal"]
-            self._visibilities[key] = visibility_of(mask, is_causal, samples, tokens)
+            self._visibilities[key] = (
+                visibility_of_windows(mask, is_causal, tokens)
+                if calls(proof.attention, VARLEN_ATTENTION)
+                else visibility_of(mask, is_causal, samples, tokens)
+            )
         return self._visibilities[key]
 
     def _call(
@@ -134,36 +148,28 @@ class Layers:
         is_key = needed if seen is None else needed & seen.is_key
         # The keys come first, so that a range of them has no other row in it.
         order = np.concatenate([np.flatnonzero(is_key), np.flatnonzero(needed & ~is_key)])
-        ids = results = self._shared(filled(order, self._multiple))
-        variant, extras, more = Variant(False, False, False), [], []
-        if selected is not None:
-            order = np.flatnonzero(selected)
-            results = filled(order, self._multiple)
+        rows, queries = [order], None if selected is None else [np.flatnonzero(selected)]
+        if self.ranks > 1:
+            if (key := needed.tobytes()) not in self._owners:
+                self._owners[key] = owners_of(needed, seen, self.ranks)
+            owners = self._owners[key]
+            rows = by_owner(order, owners, self.ranks)
+            queries = queries and by_owner(queries[0], owners, self.ranks)
+        ids = self._shared(filled(rows, self._multiple))
+        results = ids if queries is None else filled(queries, self._multiple)
+        variant, extras, more = Attending(Variant(is_divided=self.ranks > 1), [], [])
         if seen is not None:
-            ranks = np.append(0, is_key.cumsum())
-            ranges = np.zeros((2, len(results)), np.int64)
-            ranges[:, : len(order)] = ranks[seen.first[order]], ranks[seen.end[order]]
-            windows = cut_windows(*ranges)
-            variant = Variant(True, False, selected is not None)
-            variant = variant if variant.selects else _plain(windows, len(order)) or variant
-            extras = [np.array(windows or [Window(0, 0, 0, 0, FULL)]).ravel(), ranges]
-            if not variant.is_ranged:
-                extras = [np.unique([0, *(x.end_query for x in windows), len(ids)])]
-            if variant.selects:
-                extras.append(as_index(through(results, positions(ids, len(needed)))))
-            scores = max(sum(window.scores for window in windows), 2)
-            more = [len(extras[0]), len(results) * variant.selects, scores * variant.is_ranged]
+            selection = None if queries is None else results
+            variant, extras, more = attending(ids, selection, is_key, seen)
         packed = packed_template(template, variant, len(sizes))
         if packed.digest not in self._library.templates:
             if not self._may_trace:
                 raise NeedsTracing
             self._library.add(packed)
         own = [size if index in packed.sizes_read else 0 for index, size in enumerate(sizes)]
-        own[index_of(proof.tokens)], more = Varying(len(ids)), list(map(Varying, more))
-        refs = [
-            self._draft.recorder.input(torch.from_numpy(x), Provenance(is_packed=True)).ref
-            for x in extras
-        ]
+        own[index_of(proof.tokens)], more = Varying(ids.shape[-1]), list(map(Varying, more))
+        origin = Provenance(is_packed=True, is_divided=self.ranks > 1)
+        refs = [self._draft.recorder.input(torch.from_numpy(x), origin).ref for x in extras]
         dim = [shape(x).index(proof.tokens) for x in result(template.graph)[0]]
         shapes = [[*x(own + more)] for x in packed.shapes]
         shapes = [[*x[:at], -1, *x[at + 1 :]] for x, at in zip(shapes, dim, strict=True)]
@@ -172,12 +178,3 @@ class Layers:
     def _shared(self, ids: Array) -> Array:
         """Equal ids become one object, by which the gathers of a stack's layers are shared."""
         return self._orders.setdefault(ids.tobytes(), ids)
-
-
-def _plain(windows: list[Window], rows: int) -> Variant | None:
-    """Returns the variant of varlen attention, if every row attends within a window of its own."""
-    kinds = {window.kind for window in windows if window.end_key - window.first_key > 1}
-    is_square = all(window[:2] == window[2:4] for window in windows)
-    is_whole = sum(window.end_query - window.first_query for window in windows) == rows
-    is_plain = is_square and is_whole and kinds in ({FULL}, {CAUSAL})
-    return Variant(False, kinds == {CAUSAL}, False) if is_plain else None

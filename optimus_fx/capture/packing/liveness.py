@@ -28,13 +28,15 @@ class Demand(NamedTuple):
 
 class Liveness:
     """`demands` has an entry for each line that need not see all rows. `obstacles` maps each
-    reason for computing dead rows to the modules that it holds for."""
+    reason for computing dead rows to the modules that it holds for, and `undivided` each reason for
+    keeping a layer whole under CP."""
 
     def __init__(
         self, draft: Draft, lines: Sequence[Line], loss: Ref, layers: Layers, spared: set[Ref]
     ) -> None:
         self.demands: dict[int, Demand | PackedCall] = {}
         self.obstacles: dict[str, list[str]] = {}
+        self.undivided: dict[str, list[str]] = {}
         self._draft, self._layers, self._spared = draft, layers, spared
         self._live = {loss: ALL}
         self._whole = {loss}  # the values that are not reduced
@@ -93,6 +95,8 @@ class Liveness:
             call = self._layers.plan(line, live)
         except KeepsTokens as reason:
             self._note(line, live, str(reason))
+            if self._layers.ranks > 1:
+                self.undivided.setdefault(str(reason), []).append(line.context.module or "forward")
             return None
         for place, ref in enumerate(line.args[0] if call else ()):
             assert call is not None

@@ -1,7 +1,8 @@
 """Runs each line on the rows that are live, where that pays, and a wide head in chunks of them.
 
 A gather packs the rows before the first such line, and they stay packed from line to line. A line
-that has no rule gets them back in their places.
+that has no rule gets them back in their places. Under CP each rank takes a share of the rows, and
+such a line runs whole on all of them.
 """
 
 from collections import Counter
@@ -10,9 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from optimus_fx.capture.context import WITH_MEAN_GRADIENT
 from optimus_fx.capture.decisions import Library
 from optimus_fx.capture.deferred import trains
-from optimus_fx.capture.loss.draft import Draft
+from optimus_fx.capture.loss.draft import Draft, name_of
 from optimus_fx.capture.packing.layers import Layers, PackedCall
 from optimus_fx.capture.packing.liveness import Demand, Liveness
 from optimus_fx.capture.packing.rows import (
@@ -20,6 +22,7 @@ from optimus_fx.capture.packing.rows import (
     Array,
     Packing,
     filled,
+    is_divided,
     never_empty,
     positions,
     through,
@@ -31,6 +34,7 @@ from optimus_fx.ir.graphs import aten
 
 _WIDE = 4  # a head is chunked if its logits are more than this many times as wide as its input
 _CHUNKS = 64, 16, 4  # each number has a graph of its own, so there are few
+_LEAST_DEALT = 16  # rows for each rank; fewer are not worth gathering again
 _REDUCTION, _IGNORED = 3, 4  # the places of a loss function's arguments
 
 
@@ -39,15 +43,30 @@ def pack(
 ) -> tuple[list[Line], Skipped]:
     """Returns lines that give the same loss and gradients. Their new inputs join the draft's."""
     lines = needed_lines(lines, loss)
-    layers = Layers(draft, library, how.multiple, may_trace)
+    layers = Layers(draft, library, how, may_trace)
     spared = _without_text(draft, lines) if how.spares_encoders else set()
-    liveness, rewriter = Liveness(draft, lines, loss, layers, spared), _Rewriter(draft, how)
+    liveness, rewriter = (
+        Liveness(draft, lines, loss, layers, spared),
+        _Rewriter(draft, library, how),
+    )
     for at, line in enumerate(lines):
         rewriter.add(line, liveness.demands.get(at))
     rewriter.values.make_whole(loss)
-    obstacles = tuple((why, paths[-1], len(paths)) for why, paths in liveness.obstacles.items())
-    skipped = Skipped(tuple(rewriter.layers), tuple(rewriter.products.items()), obstacles)
+    obstacles, undivided = (
+        tuple((why, paths[-1], len(paths)) for why, paths in reasons.items())
+        for reasons in (liveness.obstacles, liveness.undivided)
+    )
+    products = tuple(rewriter.products.items())
+    skipped = Skipped(tuple(rewriter.layers), products, obstacles, undivided)
     return rewriter.values.lines, skipped
+
+
+def is_wide(inputs: int, outputs: int) -> bool:
+    return outputs > _WIDE * inputs
+
+
+def head_chunks(rows: int, chunk_rows: int) -> int:
+    return next((chunks for chunks in _CHUNKS if rows >= chunks * chunk_rows), 1)
 
 
 def _without_text(draft: Draft, lines: Sequence[Line]) -> set[Ref]:
@@ -64,8 +83,8 @@ def _without_text(draft: Draft, lines: Sequence[Line]) -> set[Ref]:
 
 
 class _Rewriter:
-    def __init__(self, draft: Draft, how: Packing) -> None:
-        self.values = Values(draft)
+    def __init__(self, draft: Draft, library: Library, how: Packing) -> None:
+        self.values, self._templates = Values(draft, how.ranks), library.templates
         self.layers: list[tuple[int, ...]] = []
         self.products: Counter[str] = Counter()
         self._draft, self._how, self._chunks = draft, how, 0
@@ -80,9 +99,22 @@ class _Rewriter:
         values, operands = self.values, refs_in(line[1:3])
         for ref in operands:
             values.make_whole(ref)
-        values.lines.append(line)
+        self._add_whole(line)
         if any(map(values.is_partial, operands)) and not (demand and demand.live.all()):
             values.holes.update(Ref("value", key) for key in line.results)
+
+    def _add_whole(self, line: Line) -> None:
+        """Under CP, a backward that is not autograd's own must see the true gradient."""
+        values, ranks = self.values, self._how.ranks
+        template = self._templates.get(line.op) if ranks > 1 else None
+        if template is None or not (template.has_custom_backward or template.opaque_calls):
+            return values.lines.append(line)
+        results = [Ref("value", key) for key in line.results]
+        inner = [values.new() if self._trains(ref) else ref for ref in results]
+        values.lines.append(line._replace(results=tuple(ref.key for ref in inner)))
+        for made, result in zip(inner, results, strict=True):
+            if made != result:
+                values.call(WITH_MEAN_GRADIENT, made, ranks, result=result)
 
     def _layer(self, line: Line, call: PackedCall) -> None:
         values, (refs, fixed, sizes) = self.values, line.args
@@ -133,6 +165,8 @@ class _Rewriter:
         values, rule = self.values, demand.rule
         partial = [read.ref for read in rule.reads if values.is_partial(read.ref)]
         first = values.packed.get(partial[0]) if partial else None
+        if first and is_divided(first.ids) and name_of(line) == "dropout" and all(line.args[1:]):
+            first = None  # the ranks share their seeds here, so they would draw the same mask
         if first and (own := rule_of(self._draft, line, first.length)) and own.kind == rule.kind:
             reads = [read for read in own.reads if values.is_partial(read.ref)]
             if (
@@ -144,7 +178,7 @@ class _Rewriter:
                 return True
         if not partial or demand.live.all():
             return False
-        self._run(line, rule, filled(np.flatnonzero(demand.live), self._how.multiple), 1, 0)
+        self._run(line, rule, filled([np.flatnonzero(demand.live)], self._how.multiple), 1, 0)
         return True
 
     def _has(self, read: Read, like: Packed) -> bool:
@@ -158,19 +192,29 @@ class _Rewriter:
             rule.reads[0].features[-1],
             draft.meta(Ref("value", line.results[0])).shape[-1],
         )
-        is_head = demand.is_reduced and outputs > _WIDE * inputs
-        fitting = (chunks for chunks in _CHUNKS if len(ids) >= chunks * self._how.chunk_rows)
-        chunks = next(fitting, 1) if is_head else 1
-        if chunks == 1 and len(ids) == rule.length:
+        is_head = demand.is_reduced and is_wide(inputs, outputs)
+        dealt = self._dealt(ids, rule)
+        chunks = head_chunks(max(map(len, dealt)), self._how.chunk_rows) if is_head else 1
+        if chunks == len(dealt) == 1 and len(ids) == rule.length:
             return self._compute(line, demand)
         passes = 1 + line.context.has_gradient * sum(map(self._trains, line.args[:2]))
         self.products[line.context.module] += (
             2 * passes * inputs * outputs * (rule.length - len(ids))
         )
-        ids = filled(ids, chunks if chunks > 1 else self._how.multiple)
+        ids = filled(dealt, chunks if chunks > 1 else self._how.multiple)
         self._run(line, rule, ids, chunks, -1 - self._chunks)
         self._chunks += chunks
         return True
+
+    def _dealt(self, ids: Array, rule: Rule) -> list[Array]:
+        """Deals a product's rows to the CP ranks: each to the one that has it, or else evenly."""
+        ranks, packed = self._how.ranks, self.values.packed.get(rule.reads[0].ref)
+        if packed is not None and is_divided(packed.ids):
+            places = positions(packed.ids, packed.length)[ids * packed.length // rule.length]
+            owners = places // packed.ids.shape[1] % ranks
+            return [ids[owners == rank] for rank in range(ranks)]
+        is_worthwhile = rule.reads[0].ref.kind == "value" and len(ids) >= _LEAST_DEALT * ranks
+        return np.array_split(ids, ranks if is_worthwhile else 1)
 
     def _run(self, line: Line, rule: Rule, ids: Array, chunks: int, first_chunk: int) -> None:
         values, result = self.values, Ref("value", line.results[0])
@@ -204,24 +248,25 @@ class _Rewriter:
         assert counted is not None
         if packed is None or packed.length != count:
             ids = np.flatnonzero(never_empty(demand.live & (counted != FILLER)))
-            packed = Packed((logits,), (), filled(ids, self._how.multiple), count)
+            packed = Packed((logits,), (), filled([ids], self._how.multiple), count)
         ids, chunks = packed.ids, len(packed.chunks)
         given = self._draft.meta(labels).numpy().ravel()
-        own = np.split(np.where(ids == FILLER, rule.args[_IGNORED], given[ids]), chunks)
+        own = np.split(np.where(ids == FILLER, rule.args[_IGNORED], given[ids]), chunks, -1)
         taken = {
             logits: values.take_chunks(logits, ids, count, features, chunks),
             labels: [values.input(chunk, labels) for chunk in own],
         }
         losses = self._in_chunks(line, rule, taken, chunks, packed.first_chunk)
         if rule.args[_REDUCTION] == SUM:
-            values.call(
-                aten.sum.default, values.call(aten.stack.default, list(losses)), result=result
-            )
+            sums = values.call(aten.stack.default, list(losses))
+            sums = values.of_all_ranks(sums, [-1]) if is_divided(ids) else sums
+            values.call(aten.sum.default, sums, result=result)
             return True
         # A row that was not computed takes the zero after the last one that was.
         joined = values.call(aten.cat.default, list(losses)) if chunks > 1 else losses[0]
+        joined = values.of_all_ranks(joined, [-1]) if is_divided(ids) else joined
         joined = values.call(aten.constant_pad_nd.default, joined, [0, 1])
-        index = values.input(positions(ids, count) % (len(ids) + 1))
+        index = values.input(positions(ids, count) % (ids.size + 1))
         spread, sizes = (
             values.call(aten.index_select.default, joined, 0, index),
             self._draft.meta(result).shape,

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from optimus_fx.capture.packing.keys import gather_keys
 from optimus_fx.capture.packing.tokenwise import KeepsTokens, Proof, operands_of, prove
 from optimus_fx.capture.ranged import RANGED_ATTENTION, RANGED_ATTENTION_BACKWARD
 from optimus_fx.capture.template import Template
@@ -44,12 +45,15 @@ _HEADS_SIDE_BY_SIDE = 0, 2, 1, 3
 
 class Variant(NamedTuple):
     """How a packed template attends. After its own inputs it takes the windows, or their bounds,
-    then the ranges, and then the rows that it `selects` as queries and results, as far as it needs
-    those. After its own sizes it takes the windows' length, the queries and the scores."""
+    the ranges, the rows that it `selects` as queries and results, and the order of the keys that it
+    `gathers` from so many CP ranks and its inverse, as far as it needs those. After its own sizes
+    it takes the windows' length, the queries and the scores."""
 
-    is_ranged: bool
-    is_causal: bool
-    selects: bool
+    is_ranged: bool = False
+    is_causal: bool = False
+    selects: bool = False
+    is_divided: bool = False
+    gathers: int = 0
 
 
 def packed_template(template: Template, variant: Variant, size_count: int) -> Template:
@@ -59,6 +63,7 @@ def packed_template(template: Template, variant: Variant, size_count: int) -> Te
         pack = functools.partial(_pack, prove(template), variant, size_count)
         try:
             known[variant] = template.rewritten(pack, "".join(str(int(x)) for x in variant))
+            known[variant].is_divided = variant.is_divided
         except KeepsTokens as reason:
             known[variant] = str(reason)
     if isinstance(known[variant], str):
@@ -75,7 +80,7 @@ def _pack(proof: Proof, variant: Variant, size_count: int, given: Graph) -> Grap
     windows, queries, scores = (symbol(size_count + offset) for offset in range(3))
     rows = queries if variant.selects else proof.tokens
     results, gradients = result(graph)
-    added = 1 + variant.is_ranged + variant.selects
+    added = 1 + variant.is_ranged + variant.selects + 2 * bool(variant.gathers)
     graph.output_node().args = ((results, [*gradients, *[None] * added]),)
 
     def new_input(place: int, *sizes: Size) -> Node:
@@ -88,6 +93,9 @@ def _pack(proof: Proof, variant: Variant, size_count: int, given: Graph) -> Grap
         kernels = _replace_attention(graph, [new_input(0, windows)], variant.is_causal)
     if variant.selects:
         _Selection(graph, proof.tokens, new_input(2, queries), kernels).run()
+    if variant.gathers:
+        orders = [new_input(place, variant.gathers * proof.tokens) for place in range(added)[-2:]]
+        gather_keys(kernels, variant.gathers, *orders)
     return graph
 
 

@@ -13,13 +13,13 @@ from torch.fx import Node
 
 from optimus_fx.capture.grouped import GROUPED_MM, ROUTING
 from optimus_fx.capture.template import Template
+from optimus_fx.capture.varlen import VARLEN_ATTENTION
 from optimus_fx.ir.dimensions import dimensions, tensor_arguments
 from optimus_fx.ir.graphs import (
     ancestors,
     arguments,
     aten,
     calls,
-    is_attention,
     is_opaque,
     is_random,
     is_source,
@@ -108,9 +108,9 @@ class _Prover:
         nodes: set[Node] = set()
         pending = list(self._results)
         while pending:
-            reached = ancestors(pending, lambda node: not _is_sdpa(node)) - nodes
+            reached = ancestors(pending, lambda node: not _attends(node)) - nodes
             nodes |= reached
-            pending = [arg for node in filter(_is_sdpa, reached) for arg in operands_of(node)]
+            pending = [arg for node in filter(_attends, reached) for arg in operands_of(node)]
         return nodes
 
     def _leads(self, node: Node, axes: list[sympy.Symbol]) -> bool:
@@ -130,7 +130,7 @@ class _Prover:
         if calls(node, operator.getitem):
             base, index = arguments(node)
             return self._places[base][index]
-        if _is_sdpa(node):
+        if _attends(node):
             return self._attend(node)
         several = isinstance(value(node), tuple | list)
         outputs = value(node) if several else [value(node)]
@@ -226,8 +226,9 @@ class _Prover:
 
 
 def _mask_of(attention: Node) -> Node | None:
-    """Returns the node of the mask, from before SDPA made a bias of it."""
-    mask: Any = named(attention).get("attn_mask") or named(attention).get("attn_bias")
+    """Returns the node of the windows' bounds, or of the mask before SDPA made a bias of it."""
+    given = named(attention)
+    mask: Any = given.get("attn_mask") or given.get("attn_bias") or given.get("bounds")
     while calls(mask, aten.expand.default):
         mask = mask.args[0]
     if not calls(mask, aten.where.self):
@@ -237,8 +238,8 @@ def _mask_of(attention: Node) -> Node | None:
     return condition if numbers == [0, -math.inf] else mask
 
 
-def _is_sdpa(node: Node) -> bool:
-    return is_attention(node) and kernel_name(node).startswith("_scaled_dot_product")
+def _attends(node: Node) -> bool:
+    return kernel_name(node).startswith("_scaled_dot_product") or calls(node, VARLEN_ATTENTION)
 
 
 def _is_symbol(size: Size) -> bool:

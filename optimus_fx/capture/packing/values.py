@@ -7,8 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from optimus_fx.capture.context import GATHER_RANKS
 from optimus_fx.capture.loss.draft import Draft
-from optimus_fx.capture.packing.rows import FILLER, Array, as_index, positions, split, through
+from optimus_fx.capture.packing.rows import (
+    FILLER,
+    Array,
+    as_index,
+    is_divided,
+    positions,
+    split,
+    through,
+)
 from optimus_fx.capture.record import Context, Line, Ref
 from optimus_fx.ir.graphs import aten
 
@@ -31,7 +40,8 @@ class Values:
     """A value is as it was, or `packed`, or has `holes`: it is whole, but its dead rows are copies
     of live ones."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, ranks: int) -> None:
+        self._ranks = ranks
         self.lines: list[Line] = []
         self.packed: dict[Ref, Packed] = {}
         self.holes: set[Ref] = set()
@@ -51,12 +61,18 @@ class Values:
         self.lines.append(Line(op, args, {}, (result.key,), _GATHERING))
         return result
 
-    def input(self, array: Array, like: Ref | None = None) -> Ref:
-        return self._input(torch.from_numpy(array), like)
+    def of_all_ranks(self, own: Ref, shape: Sequence[int]) -> Ref:
+        return self.call(
+            aten.reshape.default, self.call(GATHER_RANKS, own, self._ranks), list(shape)
+        )
 
-    def _input(self, tensor: torch.Tensor, like: Ref | None) -> Ref:
-        inputs = self._draft.recorder.inputs
-        inputs.append((tensor, self._draft.provenance(like)._replace(is_packed=True)))
+    def input(self, array: Array, like: Ref | None = None) -> Ref:
+        """Adds an input that has a number for each of some ids, and is divided if they are."""
+        return self._input(torch.from_numpy(array), like, is_divided(array))
+
+    def _input(self, tensor: torch.Tensor, like: Ref | None, divided: bool) -> Ref:
+        inputs, origin = self._draft.recorder.inputs, self._draft.provenance(like)
+        inputs.append((tensor, origin._replace(is_packed=True, is_divided=divided)))
         return Ref("input", len(inputs) - 1)
 
     def define(self, ref: Ref, packed: Packed) -> None:
@@ -97,7 +113,7 @@ class Values:
         if packed and is_cut_alike and _are_alike(packed.ids, ids):
             return [self._reshaped(chunk, packed.shape, shape) for chunk in packed.chunks]
         if self._is_ids(ref):
-            return [self._gather(ref, own, count, shape) for own in np.split(ids, chunks)]
+            return [self._gather(ref, own, count, shape) for own in np.split(ids, chunks, -1)]
         stacked = self._gather(ref, ids, count, [chunks, *shape], chunks)
         results = [self.new() for _ in range(chunks)]
         keys = tuple(result.key for result in results)
@@ -110,24 +126,29 @@ class Values:
     def _gather(
         self, ref: Ref, ids: Array, count: int, shape: Sequence[int], chunks: int = 1
     ) -> Ref:
-        meta = self._draft.meta(ref)
+        meta, ranks = self._draft.meta(ref), ids.shape[:-1]
         if self._is_ids(ref):
             picked = meta.reshape(count, -1)[torch.from_numpy(as_index(ids))]
-            return self._input(picked.reshape(shape), ref)
+            return self._input(picked.reshape(*ranks, *shape), ref, bool(ranks))
+        gathers = False
         if packed := self.packed.get(ref):
             common = math.lcm(count, packed.length)
-            places = positions(split(packed.ids, common // packed.length), common)
-            ref, ids, count = (
-                self._joined(packed),
-                through(split(ids, common // count), places),
-                common,
-            )
+            held = split(packed.ids, common // packed.length)
+            ids = through(split(ids, common // count), positions(held, common))
+            ref, count, gathers = self._joined(packed), common, is_divided(held)
+            if gathers and ranks:
+                owners, places = np.divmod(ids, held.shape[1])
+                gathers = ((ids != FILLER) & (owners != np.arange(len(ids))[:, None])).any()
+                ids = ids if gathers else np.where(ids == FILLER, FILLER, places)
         # With a dimension for the chunks, the trace knows that they divide the rows.
-        index = self.input(as_index(ids).reshape(chunks, -1) if chunks > 1 else as_index(ids))
+        numbers = as_index(ids).reshape(*ranks, *[chunks] * (chunks > 1), -1)
+        index = self._input(torch.from_numpy(numbers), None, bool(ranks))
         index = self.call(aten.reshape.default, index, [-1]) if chunks > 1 else index
-        rows = self.call(aten.reshape.default, ref, [-1, meta.numel() // count])
-        rows = self.call(aten.index_select.default, rows, 0, index)
-        return self._reshaped(rows, [-1, meta.numel() // count], shape)
+        flat = [-1, meta.numel() // count]
+        rows = (
+            self.of_all_ranks(ref, flat) if gathers else self.call(aten.reshape.default, ref, flat)
+        )
+        return self._reshaped(self.call(aten.index_select.default, rows, 0, index), flat, shape)
 
     def _joined(self, packed: Packed) -> Ref:
         if len(packed.chunks) > 1 and packed.chunks not in self._made:
@@ -142,6 +163,6 @@ class Values:
 
 def _are_alike(given: Array, wanted: Array) -> bool:
     """Any row will do where a filler is wanted."""
-    if given is wanted or len(given) != len(wanted):
+    if given is wanted or given.shape != wanted.shape:
         return given is wanted
     return bool(((given == wanted) | (wanted == FILLER)).all())

@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from optimus_fx.capture.packing.tokenwise import KeepsTokens
+from optimus_fx.capture.varlen import check_bounds
 from optimus_fx.ir.graphs import (
     ancestors,
     is_opaque,
@@ -107,3 +108,12 @@ def _shown(mask: Tensor, tokens: int) -> Array:
         if (is_finite.any(2) & ~shown.any(2)).any():
             raise KeepsTokens("its mask hides every key from a query by a finite number")
     return np.broadcast_to(shown.numpy(), (*shown.shape[:2], tokens))
+
+
+def visibility_of_windows(bounds: Tensor, is_causal: bool, tokens: int) -> Visibility:
+    """Reads the bounds of variable-length attention."""
+    edges, places = bounds.numpy(), np.arange(tokens)
+    check_bounds(edges.tolist(), tokens)
+    window = np.searchsorted(edges, places, "right")
+    end = places + 1 if is_causal else edges[window]
+    return Visibility(np.ones(tokens, bool), edges[window - 1], end)

@@ -48,7 +48,7 @@ class Report:
     has_stale_features: bool
     is_profiled: bool
     milliseconds: int | None  # of its microbatches, if they may move to other replicas
-    signatures: tuple[int, ...]  # of its microbatches' exchanges, if replicas share experts
+    signatures: tuple[int, ...]  # of its microbatches' exchanges, if replicas run in lockstep
 
 
 class Agreement(NamedTuple):

@@ -21,6 +21,12 @@ class NullTransport(ExpertExchanges):
 
     all_gather = reduce_scatter = all_reduce
 
+    def unshard(self, shard: torch.Tensor, sharers: Ranks, copies: Ranks) -> Pending:
+        return lambda: shard.repeat(len(sharers))
+
+    def reshard(self, flat: torch.Tensor, sharers: Ranks, copies: Ranks) -> Pending:
+        return lambda: flat.chunk(len(sharers))[0]
+
     def gather_shards(self, shard: torch.Tensor, ranks: Ranks) -> Pending:
         return lambda: torch.stack([shard] * len(ranks))
 

@@ -35,8 +35,9 @@ class World(Exchanges, ExpertExchanges):
         self._connected: set[Route] = set()
 
     def connect_groups(self, purpose: str, groups: Iterable[Ranks]) -> None:
-        """Collective. Creates "tensor", "expert" or "data" groups. NCCL connects an algorithm at
-        its first use, which blocks and takes memory, so each collective of a step runs now."""
+        """Collective. Creates "tensor" groups, which serve CP too, or "expert" or "data" ones. NCCL
+        connects an algorithm at its first use, which blocks and takes memory, so each collective of
+        a step runs now."""
         for ranks in self.make_groups(purpose, groups):
             for nbytes in _WARM_UP_BYTES if self.is_nccl else ():
                 rows = torch.zeros(len(ranks), -(-nbytes // 4 // len(ranks)), device=self.device)
@@ -123,6 +124,21 @@ class World(Exchanges, ExpertExchanges):
 
     def reduce_scatter(self, flat: Tensor, ranks: Ranks) -> Pending:
         return self._scatter_sum(flat.view(len(ranks), -1), self._groups["data", ranks])
+
+    def unshard(self, shard: Tensor, sharers: Ranks, copies: Ranks) -> Pending:
+        whole = shard.new_empty(len(sharers), len(shard))
+        if len(copies) > 1:
+            with self.watchdog.waiting(copies):
+                self.all_gather(shard, copies)()
+        whole[sharers.index(self.rank)] = shard
+        return self.all_gather(whole.view(-1), sharers)
+
+    def reshard(self, flat: Tensor, sharers: Ranks, copies: Ranks) -> Pending:
+        pending = self.reduce_scatter(flat, sharers)
+        if len(copies) < 2:
+            return pending
+        with self.watchdog.waiting(sharers):
+            return self.reduce_scatter(pending(), copies)
 
     def _scatter_sum(self, stacked: Tensor, group: Any) -> Pending:
         piece = torch.empty_like(stacked[0])  # now, since an error in a wait counts as a lost rank

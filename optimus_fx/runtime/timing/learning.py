@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from optimus_fx.clock import is_reproducible
 from optimus_fx.compiler.step import CompiledStep
-from optimus_fx.cost.hardware import Links
+from optimus_fx.cost.hardware import MEASURED_LINKS, Links
 from optimus_fx.cost.model import Correction
+from optimus_fx.ir.grid import AXES
 from optimus_fx.runtime.ranks.world import World
 from optimus_fx.runtime.timing.links import measure_links
 from optimus_fx.runtime.timing.stopwatch import Totals, summed
@@ -30,7 +31,6 @@ _LEAST_GAIN = 0.03
 _LEAST_DRIFT = 0.1  # of the costs since the last search, to search again
 _UNEXPLAINED = 1.15  # a step this far from what its kernels explain puts the links in doubt
 _LINK_CHANGE = 1.5
-_MEASURED = "tensor", "pipeline", "data"  # EP's exchanges take the data link
 
 
 class TimedStep(NamedTuple):
@@ -115,7 +115,7 @@ def _corrected(step: CompiledStep, correction: Correction, links: Links) -> Work
     slower = _slower(links, work.links)
 
     def rescaled(operation: Operation, signature: int) -> Operation:
-        link = "data" if operation.is_exchange else "tensor"
+        link = "tensor" if AXES[operation.collective] == "TP" else "data"
         factor = slower[link] if operation.is_collective else correction[signature]
         return replace(operation, seconds=operation.seconds * factor)
 
@@ -123,19 +123,13 @@ def _corrected(step: CompiledStep, correction: Correction, links: Links) -> Work
     for operations, signatures in zip(work.microbatches, step.signatures, strict=True):
         if id(operations) not in scaled:
             scaled[id(operations)] = tuple(map(rescaled, operations, signatures))
-    gathers, reductions = (
-        tuple(replace(sync, seconds=sync.seconds * slower["data"]) for sync in syncs)
-        for syncs in (work.gathers, work.reductions)
-    )
     microbatches = tuple(scaled[id(operations)] for operations in work.microbatches)
-    return replace(
-        work, microbatches=microbatches, links=links, gathers=gathers, reductions=reductions
-    )
+    return replace(work.with_syncs(slower["data"]), microbatches=microbatches, links=links)
 
 
 def _slower(new: Links, old: Links) -> Mapping[str, float]:
     """Returns, by kind of link, how many times as long a byte takes on `new` as on `old`."""
-    return {name: getattr(old, name).bandwidth / getattr(new, name).bandwidth for name in _MEASURED}
+    return {x: getattr(old, x).bandwidth / getattr(new, x).bandwidth for x in MEASURED_LINKS}
 
 
 def _is_within(ratio: float, factor: float) -> bool:

@@ -35,8 +35,8 @@ def measure_links(world: World, layout: Layout, assumed: Links) -> Links:
         tensor = _fit_collective(world, lambda flat: world.all_reduce(flat, group), volume)
         links = replace(links, tensor=tensor, pipeline=tensor)
     if layout.llm.pp > 1:
-        pp_rank = world.rank % layout.llm.size // tp
-        pair = world.rank - pp_rank * tp, world.rank - (pp_rank - 1) * tp
+        pp_rank, tp_rank = divmod(layout.position(world.rank), tp)
+        pair = layout.rank_at(tp_rank, world.rank), layout.rank_at(tp + tp_rank, world.rank)
         both_ways = _fit(world, lambda flat: there_and_back(world, pair, flat), 2, pp_rank < 2)
         links = replace(links, pipeline=replace(both_ways, latency=both_ways.latency / 2))
     return links

@@ -56,7 +56,7 @@ class LinkProbe:
         """Yields each link that this rank uses, and its kind. A collective counts as a ring."""
         rank = self._world.rank
         for task, ranks in step.starts(rank):
-            kind = "pipeline" if task.kind == "send" else "data" if task.phase is None else "tensor"
+            kind = "pipeline" if task.kind == "send" else "tensor" if task.axis == "TP" else "data"
             following = ranks[(ranks.index(rank) + 1) % len(ranks)]
             yield (min(rank, following), max(rank, following)), kind
 

@@ -52,7 +52,7 @@ def gather_measurements(
     world: World, prepared: Prepared, times: Sequence[float], probe: LinkProbe
 ) -> Measured:
     """Collective. Returns the action times of this rank's replica, and the totals of all ranks."""
-    step, size = prepared.step, prepared.step.layout.llm.size
+    step, size = prepared.step, prepared.step.layout.llm.replica_size
     replica = tuple(range(world.rank // size * size, (world.rank // size + 1) * size))
     totals = totals_of(step, world.rank, times)
     real = itertools.compress(step.microbatches, (not x for x in prepared.is_padding))

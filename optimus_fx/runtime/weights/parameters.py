@@ -2,7 +2,8 @@
 
 Until a trace uses it, a parameter is whole on every rank, or `Unread`: still in a file. Once placed
 on several ranks, it is `Sharded`, and holds only the piece that this rank optimizes. With
-`Plan.dtype`, that is a master copy of what graphs read.
+`Plan.dtype`, that is a master copy of what graphs read. Under FSDP, a bucket's flat tensor here is
+only this rank's shard of it, and graphs gather the rest.
 """
 
 import math
@@ -26,7 +27,6 @@ from optimus_fx.torch_private import become, gradient_hooks
 
 Tensor = torch.Tensor
 _LEFTOVER_SHARE = 0.1
-_ALIGNMENT = 64  # elements; GPU matrix kernels want aligned weights
 
 
 class ParameterStore:
@@ -39,8 +39,9 @@ class ParameterStore:
         self._slots: dict[str, Slot] = {}
         self._shards: dict[str, Tensor] = {}  # views of `flats`, which `weights` normally holds
         self._masters: dict[int, tuple[Tensor, Tensor]] = {}  # a bucket's piece, and its copy
-        self._holders: dict[int, tuple[int, ...]] = {}
-        self._repeats: dict[int, int] = {}
+        self._copies: dict[int, tuple[int, ...]] = {}
+        self._buckets: dict[int, Bucket] = {}
+        self._stale: set[int] = set()  # the buckets of which only each copy's piece is current
         self.flats: dict[int, Tensor] = {}
         self.weights: dict[str, Tensor] = {}
         self.synced: frozenset[int] = frozenset()  # the buckets that each step gathers
@@ -59,7 +60,7 @@ class ParameterStore:
         for name in self._pieces:
             self.read_later(name, values[name])
         placed = self._places, self._pieces, self._versions, self._slots, self._shards
-        for table in (*placed, self._masters, self.flats, self.weights):
+        for table in (*placed, self._masters, self._stale, self.flats, self.weights):
             table.clear()
         self.synced = frozenset()
 
@@ -73,7 +74,7 @@ class ParameterStore:
         self.update_synced(layout)
         aliases, rank = Aliases(), self._world.rank
         for index, bucket in enumerate(layout.buckets):
-            if bucket.names[0] not in self._places and rank in layout.holders(bucket, rank):
+            if bucket.names[0] not in self._places and layout.position(rank) in bucket.ranks:
                 self._allocate(index, bucket, layout)
                 for name in bucket.names:
                     self._place(name, aliases)
@@ -93,27 +94,24 @@ class ParameterStore:
                 become(self.parameters[name], stored.whole(self.parameters[name].dtype))
 
     def _allocate(self, index: int, bucket: Bucket, layout: Layout) -> None:
-        holders, first = layout.holders(bucket, self._world.rank), self.parameters[bucket.names[0]]
-        ranks = bucket.tp_rank, layout.ep_rank(self._world.rank) % bucket.ep
-        sizes = [
-            math.prod(layout.parameters[name].shape_on(bucket.tp_rank)) for name in bucket.names
-        ]
-        total = sum(_round_up(size, _ALIGNMENT) for size in sizes)
-        piece = _round_up(total, len(holders) * _ALIGNMENT) // len(holders)
-        start = piece * holders.index(self._world.rank)
+        rank, first = self._world.rank, self.parameters[bucket.names[0]]
+        sharers, copies = layout.sharers(bucket, rank), layout.copies(bucket, rank)
+        *offsets, total = layout.offsets(bucket)
         dtype = weight_of(first, self._dtype).dtype
-        flat = torch.zeros(piece * len(holders), dtype=dtype, device=self._world.device)
-        self.flats[index], self._holders[index] = flat, holders
-        self._repeats[index] = bucket.repeats
-        self._masters[index] = (copy := flat[start : start + piece]).to(first.dtype), copy
-        offset = 0
-        for name, size in zip(bucket.names, sizes, strict=True):
-            edges = (min(max(edge - offset, 0), size) for edge in (start, start + piece))
-            owned = range(*edges) if len(holders) > 1 else None
+        flat = torch.zeros(total // bucket.shards, dtype=dtype, device=self._world.device)
+        self.flats[index], self._copies[index], self._buckets[index] = flat, copies, bucket
+        copy = flat.chunk(len(copies))[copies.index(rank)]
+        self._masters[index] = copy.to(first.dtype), copy
+        start = len(flat) * sharers.index(rank) + len(copy) * copies.index(rank)
+        ranks = bucket.tp_rank, layout.ep_rank(rank) % bucket.ep
+        for name, offset in zip(bucket.names, offsets, strict=True):
             placement, at = layout.parameters[name], max(offset - start, 0)
+            size = math.prod(placement.shape_on(bucket.tp_rank))
+            edges = (min(max(edge - offset, 0), size) for edge in (start, start + len(copy)))
+            owned = range(*edges) if len(copy) < total else None
             self._slots[name] = Slot(index, offset, placement, *ranks, owned, at)
-            self.weights[name] = self._shards[name] = self._slots[name].shard_in(flat)
-            offset += _round_up(size, _ALIGNMENT)
+            if bucket.shards == 1:
+                self.weights[name] = self._shards[name] = self._slots[name].shard_in(flat)
 
     def _place(self, name: str, aliases: Aliases) -> None:
         """Moves a parameter to its slot. If another model has sharded it, `refresh` does so."""
@@ -129,7 +127,9 @@ class ParameterStore:
         """Fills this rank's piece, and the rest of the shard unless the next step gathers it."""
         if (slot := self._slots.get(name)) is not None:
             stored.fill(slot.chunks_of_piece(self._pieces[name]))
-            if slot.bucket not in self.synced and slot.owned is not None:
+            if name not in self.weights:
+                self._stale.add(slot.bucket)
+            elif slot.bucket not in self.synced and slot.owned is not None:
                 stored.fill(slot.chunks_of_shard(self.weights[name]))
 
     def _link(self, name: str, aliases: Aliases | None = None) -> None:
@@ -154,23 +154,23 @@ class ParameterStore:
 
     def refresh(self) -> None:
         """Collective. Brings `weights` up to date with the changes that no step gathers."""
-        buckets = set()
         for name, parameter in self.parameters.items():
             if type(parameter) is not Sharded or name not in self._places:
                 continue
             has_changed = parameter.cell.version != self._versions.get(name)
             if parameter.cell.piece is self._pieces[name]:
                 if has_changed and (slot := self._slots.get(name)) and slot.owned is not None:
-                    buckets.add(slot.bucket)
+                    self._stale.add(slot.bucket)
             elif has_changed or parameter.requires_grad:
                 self._read(name, InMemory(whole(parameter)))
                 if parameter.requires_grad:  # the model that trains it takes it over
                     self._link(name)
             self._versions[name] = parameter.cell.version
-        for bucket in sorted(buckets - self.synced):
+        stale, self._stale = self._stale - self.synced, set()
+        for bucket in (bucket for bucket in sorted(stale) if len(self._copies[bucket]) > 1):
             self._masters[bucket][1].copy_(self._masters[bucket][0])
-            with self._world.watchdog.waiting(self._holders[bucket]):
-                self._world.all_gather(self.flats[bucket], self._holders[bucket])()
+            with self._world.watchdog.waiting(self._copies[bucket]):
+                self._world.all_gather(self.flats[bucket], self._copies[bucket])()
 
     def frozen(self) -> tuple[list[Tensor], object]:
         """Returns the frozen parameters that are whole here, and the sharded ones' versions."""
@@ -221,21 +221,28 @@ class ParameterStore:
             if master is not copy:
                 copy.copy_(master)
 
-    def zero_total(self, bucket: int) -> Tensor:
-        return torch.zeros_like(self.flats[bucket], dtype=self._masters[bucket][0].dtype)
+    def zero_total(self, bucket: int, is_whole: bool = True) -> Tensor:
+        length = len(self.flats[bucket]) * (self._buckets[bucket].shards if is_whole else 1)
+        return self._masters[bucket][0].new_zeros(length)
 
-    def zero_gradients(self) -> tuple[dict[int, Tensor], dict[str, Tensor]]:
-        """Returns zeroed totals, by bucket and by name. `.grad` changes only after the step."""
-        flats = {index: self.zero_total(index) for index in self.flats if index in self.synced}
-        slots = {name: slot for name, slot in self._slots.items() if slot.bucket in flats}
+    def zero_gradients(
+        self, streamed: Collection[int]
+    ) -> tuple[dict[int, Tensor], dict[str, Tensor]]:
+        """Returns zeroed totals, by bucket and by name. Those that are `streamed` are shards, to
+        which each pass adds its reduction. `.grad` changes only after the step."""
+        flats = {
+            at: self.zero_total(at, at not in streamed) for at in self.flats if at in self.synced
+        }
+        whole = flats.keys() - streamed
+        slots = {name: slot for name, slot in self._slots.items() if slot.bucket in whole}
         return flats, {name: slot.shard_in(flats[slot.bucket]) for name, slot in slots.items()}
 
     def add_gradients(self, pieces: Mapping[int, Tensor], names: Collection[str]) -> None:
         """Adds this rank's `pieces` of the summed buckets to `.grad`. Each parameter's hooks are
         called once, as in one backward pass over the whole step."""
         for index, piece in pieces.items():
-            if self._repeats[index] > 1:
-                piece /= self._repeats[index]
+            if (repeats := self._buckets[index].repeats) > 1:
+                piece /= repeats
         for name, parameter in self.parameters.items():
             if name not in names:
                 continue
@@ -274,7 +281,3 @@ class ParameterStore:
             return []
         is_stored = isinstance(data, Stored)
         return [Chunk.all_of(data.whole(self.parameters[name].dtype) if is_stored else whole(data))]  # type: ignore[arg-type,union-attr]
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
