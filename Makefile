@@ -11,7 +11,7 @@ ONE_THREAD := env CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python
 
 .PHONY: demo test test-oldest test-newest test-install test-two-hosts test-pretrained lint
 .PHONY: bench bench-quick bench-data bench-fine-tuning bench-predictions bench-learning bench-memory
-.PHONY: bench-experts bench-host bench-planner paper offline gpu-check
+.PHONY: bench-experts bench-sharding bench-host bench-planner paper offline gpu-check
 
 demo: $(READY)
 	$(TWO_RANKS) examples/digits.py
@@ -44,7 +44,7 @@ bench-quick: $(READY)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.compare tp --peers megatron $(QUICKLY)
 bench-quick: QUICKLY := --fills full --rounds 6 --splits 1 --tuning-rounds 1 --no-memory
 
-bench: $(READY) bench-fine-tuning bench-experts
+bench: $(READY) bench-fine-tuning bench-experts bench-sharding
 	$(TWO_RANKS) -m benchmarks.runtime.compare pp --rounds 13 $(ARGS)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.compare tp --rounds 13 $(ARGS)
 	$(ONE_THREAD) -m benchmarks.runtime.compare one-rank $(ARGS)
@@ -67,6 +67,12 @@ bench-fine-tuning: $(READY)
 bench-experts: $(READY)
 	benchmarks/slow_loopback.sh $(FINE_TUNING) --job qwen3-vl-moe --peers ep ep-tp \
 		--layouts EP=2,unfilled EP=2 --steps 16
+
+SHARDED := $(FINE_TUNING) --peers fsdp fsdp-kept fsdp-tuned --layouts FSDP=2 FSDP=2,kept --steps 16
+bench-sharding: $(READY)
+	$(SHARDED)
+	benchmarks/slow_loopback.sh $(SHARDED) --no-memory
+	$(TWO_RANKS) -m benchmarks.runtime.long_sequence
 
 bench-data: $(READY)
 	$(TWO_RANKS) -m benchmarks.runtime.varied_memory

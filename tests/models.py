@@ -31,6 +31,13 @@ def llava(text_config=hf.LlamaConfig, *, layers=4, vision_layers=3, attention="s
     return hf.LlavaForConditionalGeneration(config).train()
 
 
+def with_lora(model):
+    import peft  # the checks of a GPU use this file, and do not need peft
+
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj", "v_proj"])
+    return peft.get_peft_model(model, config)
+
+
 def decoder_settings(layers):
     return {
         "vocab_size": 64,

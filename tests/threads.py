@@ -40,8 +40,9 @@ class _Hub:
 
 
 class ThreadWorld(World):
-    def __init__(self, rank, size, hub):
-        super().__init__(rank, size, torch.device("cpu"), hub.store)
+    def __init__(self, rank, size, hub, device):
+        super().__init__(rank, size, torch.device(device), hub.store)
+        self.is_nccl = False
         self._hub = hub
         self._counts = Counter()
 
@@ -135,7 +136,7 @@ class ThreadWorld(World):
         return checked
 
 
-def run_ranks(size, function):
+def run_ranks(size, function, device="cpu"):
     """`function(world)` on each rank. Returns the results, or raises the first failure."""
     # With a CUDA build and no GPU, PyTorch 2.11 makes a global device guard that is freed with the
     # first thread to enter this mode. That must not be a rank, or a later trace crashes.
@@ -148,7 +149,7 @@ def run_ranks(size, function):
         with hub.turn:
             torch.set_rng_state(generator_state)
             try:
-                results[rank] = function(ThreadWorld(rank, size, hub))
+                results[rank] = function(ThreadWorld(rank, size, hub, device))
             except BaseException as error:
                 failures.append(error)
             hub.running -= 1

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from faults import BeforeProducts
 from mixtures import mixtral
-from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of
+from models import Plain, concatenated, llava, microbatch, plain_microbatch, steps_of, with_lora
 from parity import assert_same_training, sgd, train_compiled, train_eager
 
 import optimus_fx
@@ -46,6 +46,10 @@ def plain_matches_eager(plan):
 
 def tied_llava():
     return llava(tie_word_embeddings=True)
+
+
+def lora_llava():
+    return with_lora(llava(layers=2))
 
 
 def trains_with_no_encoder():
@@ -101,7 +105,7 @@ def trains_on_varied_lengths_with_a_cached_encoder():
 def resumes_under_another_plan():
     path, batches = Path(sys.argv[1]) / "checkpoint", steps_of(plain_microbatch, 2)
     losses = []
-    for llm in (Parallel(tp=2), Parallel(pp=2)):
+    for llm in (Parallel(cp=2, fsdp=True), Parallel(pp=2)):
         compiled = optimus_fx.compile(Plain(), Plan(llm=llm))
         optimizer = torch.optim.AdamW(compiled.parameters(), lr=1e-2)
         if llm.pp > 1:
@@ -310,6 +314,8 @@ CASES = {
         "as on NCCL": makes_the_calls_that_nccl_needs,
         "trade": trades_microbatches,
         "experts": lambda: matches_eager(Plan(llm=Parallel(ep=2)), mixtral, microbatches=5),
+        "sharded weights": lambda: matches_eager(Plan(llm=Parallel(fsdp=True)), microbatches=5),
+        "divided sequences": lambda: matches_eager(Plan(llm=Parallel(cp=2)), lora_llava),
         "no encoder": trains_with_no_encoder,
         "broadcast": takes_rank_zeros_weights,
         "resume": resumes_under_another_plan,
@@ -330,6 +336,10 @@ CASES = {
         "experts and pipeline": lambda: matches_eager(
             Plan(llm=Parallel(pp=2, ep=2), chunks=1), mixtral, microbatches=5
         ),
+        "sharded in pairs": lambda: matches_eager(Plan(llm=Parallel(fsdp=2)), lora_llava),
+        "sharded experts, divided sequences": lambda: matches_eager(
+            Plan(llm=Parallel(ep=2, cp=2, fsdp=True)), mixtral, microbatches=3
+        ),
         "varied lengths": trains_on_varied_lengths_with_a_cached_encoder,
         "two encoders, one frozen": trains_two_encoders_with_one_frozen,
         "data and tensor": lambda: plain_matches_eager(
@@ -343,7 +353,9 @@ CASES = {
         "the paper's layout": lambda: matches_eager(
             Plan(llm=Parallel(1, 4, 2), encoder=Parallel(2, 2, 2), fill="fine"), microbatches=8
         ),
-        "all three": lambda: plain_matches_eager(Plan(llm=Parallel(2, 2, 2))),
+        "sharded and divided": lambda: plain_matches_eager(
+            Plan(llm=Parallel(pp=2, tp=2, cp=2, fsdp=True), encoder=Parallel(fsdp=True))
+        ),
         "all three in chunks": lambda: matches_eager(
             Plan(llm=Parallel(2, 2, 2), chunks=2), microbatches=8
         ),

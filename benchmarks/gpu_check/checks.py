@@ -16,6 +16,7 @@ from benchmarks.gpu_check import (
     fine_tuning,
     neighbours,
     numerics,
+    plans,
     rates,
     steady,
     two_ranks,
@@ -26,9 +27,9 @@ from benchmarks.gpu_check.timings import report
 from benchmarks.gpu_check.training import llava, microbatch
 from optimus_fx import explain
 
-BUDGET_SECONDS = 8 * 60  # on one GPU
+BUDGET_SECONDS = 10 * 60  # on one GPU
 # When each part must have ended, in seconds from the start. One that ends early leaves its time.
-_ENDS = {"first": 115, "together": 280, "alone": 320, "fine-tuning": 425, "timings": 475}
+_ENDS = {"first": 115, "together": 290, "alone": 350, "fine-tuning": 520, "timings": 590}
 _TABLE_SECONDS = 40  # no table of timings starts with less time left
 _TWO_RANK_SECONDS = 600  # for each check
 _SMOKE_PATIENCE = 2
@@ -36,6 +37,7 @@ _SMOKE_PATIENCE = 2
 FIRST = Check("whole-step", numerics.whole_step)
 TOGETHER = [
     Check("kernels", correctness.check_all),
+    *(Check(name, functools.partial(plans.as_threads, llm)) for name, llm in plans.PLANS.items()),
     Check("padding", numerics.padding),
     Check("windows", numerics.windows),
     Check("attention-dropout", numerics.attention_dropout),
@@ -108,7 +110,7 @@ def run(names: Sequence[str], smoke: bool, profile: Path, start: float) -> list[
         failures.extend(run_checks(chosen, device, deadline, at_once))
 
     run_part([FIRST], ends["first"])
-    run_part(TOGETHER, ends["together"], at_once=max((os.cpu_count() or 1) // 2, 2))
+    run_part(TOGETHER, ends["together"], at_once=max((os.cpu_count() or 1) * 3 // 4, 2))
     run_part(ALONE, ends["alone"])
     if "fine-tuning" in names and not fine_tuning.compare(device, ends["fine-tuning"]):
         failures.append("fine-tuning")

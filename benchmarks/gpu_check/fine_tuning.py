@@ -30,6 +30,8 @@ Results = dict[str, list[tuple[float, float]]]
 
 OURS = "optimus_fx"
 SIZES = Sizes(8, 2048, 8, 1024, 32000, 16, (600, 3000), (20, 80), (100, 400))  # 0.75B parameters
+# Steps take these in turn. On small images the GPU waits for the host.
+_PATCHES = {"Small images": SIZES.patches, "Large images": (2500, 7000)}
 _HEADS = 16
 _MICROBATCHES = 2
 _WARM_UP_SHARE = 0.7  # of the time that there is
@@ -58,7 +60,8 @@ def _trainer(name: str, device: torch.device) -> Step:
 
     def step(number: int) -> tuple[float, float]:
         rng = random.Random(number)
-        batch[:] = [microbatch(sizes, rng) for _ in range(_MICROBATCHES)]
+        patches = list(_PATCHES.values())[number % len(_PATCHES)] if is_gpu else sizes.patches
+        batch[:] = [microbatch(sizes._replace(patches=patches), rng) for _ in range(_MICROBATCHES)]
         start = time.perf_counter()
         return contender.step(), time.perf_counter() - start  # reading the loss awaits the GPU
 
@@ -112,7 +115,7 @@ def race(
     return results
 
 
-def report(results: Results, warm_up: int) -> bool:
+def report(results: Results, warm_up: int, title: str = "") -> bool:
     """Prints the table. Returns whether optimus_fx ran, and had eager's losses if eager ran."""
     seconds = {name: [time for _, time in steps[warm_up:]] for name, steps in results.items()}
     if OURS not in results:
@@ -126,16 +129,19 @@ def report(results: Results, warm_up: int) -> bool:
         spread = f"{statistics.median(own):.0f} ({min(own):.0f}-{max(own):.0f})"
         ratio, first = speedup(seconds, OURS, name)[1], sum(time for _, time in steps[:warm_up])
         rows.append((name, spread, ratio, f"{first:.1f}", f"{max(differences):.0e}"))
-    headers = "Qwen3-VL", "ms a step", f"{OURS} against it", "warm-up s", "loss difference"
+    headers = title, "ms a step", f"{OURS} against it", "warm-up s", "loss difference"
     print(tabulate(rows, headers, disable_numparse=True))
     return agrees
 
 
 def compare(device: torch.device, deadline: float) -> bool:
-    warm_up, rounds = (6, 12) if device.type == "cuda" else (1, 1)
+    warm_up, rounds = (4, 12) if device.type == "cuda" else (1, 1)
     names = OURS, "eager", "torch.compile"
     builders = {name: functools.partial(_trainer, name, device) for name in names}
     print(f"\nMedians and ranges of {rounds} alternating steps, after {warm_up} to warm up.")
-    passed = report(race(builders, device, warm_up, rounds, deadline), warm_up)
+    kinds, passed = len(_PATCHES), True
+    results = race(builders, device, kinds * warm_up, kinds * rounds, deadline)
+    for first, title in enumerate(_PATCHES):
+        passed &= report({name: x[first::kinds] for name, x in results.items()}, warm_up, title)
     print(f"[{'pass' if passed else 'FAIL'}] fine-tuning", flush=True)
     return passed

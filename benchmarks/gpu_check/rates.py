@@ -1,17 +1,29 @@
 """Measures the rates that the simulator takes, and writes them as a profile."""
 
 import json
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu_check.timings import SIZES, SMOKE_SIZES, maker, seconds
+from optimus_fx.clock import time_runs
 from optimus_fx.cost import formulas
 from optimus_fx.cost.hardware import GPUS
 from optimus_fx.files.tables import FORMAT_VERSION
 
 _LAUNCHES = 100
+_SUSTAINED_SECONDS = 1.0
+
+
+def _sustained(kernel: Callable[[], object], device: torch.device) -> float:
+    """Returns its seconds under load. A GPU's power limit soon lowers its clock."""
+    (once,) = seconds(device, kernel)
+    runs = math.ceil(_SUSTAINED_SECONDS / once) if device.type == "cuda" else 1
+    return [time_runs(kernel, device, runs) for _ in range(2)][-1]
 
 
 def of_device(device: torch.device) -> dict[str, object]:
@@ -22,12 +34,11 @@ def of_device(device: torch.device) -> dict[str, object]:
     left, right = make(samples * tokens, width), make(4 * width, width).T
     qkv = [make(samples, heads, tokens, width // heads) for _ in range(3)]
     large, small = make(2**28 if is_gpu else 2**20), make(1)
-    product, attention, scaling, launches = seconds(
-        device,
-        lambda: left @ right,
-        lambda: F.scaled_dot_product_attention(*qkv),
-        large.neg_,
-        lambda: [small.neg_() for _ in range(_LAUNCHES)],
+    product = _sustained(lambda: left @ right, device)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # as for packed tokens
+        attention = _sustained(lambda: F.scaled_dot_product_attention(*qkv), device)
+    scaling, launches = seconds(
+        device, large.neg_, lambda: [small.neg_() for _ in range(_LAUNCHES)]
     )
     product_rate = formulas.PRODUCT_FLOPS(outputs=len(left) * 4 * width, inner=width) / product
     sizes = {"heads": samples * heads, "queries": tokens, "keys": tokens, "width": width // heads}

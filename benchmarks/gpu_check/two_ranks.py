@@ -28,7 +28,7 @@ PLANS = [
     Plan(llm=Parallel(pp=2), chunks=2, kernels="triton"),
     Plan(llm=Parallel(pp=2), schedule="zero-bubble", recompute="full"),
     Plan(llm=Parallel(ep=2)),
-    Plan(llm=Parallel(fsdp=True), memory_limit="4GiB"),
+    Plan(llm=Parallel(fsdp=True), memory_limit=4 << 30),
     Plan(llm=Parallel(fsdp=True)),
     Plan(llm=Parallel(cp=2, fsdp=True)),
 ]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.harness import ranks
@@ -70,21 +70,30 @@ def ddp(workload: Workload) -> Contender:
     return Contender("DDP", lambda: accumulate(losses()), optimizer, kept, keeps_gradients=True)
 
 
-def fsdp(workload: Workload, reshard: bool) -> Contender:
-    """With `reshard`, its defaults: the least memory. Without, one gather and one sum a step."""
-    model, share = workload.model(), _weighted_share(workload.microbatches)
+def shard_layers(model: nn.Module, reshard: bool) -> None:
     mesh = init_device_mesh(DEVICE.type, (ranks.size(),))
     layers = [layer for own in model.modules() if isinstance(own, nn.ModuleList) for layer in own]
     for layer in layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, reshard_after_forward=False)
 
+
+def keep_gathered(model: FSDPModule, is_last: bool) -> None:
+    """Only a step's last microbatch then reduces the gradients and frees the weights."""
+    model.set_requires_gradient_sync(is_last)
+    model.set_reshard_after_backward(is_last)
+    model.set_is_last_backward(is_last)
+
+
+def fsdp(workload: Workload, reshard: bool) -> Contender:
+    """With `reshard`, its defaults: the least memory. Without, one gather and one sum a step."""
+    model, share = workload.model(), _weighted_share(workload.microbatches)
+    shard_layers(model, reshard)
+
     def losses() -> Iterator[torch.Tensor]:
         for index, (one, weight) in enumerate(share, 1):
             if not reshard:
-                model.set_requires_gradient_sync(index == len(share))
-                model.set_reshard_after_backward(index == len(share))
-                model.set_is_last_backward(index == len(share))
+                keep_gathered(model, index == len(share))
             yield model(**one).loss * weight
 
     return Contender(

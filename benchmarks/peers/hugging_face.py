@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,9 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.harness import ranks
 from benchmarks.harness.contender import Contender, accumulate
 from benchmarks.peers.chain import IGNORED
+from benchmarks.peers.data_parallel import keep_gathered, shard_layers
 from benchmarks.workloads.llava import DEVICE, Batch, make_optimizer
-
-warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 needs it
 
 
 def label_count(microbatch: Batch) -> int:
@@ -26,32 +24,45 @@ def label_count(microbatch: Batch) -> int:
     return int((labels != IGNORED).sum())
 
 
-def _losses(model: nn.Module, share: Sequence[Batch], labels: float) -> Iterator[torch.Tensor]:
-    """Each is weighted by its part of `labels`. Only the last one's backward reduces gradients."""
+def _losses(
+    model: nn.Module, share: Sequence[Batch], labels: float, reshard: bool = False
+) -> Iterator[torch.Tensor]:
+    """Each is weighted by its part of `labels`. Unless FSDP is to `reshard` after each, only the
+    last one's backward reduces gradients."""
     for index, microbatch in enumerate(share, 1):
         inputs = {name: tensor.to(DEVICE) for name, tensor in microbatch.items()}
-        if isinstance(model, FSDPModule):
-            model.set_requires_gradient_sync(index == len(share))
-            model.set_reshard_after_backward(index == len(share))
+        if isinstance(model, FSDPModule) and not reshard:
+            keep_gathered(model, index == len(share))
         is_early = index < len(share) and isinstance(model, DistributedDataParallel)
         with model.no_sync() if is_early else contextlib.nullcontext():
             yield model(**inputs, use_cache=False).loss * (label_count(microbatch) / labels)
+
+
+def _run_share(model: nn.Module, shares: list[list[Batch]], reshard: bool = False) -> torch.Tensor:
+    # With this divisor, the mean of the ranks' losses is the mean over all label tokens.
+    mean = sum(label_count(x) for share in shares for x in share) / len(shares)
+    return accumulate(_losses(model, shares[ranks.rank()], mean, reshard))
+
+
+def fsdp(
+    label: str, model: nn.Module, shares: list[list[Batch]], rate: float, reshard: bool
+) -> Contender:
+    """With `reshard`, its defaults: the least memory. Without, one gather and one sum a step."""
+    shard_layers(model, reshard)
+    return _contender(label, model, lambda: _run_share(model, shares, reshard), rate)
 
 
 def ddp(label: str, model: nn.Module, shares: list[list[Batch]], rate: float) -> Contender:
     """`shares` has each rank's microbatches, and is refilled for each step."""
     wrapped = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
-    def run() -> torch.Tensor:
-        # With this divisor, the mean of the ranks' losses is the mean over all label tokens.
-        mean = sum(label_count(x) for share in shares for x in share) / len(shares)
-        return accumulate(_losses(wrapped, shares[ranks.rank()], mean))
-
     def kept() -> list[torch.Tensor]:
         return [*model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)]
 
     optimizer = make_optimizer(model.parameters(), rate)
-    return Contender(label, run, optimizer, kept, keeps_gradients=True)
+    return Contender(
+        label, lambda: _run_share(wrapped, shares), optimizer, kept, keeps_gradients=True
+    )
 
 
 def dealt_by_hand(samples: Sequence[Batch]) -> list[list[Batch]]:
@@ -116,9 +127,4 @@ def expert_parallel(
     are gathered once a step, and their gradients are reduced once."""
     model = _distributed(build, fsdp_size=ranks.size(), ep_size=ranks.size())
     model.set_reshard_after_forward(False)
-
-    def run() -> torch.Tensor:
-        mean = sum(label_count(x) for share in shares for x in share) / len(shares)
-        return accumulate(_losses(model, shares[ranks.rank()], mean))
-
-    return _contender(label, model, run, rate)
+    return _contender(label, model, lambda: _run_share(model, shares), rate)

@@ -12,6 +12,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -37,8 +38,12 @@ SIZES = TINY if SIZE == "smoke" else FINE_TUNING
 RANKS = 2
 PLANS = {"DP=2": Plan(), "PP=2": Plan(llm=Parallel(pp=2)), "TP=2": Plan(llm=Parallel(tp=2))}
 PLANS |= {"EP=2": Plan(llm=Parallel(ep=2)), "EP=2,unfilled": Plan(llm=Parallel(ep=2), fill="none")}
+_FSDP = Plan(llm=Parallel(fsdp=True))
+PLANS |= {"FSDP=2": _FSDP, "FSDP=2,kept": replace(_FSDP, memory_limit=8 << 30)}
+PLANS |= {"FSDP=2,unfilled": replace(_FSDP, fill="none")}
 PEERS = {"ddp": "DDP", "tuned": "DDP tuned by hand", "tp": "transformers' TP"}
 PEERS |= {"ep": "transformers' EP", "ep-tp": "transformers' EP and TP"}
+PEERS |= {"fsdp": "FSDP2", "fsdp-kept": "FSDP2, kept", "fsdp-tuned": "FSDP2, kept and tuned"}
 WARM_UP_STEPS = 4
 # Each turns one optimisation off, with those above it, to show what it gains.
 WITHOUT = {
@@ -97,8 +102,11 @@ def peer(name: str, job: Job, data: Data) -> Contender:
         given = job.model, data.microbatches, job.learning_rate
         degrees = {"ep_size": RANKS} if name == "ep-tp" else {}
         return hugging_face.on_one_batch(PEERS[name], *given, **degrees)
-    shares = data.by_hand if name == "tuned" else data.in_turn
-    return hugging_face.ddp(PEERS[name], job.model(), shares, job.learning_rate)
+    shares = data.by_hand if name.endswith("tuned") else data.in_turn
+    given = PEERS[name], job.model(), shares, job.learning_rate
+    if name.startswith("fsdp"):
+        return hugging_face.fsdp(*given, reshard=name == "fsdp")
+    return hugging_face.ddp(*given)
 
 
 def product(layout: str, without: int, job: Job, data: Data) -> Contender:
@@ -160,8 +168,9 @@ def parse() -> argparse.Namespace:
         parser.error("--steps must be 1 or more")
     if options.samples < 1 or options.samples % (RANKS * SAMPLES):
         parser.error(f"--samples must be a positive multiple of {RANKS * SAMPLES}")
-    if "tuned" in options.peers and not options.job.startswith("qwen3-vl"):
-        parser.error("only Qwen3-VL has a DDP that is tuned by hand")
+    options.is_tuned = any(name.endswith("tuned") for name in options.peers)
+    if options.is_tuned and not options.job.startswith("qwen3-vl"):
+        parser.error("only Qwen3-VL has a peer that is tuned by hand")
     return options
 
 
@@ -185,7 +194,7 @@ def main() -> None:
     rng = random.Random(0)
     for step in range(1, options.steps + 1):
         microbatches = [job.microbatch(rng) for _ in range(options.samples // SAMPLES)]
-        data.refill(microbatches, "tuned" in options.peers)
+        data.refill(microbatches, options.is_tuned)
         losses = []
         for contender, set_up in contenders:
             name, (loss, elapsed) = contender.label, timed(contender.step)

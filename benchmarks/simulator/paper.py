@@ -131,9 +131,9 @@ def _speed_ups(runs: dict[str, Simulation]) -> Iterator[str]:
         yield ", ".join(f"{slow / runs[fill].timeline.seconds:.2f}x" for fill in ("fine", "full"))
 
 
-def experts() -> str:
+def other_jobs() -> str:
     rows = []
-    for name in ("qwen3-vl-30b-a3b", "qwen3-vl-235b-a22b"):
+    for name in ("qwen3-vl-30b-a3b", "qwen3-vl-235b-a22b", "long-video"):
         job = example(name)
         none, full = (simulate(job.with_plan(fill=fill)).figures() for fill in ("none", "full"))
         seconds = none["step_seconds"], full["step_seconds"], full["lower_bound_seconds"]
@@ -204,7 +204,7 @@ SECTIONS = {
     "weak": weak_scaling,
     "two-encoders": two_encoders,
     "memory": encoder_memory,
-    "experts": experts,
+    "other-jobs": other_jobs,
     "korthikanti": lambda: errors(korthikanti_runs()),
     "automodel": lambda: errors(automodel_runs()),
 }

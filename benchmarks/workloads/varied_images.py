@@ -123,6 +123,23 @@ def microbatch(sizes: Sizes, rng: random.Random) -> Batch:
     }
 
 
+def video(sizes: Sizes, frames: int, rng: random.Random) -> Batch:
+    """One sample. A word for its time stands before each frame, and a labelled answer follows."""
+    grid = frames, *random_grid(sizes.patches, rng)[1:]
+    frame = [FIRST_WORD, VISION_START, *[VIDEO] * (math.prod(grid[1:]) // MERGE**2), VISION_END]
+    answer = rng.choices(range(FIRST_WORD, sizes.vocabulary), k=sizes.answer_tokens[1])
+    input_ids = torch.tensor([frame * frames + answer])
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    pixels = torch.randn(math.prod(grid), 3 * 2 * sizes.patch**2, generator=generator)
+    return {
+        "input_ids": input_ids,
+        "mm_token_type_ids": 2 * (input_ids == VIDEO).int(),
+        "labels": torch.tensor([[IGNORED] * len(frame) * frames + answer]),
+        "pixel_values_videos": pixels.to(DTYPE),
+        "video_grid_thw": torch.tensor([grid]),
+    }
+
+
 def samples_of(batch: Batch) -> list[Batch]:
     """Takes a microbatch apart, into samples without padding."""
     counts = (batch["input_ids"] == VISION_START).sum(1).tolist()

@@ -26,6 +26,7 @@ from optimus_fx.capture.objective import Objective
 from optimus_fx.capture.outputs import BadOutput
 from optimus_fx.capture.packing.rewrite import pack
 from optimus_fx.capture.packing.rows import Packing
+from optimus_fx.capture.packing.tokenwise import regroups_tokens
 from optimus_fx.capture.precision import computing_in, weight_of
 from optimus_fx.capture.probing import NotSeparable, RaisedInEager
 from optimus_fx.capture.record import Record, Ref, Skipped, make_record
@@ -219,6 +220,7 @@ class _Step:
         self._context.library.opaque_reads.start()
         try:
             draft = run.draft()
+            self._inline_for_cp(draft, run)
             terms = self._terms(draft, run)
         finally:
             torch.set_rng_state(state)
@@ -233,6 +235,15 @@ class _Step:
         record = make_record(lines, recorder.inputs, terms.loss, *details)
         recorder.close()
         return replace(record, seed=seed)
+
+    def _inline_for_cp(self, draft: Draft, run: ForwardRun) -> None:
+        """CP cannot divide a layer that regroups tokens, but it can divide its products."""
+        how, templates = self._host.packing, self._host.library.templates
+        for line in draft.lines if how and how.ranks > 1 else ():
+            if line.op in templates and regroups_tokens(templates[line.op]):
+                kind = kind_of(self._modules[path := line.context.module], path)
+                run.decisions.inline(kind, path, "it regroups tokens, and cp divides its products")
+                raise Restart
 
     def _terms(self, draft: Draft, run: ForwardRun) -> Terms:
         """Pools the loss. A mean cross-entropy needs no doubled pass, unless `step` cut it."""

@@ -115,7 +115,10 @@ class ModelSubject:
             traces = (analysis.trace for analysis in self.analyses)
             held = layout.pinned | pinned(layout, traces)
             lean = replace(layout, kept=layout.kept | held, pinned=held)
-            timeline = schedule(self._work(candidate, lean), request, effort=0)
+            # With no other bubbles, memory saves more by keeping weights than by running ahead.
+            is_alone = layout.llm.replica_size * layout.llm.ep == 1 and request.fill == "full"
+            own = replace(request, fill="fine") if is_alone else request
+            timeline = schedule(self._work(candidate, lean), own, effort=0)
             spare = spare_bytes(timeline, request.memory_limit, self._target.is_frugal)
             given = lean, new - lean.kept, self._synced(layout), self._links(candidate.llm)
             self._settled[candidate] = replace(lean, kept=lean.kept | kept_within(spare, *given))

@@ -173,16 +173,18 @@ class StagePasses:
             key: _Sweep(weaver, by_pass[key], self._move_seconds)
             for key, weaver in weavers(operations, self.work.sweeps, self.work.units).items()
         }
+        pressing = self._pressing(operations)
         for index, (key, operation) in enumerate(zip(keys, operations, strict=True)):
-            instructions, moves = by_pass[key], []
+            instructions = by_pass[key]
             if key in sweeps:
-                sweeps[key].add_moves(index, moves := moves_for(operation, self._unit_of))
+                sweeps[key].add_moves(index, moves_for(operation, self._unit_of))
             if operation.is_collective:
                 if not instructions:  # a pass begins with compute
                     instructions.append(Instruction(RUN))
                 collectives[key, index] = len(instructions)
             waits = (collectives.get((key, read.producer), -1) for read in operation.inputs)
-            instructions.append(self._instruction(index, operation, max(waits, default=-1), moves))
+            after = max(waits, default=-1)
+            instructions.append(self._instruction(index, operation, after, index in pressing))
             if index in messages:
                 sent, after = tuple(messages[index].values()), collectives.get((key, index), -1)
                 instructions.append(Instruction(SEND, messages=sent, after=after))
@@ -190,11 +192,22 @@ class StagePasses:
             sweep.close(len(operations))
         return {key: StagePass(tuple(instructions)) for key, instructions in by_pass.items()}
 
+    def _pressing(self, operations: Sequence[Operation]) -> set[int]:
+        """Returns the weight gradients that cannot be put off, since that would keep a sharded
+        layer's whole tensors alive, and what they read."""
+        pressing: set[int] = set()
+        for index in reversed(range(len(operations))) if self._unit_of else ():
+            operation = operations[index]
+            if operation.phase == "W" and (
+                index in pressing or moves_for(operation, self._unit_of)
+            ):
+                pressing.update((index, *(read.producer for read in operation.inputs)))
+        return pressing
+
     def _instruction(
-        self, index: int, operation: Operation, after: int, moves: Sequence[Move]
+        self, index: int, operation: Operation, after: int, is_pressing: bool
     ) -> Instruction:
-        # A weight gradient that was put off would keep its layer's whole tensors alive.
-        compute = WEIGHT_GRADIENT if operation.phase == "W" and not moves else RUN
+        compute = WEIGHT_GRADIENT if operation.phase == "W" and not is_pressing else RUN
         written = {self._reduction_of.get(name, -1) for name in operation.gradients} - {-1}
         gathers = {self._gather_of.get(name, -1) for name in operation.weights} - {-1}
         return Instruction(

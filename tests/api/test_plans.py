@@ -18,16 +18,18 @@ NO_SHRINKING = [Phase.generate]  # it would take minutes
 @st.composite
 def plans(draw, stages, widths, encoders, layers):
     pp, tp = draw(st.sampled_from(stages)), draw(st.sampled_from(widths))
-    dp = draw(st.sampled_from([dp for dp in (1, 2, 3) if dp * pp * tp <= 8]))
+    cp = draw(st.sampled_from([cp for cp in (1, 2) if cp * pp * tp <= 8]))
+    dp = draw(st.sampled_from([dp for dp in (2, 1, 3) if dp * cp * pp * tp <= 8]))
     own = st.builds(
         Parallel,
         pp=st.sampled_from([size for size in divisors(pp) if size <= 2]),
         tp=st.sampled_from(divisors(tp)),
+        fsdp=st.booleans(),
     )
     chunks = draw(st.sampled_from([None, *range(layers // pp, 0, -1)]))
     schedules = ["auto", "zero-bubble", "interleaved", *["1f1b"] * (chunks in (None, 1))]
     return Plan(
-        llm=Parallel(dp, pp, tp),
+        llm=Parallel(dp, pp, tp, cp=cp, fsdp=draw(st.booleans())),
         schedule=draw(st.sampled_from(schedules)),
         chunks=chunks,
         sequence_parallel=draw(st.booleans()),

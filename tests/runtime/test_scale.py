@@ -98,7 +98,7 @@ def test_whole_weights_stay_equal_on_tp_ranks_whose_gradients_differ():
         compiled = CompiledModel(small(), plan, world, None)
         store, optimizer = compiled._engine.store, torch.optim.AdamW(compiled.parameters())
         zero = store.zero_total
-        store.zero_total = lambda bucket: zero(bucket) + 1e-3 * world.rank
+        store.zero_total = lambda *bucket: zero(*bucket) + 1e-3 * world.rank
         for seed in range(3):
             compiled.step(microbatch(seed))
             optimizer.step()

@@ -22,7 +22,7 @@ def test_the_smoke_run_passes_and_the_simulator_loads_its_profile(tmp_path, caps
     for section in ("against Inductor", "against eager", "SMs free", "Equal to eager", "TP=2"):
         assert section in run.stdout
     verdicts = re.findall(r"^\[pass\] ([\w-]+)", run.stdout, re.MULTILINE)
-    assert verdicts[0] == "whole-step" and len(verdicts) == 22
+    assert verdicts[0] == "whole-step" and len(verdicts) == 25
 
     def simulated(*options):
         job = str(ROOT / "examples/jobs/llava-7b.toml")

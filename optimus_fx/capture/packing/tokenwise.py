@@ -20,6 +20,7 @@ from optimus_fx.ir.graphs import (
     arguments,
     aten,
     calls,
+    is_attention,
     is_opaque,
     is_random,
     is_source,
@@ -66,6 +67,13 @@ def prove(template: Template) -> Proof:
     if isinstance(known[Proof], str):
         raise KeepsTokens(known[Proof])
     return known[Proof]
+
+
+def regroups_tokens(template: Template) -> bool:
+    """Whether it makes rows of several tokens each and has no attention, as a patch merger."""
+    sizes = (size for node in result(template.graph)[0] for size in shape(node)[:-1])
+    regroups = any(is_symbolic(size) and not _is_symbol(size) for size in sizes)
+    return regroups and not any(is_attention(x) or is_opaque(x) for x in template.graph.nodes)
 
 
 def operands_of(attention: Node) -> list[Node]:
