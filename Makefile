@@ -68,7 +68,7 @@ bench-experts: $(READY)
 	benchmarks/slow_loopback.sh $(FINE_TUNING) --job qwen3-vl-moe --peers ep ep-tp \
 		--layouts EP=2,unfilled EP=2 --steps 16
 
-SHARDED := $(FINE_TUNING) --peers fsdp fsdp-kept fsdp-tuned --layouts FSDP=2 FSDP=2,kept --steps 16
+SHARDED := $(FINE_TUNING) --peers fsdp fsdp-kept fsdp-tuned --layouts FSDP=2 FSDP=2,resharding --steps 14
 bench-sharding: $(READY)
 	$(SHARDED)
 	benchmarks/slow_loopback.sh $(SHARDED) --no-memory

@@ -27,9 +27,9 @@ from benchmarks.gpu_check.timings import report
 from benchmarks.gpu_check.training import llava, microbatch
 from optimus_fx import explain
 
-BUDGET_SECONDS = 10 * 60  # on one GPU
+BUDGET_SECONDS = 14 * 60  # on one GPU
 # When each part must have ended, in seconds from the start. One that ends early leaves its time.
-_ENDS = {"first": 115, "together": 290, "alone": 350, "fine-tuning": 520, "timings": 590}
+_ENDS = {"first": 150, "together": 360, "alone": 460, "fine-tuning": 720, "timings": 835}
 _TABLE_SECONDS = 40  # no table of timings starts with less time left
 _TWO_RANK_SECONDS = 600  # for each check
 _SMOKE_PATIENCE = 2

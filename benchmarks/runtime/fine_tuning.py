@@ -12,7 +12,6 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -32,6 +31,7 @@ from optimus_fx import Parallel, Plan
 from optimus_fx.capture import host_pass
 from optimus_fx.capture.packing.layers import Layers
 from optimus_fx.capture.record import Skipped
+from optimus_fx.compiler import keeping
 from optimus_fx.runtime.ranks import agreement
 
 SIZES = TINY if SIZE == "smoke" else FINE_TUNING
@@ -39,8 +39,9 @@ RANKS = 2
 PLANS = {"DP=2": Plan(), "PP=2": Plan(llm=Parallel(pp=2)), "TP=2": Plan(llm=Parallel(tp=2))}
 PLANS |= {"EP=2": Plan(llm=Parallel(ep=2)), "EP=2,unfilled": Plan(llm=Parallel(ep=2), fill="none")}
 _FSDP = Plan(llm=Parallel(fsdp=True))
-PLANS |= {"FSDP=2": _FSDP, "FSDP=2,kept": replace(_FSDP, memory_limit=8 << 30)}
-PLANS |= {"FSDP=2,unfilled": replace(_FSDP, fill="none")}
+# This model's weights are so small beside its activations that by default all stay gathered.
+_NOTHING_KEPT = "FSDP=2,resharding"
+PLANS |= {"FSDP=2": _FSDP, _NOTHING_KEPT: _FSDP}
 PEERS = {"ddp": "DDP", "tuned": "DDP tuned by hand", "tp": "transformers' TP"}
 PEERS |= {"ep": "transformers' EP", "ep-tp": "transformers' EP and TP"}
 PEERS |= {"fsdp": "FSDP2", "fsdp-kept": "FSDP2, kept", "fsdp-tuned": "FSDP2, kept and tuned"}
@@ -114,6 +115,8 @@ def product(layout: str, without: int, job: Job, data: Data) -> Contender:
 
     def run() -> torch.Tensor:
         with contextlib.ExitStack() as patches:
+            if layout == _NOTHING_KEPT:
+                patches.enter_context(mock.patch.object(keeping, "FRUGAL_SHARE", 0))
             for patch in list(WITHOUT.values())[:without]:
                 patches.enter_context(mock.patch.object(*patch))
             return compiled.step(data.microbatches[compiled.dp_rank :: compiled.dp_size])

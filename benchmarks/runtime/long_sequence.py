@@ -3,6 +3,7 @@
 Run it on two ranks. Activations are what the step allocates at its peak, less the gradients.
 """
 
+import os
 import random
 import statistics
 
@@ -18,7 +19,7 @@ from benchmarks.workloads import varied_images
 from benchmarks.workloads.llava import Batch, make_optimizer
 from optimus_fx import Parallel, Plan
 
-FRAMES, ROUNDS = 32, 3
+FRAMES, ROUNDS = 16, 3
 PLANS = {"One rank": Plan(), "cp=2": Plan(llm=Parallel(cp=2))}
 
 
@@ -33,6 +34,7 @@ def measure(plan: Plan, batch: Batch) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     torch.set_num_threads(1)
     batches = {
         f"A video of {FRAMES} frames": varied_images.video(SIZES, FRAMES, random.Random(0)),

@@ -35,7 +35,7 @@ from optimus_fx.ir.graphs import (
     source,
 )
 from optimus_fx.ir.grid import LLM, Grid
-from optimus_fx.ir.sizes import Size, Sizes, evaluate, evaluator, index_of
+from optimus_fx.ir.sizes import Size, Sizes, evaluate, evaluator, index_of, quotient
 from optimus_fx.partitioner.layout import Layout, Part, Placement
 from optimus_fx.partitioner.partition import locate
 from optimus_fx.passes.accumulate import accumulate_in_place
@@ -133,6 +133,7 @@ def _run_passes(
 def multiples(traced: TracedMicrobatch, layout: Layout) -> Multiples:
     """Returns the varying sizes that sequence parallelism divides, with their divisors."""
     divisor_of: dict[sympy.Symbol, int] = {}
+    computed = set()  # a layer's input has these sizes only by a guard, so it cannot be divided
     for node in traced.analysis.trace.layers if layout.sequence_parallel else ():
         call, tp = layer_call(node), layout.parts[traced.analysis.part_of[node]].grid.tp
         shapes = _stream_shapes(call.joint) if call.template.results and tp > 1 else ()
@@ -140,7 +141,11 @@ def multiples(traced: TracedMicrobatch, layout: Layout) -> Multiples:
             dim = token_dimension([evaluate(size, traced.sizes) for size in sizes], tp)
             if dim is not None and isinstance(sizes[dim], sympy.Symbol):
                 divisor_of[sizes[dim]] = math.lcm(tp, divisor_of.get(sizes[dim], 1))
-    return tuple(divisor_of.items())
+        if shapes and shapes[0]:
+            pairs = zip(shapes[0], shape(arguments(node)[1]), strict=True)
+            uneven = ((_in_record(call, x), own) for x, own in pairs if quotient(own, tp) is None)
+            computed |= {size for size, own in uneven if size != own}
+    return tuple(item for item in divisor_of.items() if item[0] not in computed)
 
 
 def _stream(layer: Node, layout: Layout, divided: Multiples) -> int | None:

@@ -11,8 +11,14 @@ from optimus_fx.partitioner.layout import Bucket, Layout
 _MIN_BYTES = 2 << 20
 
 
-def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Bucket]:
-    """Yields the buckets of the new parameters. `weights` has them in the order of first use."""
+def make_buckets(layout: Layout, weights: Mapping[str, Weight]) -> list[Bucket]:
+    """Returns the buckets of the new parameters. Both these and `weights` are in the order of first
+    use, so that no layer waits for a later one's gather."""
+    use = {name: index for index, name in enumerate(weights)}
+    return sorted(_buckets(layout, weights), key=lambda bucket: use[bucket.names[0]])
+
+
+def _buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Bucket]:
     alike = defaultdict(list)
     for name, (_, dtype, master, trains) in weights.items():
         placement = layout.parameters[name]

@@ -148,7 +148,7 @@ class Stack(nn.Module):
     def forward(self, inputs: Tensor, features: Sequence[Tensor], is_brief: bool) -> Tensor:
         x = self.embedding(inputs)
         if features:  # the LLM's sequence already counts the encoders' tokens
-            x = torch.cat([*features, x])[: len(x)]
+            x = torch.cat([x, *features])[-len(x) :]
         angles = torch.ones(self.width, dtype=x.dtype)
         for index, layer in enumerate(self.layers):
             x = x if is_brief and 1 < index < len(self.layers) - 1 else layer(x, angles)

@@ -11,7 +11,8 @@ from optimus_fx.api.explanation import Explanation
 from optimus_fx.capture import forward_run, template
 from optimus_fx.capture.batch import from_example
 from optimus_fx.capture.probing import probe
-from optimus_fx.compiler.compiler import Compiler, SingleProcess
+from optimus_fx.compiler.compiler import Compiler
+from optimus_fx.compiler.peers import SingleProcess
 from optimus_fx.compiler.step import CompiledStep
 
 GENERATIONS = {"a100": 8, "h100": 9}

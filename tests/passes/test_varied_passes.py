@@ -7,7 +7,7 @@ import families
 import pytest
 import torch
 import transformers as hf
-from models import Plain, llava, microbatch, plain_microbatch
+from models import Plain, llava, microbatch, plain_microbatch, steps_of
 from parity import assert_step_matches, check_plan
 from test_lowering import calls_of, kernels
 from test_tensor_parallel import all_reduces, causal_lm
@@ -146,3 +146,23 @@ def test_inductor_compiles_nothing_more_once_a_length_has_varied(monkeypatch, pa
     with_sines = [at for at, names in enumerate(compilations) if names["sin"]]
     assert with_sines and max(with_sines) < counts[0]
     assert passes["template"]
+
+
+class WithFrames(Plain):
+    """Its length is computed from the samples and from all their frames."""
+
+    def logits(self, text, media):
+        frames = self.senses["sight"](media["sight"]).reshape(len(text), -1, 16)
+        x = torch.cat([frames, self.words(text)], 1)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x[:, -text.shape[1] :])
+
+
+def test_sequence_parallelism_leaves_a_length_whole_that_it_cannot_prove_even():
+    def make(seed):
+        samples, draw = 2 + seed % 3, varied.Draw(seed)
+        text = torch.randint(0, 20, (samples, 6 + seed), generator=draw.generator)
+        return {"text": text, "labels": text, "sight": draw.normal(samples * (2 + seed % 2), 3, 6)}
+
+    check_plan(WithFrames(), Plan(llm=Parallel(tp=2), sequence_parallel=True), steps_of(make))

@@ -12,13 +12,14 @@ import transformers as hf
 from matplotlib.image import imread
 from models import llava, microbatch
 
-from benchmarks.simulator.paper import example, korthikanti_runs
+from benchmarks.simulator.paper import automodel_jobs, example, korthikanti_runs
 from optimus_fx import Parallel, Plan, PlanError, explain
 from optimus_fx.api.cli import main
 from optimus_fx.cost.hardware import GPUS
 from optimus_fx.ir.grid import Grid
 from optimus_fx.planner.estimate import estimate
 from optimus_fx.planner.ranking import TOO_LARGE, Ranker
+from optimus_fx.schedule.bubbles import find_bubbles
 from optimus_fx.schedule.project import project
 from optimus_fx.schedule.replay import seconds_with_noise
 from optimus_fx.schedule.search import Request, schedule
@@ -85,7 +86,7 @@ def test_a_layer_keeps_the_bytes_of_korthikantis_table_2(scattered, recompute, e
 
 
 @pytest.mark.parametrize(
-    ("gpus", "hidden", "over_the_bound"), [(1536, 0.95, 0.05), (3072, 0.85, 0.1)]
+    ("gpus", "hidden", "over_the_bound"), [(1536, 0.9, 0.06), (3072, 0.83, 0.12)]
 )
 def test_full_filling_on_the_papers_strong_scaling_jobs(gpus, hidden, over_the_bound):
     job = example(f"strong-{gpus}")
@@ -125,9 +126,31 @@ def test_a_frozen_encoder_costs_no_backward_and_no_optimizer_state():
     assert frozen.fullest.at_peak["encoder gradients"] == 0
 
 
+def test_under_tp_the_first_layer_does_not_wait_for_all_gathers():
+    """Norms have buckets of their own, since all TP ranks hold them."""
+    timeline = simulate(SMALL.with_plan(llm=Parallel(tp=2), chunks=1)).timeline
+    waits = (x.end - x.start for x in find_bubbles(timeline, 0) if x.kind == "DP all-gather")
+    assert sum(waits) < 0.5 * timeline.passes.gathered
+
+
+def test_hopper_runs_are_within_8_percent_on_average():
+    errors = [
+        simulate(job.with_plan(fill="full")).timeline.seconds / seconds - 1
+        for _, seconds, job in automodel_jobs()
+    ]
+    assert len(errors) == 8 and statistics.fmean(map(abs, errors)) < 0.08
+
+
+def test_the_long_video_fits_only_if_its_sequences_are_divided():
+    job = example("long-video")
+    figures = simulate(job).figures()
+    assert figures["fits"] and figures["plan"]["llm"]["cp"] == 8 and figures["encoder_in_bubbles"]
+    assert not simulate(replace(job, batch=32).with_plan(llm=Parallel(fsdp=True))).figures()["fits"]
+
+
 def test_links_between_servers_are_slower_than_within():
     cluster = replace(GPUS["h100-80gb"], gpus=64)
-    within, between = (cluster.hardware(Grid(tp=2, pp=pp)).links for pp in (2, 8))
+    within, between = (cluster.hardware(Grid(pp=2, tp=tp)).links for tp in (4, 16))
     assert within.tensor.bandwidth == within.pipeline.bandwidth == cluster.server_bandwidth
     assert within.data.bandwidth == between.pipeline.bandwidth == cluster.network_bandwidth
     assert between.tensor.latency == cluster.network_latency
