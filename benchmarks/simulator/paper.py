@@ -161,19 +161,20 @@ def korthikanti_runs() -> Iterator[tuple[str, float, float]]:
 
 
 def automodel_jobs() -> Iterator[tuple[str, float, Job]]:
-    """Each run's name, published seconds and job. Those runs fill no bubbles."""
+    """Each run's name, published seconds and job."""
     models = PUBLISHED["automodel"]["models"]
     for name, run in PUBLISHED["automodel"]["runs"].items():
         given = {"tokens": run["sequence"], "lora": run.get("lora", 0), "gated": True}
         options = {key: run[key] for key in ("recompute", "sequence_parallel") if key in run}
-        plan = Plan(llm=Parallel(**run.get("llm", {})), fill="none", **options)
+        plan = Plan(llm=Parallel(**run.get("llm", {})), **options)
         cluster = replace(GPUS["h100-80gb"], gpus=run["gpus"])
         llm = Transformer(**models[run["model"]], **given)
         yield name, run["seconds"], Job(cluster, llm, {}, run["batch"], run["microbatch"], plan)
 
 
-def automodel_runs() -> Iterator[tuple[str, float, float]]:
-    return ((name, x, simulate(job).timeline.seconds) for name, x, job in automodel_jobs())
+def automodel_runs(fill: str) -> Iterator[tuple[str, float, float]]:
+    for name, seconds, job in automodel_jobs():
+        yield name, seconds, simulate(job.with_plan(fill=fill)).timeline.seconds
 
 
 def errors(runs: Iterable[tuple[str, float, float]]) -> str:
@@ -206,7 +207,8 @@ SECTIONS = {
     "memory": encoder_memory,
     "other-jobs": other_jobs,
     "korthikanti": lambda: errors(korthikanti_runs()),
-    "automodel": lambda: errors(automodel_runs()),
+    "automodel": lambda: errors(automodel_runs("full")),
+    "automodel-unfilled": lambda: errors(automodel_runs("none")),
 }
 
 

@@ -3,9 +3,10 @@
 Methods that take `Peers` are collective. `explain` makes the same calls in a single process.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch, analyse
 from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.estimates import estimated_seconds
 from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
-from optimus_fx.compiler.keeping import leaner
+from optimus_fx.compiler.keeping import leaner, pinned
 from optimus_fx.compiler.lockstep import Lockstep, check_replicas
 from optimus_fx.compiler.lowering import Target, lower, lowering_key, packing_of, tries_kernels
 from optimus_fx.compiler.orders import Key, Order, Orders, StepSizes, is_large
@@ -202,7 +203,10 @@ class Compiler:
 
         def largest_uncovered() -> int:
             new = {x.analysis for x in microbatches if x.analysis not in self._covered}
-            self._covered.update(x for x in new if covers(self.layout, x.flow, x.part_of))
+            placed = (x for x in new if covers(self.layout, x.flow, x.part_of))
+            self._covered.update(
+                x for x in placed if not pinned(self.layout, [x.trace]) - self.layout.pinned
+            )
             return max((len(x.part_of) for x in new if x not in self._covered), default=0)
 
         if not any(sizes := peers.agree(largest_uncovered)):
@@ -266,7 +270,7 @@ class Compiler:
         size = min(self.layout.llm.replica_size, len(peers.everyone))
         replica = tuple(range(peers.rank // size * size, (peers.rank // size + 1) * size))
         sizes = tuple(traced.sizes for traced in microbatches)
-        with collector_paused():
+        with collector_paused(), self._keeping_layout_on_failure():
             while True:
                 key = self._lower(microbatches, size, peers), backward
                 self._share_costs(key[0], sizes, replica, peers)
@@ -292,6 +296,17 @@ class Compiler:
         if self._follows:
             check_replicas(known.program, size, peers)
         return known
+
+    @contextlib.contextmanager
+    def _keeping_layout_on_failure(self) -> Iterator[None]:
+        """A batch that is refused must not leave later steps with a leaner, slower layout."""
+        before = self.layout
+        try:
+            yield
+        except Exception:
+            if self.layout is not before:
+                self.use_layout(before)
+            raise
 
     @property
     def _follows(self) -> bool:

@@ -111,10 +111,9 @@ class ModelSubject:
         """Returns the candidate's layout, with the sharded weights that are to be kept."""
         layout, request = self.layout_of(candidate), self._target.request
         new = layout.streamed.difference(range(len(self._layout.buckets)))
+        held = layout.pinned | pinned(layout, (analysis.trace for analysis in self.analyses))
+        lean = replace(layout, kept=layout.kept | held, pinned=held) if held else layout
         if new and candidate not in self._settled:
-            traces = (analysis.trace for analysis in self.analyses)
-            held = layout.pinned | pinned(layout, traces)
-            lean = replace(layout, kept=layout.kept | held, pinned=held)
             # With no other bubbles, memory saves more by keeping weights than by running ahead.
             is_alone = layout.llm.replica_size * layout.llm.ep == 1 and request.fill == "full"
             own = replace(request, fill="fine") if is_alone else request
@@ -122,7 +121,7 @@ class ModelSubject:
             spare = spare_bytes(timeline, request.memory_limit, self._target.is_frugal)
             given = lean, new - lean.kept, self._synced(layout), self._links(candidate.llm)
             self._settled[candidate] = replace(lean, kept=lean.kept | kept_within(spare, *given))
-        return self._settled.get(candidate, layout)
+        return self._settled.get(candidate, lean)
 
     def _synced(self, layout: Layout) -> frozenset[int]:
         return layout.buckets_with(self.analyses[0].trace.trainable)

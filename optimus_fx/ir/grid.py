@@ -29,7 +29,8 @@ Collective = Literal[
 ]
 AXES: dict[str, Any] = {kind: kind.split("-")[0].upper() for kind in get_args(Collective)}
 AXES["all-reduce"] = "TP"
-EXCHANGES = frozenset(kind for kind, axis in AXES.items() if axis in ("EP", "FSDP"))
+EXCHANGE_AXES = "EP", "FSDP"
+EXCHANGES = frozenset(kind for kind, axis in AXES.items() if axis in EXCHANGE_AXES)
 
 
 @dataclass(frozen=True)

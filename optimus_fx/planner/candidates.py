@@ -94,7 +94,7 @@ class Space:
                 replicas, sharding = size // (pp * tp * cp), list[Any]([False])
                 # FSDP's traffic grows with the microbatches, of which a deep pipeline needs many.
                 if replicas * cp > 1 and pp <= _DEEPEST_SHARDED:
-                    sharding += [True, *[HOST] * (pp * tp < self.host < size)]
+                    sharding += [True, *[HOST] * (pp * tp * cp < self.host < size)]
                 eps = (ep for ep in self.eps if replicas % ep == 0)
                 for ep, fsdp in itertools.product(eps, sharding):
                     yield Parallel(None, pp, tp, ep, cp, fsdp)

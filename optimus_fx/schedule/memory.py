@@ -1,6 +1,7 @@
 """Refuses a schedule that is over the memory limit, and says what is too large."""
 
 from optimus_fx.errors import PlanError
+from optimus_fx.ir.grid import LLM
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.words import in_bytes
 
@@ -27,4 +28,6 @@ def _remedy(largest: str, timeline: Timeline) -> str:
     if largest.endswith("activations"):
         return "Use smaller microbatches, recompute='full', or a larger tp or cp."
     owner = "an encoder" if largest.startswith("encoder") else "the LLM"
-    return f"Use fsdp=True or a larger pp or tp for {owner}, or more ranks."
+    grids = (x for name, x in timeline.work.grids.items() if (name == LLM) == (owner == "the LLM"))
+    sharding = "" if all(grid.fsdp for grid in grids) else "fsdp=True or "
+    return f"Use {sharding}a larger pp or tp for {owner}, or more ranks."

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from optimus_fx.cost.hardware import Slicing
-from optimus_fx.ir.grid import AXES, LLM, Axis
+from optimus_fx.ir.grid import AXES, EXCHANGE_AXES, LLM, Axis
 from optimus_fx.schedule.sweeps import Weaver, moves_for, unit_of_weights, weavers
 from optimus_fx.schedule.work import Input, Move, Operation, PassKey, Sync, Work
 
@@ -47,7 +47,7 @@ class Instruction:
 
     @property
     def is_exchange(self) -> bool:
-        return self.axis in ("EP", "FSDP")
+        return self.axis in EXCHANGE_AXES
 
     def slice_seconds(self, first: int, last: int) -> float:
         share = self.seconds * (last - first) / self.slicing.units

@@ -7,10 +7,11 @@ import decoders
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import varied
 from decoders import Decoder
 from mixtures import mixtral
-from models import Plain, llava, microbatch, plain_microbatch, steps_of
+from models import llava, microbatch, steps_of
 from parity import (
     assert_as_accurate,
     check_plan,
@@ -141,13 +142,48 @@ def test_on_a_long_video_a_rank_does_half_the_work_in_little_over_half_the_memor
     assert divided.table(part="encoder").count("start cp-all-gather") <= 8
 
 
-def test_dropout_draws_differently_for_each_ranks_tokens_and_ranks_agree():
-    def run(compiled):
-        torch.manual_seed(0)
-        return compiled.step(plain_microbatch(0, length=30)), flat_gradients(compiled)
+class Noisy(torch.nn.Module):
+    """All tokens are alike until it draws, so each distinct gradient is a distinct draw."""
 
-    first, second = on_ranks(Plain(dropout=0.3), CP, run)
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    def __init__(self, inside, after):
+        super().__init__()
+        self.words, self.after = torch.nn.Embedding(64, 32), after
+        torch.nn.init.ones_(self.words.weight)
+        self.layers = torch.nn.ModuleList(Drawing(inside) for _ in range(2))
+
+    def forward(self, text):
+        x = self.words(text)
+        for layer in self.layers:
+            x = layer(x)
+        return self.after(x).square().mean()
+
+
+class Drawing(torch.nn.Linear):
+    def __init__(self, draw):
+        super().__init__(32, 32)
+        self.draw = draw
+
+    def forward(self, x):
+        return x + self.draw(x, self.weight)
+
+
+DRAWS = {
+    "for each token": (lambda x, w: F.dropout(F.linear(x, w)), torch.tanh, 64),
+    "for a weight": (lambda x, w: F.linear(x, F.dropout(w)), torch.tanh, 1),
+    "after the layers": (F.linear, lambda x: F.rrelu(x - 9, training=True), 64),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_tokens_share_a_random_draw_exactly_where_they_do_in_eager(draw):
+    def run(compiled):
+        compiled.step({"text": torch.arange(64)[None]})
+        return flat_gradients(compiled)["words.weight"].view(64, -1)
+
+    *functions, distinct = DRAWS[draw]
+    first, second = on_ranks(Noisy(*functions), CP, run)
+    assert torch.equal(first, second)
+    assert (torch.cdist(first, first, 1) < 1e-4 * first[0].abs().sum()).sum() == 64**2 / distinct
 
 
 @pytest.mark.parametrize("lengths", [[4096], [3000, 700, 90, 5], [512] * 8, [1000] * 3])

@@ -159,12 +159,27 @@ def test_a_layer_that_is_unfrozen_later_trains():
 
 class Branching(Block):
     def forward(self, x):
-        return super().forward(x) if x.abs().sum() > 0 else x
+        return x if x.shape[1] > 12 and x.abs().sum() < 0 else super().forward(x)
 
 
-def test_an_opaque_layers_weights_stay_gathered():
-    ranks = check_plan(Plain(block=Branching), FSDP, steps_of(plain_microbatch, 3))
-    assert "for opaque modules" in ranks[0].table()
+@pytest.mark.parametrize("lengths", [[20], [6, 20]])
+def test_a_layers_weights_stay_gathered_once_it_is_opaque(lengths):
+    steps = [[plain_microbatch(seed, length=length) for seed in range(2)] for length in lengths]
+    assert "for opaque modules" in check_plan(Plain(block=Branching), FSDP, steps)[0].table()
+
+
+def test_a_batch_that_is_refused_for_its_memory_leaves_the_weights_kept():
+    roomy = explain(Plain(), Plan(llm=FSDP.llm, memory_limit=1 << 30), plain_microbatch(0))
+
+    def run(compiled):
+        compiled.step(plain_microbatch(0))
+        with pytest.raises(PlanError, match="needs"):
+            compiled.step(plain_microbatch(0, length=600))
+        compiled.step(plain_microbatch(0))
+        return compiled.table().count("100% of them are gathered once a step")
+
+    plan = Plan(llm=FSDP.llm, memory_limit=2 * roomy.peak_memory_bytes)
+    assert on_ranks(Plain(), plan, run) == [2, 2]
 
 
 def test_a_failure_in_mid_step_ends_on_every_rank_and_training_goes_on():

@@ -12,7 +12,7 @@ import transformers as hf
 from matplotlib.image import imread
 from models import llava, microbatch
 
-from benchmarks.simulator.paper import automodel_jobs, example, korthikanti_runs
+from benchmarks.simulator.paper import automodel_runs, example, korthikanti_runs
 from optimus_fx import Parallel, Plan, PlanError, explain
 from optimus_fx.api.cli import main
 from optimus_fx.cost.hardware import GPUS
@@ -134,10 +134,7 @@ def test_under_tp_the_first_layer_does_not_wait_for_all_gathers():
 
 
 def test_hopper_runs_are_within_8_percent_on_average():
-    errors = [
-        simulate(job.with_plan(fill="full")).timeline.seconds / seconds - 1
-        for _, seconds, job in automodel_jobs()
-    ]
+    errors = [own / theirs - 1 for _, theirs, own in automodel_runs("full")]
     assert len(errors) == 8 and statistics.fmean(map(abs, errors)) < 0.08
 
 

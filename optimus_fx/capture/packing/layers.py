@@ -82,6 +82,8 @@ class Layers:
         """Returns None if packing would not pay, and raises `KeepsTokens` if it is not proven."""
         template, (refs, fixed, sizes) = self._library.templates[line.op], line.args
         proof = prove(template)
+        if proof.draws_once and self.ranks > 1:  # each rank's draws in a divided layer are its own
+            raise KeepsTokens("it draws once for all tokens")
         inputs = *refs, *fixed
         if any(place >= len(refs) for place in proof.inputs):
             raise KeepsTokens("it reads tokens that are not among its arguments")

@@ -30,7 +30,7 @@ from optimus_fx.capture.packing.rows import (
 from optimus_fx.capture.packing.rules import SUM, Read, Rule, rule_of
 from optimus_fx.capture.packing.values import Packed, Values
 from optimus_fx.capture.record import Line, Ref, Skipped, map_refs, needed_lines, refs_in
-from optimus_fx.ir.graphs import aten
+from optimus_fx.ir.graphs import aten, is_random
 
 _WIDE = 4  # a head is chunked if its logits are more than this many times as wide as its input
 _CHUNKS = 64, 16, 4  # each number has a graph of its own, so there are few
@@ -67,6 +67,11 @@ def is_wide(inputs: int, outputs: int) -> bool:
 
 def head_chunks(rows: int, chunk_rows: int) -> int:
     return next((chunks for chunks in _CHUNKS if rows >= chunks * chunk_rows), 1)
+
+
+def _draws(line: Line) -> bool:
+    is_off = name_of(line) == "dropout" and not all(line.args[1:])
+    return is_random(line.op, line.args, line.kwargs) and not is_off
 
 
 def _without_text(draft: Draft, lines: Sequence[Line]) -> set[Ref]:
@@ -165,7 +170,7 @@ class _Rewriter:
         values, rule = self.values, demand.rule
         partial = [read.ref for read in rule.reads if values.is_partial(read.ref)]
         first = values.packed.get(partial[0]) if partial else None
-        if first and is_divided(first.ids) and name_of(line) == "dropout" and all(line.args[1:]):
+        if first and is_divided(first.ids) and _draws(line):
             first = None  # the ranks share their seeds here, so they would draw the same mask
         if first and (own := rule_of(self._draft, line, first.length)) and own.kind == rule.kind:
             reads = [read for read in own.reads if values.is_partial(read.ref)]

@@ -54,6 +54,7 @@ class Proof(NamedTuple):
     attention: Node | None
     mask: Node | None
     mask_inputs: tuple[int, ...]  # the places of those from which it is computed
+    draws_once: bool  # for all tokens, as dropout on a weight does
 
 
 def prove(template: Template) -> Proof:
@@ -85,6 +86,7 @@ class _Prover:
         self._template, self._results = template, result(template.graph)[0]
         self._places: dict[Node, Any] = {}  # a list of them for a node with several results
         self._attention: Node | None = None
+        self._draws_once = False
         leading = shape(self._results[0])[:-1] if self._results else ()
         self._axes = [size for size in leading if size != 1]
 
@@ -110,7 +112,7 @@ class _Prover:
         read = (x for x in sorted(ancestors([mask] if mask else [])) if x.op == "placeholder")
         places = tuple(int(source(x).name) for x in read if not is_source(x, "constant"))
         samples = axes[0] if len(axes) > 1 else None
-        return Proof(samples, axes[-1], inputs, self._attention, mask, places)
+        return Proof(samples, axes[-1], inputs, self._attention, mask, places, self._draws_once)
 
     def _without_mask(self) -> set[Node]:
         nodes: set[Node] = set()
@@ -161,9 +163,10 @@ class _Prover:
             count = output.numel() if is_tensor(output) else 1
             if self._in(quotient(count, math.prod(places))) or count == 0:
                 raise self._mixes(node)
-        is_shared = 0 < len(found[0]) < len(self._axes)
-        if is_shared and is_random(node.target, node.args, node.kwargs):
-            raise self._mixes(node, "draws once for several tokens, as stochastic depth does")
+        if is_random(node.target, node.args, node.kwargs):
+            if 0 < len(found[0]) < len(self._axes):
+                raise self._mixes(node, "draws once for several tokens, as stochastic depth does")
+            self._draws_once |= not found[0]
         return found if several else found[0]
 
     def _in(self, size: Size) -> bool:
