@@ -47,16 +47,6 @@ bench-quick: QUICKLY := --fills full --rounds 6 --splits 1 --tuning-rounds 1 --n
 bench: $(READY) bench-fine-tuning bench-experts bench-sharding
 	$(TWO_RANKS) -m benchmarks.runtime.compare pp --rounds 13 $(ARGS)
 	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.compare tp --rounds 13 $(ARGS)
-	$(ONE_THREAD) -m benchmarks.runtime.compare one-rank $(ARGS)
-	$(TWO_RANKS) -m benchmarks.runtime.compare pp --microbatches 8 --fills none full --rounds 5 $(ARGS)
-	benchmarks/slow_loopback.sh $(TWO_RANKS) -m benchmarks.runtime.compare tp --microbatches 8 \
-		--fills none full --peers megatron --rounds 5 $(ARGS)
-	for case in dp frozen two-encoders skewed; do \
-		$(TWO_RANKS) -m benchmarks.runtime.compare $$case --rounds 5 $(ARGS) || exit; \
-	done
-	for peer in ddp fsdp; do \
-		$(TWO_RANKS) -m benchmarks.runtime.compare smolvlm --peers $$peer --rounds 5 $(ARGS) || exit; \
-	done
 
 bench-fine-tuning: $(READY)
 	$(FINE_TUNING) --peers ddp tuned --steps 24
