@@ -153,8 +153,10 @@ def download(name: str) -> Path:
             return folder
         patterns = ["model*.safetensors"]
         if (folder / INDEX).exists():  # shards may have any name
-            files = (file.relative_to(folder).as_posix() for file in indexed_files(folder))
-            patterns = list(map(glob.escape, files))
+            missing = (file for file in indexed_files(folder) if not file.exists())
+            patterns = [glob.escape(file.relative_to(folder).as_posix()) for file in missing]
+        if not patterns:  # huggingface_hub 1 refuses a named commit offline, even if it is cached
+            return folder
         return hugging_face.download(name, patterns, commit=folder.name)
 
 

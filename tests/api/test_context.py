@@ -98,13 +98,14 @@ def test_a_layer_that_cannot_be_divided_runs_whole_and_gets_its_true_gradient(tw
 @pytest.mark.parametrize("family", ["Qwen3-VL images and video", "Gemma 3", "Qwen3.5"])
 def test_a_family_is_as_accurate_as_eager(family):
     build, make = varied.FAMILIES[family]
-    model, batch = build(), make(1)
+    model, batches = build(), [make(1), make(2)]
 
     def run(compiled):
-        return {"loss 0": compiled.step(batch)} | flat_gradients(compiled), compiled.table()
+        losses = {f"loss {index}": compiled.step(x) for index, x in enumerate(batches)}
+        return losses | flat_gradients(compiled), compiled.table()
 
     actual, table = on_ranks(model, CP, run)[1]
-    references = (f(copy.deepcopy(model), [batch]) for f in (results_of, float64_results_of))
+    references = (f(copy.deepcopy(model), batches) for f in (results_of, float64_results_of))
     assert_as_accurate(actual, *({k: x[k].view_as(actual[k]) for k in actual} for x in references))
     assert (WHOLE in table) == (family == "Qwen3.5")
 

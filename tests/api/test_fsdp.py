@@ -255,7 +255,7 @@ def test_the_planner_shards_weights_that_do_not_fit(tmp_path):
     def explained(llm, **options):
         return explain(model, Plan(llm=llm, **options), microbatch(0), world_size=11)
 
-    limit = explained(Parallel()).peak_memory_bytes // 2
+    limit = explained(Parallel()).peak_memory_bytes * 2 // 3
     plan = explained(None, memory_limit=limit).plan
     assert plan.llm.fsdp
     plan.save(tmp_path / "plan.toml")

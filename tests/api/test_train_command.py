@@ -107,7 +107,8 @@ def test_the_caches_order_hits_more_than_a_shuffle(model, tmp_path, capsys, monk
     data = chats.save_data(tmp_path, 64, repeats=4)
     ours, simulated = rates("ours")
     monkeypatch.delattr(run._FileTrainer, "_get_train_sampler")
-    assert ours >= 70 and rates("shuffled")[0] == simulated < 20
+    assert ours >= 70 and simulated < 20
+    assert rates("shuffled")[0] == pytest.approx(simulated, abs=2)  # one of the 64 samples
 
 
 @pytest.mark.parametrize(

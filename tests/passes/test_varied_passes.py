@@ -161,8 +161,9 @@ class WithFrames(Plain):
 
 def test_sequence_parallelism_leaves_a_length_whole_that_it_cannot_prove_even():
     def make(seed):
-        samples, draw = 2 + seed % 3, varied.Draw(seed)
-        text = torch.randint(0, 20, (samples, 6 + seed), generator=draw.generator)
-        return {"text": text, "labels": text, "sight": draw.normal(samples * (2 + seed % 2), 3, 6)}
+        samples, generator = 2 + seed % 3, torch.Generator().manual_seed(seed)
+        text = torch.randint(0, 20, (samples, 6 + seed), generator=generator)
+        sight = torch.randn(samples * (2 + seed % 2), 3, 6, generator=generator)
+        return {"text": text, "labels": text, "sight": sight}
 
     check_plan(WithFrames(), Plan(llm=Parallel(tp=2), sequence_parallel=True), steps_of(make))

@@ -168,7 +168,7 @@ def test_shapes_come_from_a_hugging_face_folder(read, tmp_path):
 
 def test_the_examples_read():
     jobs = {path.stem: read_job(path) for path in EXAMPLES.glob("*.toml")}
-    assert len(jobs) == 13
+    assert len(jobs) == 14
     assert jobs["strong-3072"].llm.layer_parameters * 96 == pytest.approx(175e9, rel=0.01)
     assert jobs["weak-64"].llm.layer_parameters * 80 == pytest.approx(70e9, rel=0.03)
     assert jobs["qwen3-vl-235b-a22b"].llm.layer_parameters * 94 == pytest.approx(21e9, rel=0.02)

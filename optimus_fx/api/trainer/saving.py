@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import (
+    OPTIMIZER_NAME,
+    SCHEDULER_NAME,
+    TRAINER_STATE_NAME,
+    TRAINING_ARGS_NAME,
+)
 
 from optimus_fx.api.trainer.base import CompilingTrainer
 from optimus_fx.checkpoint.loading import load_weights
@@ -149,12 +154,19 @@ class SavingTrainer(CompilingTrainer):
             load_weights(self.compiled._engine, folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not _is_sharded(Path(checkpoint)):
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        extra = self.compiled.load(Path(checkpoint, SHARDED), self.optimizer)
-        self.lr_scheduler.load_state_dict(extra["scheduler"])
-        self._random_state = random_state(self._world.device)
-        return None
+        if checkpoint is None:
+            return
+        stock = {self.optimizer: OPTIMIZER_NAME, self.lr_scheduler: SCHEDULER_NAME}
+        if _is_sharded(folder := Path(checkpoint)):
+            extra = self.compiled.load(folder / SHARDED, self.optimizer)
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+            self._random_state = random_state(self._world.device)
+        elif all((folder / name).is_file() for name in stock.values()):
+            # The stock loader would put the whole state on each rank's device.
+            for owner, name in stock.items():
+                owner.load_state_dict(torch.load(folder / name, "cpu", weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The stock loop calls this once it has skipped the data that was used."""
