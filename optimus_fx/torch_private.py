@@ -144,19 +144,24 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 # The owner and name of the function that every module call, custom function's `apply` or
-# non-reentrant checkpoint passes through, under whatever name it was imported.
+# non-reentrant checkpoint passes through. By PyTorch 2.16 `apply` is native, so an alias of it
+# passes through no Python, and shows only by reading the attribute `APPLY_READS` of its class.
 MODULE_CALL = torch.nn.Module, "_call_impl"
-FUNCTION_APPLY = torch.autograd.function._SingleLevelFunction, "apply"
-CHECKPOINT = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+IS_APPLY_NATIVE = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+FUNCTION_APPLY = (
+    torch.autograd.Function if IS_APPLY_NATIVE else torch.autograd.function._SingleLevelFunction,
+    "apply",
+)
+APPLY_READS = "_backward_cls"
+_STEPS = "_checkpoint_without_reentrant_generator"
+CHECKPOINT = (
+    torch.utils.checkpoint,
+    f"{_STEPS}_impl" if hasattr(torch.utils.checkpoint, f"{_STEPS}_impl") else _STEPS,
+)
 MODULE_MEMBERS = "_parameters", "_buffers", "_modules"
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 grouped_mm = torch._grouped_mm
 SYMBOLIC_NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
-
-
-def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls the base implementation in which `function.apply` ends."""
-    return super(FUNCTION_APPLY[0], function).apply(*args, **kwargs)
 
 
 def newest_autograd_number() -> int:

@@ -17,7 +17,8 @@ def run(ranks, script, *arguments, timeout=1200, restarts=0, python=sys.executab
         f"--max-restarts={restarts}",
     ]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    environment["PYTHONPATH"] = str(ROOT)
+    if python == sys.executable:  # another one is to import its own copy
+        environment["PYTHONPATH"] = str(ROOT)
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     command = [python, *(launcher if ranks else []), ROOT / script, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

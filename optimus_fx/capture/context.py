@@ -34,6 +34,10 @@ class _MeanGradient(torch.autograd.Function):
         return GATHER_RANKS(gradient, context.ranks).mean(0), None
 
 
+def _with_mean_gradient(whole: Tensor, ranks: int) -> Tensor:
+    return _MeanGradient.apply(whole, ranks)
+
+
 def _stacked(own: Tensor, ranks: int) -> Tensor:
     return own.new_empty(ranks, *own.shape)
 
@@ -41,4 +45,4 @@ def _stacked(own: Tensor, ranks: int) -> Tensor:
 torch.library.register_fake(GATHER_RANKS, _stacked, lib=_LIBRARY)
 torch.library.register_fake(SCATTER_RANKS, lambda x: x.new_empty(x.shape[1:]), lib=_LIBRARY)
 torch.library.register_autograd(GATHER_RANKS, lambda _, x: (SCATTER_RANKS(x), None), lib=_LIBRARY)
-_LIBRARY.impl("with_mean_gradient", _MeanGradient.apply, "CompositeImplicitAutograd")
+_LIBRARY.impl("with_mean_gradient", _with_mean_gradient, "CompositeImplicitAutograd")

@@ -23,7 +23,7 @@ from optimus_fx.capture.hugging_face import (
     is_empty_cache,
     with_collected,
 )
-from optimus_fx.capture.interception import Listener, Stub, listening
+from optimus_fx.capture.interception import Listener, Stub, apply_function, listening
 from optimus_fx.capture.layer_calls import LayerCalls
 from optimus_fx.capture.loss.draft import Draft
 from optimus_fx.capture.nested import NestedEncoders
@@ -35,7 +35,6 @@ from optimus_fx.capture.weights import ModelTensors
 from optimus_fx.errors import CaptureError
 from optimus_fx.torch_private import (
     DisableTorchFunction,
-    apply_function,
     autograd_bookkeeping,
     has_backward_hooks,
     tree_leaves,

@@ -1,14 +1,23 @@
 """Hands a listener the calls that no torch mode sees: modules, custom functions, checkpoints."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from optimus_fx.torch_private import CHECKPOINT, FUNCTION_APPLY, MODULE_CALL, apply_function
+from optimus_fx.errors import CaptureError
+from optimus_fx.torch_private import (
+    APPLY_READS,
+    CHECKPOINT,
+    FUNCTION_APPLY,
+    IS_APPLY_NATIVE,
+    MODULE_CALL,
+)
 
 call_module: Callable[..., Any] = getattr(*MODULE_CALL)
 _checkpoint_steps = getattr(*CHECKPOINT)
@@ -78,6 +87,23 @@ def _on_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return listener.on_module(module, args, kwargs)
 
 
+def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls the base implementation in which `function.apply` ends."""
+    outer, _thread.applying = getattr(_thread, "applying", None), function
+    try:
+        return super(FUNCTION_APPLY[0], function).apply(*args, **kwargs)
+    finally:
+        _thread.applying = outer
+
+
+def _on_attribute(function: Any, name: str) -> Any:
+    """Stops an `apply` that has gone round the listener, whose backward would be lost."""
+    if name == APPLY_READS and _listener() and function is not getattr(_thread, "applying", None):
+        call = f"{function.__name__}.apply"
+        raise CaptureError(f"it calls {call} through an alias. Write {call}(...) in its place.")
+    return type.__getattribute__(function, name)
+
+
 def _on_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (listener := _listener()) is None:
         return apply_function(function, *args, **kwargs)
@@ -99,6 +125,7 @@ _PATCHES = (
     (*MODULE_CALL, _on_module),
     (*FUNCTION_APPLY, classmethod(_on_function)),
     (*CHECKPOINT, _on_checkpoint),
+    *[(type(torch.autograd.Function), "__getattribute__", _on_attribute)] * IS_APPLY_NATIVE,
 )
 
 
@@ -120,6 +147,7 @@ def intercepting() -> Iterator[None]:
     with _lock, contextlib.ExitStack() as stack:
         for patch in _PATCHES:
             stack.enter_context(patched(*patch))
+        _check_patches()
         yield
 
 
@@ -131,3 +159,31 @@ def listening(listener: Listener | None) -> Iterator[None]:
         yield
     finally:
         _thread.listener = outer
+
+
+class _Unheard(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any) -> bool:
+        return False
+
+
+_ALIAS = _Unheard.apply
+
+
+class _Hearing(Listener):
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> bool:
+        return True
+
+
+@functools.cache
+def _check_patches() -> None:
+    """A release of PyTorch that goes round them would give wrong gradients with no error."""
+    with listening(listener := _Hearing()):
+        heard = [_Unheard.apply(), checkpoint(lambda: listener.checkpoint, use_reentrant=False)]
+        with contextlib.suppress(CaptureError):
+            heard.append(_ALIAS())
+    if not all(heard):
+        raise CaptureError(
+            f"PyTorch {torch.__version__} hides custom functions or checkpoints from tracing. "
+            "Use a release from 2.11 to 2.16."
+        )

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from optimus_fx.capture import attention, masks, overrides
 from optimus_fx.capture.arguments import Arguments, rebuild
-from optimus_fx.capture.interception import Listener, Stub, call_module, listening
+from optimus_fx.capture.interception import Listener, Stub, apply_function, call_module, listening
 from optimus_fx.capture.opaque import OpaqueCall, parameters_of, trace_opaque
 from optimus_fx.capture.reads import Reads, Snapshot
 from optimus_fx.capture.symbolic_builtins import sizes_as_numbers
@@ -23,7 +23,6 @@ from optimus_fx.ir.graphs import Origin, Source, SourceKind, Weight, is_within, 
 from optimus_fx.ir.sizes import checker, is_symbolic, symbol
 from optimus_fx.torch_private import (
     FakeTensor,
-    apply_function,
     autograd_bookkeeping,
     has_backward_hooks,
     tree_flatten,

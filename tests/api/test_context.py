@@ -84,11 +84,15 @@ def hooked(x):
     return x
 
 
+def clipped(x):
+    return Clipped.apply(x)
+
+
 def branching(x):
     return Clipped.apply(x) if x.abs().sum() > 0 else x
 
 
-@pytest.mark.parametrize("twist", [lambda x: x.cumsum(1), Clipped.apply, hooked, branching])
+@pytest.mark.parametrize("twist", [lambda x: x.cumsum(1), clipped, hooked, branching])
 def test_a_layer_that_cannot_be_divided_runs_whole_and_gets_its_true_gradient(twist):
     table = assert_exact(Decoder(twist=twist), [decoders.microbatch(0, samples=1)])
     # A layer that is opaque makes all of its kind so.

@@ -304,7 +304,7 @@ class Fused(torch.autograd.Function):
 
 
 def test_a_mean_with_a_hand_written_backward_serves_one_microbatch_only():
-    model, batch = with_loss(Fused.apply), plain_microbatch(0, ())
+    model, batch = with_loss(lambda *args: Fused.apply(*args)), plain_microbatch(0, ())
     compiled = optimus_fx.compile(copy.deepcopy(model))
     assert_step_matches(compiled, model, batch)
     with pytest.raises(CaptureError, match="return the sum"):

@@ -126,7 +126,7 @@ TWISTS = {
     "bmm may mix": lambda x: x @ x.mT @ x / 100,
     "number of tokens": lambda x: x / x.shape[1],
     "arange reads the number": lambda x: x + torch.arange(x.shape[1])[:, None],
-    "backward of its own": Pushed.apply,
+    "backward of its own": lambda x: Pushed.apply(x),
     "backward of its": hooked,
 }
 
@@ -136,6 +136,10 @@ def test_a_layer_that_is_not_token_wise_keeps_its_tokens_and_the_table_says_why(
     table, products = run(Decoder(twist=TWISTS[reason]), batch := decoders.microbatch(0))
     assert products.rows(24)[:2] == [batch["text"].numel()] * 2
     assert re.search(rf"layers\.1: tokens that the loss does not read .*({reason}|flip)", table)
+
+
+def test_a_function_that_is_called_by_an_alias_keeps_its_backward():
+    run(Decoder(twist=Pushed.apply), decoders.microbatch(0))
 
 
 def test_a_mask_with_gaps_is_kept():
