@@ -19,12 +19,12 @@ from optimus_fx.capture.host_pass import HostPass
 from optimus_fx.capture.record import Record
 from optimus_fx.clock import collector_paused, is_reproducible
 from optimus_fx.compiler.analysis import Analysis, TracedMicrobatch, analyse
+from optimus_fx.compiler.consensus import Replica
 from optimus_fx.compiler.costing import Costing
 from optimus_fx.compiler.estimates import estimated_seconds
-from optimus_fx.compiler.fingerprints import check_graphs, fingerprint
 from optimus_fx.compiler.keeping import leaner, pinned
 from optimus_fx.compiler.lockstep import Lockstep, check_replicas
-from optimus_fx.compiler.lowering import Target, lower, lowering_key, packing_of, tries_kernels
+from optimus_fx.compiler.lowering import Target, lowering_key, packing_of, tries_kernels
 from optimus_fx.compiler.orders import Key, Order, Orders, StepSizes, is_large
 from optimus_fx.compiler.peers import Peers
 from optimus_fx.compiler.planning import (
@@ -44,9 +44,7 @@ from optimus_fx.passes.calls import Lowered
 from optimus_fx.passes.lowering.choices import KernelChoices
 from optimus_fx.plan import DefaultPlan, Plan
 from optimus_fx.planner.candidates import parallel_of
-from optimus_fx.schedule.filling import Policy
-from optimus_fx.schedule.memory import check_memory
-from optimus_fx.schedule.search import retime, schedule
+from optimus_fx.schedule.search import schedule
 from optimus_fx.schedule.timeline import Timeline
 from optimus_fx.schedule.work import Turn, Work
 
@@ -267,21 +265,22 @@ class Compiler:
         """Lowers, costs, schedules and verifies the step, unless it is `known` to the whole
         replica. The replica's first rank decides costs and schedule; each writes its graph."""
         self._note_synced(synced)
-        size = min(self.layout.llm.replica_size, len(peers.everyone))
-        replica = tuple(range(peers.rank // size * size, (peers.rank // size + 1) * size))
+        replica = Replica(self.layout, peers)
         sizes = tuple(traced.sizes for traced in microbatches)
         with collector_paused(), self._keeping_layout_on_failure():
             while True:
-                key = self._lower(microbatches, size, peers), backward
-                self._share_costs(key[0], sizes, replica, peers)
+                lowered = replica.lower(microbatches, self.layout, self._target, self._lowered)
+                replica.time_segments(zip(lowered, sizes, strict=True), self._costing)
+                key = lowered, backward
                 turns, are_new = self._agree_on_exchanges(microbatches, key, sizes, peers)
                 known = None if are_new else known
                 like = None if is_reproducible() else self._orders.policy_to_follow(key, sizes)
-                of_ranks = peers.exchange((known is None, like is None), peers.everyone)
-                is_new, searches = map(any, zip(*(of_ranks[rank] for rank in replica), strict=True))
+                is_new, searches = replica.any_of(known is None, like is None)
                 work = self._lazy_work(key, sizes, turns) if is_new else None
-                timeline, layout = self._schedule(work, None if searches else like, replica, peers)
-                if layout is None:
+                limit = None if self._leaner(1) else self.plan.memory_limit
+                request, like = self._target.request, None if searches else like
+                timeline, excess = replica.schedule(work, request, like, limit)
+                if (layout := self._leaner(excess)) is None:
                     break
                 known = None
                 self.use_layout(layout)
@@ -294,7 +293,7 @@ class Compiler:
             peers.agree(write)
         assert known is not None
         if self._follows:
-            check_replicas(known.program, size, peers)
+            check_replicas(known.program, replica.size, peers)
         return known
 
     @contextlib.contextmanager
@@ -343,38 +342,6 @@ class Compiler:
             self._synced = synced
             self._forget_orders()
 
-    def _lower(
-        self, microbatches: Sequence[TracedMicrobatch], replica_size: int, peers: Peers
-    ) -> tuple[Lowered, ...]:
-        """Lowers again after each round of kernel trials, since a winner can enable other rules."""
-        lowered: list[Lowered] = []
-
-        def lower_all() -> list[int]:
-            lowered.clear()
-            for traced in microbatches:
-                if (key := lowering_key(traced, self.layout)) not in self._lowered:
-                    self._lowered[key] = lower(traced, self.layout, self._target)
-                lowered.append(self._lowered[key])
-            return list(map(fingerprint, lowered))
-
-        fingerprints = peers.agree(lower_all)
-        while self._target.choices and self._target.choices.settle(peers.agree):
-            self._lowered.clear()
-            fingerprints = peers.agree(lower_all)
-        check_graphs(fingerprints, replica_size)
-        return tuple(lowered)
-
-    def _share_costs(
-        self, lowered: Sequence[Lowered], sizes: StepSizes, replica: tuple[int, ...], peers: Peers
-    ) -> None:
-        """The replica's first rank times the new segments, and the others take its times."""
-        new = self._costing.new_segments(zip(lowered, sizes, strict=True))
-        if any(peers.exchange(bool(new), peers.everyone)):
-            measured: dict[int, float] = {}
-            is_first = peers.rank == replica[0]
-            peers.agree(lambda: measured.update(self._costing.measure(new if is_first else [])))
-            self._costs.learn_segments(peers.exchange(measured, replica)[0])
-
     def _lazy_work(
         self, key: Key, sizes: StepSizes, turns: tuple[Turn, ...] | None
     ) -> Callable[[], Work]:
@@ -391,29 +358,9 @@ class Compiler:
 
         return work
 
-    def _schedule(
-        self, work: Any, like: Policy | None, replica: tuple[int, ...], peers: Peers
-    ) -> tuple[Callable[[], Timeline], Layout | None]:
-        """Returns a getter of the first rank's timeline, and a leaner layout if any replica needs
-        one to fit. Given the policy `like`, other ranks predict its choice instead of waiting."""
-        request, may_recompute = self._target.request, self.given_plan.recompute == "auto"
-        may_shrink = leaner(self.layout, 1, may_recompute, self._synced, self.links) is not None
-        timelines: list[Timeline] = []
-
-        def choose() -> tuple[Policy | None, int]:
-            if work is None or not (peers.rank == replica[0] or like):
-                return None, 0
-            timelines.append(schedule(work(), request, 0.0 if like else 1.0, like))
-            if not may_shrink:
-                check_memory(timelines[0], self.plan.memory_limit)
-            return timelines[0].policy, timelines[0].excess(request.memory_limit)
-
-        def timeline() -> Timeline:
-            chosen = policies[replica[0]]
-            return timelines[0] if policies[peers.rank] == chosen else retime(work(), chosen)
-
-        policies, excesses = zip(*peers.agree(choose), strict=True)
-        return timeline, leaner(self.layout, max(excesses), may_recompute, self._synced, self.links)
+    def _leaner(self, excess: int) -> Layout | None:
+        may_recompute = self.given_plan.recompute == "auto"
+        return leaner(self.layout, excess, may_recompute, self._synced, self.links)
 
     def _write(
         self,

@@ -50,8 +50,9 @@ def undivided(step: CompiledStep) -> list[str]:
     layers = (node for x in step.microbatches for node in x.analysis.trace.layers)
     paths = {origin(node).module for node in layers if layer_call(node).template.is_divided}
     found = {entry[0]: entry for x in step.microbatches for entry in x.skipped.undivided}
+    divided = f"each of {cp} ranks runs {len(paths)} layers on its share of the tokens"
     return [
-        f"cp={cp}: each of {cp} ranks runs {len(paths)} layers on its share of the tokens.",
+        f"cp={cp}: {divided if paths else 'no layer is divided'}.",
         *(
             f"{module}{f' and {count - 1} more' * (count > 1)}: cp does not divide it, so it runs "
             f"whole on each rank, since {why}."

@@ -96,7 +96,8 @@ def branching(x):
 def test_a_layer_that_cannot_be_divided_runs_whole_and_gets_its_true_gradient(twist):
     table = assert_exact(Decoder(twist=twist), [decoders.microbatch(0, samples=1)])
     # A layer that is opaque makes all of its kind so.
-    assert WHOLE in table and f"runs {2 * (twist is not branching)} layers on its share" in table
+    divided = "no layer is divided" if twist is branching else "runs 2 layers on its share"
+    assert WHOLE in table and divided in table
 
 
 @pytest.mark.parametrize("family", ["Qwen3-VL images and video", "Gemma 3", "Qwen3.5"])

@@ -16,7 +16,7 @@ from torch import nn
 import optimus_fx
 from optimus_fx import Parallel, Plan, PlanError, explain
 from optimus_fx.capture import cache, forward_run
-from optimus_fx.compiler import compiler, orders
+from optimus_fx.compiler import consensus, orders
 from optimus_fx.runtime.timing import learning
 
 PLANS = {
@@ -177,7 +177,7 @@ def test_the_table_says_why_each_trace_was_made():
 
 
 def test_an_order_is_reused_while_it_holds_and_a_step_that_recurs_gets_a_search(monkeypatch):
-    efforts, schedule = {}, compiler.schedule
+    efforts, schedule = {}, consensus.schedule
 
     def noting(work, request, effort, like):
         efforts[threading.get_ident()] = effort
@@ -198,7 +198,7 @@ def test_an_order_is_reused_while_it_holds_and_a_step_that_recurs_gets_a_search(
             found.append(efforts.pop(threading.get_ident(), None))
         return found
 
-    monkeypatch.setattr(compiler, "schedule", noting)
+    monkeypatch.setattr(consensus, "schedule", noting)
     monkeypatch.setattr(learning, "_TIMED", range(0))  # a timed step is scheduled for itself
     assert on_ranks(Plain(), PLANS["PP"], train)[0] == [1, 1, None, 0, None, 1, None]
 
