@@ -1,5 +1,6 @@
 """Where work runs: the parts of a model, their stages, and the ranks of each."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -70,6 +71,11 @@ class Grid:
     def copies_per_tp_group(self, llm: "Grid") -> int:
         """Returns how many data-parallel copies of this part share one of the LLM's TP groups."""
         return llm.tp // self.tp
+
+    def shards(self, llm: "Grid", ep: int = 1) -> int:
+        """Returns how many ranks FSDP divides a TP shard among, for a weight that `ep` replicas
+        divide already. With no FSDP, it is 0."""
+        return self.copies_per_tp_group(llm) * llm.cp * math.lcm(self.fsdp, ep) // ep
 
     def ranks(self, llm: "Grid", pp_rank: int, copy: int) -> tuple[int, ...]:
         first = pp_rank * llm.tp + copy * self.tp

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 from optimus_fx.ir.graphs import Weight, prefixes
 from optimus_fx.ir.grid import LLM, MAX_BUCKETS
@@ -35,9 +36,9 @@ def _buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Bucket]:
         repeats = 1 if is_sharded or summed else layout.parts[part].grid.tp
         # Each CP rank takes the whole loss for its own, so together they count it `cp` times.
         repeats *= layout.llm.cp
-        fsdp = math.lcm(layout.parts[part].grid.fsdp, ep)
-        shards = layout.llm.tp // tp * layout.llm.cp * fsdp // ep
-        fsdp, shards = (fsdp, shards) if shards > 1 else (0, 1)
+        grid = replace(layout.parts[part].grid, tp=tp)
+        shards = max(grid.shards(layout.llm, ep), 1)
+        fsdp = math.lcm(grid.fsdp, ep) if shards > 1 else 0
         sizes = {n: math.prod(layout.parameters[n].local_shape) * dtype.itemsize for n in names}
         runs = _cut_by_layer(sizes, layout.parts[part].layers) if fsdp else _cut(sizes)
         for unit, members in runs.items():

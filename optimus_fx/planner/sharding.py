@@ -1,6 +1,5 @@
 """FSDP's part in the estimate of a step, for a batch of candidates."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +21,7 @@ class Sharding:
 
     def __init__(self, columns: Columns, part_of: Callable[[Sketch], tuple[Grid, Layers]]) -> None:
         def shards(sketch: Sketch, ep: int) -> int:
-            grid, llm = part_of(sketch)[0], sketch.llm
-            return max(grid.copies_per_tp_group(llm) * llm.cp * math.lcm(grid.fsdp, ep) // ep, 1)
+            return max(part_of(sketch)[0].shards(sketch.llm, ep), 1)
 
         def bandwidth(sketch: Sketch) -> float:
             fsdp, llm = part_of(sketch)[0].fsdp, sketch.llm
