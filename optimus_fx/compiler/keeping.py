@@ -85,10 +85,10 @@ def _kept_bytes(layout: Layout, index: int, synced: Collection[int]) -> int:
 def pinned(layout: Layout, traces: Iterable[Trace]) -> frozenset[int]:
     """Returns the sharded buckets that must be kept: an opaque module's own autograd graph holds on
     to its weights, so freeing them would free nothing."""
+    if not (layout.streamed or layout.kept):
+        return frozenset()
     names = set()
-    for layer in (
-        node for trace in traces if layout.streamed | layout.kept for node in trace.layers
-    ):
+    for layer in (node for trace in traces for node in trace.layers):
         inputs = layer_call(layer).joint.opaque_inputs
         given = (x for place, x in enumerate(arguments(layer)[1:]) if x and place in inputs)
         names |= {source(node).name for node in given if is_source(node, "parameter")}

@@ -74,8 +74,8 @@ class Grid:
 
     def shards(self, llm: "Grid", ep: int = 1) -> int:
         """Returns how many ranks FSDP divides a TP shard among, for a weight that `ep` replicas
-        divide already. With no FSDP, it is 0."""
-        return self.copies_per_tp_group(llm) * llm.cp * math.lcm(self.fsdp, ep) // ep
+        divide already. With no FSDP, it is 1."""
+        return max(self.copies_per_tp_group(llm) * llm.cp * math.lcm(self.fsdp, ep) // ep, 1)
 
     def ranks(self, llm: "Grid", pp_rank: int, copy: int) -> tuple[int, ...]:
         first = pp_rank * llm.tp + copy * self.tp

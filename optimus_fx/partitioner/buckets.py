@@ -37,7 +37,7 @@ def _buckets(layout: Layout, weights: Mapping[str, Weight]) -> Iterator[Bucket]:
         # Each CP rank takes the whole loss for its own, so together they count it `cp` times.
         repeats *= layout.llm.cp
         grid = replace(layout.parts[part].grid, tp=tp)
-        shards = max(grid.shards(layout.llm, ep), 1)
+        shards = grid.shards(layout.llm, ep)
         fsdp = math.lcm(grid.fsdp, ep) if shards > 1 else 0
         sizes = {n: math.prod(layout.parameters[n].local_shape) * dtype.itemsize for n in names}
         runs = _cut_by_layer(sizes, layout.parts[part].layers) if fsdp else _cut(sizes)

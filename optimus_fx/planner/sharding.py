@@ -20,17 +20,14 @@ class Sharding:
     """Of the part whose grid and layers `part_of` gives. `Load`s have a row for each stage."""
 
     def __init__(self, columns: Columns, part_of: Callable[[Sketch], tuple[Grid, Layers]]) -> None:
-        def shards(sketch: Sketch, ep: int) -> int:
-            return max(part_of(sketch)[0].shards(sketch.llm, ep), 1)
-
         def bandwidth(sketch: Sketch) -> float:
             fsdp, llm = part_of(sketch)[0].fsdp, sketch.llm
             span = fsdp * llm.replica_size if fsdp > 1 else llm.tp * llm.cp
             return sketch.links.within(span).bandwidth
 
         each = columns.each
-        self._shards = each(lambda s: shards(s, 1))
-        self._expert_shards = each(lambda s: shards(s, s.llm.ep))
+        self._shards = each(lambda s: part_of(s)[0].shards(s.llm))
+        self._expert_shards = each(lambda s: part_of(s)[0].shards(s.llm, s.llm.ep))
         self._bandwidth, self._slowdown = each(bandwidth), each(lambda s: s.links.data.slowdown)
         self._has_copies = each(lambda s: part_of(s)[0].fsdp * s.llm.cp < s.replicas)
         self.is_used = self._shards > 1

@@ -27,7 +27,9 @@ def _remedy(largest: str, timeline: Timeline) -> str:
         )
     if largest.endswith("activations"):
         return "Use smaller microbatches, recompute='full', or a larger tp or cp."
-    owner = "an encoder" if largest.startswith("encoder") else "the LLM"
-    grids = (x for name, x in timeline.work.grids.items() if (name == LLM) == (owner == "the LLM"))
-    sharding = "" if all(grid.fsdp for grid in grids) else "fsdp=True or "
+    work = timeline.work
+    owner, parts = "the LLM", [LLM]
+    if largest.startswith("encoder"):
+        owner, parts = "an encoder", [name for name in work.grids if name != LLM]
+    sharding = "" if all(work.grids[name].fsdp for name in parts) else "fsdp=True or "
     return f"Use {sharding}a larger pp or tp for {owner}, or more ranks."
